@@ -1,0 +1,13 @@
+"""What is on disk: bundles, their tensor contracts, and compiling them to context binaries."""
+
+import os
+
+# ONNX Runtime reads this when it is first imported, and otherwise sends telemetry from Linux builds.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+from context_bins.bundle import Bundle
+from context_bins.compiler import compile_bundle
+from context_bins.findings import Finding, QnnRunnerError
+from context_bins.reader import open_bundle
+
+__all__ = ["Bundle", "Finding", "QnnRunnerError", "compile_bundle", "open_bundle"]

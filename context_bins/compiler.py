@@ -1,0 +1,72 @@
+"""`compile`: a bundle of ONNX graphs to a bundle of context binaries that remembers its source."""
+
+from pathlib import Path
+
+from context_bins import qnn
+from context_bins.binaries import Built, compile_graphs
+from context_bins.bundle import Bundle
+from context_bins.checkpoint import copy_text_files
+from context_bins.child import DEFAULT_TIMEOUT
+from context_bins.contract import Graph, Source
+from context_bins.findings import QnnRunnerError
+from context_bins.manifest import Compiled, GraphEntry, Manifest, file_entries, write_manifest
+from context_bins.onnx_files import load_model, weight_files
+from context_bins.output import check_space, staged
+from context_bins.socs import DEFAULT_SOC, require_soc
+
+
+def compile_bundle(
+    bundle: Bundle,
+    out: str | Path,
+    *,
+    soc: str = DEFAULT_SOC,
+    share_weights: bool = False,
+    timeout: float = DEFAULT_TIMEOUT,
+) -> Path:
+    """Compile every graph for `soc`: a file for each graph, or with `share_weights` one for each shard."""
+    chip, out, sources = require_soc(soc), Path(out), _source_files(bundle)
+    qnn.require_qnn()
+    check_space(out, sum(path.stat().st_size for path in sources))
+    with staged(out, "compile", [bundle.folder]) as stage:
+        entries = []
+        for name, graphs in _files(bundle, share_weights).items():
+            built = compile_graphs(graphs, bundle.shards, stage / name, chip.model, timeout)
+            entries += [_entry(graph, name, result) for graph, result in zip(graphs, built, strict=True)]
+        copy_text_files(bundle.text_folders, stage)
+        compiled = Compiled(
+            soc_model=chip.model,
+            compiler=qnn.qairt_version(),
+            shares_weights=share_weights,
+            source=str(bundle.folder.resolve()),
+            source_files=file_entries(bundle.folder, sources),
+            chunk=bundle.options.chunk,
+            context=bundle.options.context,
+            rename=dict(bundle.options.rename),
+        )
+        manifest = Manifest(
+            model=bundle.model, precision=bundle.precision, settings=bundle.settings, graphs=entries, compiled=compiled
+        )
+        write_manifest(stage, manifest)
+    return out
+
+
+def _source_files(bundle: Bundle) -> list[Path]:
+    if any(graph.binary for graph in bundle.graphs):
+        raise QnnRunnerError(f"{bundle.folder} is compiled already. Give the ONNX bundle.")
+    paths = {graph.source.path for graph in bundle.graphs if graph.source}
+    return sorted(paths | {file for path in paths for file in weight_files(load_model(Source(path)), path)})
+
+
+def _files(bundle: Bundle, share_weights: bool) -> dict[str, list[Graph]]:
+    files: dict[str, list[Graph]] = {}
+    for graph in sorted(bundle.graphs, key=lambda graph: graph.shard):
+        role = "TokenGenerator" if graph.width == 1 else "PromptProcessor"
+        shape = f"_ar{graph.width}_cl{graph.context}" if len(bundle.pipelines) > 2 else ""
+        stem = "part" if share_weights else role + shape
+        files.setdefault(f"{stem}_{graph.shard}_of_{bundle.shards}.bin", []).append(graph)
+    return files
+
+
+def _entry(graph: Graph, file: str, built: Built) -> GraphEntry:
+    graph = built.apply(graph)
+    return GraphEntry(shard=graph.shard, file=file, name=built.name, inputs=graph.inputs, outputs=graph.outputs)

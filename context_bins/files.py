@@ -1,0 +1,86 @@
+"""Reading input files with errors that name them, and remembering their hashes."""
+
+import hashlib
+import json
+import os
+from pathlib import Path, PureWindowsPath
+from typing import Any, TypeVar
+
+from platformdirs import user_cache_path
+from pydantic import TypeAdapter, ValidationError
+
+from context_bins.findings import QnnRunnerError
+
+T = TypeVar("T")
+
+MAX_JSON_BYTES = 64 << 20
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def cache_folder(name: str) -> Path:
+    folder = Path(os.environ.get("QNN_RUNNER_CACHE") or user_cache_path("qnn-runner")) / name
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def require_file(path: Path, limit: int | None = None) -> Path:
+    if not path.is_file():
+        raise QnnRunnerError(f"{path} is missing. Check the path, or copy the file again.")
+    with path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise QnnRunnerError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+    if limit is not None and path.stat().st_size > limit:
+        raise QnnRunnerError(f"{path} is over the limit of {limit >> 20} MiB. Check that it is the right file.")
+    return path
+
+
+def inside(folder: Path, name: str, named_by: Path) -> Path:
+    """The file `name` of `folder`, refusing a name that leads out of it."""
+    either_platform = PureWindowsPath(name)
+    if either_platform.anchor or ".." in either_platform.parts:
+        raise QnnRunnerError(f"{named_by} names {name!r}, which is outside its folder. Use a path inside it.")
+    return folder / name
+
+
+def read_text(path: Path) -> str:
+    try:
+        return require_file(path, MAX_JSON_BYTES).read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise QnnRunnerError(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from error
+
+
+def read_json(path: Path, shape: type[T], limit: int = MAX_JSON_BYTES) -> T:
+    try:
+        data = json.loads(require_file(path, limit).read_bytes())
+    except RecursionError as error:
+        raise QnnRunnerError(f"{path} is nested too deeply. Check that it is the right file.") from error
+    except ValueError as error:
+        raise QnnRunnerError(f"{path} is not valid JSON ({error}). Correct it or copy it again.") from error
+    return validate(data, shape, path)
+
+
+def validate(data: Any, shape: type[T], path: Path) -> T:
+    try:
+        return TypeAdapter(shape).validate_python(data)
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"])) or "the top level"
+        raise QnnRunnerError(f"{path}: {where}: {first['msg']}. Correct it or copy the file again.") from error
+
+
+def write_json(path: Path, data: Any) -> None:
+    path.write_text(json.dumps(data, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def sha256(path: Path) -> str:
+    """The file's hash, remembered for as long as the file system says that it is unchanged."""
+    stat = path.stat()
+    identity = f"{stat.st_dev} {stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
+    memo = cache_folder("hashes") / hashlib.sha256(identity.encode()).hexdigest()
+    if memo.exists() and len(digest := memo.read_text()) == 64:
+        return digest
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    if stat.st_size > 1 << 20:
+        memo.write_text(digest)
+    return digest

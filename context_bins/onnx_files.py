@@ -1,0 +1,112 @@
+"""Reading ONNX files without their weights, and the edits that are made to them at load time."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import helper, numpy_helper
+from onnx.external_data_helper import ExternalDataInfo, uses_external_data
+
+from context_bins.contract import Edit, Graph, Signature, Source
+from context_bins.files import inside, require_file
+from context_bins.findings import QnnRunnerError
+from context_bins.tensors import DYNAMIC, Array, Encoding, TensorSpec
+
+
+def load_model(source: Source) -> onnx.ModelProto:
+    """The edited model. External weights stay on disk, beside `source.path`."""
+    try:
+        model = onnx.load(require_file(source.path), format="protobuf", load_external_data=False)
+    except DecodeError as error:
+        raise QnnRunnerError(f"{source.path} is cut, damaged or not ONNX. Copy it again.") from error
+    if not model.graph.output:
+        raise QnnRunnerError(f"{source.path} is empty or cut. Copy it again.")
+    for edit in source.edits:
+        edit(model)
+    return model
+
+
+def weight_files(model: onnx.ModelProto, path: Path) -> list[Path]:
+    """The external files that the model reads, each checked to be there and long enough."""
+    ends: dict[str, int] = {}
+    for tensor in filter(uses_external_data, model.graph.initializer):
+        info = ExternalDataInfo(tensor)
+        ends[info.location] = max(ends.get(info.location, 0), (info.offset or 0) + (info.length or 0))
+    files = [require_file(inside(path.parent, name, path)) for name in ends]
+    for file, end in zip(files, ends.values(), strict=True):
+        if (size := file.stat().st_size) < end:
+            raise QnnRunnerError(f"{file} is cut: {path.name} needs {end} bytes and it has {size}. Copy it again.")
+    return files
+
+
+def tensor_value(tensor: onnx.TensorProto, folder: Path) -> Array:
+    if uses_external_data(tensor):
+        info = ExternalDataInfo(tensor)
+        with (folder / info.location).open("rb") as file:
+            file.seek(info.offset or 0)
+            data = file.read(info.length or -1)
+        tensor = onnx.TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=data)
+    return numpy_helper.to_array(tensor)
+
+
+def constants(graph: onnx.GraphProto) -> dict[str, onnx.TensorProto]:
+    from_nodes = {n.output[0]: n.attribute[0].t for n in graph.node if n.op_type == "Constant"}
+    found = {name: tensor for name, tensor in from_nodes.items() if tensor.data_type}
+    return found | {tensor.name: tensor for tensor in graph.initializer}
+
+
+def read_signature(source: Source, model: onnx.ModelProto) -> Signature:
+    graph, known = model.graph, constants(model.graph)
+    encodings = dict(_edge_encodings(graph, known, source.path.parent))
+
+    def specs(values: Sequence[onnx.ValueInfoProto]) -> tuple[TensorSpec, ...]:
+        return tuple(_spec(value, encodings.get(value.name)) for value in values if value.name not in known)
+
+    return Signature(source.path, specs(graph.input), specs(graph.output), source)
+
+
+def _spec(value: onnx.ValueInfoProto, encoding: Encoding | None) -> TensorSpec:
+    tensor = value.type.tensor_type
+    shape = tuple(dim.dim_value if dim.dim_value > 0 else DYNAMIC for dim in tensor.shape.dim)
+    return TensorSpec(value.name, shape, helper.tensor_dtype_to_np_dtype(tensor.elem_type).name, encoding)
+
+
+def _edge_encodings(
+    graph: onnx.GraphProto, known: dict[str, onnx.TensorProto], folder: Path
+) -> Iterator[tuple[str, Encoding]]:
+    edges = {value.name for value in (*graph.input, *graph.output)}
+    for node in graph.node:
+        if node.op_type in ("QuantizeLinear", "DequantizeLinear"):
+            codes = node.output[0] if node.op_type == "QuantizeLinear" else node.input[0]
+            if codes in edges and codes not in known and node.input[1] in known:
+                scale, *zero = (tensor_value(known[name], folder).item(0) for name in node.input[1:] if name)
+                yield codes, Encoding(scale, int(zero[0]) if zero else 0)
+
+
+def value_info(spec: TensorSpec) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(spec.name, helper.np_dtype_to_tensor_dtype(np.dtype(spec.dtype)), spec.shape)
+
+
+def set_edges(inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec], model: onnx.ModelProto) -> None:
+    """Give the model exactly these edges. Recorded inner shapes may be symbolic, so they go."""
+    for field, specs in ((model.graph.input, inputs), (model.graph.output, outputs)):
+        del field[:]
+        field.extend(map(value_info, specs))
+    del model.graph.value_info[:]
+
+
+def edited(graph: Graph, edit: Edit) -> Graph:
+    """The graph with one more edit to its source. A binary built without that edit no longer stands for it."""
+    if graph.source is None:
+        raise QnnRunnerError(f"There is no ONNX source for {graph.label}. Give the bundle it was compiled from.")
+    return replace(graph, source=Source(graph.source.path, (*graph.source.edits, edit)), binary=None)
+
+
+def exposing(graph: Graph, inner: Sequence[TensorSpec]) -> Graph:
+    """The graph with these inner tensors as further outputs."""
+    outputs = tuple({spec.name: spec for spec in (*inner, *graph.outputs)}.values())
+    return replace(edited(graph, partial(set_edges, graph.inputs, outputs)), outputs=outputs)

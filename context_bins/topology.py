@@ -1,0 +1,33 @@
+"""Walking an ONNX graph by its edges."""
+
+from collections.abc import Collection, Iterable
+
+import onnx
+
+
+def producers(graph: onnx.GraphProto) -> dict[str, onnx.NodeProto]:
+    return {name: node for node in graph.node for name in node.output}
+
+
+def downstream(graph: onnx.GraphProto, starts: Iterable[str]) -> list[str]:
+    """The tensors whose values depend on `starts`, in execution order. A tensor's shape is not its value."""
+    reached, found = set(starts), []
+    for node in graph.node:
+        if node.op_type != "Shape" and not reached.isdisjoint(node.input):
+            reached.update(node.output)
+            found += node.output
+    return found
+
+
+def upstream(graph: onnx.GraphProto, ends: Iterable[str], stop: Collection[str] = ()) -> list[onnx.NodeProto]:
+    """The nodes that compute `ends` when the tensors in `stop` are given, in execution order."""
+    needed, found = set(ends).difference(stop), []
+    for node in reversed(graph.node):
+        if not needed.isdisjoint(node.output):
+            needed.update(name for name in node.input if name and name not in stop)
+            found.append(node)
+    return found[::-1]
+
+
+def node_label(node: onnx.NodeProto) -> str:
+    return f"{node.name or node.output[0]} ({node.op_type})"
