@@ -1,0 +1,84 @@
+"""A checkpoint's config, resolved into the numbers that the graph builder needs, or refused by name."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from context_bins.checkpoint import Checkpoint
+from context_bins.files import validate
+from context_bins.findings import QnnRunnerError
+from graph_split.families import FAMILIES, Family
+
+ACTIVATIONS = ("silu", "swish", "gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh", "relu")
+
+# Options that change the maths and are not built, each with the value under which it does nothing.
+_UNHANDLED = {
+    "quantization_config": None,
+    "rope_interleaved": False,
+    "attn_logit_softcapping": None,
+    "final_logit_softcapping": None,
+    "clip_qkv": None,
+    "is_causal": True,
+    "per_layer_config": None,
+}
+
+
+@dataclass(frozen=True)
+class Architecture:
+    family: Family
+    layers: int
+    hidden: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    rotary_size: int
+    vocabulary: int
+    epsilon: float
+    activation: str
+    parallel: bool
+    tied: bool
+
+
+def read_architecture(checkpoint: Checkpoint) -> Architecture:
+    config, path = checkpoint.config, checkpoint.folder / "config.json"
+    if (family := FAMILIES.get(config.model_type)) is None:
+        raise QnnRunnerError(
+            f"{path}: the architecture {config.model_type!r} is not supported. "
+            f"Use a model of one of these types: {', '.join(FAMILIES)}."
+        )
+    options = {**family.defaults, **config.model_dump(exclude_none=True)}
+    _refuse_unhandled(options, checkpoint)
+    try:
+        head_size = options.get("head_dim") or options["hidden_size"] // options["num_attention_heads"]
+        rotary = config.rope_keys.get("partial_rotary_factor", options[family.rotary_key]) if family.rotary_key else 1
+        sizes = {
+            "layers": options["num_hidden_layers"],
+            "hidden": options["hidden_size"],
+            "heads": options["num_attention_heads"],
+            "kv_heads": options.get("num_key_value_heads", options["num_attention_heads"]),
+            "head_size": head_size,
+            "rotary_size": int(head_size * validate(rotary, float, path)),
+            "vocabulary": options["vocab_size"],
+        }
+    except KeyError as error:
+        raise QnnRunnerError(f"{path} lacks {error}. Use the config that came with the weights.") from error
+    if sizes["rotary_size"] % 2 or not sizes["rotary_size"] or sizes["heads"] % sizes["kv_heads"]:
+        raise QnnRunnerError(f"{path}: RoPE needs channel pairs and the heads must divide into groups. Check it.")
+    return Architecture(
+        family,
+        **sizes,
+        epsilon=validate(options[family.epsilon_key], float, path),
+        activation=options["hidden_act"],
+        parallel=family.mlp_norm is None or bool(options.get(family.parallel_key or "")),
+        tied=bool(options.get("tie_word_embeddings")),
+    )
+
+
+def _refuse_unhandled(options: dict[str, Any], checkpoint: Checkpoint) -> None:
+    refused = [key for key, idle in _UNHANDLED.items() if options.get(key, idle) != idle]
+    if options["hidden_act"] not in ACTIVATIONS:
+        refused.append("hidden_act")
+    for key in refused:
+        raise QnnRunnerError(
+            f"{checkpoint.folder / 'config.json'}: {key} = {str(options[key])[:60]} changes the maths and is not "
+            "supported. Use a float checkpoint without that option."
+        )

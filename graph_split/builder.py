@@ -1,0 +1,190 @@
+"""One shard's static graph, built straight from the checkpoint's tensors.
+
+Shapes: AR tokens per call, CL context, E hidden size, H cache heads, G query heads per cache head, D head size.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import onnx
+
+from context_bins.checkpoint import Checkpoint
+from context_bins.findings import QnnRunnerError
+from context_bins.tensors import Array
+from graph_split.architecture import Architecture
+from graph_split.writer import GraphWriter, WeightsFile
+
+Norm = Literal["fused", "decomposed"]
+
+
+@dataclass(frozen=True)
+class ShardPlan:
+    layers: range
+    width: int
+    context: int
+    norm: Norm
+
+
+class ShardBuilder:
+    def __init__(self, checkpoint: Checkpoint, model: Architecture, plan: ShardPlan, weights: WeightsFile) -> None:
+        self._checkpoint, self._model, self._plan, self._weights = checkpoint, model, plan, weights
+        self._family = model.family
+        self._graph = GraphWriter()
+        self.used: set[str] = set()
+
+    def build(self, name: str) -> onnx.ModelProto:
+        graph, model, plan = self._graph, self._model, self._plan
+        hidden = self._embed() if plan.layers.start == 0 else self._cut(plan.layers.start - 1, graph.input)
+        graph.input("attention_mask", (1, 1, plan.width, plan.context))
+        for table in ("position_ids_cos", "position_ids_sin"):
+            graph.input(table, (1, 1, plan.width, model.rotary_size // 2))
+        is_last = plan.layers.stop == model.layers
+        exit = (
+            graph.output("logits", (1, plan.width, model.vocabulary))
+            if is_last
+            else self._cut(plan.layers[-1], graph.output)
+        )
+        for layer in plan.layers:
+            hidden = self._layer(layer, hidden, exit if layer == plan.layers[-1] and not is_last else None)
+        if is_last:
+            self._head(hidden, exit)
+        return graph.model(name)
+
+    def _cut(self, layer: int, declare: Callable[[str, Sequence[int]], str]) -> str:
+        return declare(f"layers_{layer}_add_out_0", (1, self._plan.width, self._model.hidden))
+
+    def _embed(self) -> str:
+        module = f"{self._family.trunk}.{self._family.embedding}"
+        table = self._weight(f"{module}.weight", (self._model.vocabulary, self._model.hidden))
+        ids = self._graph.input("input_ids", (1, self._plan.width), "int32")
+        return self._graph.node(module, "Gather", table, ids, out=module)
+
+    def _head(self, hidden: str, out: str) -> None:
+        family, model = self._family, self._model
+        normed = self._norm(f"{family.trunk}.{family.final_norm}", hidden, model.hidden)
+        # As in transformers, a head that is stored counts even where the config says that it is tied.
+        unstored = f"{family.trunk}.{family.embedding}" if model.tied else family.head[0]
+        stored_as = next((name for name in family.head if f"{name}.weight" in self._checkpoint), unstored)
+        self._linear("lm_head", normed, model.hidden, model.vocabulary, stored_as, out)
+
+    def _layer(self, layer: int, hidden: str, out: str | None) -> str:
+        graph, family, module = self._graph, self._family, f"{self._family.trunk}.layers.{layer}"
+        normed = self._norm(f"{module}.input_layernorm", hidden, self._model.hidden)
+        attended = graph.node(module, "Add", hidden, self._attention(f"{module}.{family.attention}", layer, normed))
+        if family.mlp_norm:
+            source = hidden if self._model.parallel else attended
+            normed = self._norm(f"{module}.{family.mlp_norm}", source, self._model.hidden)
+        return graph.node(module, "Add", attended, self._mlp(f"{module}.mlp", normed), out=out or module)
+
+    def _attention(self, module: str, layer: int, normed: str) -> str:
+        graph, model, width = self._graph, self._model, self._plan.width
+        query, key, value = self._qkv(module, normed)  # each [AR, H, G or 1, D]
+        query = self._rotate(module, graph.node(module, "Transpose", query, perm=(1, 2, 0, 3)))  # [H, G, AR, D]
+        key = self._rotate(module, graph.node(module, "Transpose", key, perm=(1, 2, 0, 3)))
+        key_out = graph.output(f"past_key_{layer}_out", (model.kv_heads, 1, model.head_size, width))
+        value_out = graph.output(f"past_value_{layer}_out", (model.kv_heads, 1, width, model.head_size))
+        graph.node(module, "Transpose", key, perm=(0, 1, 3, 2), out=key_out)
+        graph.node(module, "Transpose", value, perm=(1, 2, 0, 3), out=value_out)
+        mixed = self._attend(module, layer, query, key_out, value_out)
+        inner = model.heads * model.head_size
+        merged = graph.reshape(module, graph.node(module, "Transpose", mixed, perm=(2, 0, 1, 3)), 1, width, inner)
+        return self._linear(f"{module}.{self._family.attention_out}", merged, inner, model.hidden)
+
+    def _attend(self, module: str, layer: int, query: str, key: str, value: str) -> str:
+        """Past and new rows are multiplied apart, so that the cache is never copied."""
+        graph, model, width = self._graph, self._model, self._plan.width
+        slots = self._plan.context - width
+        past_key = graph.input(f"past_key_{layer}_in", (model.kv_heads, 1, model.head_size, slots))
+        past_value = graph.input(f"past_value_{layer}_in", (model.kv_heads, 1, slots, model.head_size))
+        query = graph.node(module, "Mul", query, graph.scalar(model.head_size**-0.5))
+        parts = [graph.node(module, "MatMul", query, keys) for keys in (past_key, key)]
+        scores = graph.node(module, "Add", graph.node(module, "Concat", *parts, axis=-1), "attention_mask")
+        on_past, on_new = graph.split(module, graph.node(module, "Softmax", scores, axis=-1), slots, width)
+        parts = [graph.node(module, "MatMul", on_past, past_value), graph.node(module, "MatMul", on_new, value)]
+        return graph.node(module, "Add", *parts)  # [H, G, AR, D]
+
+    def _qkv(self, module: str, normed: str) -> list[str]:
+        graph, model, family = self._graph, self._model, self._family
+        sizes = [heads * model.head_size for heads in (model.heads, model.kv_heads, model.kv_heads)]
+        if len(family.qkv) == 3:
+            named = zip(family.qkv, sizes, strict=True)
+            parts = [self._linear(f"{module}.{name}", normed, model.hidden, size) for name, size in named]
+        else:
+            fused = self._linear(f"{module}.{family.qkv[0]}", normed, model.hidden, sum(sizes))
+            if family.qkv_by_head:
+                fused = graph.reshape(module, fused, self._plan.width, model.heads, 1, 3 * model.head_size)
+                return graph.split(module, fused, *[model.head_size] * 3)
+            parts = graph.split(module, fused, *sizes)
+        parts = [graph.reshape(module, part, self._plan.width, model.kv_heads, -1, model.head_size) for part in parts]
+        for index, name in enumerate(family.qk_norm or ()):
+            parts[index] = self._norm(f"{module}.{name}", parts[index], model.head_size)
+        return parts
+
+    def _rotate(self, module: str, heads: str) -> str:
+        graph, half = self._graph, self._model.rotary_size // 2
+        rest = self._model.head_size - 2 * half
+        first, second, *unrotated = graph.split(module, heads, half, half, *([rest] if rest else []))
+
+        def times(part: str, table: str) -> str:
+            return graph.node(module, "Mul", part, f"position_ids_{table}")
+
+        real = graph.node(module, "Sub", times(first, "cos"), times(second, "sin"))
+        imaginary = graph.node(module, "Add", times(first, "sin"), times(second, "cos"))
+        return graph.node(module, "Concat", real, imaginary, *unrotated, axis=-1)
+
+    def _mlp(self, module: str, normed: str) -> str:
+        family, hidden = self._family, self._model.hidden
+        inner = self._checkpoint.shape(f"{module}.{family.mlp_out}.weight")[-1]
+        if family.gated and len(family.mlp_in) == 1:
+            fused = self._linear(f"{module}.{family.mlp_in[0]}", normed, hidden, 2 * inner)
+            parts = self._graph.split(module, fused, inner, inner)
+        else:
+            parts = [self._linear(f"{module}.{name}", normed, hidden, inner) for name in family.mlp_in]
+        active = self._activation(module, parts[0])
+        if family.gated:
+            active = self._graph.node(module, "Mul", active, parts[1])
+        return self._linear(f"{module}.{family.mlp_out}", active, inner, hidden)
+
+    def _activation(self, module: str, tensor: str) -> str:
+        graph, name = self._graph, self._model.activation
+        if name in ("silu", "swish"):
+            return graph.node(module, "Mul", tensor, graph.node(module, "Sigmoid", tensor))
+        if name == "relu":
+            return graph.node(module, "Relu", tensor)
+        return graph.node(module, "Gelu", tensor, approximate="none" if name == "gelu" else "tanh")
+
+    def _norm(self, module: str, tensor: str, size: int) -> str:
+        graph, epsilon = self._graph, self._model.epsilon
+        weight = self._weight(f"{module}.weight", (size,))
+        if self._family.norm == "layer":
+            bias = self._weight(f"{module}.bias", (size,))
+            return graph.node(module, "LayerNormalization", tensor, weight, bias, epsilon=epsilon, axis=-1, out=module)
+        if self._plan.norm == "fused":
+            return graph.node(module, "RMSNormalization", tensor, weight, epsilon=epsilon, axis=-1, out=module)
+        mean = graph.node(module, "ReduceMean", graph.node(module, "Mul", tensor, tensor), graph.ints(-1))
+        root = graph.node(module, "Sqrt", graph.node(module, "Add", mean, graph.scalar(epsilon)))
+        return graph.node(module, "Mul", graph.node(module, "Div", tensor, root), weight, out=module)
+
+    def _linear(self, module: str, tensor: str, inner: int, outer: int, stored_as: str = "", out: str = "") -> str:
+        weight = self._weight(f"{stored_as or module}.weight", (outer, inner), transposed_as=f"{module}.weight")
+        if f"{module}.bias" not in self._checkpoint:
+            return self._graph.node(module, "MatMul", tensor, weight, out=out or module)
+        product = self._graph.node(module, "MatMul", tensor, weight)
+        return self._graph.node(module, "Add", product, self._weight(f"{module}.bias", (outer,)), out=out or module)
+
+    def _weight(self, name: str, shape: tuple[int, ...], transposed_as: str | None = None) -> str:
+        checkpoint = self._checkpoint
+        if (stored := checkpoint.shape(name)) != shape:
+            raise QnnRunnerError(
+                f"{checkpoint.ref.name}: {name} is {list(stored)}, but config.json implies {list(shape)}. "
+                "Use the config that came with the weights."
+            )
+        self.used.add(name)
+
+        def load() -> Array:
+            tensor = checkpoint.tensor(name)
+            return np.ascontiguousarray(tensor.T if transposed_as else tensor).astype(np.float32, copy=False)
+
+        return self._graph.initializer(self._weights.store(transposed_as or name, load))

@@ -1,0 +1,82 @@
+"""`export`: a Hugging Face checkpoint to N prompt and N token graphs."""
+
+import math
+import re
+from itertools import pairwise
+from pathlib import Path
+
+import onnx
+
+from context_bins.checkpoint import Checkpoint, copy_text_files, find_checkpoint
+from context_bins.findings import QnnRunnerError
+from context_bins.manifest import MAX_SHARDS, GraphEntry, Manifest, check_lengths, write_manifest
+from context_bins.output import check_output, check_space, staged
+from context_bins.progress import track
+from context_bins.settings import model_settings
+from graph_split.architecture import Architecture, read_architecture
+from graph_split.builder import Norm, ShardBuilder, ShardPlan
+from graph_split.writer import WeightsFile
+
+# Buffers that old checkpoints store although no model reads them.
+_LEFTOVERS = re.compile(r".*\.(inv_freq|attention\.bias|masked_bias)")
+
+
+def export(
+    model: str | Path,
+    out: str | Path,
+    *,
+    shards: int | None = None,
+    chunk: int | None = None,
+    context: int = 1024,
+    norm: Norm = "fused",
+) -> Path:
+    """Write a bundle. By default there are 4 shards and 128 tokens a chunk, or fewer where those cannot fit."""
+    out = Path(out)
+    chunk = min(128, max(context // 2, 1)) if chunk is None else chunk
+    check_lengths(chunk, context)
+    check_output(out, "export")
+    described = find_checkpoint(model, weights=False)
+    architecture, settings = read_architecture(described), model_settings(described.folder)
+    cuts = spread(architecture.layers, min(4, architecture.layers) if shards is None else shards)
+    if settings.rope:
+        settings.rope.frequencies(architecture.rotary_size // 2, context)  # refuses an unknown scaling
+    checkpoint = find_checkpoint(described.ref)
+    check_space(out, 4 * sum(math.prod(checkpoint.shape(name)) for name in checkpoint.names))
+    with staged(out, "export", [checkpoint.folder]) as stage:
+        plans = [[ShardPlan(layers, width, context, norm) for width in dict.fromkeys((chunk, 1))] for layers in cuts]
+        graphs = _write_shards(checkpoint, architecture, plans, stage)
+        copy_text_files([checkpoint.folder], stage)
+        write_manifest(stage, Manifest(model=checkpoint.ref, precision="float", settings=settings, graphs=graphs))
+    return out
+
+
+def spread(layers: int, shards: int) -> list[range]:
+    """Evenly, with the longer shards first because the last one also holds the head."""
+    if not 1 <= shards <= min(layers, MAX_SHARDS):
+        raise QnnRunnerError(
+            f"Cannot make {shards} shards of {layers} layers. Choose --shards from 1 to {min(layers, MAX_SHARDS)}."
+        )
+    size, longer = divmod(layers, shards)
+    return [range(*ends) for ends in pairwise(shard * size + min(shard, longer) for shard in range(shards + 1))]
+
+
+def _write_shards(
+    checkpoint: Checkpoint, model: Architecture, plans: list[list[ShardPlan]], folder: Path
+) -> list[GraphEntry]:
+    entries, used = [], set()
+    for shard, shard_plans in enumerate(track(plans, "Writing shards"), 1):
+        suffix = f"{shard}_of_{len(plans)}"
+        weights = WeightsFile(folder / f"weights_{suffix}.data")
+        for plan in shard_plans:
+            name = f"{'TokenGenerator' if plan.width == 1 else 'PromptProcessor'}_{suffix}"
+            builder = ShardBuilder(checkpoint, model, plan, weights)
+            onnx.save(builder.build(name), folder / f"{name}.onnx")
+            entries.append(GraphEntry(shard=shard, file=f"{name}.onnx"))
+            used |= builder.used
+    for name in checkpoint.names:
+        if name not in used and not _LEFTOVERS.fullmatch(name):
+            raise QnnRunnerError(
+                f"{checkpoint.ref.name} holds {name}, which this architecture does not use, so the export would "
+                "not be that model. Check model_type and num_hidden_layers in config.json."
+            )
+    return entries

@@ -1,0 +1,94 @@
+"""Writing ONNX nodes, and the weights file that a shard's graphs share."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from context_bins.onnx_files import value_info
+from context_bins.tensors import Array, TensorSpec
+
+OPSET = 23  # the first with RMSNormalization
+_PAGE = 4096  # ONNX Runtime maps aligned weights in place of copying them
+
+
+class WeightsFile:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._stored: dict[str, onnx.TensorProto] = {}
+
+    def store(self, name: str, load: Callable[[], Array]) -> onnx.TensorProto:
+        """A reference to the tensor, which is loaded and written only the first time that it is asked for."""
+        if name not in self._stored:
+            self._stored[name] = self._append(name, np.ascontiguousarray(load()))
+        return self._stored[name]
+
+    def _append(self, name: str, array: Array) -> onnx.TensorProto:
+        with self._path.open("ab") as file:
+            file.write(bytes(-file.tell() % _PAGE))
+            place = {"location": self._path.name, "offset": file.tell(), "length": array.nbytes}
+            file.write(array.data)
+        return onnx.TensorProto(
+            name=name,
+            dims=array.shape,
+            data_type=helper.np_dtype_to_tensor_dtype(array.dtype),
+            data_location=onnx.TensorProto.EXTERNAL,
+            external_data=[onnx.StringStringEntryProto(key=key, value=str(value)) for key, value in place.items()],
+        )
+
+
+class GraphWriter:
+    """A module's output carries the module's name; tensors inside it are named `module/Op_n`."""
+
+    def __init__(self) -> None:
+        self._inputs: list[TensorSpec] = []
+        self._outputs: list[TensorSpec] = []
+        self._nodes: list[onnx.NodeProto] = []
+        self._initializers: dict[str, onnx.TensorProto] = {}
+        self._counts: Counter[str] = Counter()
+
+    def input(self, name: str, shape: Sequence[int], dtype: str = "float32") -> str:
+        self._inputs.append(TensorSpec(name, tuple(shape), dtype))
+        return name
+
+    def output(self, name: str, shape: Sequence[int]) -> str:
+        self._outputs.append(TensorSpec(name, tuple(shape), "float32"))
+        return name
+
+    def initializer(self, tensor: onnx.TensorProto) -> str:
+        self._initializers[tensor.name] = tensor
+        return tensor.name
+
+    def ints(self, *values: int) -> str:
+        return self.initializer(numpy_helper.from_array(np.array(values, np.int64), f"ints{list(values)}"))
+
+    def scalar(self, value: float) -> str:
+        return self.initializer(numpy_helper.from_array(np.array(value, np.float32), f"scalar({value:.9g})"))
+
+    def node(self, module: str, op: str, *inputs: str, out: str | None = None, **attributes: Any) -> str:
+        name = self._name(module, op)
+        self._nodes.append(helper.make_node(op, inputs, [out or name], name, **attributes))
+        return out or name
+
+    def reshape(self, module: str, tensor: str, *shape: int) -> str:
+        return self.node(module, "Reshape", tensor, self.ints(*shape))
+
+    def split(self, module: str, tensor: str, *sizes: int) -> list[str]:
+        name = self._name(module, "Split")
+        parts = [f"{name}_{index}" for index in range(len(sizes))]
+        self._nodes.append(helper.make_node("Split", [tensor, self.ints(*sizes)], parts, name, axis=-1))
+        return parts
+
+    def model(self, name: str) -> onnx.ModelProto:
+        edges = [[value_info(spec) for spec in specs] for specs in (self._inputs, self._outputs)]
+        graph = helper.make_graph(self._nodes, name, edges[0], edges[1], list(self._initializers.values()))
+        opsets = [helper.make_opsetid("", OPSET)]
+        return helper.make_model(graph, opset_imports=opsets, ir_version=11, producer_name="qnn-runner")
+
+    def _name(self, module: str, op: str) -> str:
+        self._counts[f"{module}/{op}"] += 1
+        return f"{module}/{op}_{self._counts[f'{module}/{op}'] - 1}"
