@@ -1,0 +1,1 @@
+"""Backends: named buffers, and graph calls on them."""

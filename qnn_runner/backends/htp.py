@@ -1,0 +1,40 @@
+"""HTP on this machine: Qualcomm's emulator on x86 Linux, the NPU itself on Snapdragon."""
+
+from context_bins import qnn
+from context_bins.binaries import compiled_graph
+from context_bins.child import DEFAULT_TIMEOUT, Child, python_module
+from context_bins.contract import Binary, Graph
+from context_bins.findings import QnnRunnerError
+from context_bins.socs import DEFAULT_SOC, require_soc
+from qnn_runner.backends.remote import RemoteBackend
+
+
+class HtpBackend(RemoteBackend):
+    """Runs context binaries in a child process. ONNX graphs are compiled first, into a cache.
+
+    They are compiled for `soc`: by default this machine's own NPU, or sm8650 on the emulator.
+    """
+
+    name = "htp"
+
+    def __init__(self, soc: str | None = None, timeout: float = DEFAULT_TIMEOUT) -> None:
+        qnn.require_qnn()
+        super().__init__()
+        self.emulated = qnn.is_emulated()
+        self._soc_model = require_soc(soc or DEFAULT_SOC).model if soc or self.emulated else 0
+        self._timeout = timeout
+
+    def _start(self) -> Child:
+        return Child(python_module("qnn_runner.backends.htp_worker"), "QNN", self._timeout)
+
+    def _install(self, graph: Graph) -> tuple[Graph, Binary, str]:
+        graph, binary = compiled_graph(graph, self._soc_model, self._timeout)
+        if binary.shares_weights and self.emulated:
+            raise QnnRunnerError(
+                f"{binary.path} shares weights between its graphs, and the x86 emulator crashes on such files. "
+                "`inspect` reads it; to check it, run it on the phone, or give your app's tensors to `parity --dump`."
+            )
+        return graph, binary, str(binary.path.parent.resolve())
+
+    def _explain(self, problem: str, log: str) -> str:
+        return f"{qnn.first_complaint(log) or problem[-300:]} Check that the file is a whole context binary."

@@ -1,0 +1,85 @@
+"""ONNX Runtime on the CPU."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from context_bins.contract import Graph, Source
+from context_bins.findings import QnnRunnerError
+from context_bins.onnx_files import load_model
+from context_bins.progress import log
+from context_bins.qnn import DATA_FOLDER
+from context_bins.tensors import TensorSpec
+from qnn_runner.backends.host import HostBackend
+from qnn_runner.backends.protocol import Call
+
+
+def cpu_session(source: Source, threads: int = 0, as_written: bool = False) -> Any:
+    """`as_written` keeps every node as it is and the weights mapped: slower to run, quicker to load."""
+    import onnxruntime as ort
+
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 4
+    options.add_session_config_entry(DATA_FOLDER, str(source.path.parent.resolve()))
+    # Each graph has a thread pool, and an idle one that spins starves the one at work.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    # Fusing Q/DQ into integer kernels would add errors that the graph does not ask for.
+    options.add_session_config_entry("session.disable_quant_qdq", "1")
+    if as_written:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.add_session_config_entry("session.disable_prepacking", "1")
+    model = load_model(source).SerializeToString()
+    try:
+        return ort.InferenceSession(model, options, providers=["CPUExecutionProvider"], enable_fallback=False)
+    except Exception as error:  # ONNX Runtime's exceptions share no base class.
+        raise QnnRunnerError(f"ONNX Runtime cannot load {source.path}: {error} Export it again.") from error
+
+
+class OrtBackend(HostBackend):
+    """Runs the ONNX graphs in place on the buffers. `threads` 0 means one for each core."""
+
+    name = "ort"
+    precision = "float32"
+
+    def __init__(self, threads: int = 0) -> None:
+        super().__init__()
+        self._threads = threads
+        self._sessions: dict[Graph, Any] = {}
+        self._bindings: dict[Graph, tuple[Mapping[str, str], Any]] = {}
+
+    def allocate(self, buffer: str, spec: TensorSpec) -> None:
+        if buffer in self._buffers:
+            self._bindings.clear()
+        super().allocate(buffer, spec)
+
+    def run(self, calls: Sequence[Call]) -> None:
+        for call in calls:
+            session = self._session(call.graph)
+            try:
+                session.run_with_iobinding(self._binding(session, call))
+            except Exception as error:
+                message = f"ONNX Runtime failed in {call.graph.label}: {error} Check --chunk and --context."
+                raise QnnRunnerError(message) from error
+
+    def unload(self) -> None:
+        self._bindings.clear()
+        self._sessions.clear()
+
+    def _session(self, graph: Graph) -> Any:
+        if graph not in self._sessions:
+            if graph.source is None:
+                raise QnnRunnerError(f"There is only a context binary for {graph.label}. Use --backend htp.")
+            log.debug("Loading %s", graph.label)
+            self._sessions[graph] = cpu_session(graph.source, self._threads)
+        return self._sessions[graph]
+
+    def _binding(self, session: Any, call: Call) -> Any:
+        buffers, binding = self._bindings.get(call.graph, (None, None))
+        if buffers is not call.buffers:
+            binding = session.io_binding()
+            for specs, bind in ((call.graph.inputs, binding.bind_input), (call.graph.outputs, binding.bind_output)):
+                for spec in specs:
+                    array = self._buffers[call.buffers[spec.name]]
+                    bind(spec.name, "cpu", 0, array.dtype.type, spec.shape, array.ctypes.data)
+            self._bindings[call.graph] = call.buffers, binding
+        return binding

@@ -1,0 +1,85 @@
+"""What a backend is. It knows nothing of tokens, caches or layouts."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, Self
+
+from context_bins.contract import Graph
+from context_bins.tensors import Array, TensorSpec
+
+InnerPrecision = Literal["float32", "float16"]
+
+
+@dataclass(frozen=True, slots=True)
+class Slice:
+    """Part of a buffer along one axis; by default all of it."""
+
+    buffer: str
+    axis: int = 0
+    start: int = 0
+    stop: int | None = None
+
+    @property
+    def index(self) -> tuple[slice, ...]:
+        return (slice(None),) * self.axis + (slice(self.start, self.stop),)
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """One run of a graph, with the buffer for each of its tensors. `step` and `rows` only label it for traces."""
+
+    graph: Graph
+    buffers: Mapping[str, str]
+    step: int = 0
+    rows: range | None = None  # the rows that hold real tokens
+
+
+class Backend(ABC):
+    """Holds buffers in native dtypes and runs graphs on them. Operations take effect in the order given."""
+
+    name: str
+    precision: InnerPrecision  # of arithmetic on float tensors inside a graph
+    emulated: bool = False
+
+    @abstractmethod
+    def allocate(self, buffer: str, spec: TensorSpec) -> None:
+        """Make or replace a buffer, filled with the tensor's encoded zero."""
+
+    @abstractmethod
+    def write(self, target: Slice, data: Array) -> None: ...
+
+    @abstractmethod
+    def copy(self, source: Slice, target: Slice) -> None: ...
+
+    @abstractmethod
+    def read(self, source: Slice) -> Array:
+        """An array that belongs to the caller."""
+
+    @abstractmethod
+    def run(self, calls: Sequence[Call]) -> None:
+        """Run the calls in order, loading each graph when it is first needed."""
+
+    @abstractmethod
+    def unload(self) -> None:
+        """Let go of loaded graphs. Buffers stay."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def run_alone(backend: Backend, graph: Graph, inputs: Mapping[str, Array]) -> dict[str, Array]:
+    """One call, from arrays to arrays."""
+    buffers = {spec.name: f"alone {spec.name}" for spec in (*graph.inputs, *graph.outputs)}
+    for spec in (*graph.inputs, *graph.outputs):
+        backend.allocate(buffers[spec.name], spec)
+    for spec in graph.inputs:
+        backend.write(Slice(buffers[spec.name]), inputs[spec.name])
+    backend.run([Call(graph, buffers)])
+    return {spec.name: backend.read(Slice(buffers[spec.name])) for spec in graph.outputs}

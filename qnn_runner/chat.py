@@ -1,0 +1,100 @@
+"""A conversation in text, on top of the scheduler."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from context_bins.bundle import Bundle
+from context_bins.findings import QnnRunnerError
+from context_bins.tensors import Array
+from qnn_runner.backends.protocol import Backend
+from qnn_runner.sampling import greedy
+from qnn_runner.scheduler import Scheduler, Stop
+from qnn_runner.tokenizer import Message, Tokenizer, load_tokenizer
+
+
+@dataclass(frozen=True)
+class Reply:
+    """`prompt_ids` is all that came before the reply. `ids` ends with the stop token, which `text` leaves out."""
+
+    prompt_ids: list[int]
+    ids: list[int]
+    text: str | None  # None where there is no tokenizer
+    stop: Stop
+
+
+class Chat:
+    """Each `send` is one more turn on the same cache."""
+
+    def __init__(self, bundle: Bundle, backend: Backend, system: str | None = None) -> None:
+        self._scheduler = Scheduler(bundle, backend)
+        self.tokenizer = load_tokenizer(bundle)
+        self.stop_ids = stop_ids(bundle, self.tokenizer)
+        self._messages: list[Message] = [{"role": "system", "content": system}] if system else []
+        self._history: list[int] = []
+
+    def send(
+        self,
+        prompt: str | Sequence[int],
+        limit: int = 128,
+        *,
+        raw: bool = False,
+        sample: Callable[[Array], int] = greedy,
+        on_text: Callable[[str], None] | None = None,
+    ) -> Reply:
+        """Answer text, which goes through the chat template unless `raw`, or ids, which are fed as they are.
+
+        `on_text` gets the answer piece by piece, always in whole characters.
+        """
+        prompt_ids = self.prompt_ids(prompt, raw)
+        kept = _shared_prefix(self._scheduler.ids, prompt_ids[:-1])
+        self._scheduler.rewind(kept)
+        tokens = self._scheduler.generate(prompt_ids[kept:], limit, sample, self.stop_ids)
+        ids: list[int] = []
+        stream = _TextStream(on_text)
+        try:
+            while True:
+                ids.append(next(tokens))
+                if on_text:
+                    stream.show((self.text(ids) or "").rstrip("\N{REPLACEMENT CHARACTER}"))
+        except StopIteration as end:
+            reply = Reply(prompt_ids, ids, self.text(ids), end.value)
+        stream.show(reply.text or "")
+        self._history = prompt_ids + ids
+        if isinstance(prompt, str):
+            self._messages += [{"role": "user", "content": prompt}, {"role": "assistant", "content": reply.text or ""}]
+        return reply
+
+    def prompt_ids(self, prompt: str | Sequence[int], raw: bool = False) -> list[int]:
+        """The whole conversation so far, with this prompt at its end."""
+        if not isinstance(prompt, str):
+            return [*self._history, *map(int, prompt)]
+        if self.tokenizer is None:
+            raise QnnRunnerError(
+                f"{self._scheduler.bundle.folder} has no tokenizer.json. Pass --model MODEL, or --ids."
+            )
+        if raw or not self.tokenizer.template:
+            return self._history + self.tokenizer.encode(prompt, add_special=not self._history)
+        return self.tokenizer.encode_chat([*self._messages, {"role": "user", "content": prompt}])
+
+    def text(self, ids: Sequence[int]) -> str | None:
+        spoken = ids[:-1] if ids and ids[-1] in self.stop_ids else ids
+        return self.tokenizer.decode(spoken) if self.tokenizer else None
+
+
+def stop_ids(bundle: Bundle, tokenizer: Tokenizer | None) -> set[int]:
+    return {*(bundle.settings.stop_ids or ()), *(tokenizer.stop_ids if tokenizer else ())}
+
+
+class _TextStream:
+    def __init__(self, on_text: Callable[[str], None] | None) -> None:
+        self._on_text, self._shown = on_text, 0
+
+    def show(self, so_far: str) -> None:
+        if self._on_text and len(so_far) > self._shown:
+            self._on_text(so_far[self._shown :])
+            self._shown = len(so_far)
+
+
+def _shared_prefix(first: Sequence[int], second: Sequence[int]) -> int:
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))

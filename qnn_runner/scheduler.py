@@ -1,0 +1,199 @@
+"""The host loop: prefill in chunks, hand over to the token graphs, decode."""
+
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
+from typing import Literal
+
+import numpy as np
+
+from context_bins.bundle import Bundle
+from context_bins.contract import Graph, Pipeline
+from context_bins.findings import QnnRunnerError
+from context_bins.progress import track
+from context_bins.tensors import Array, TensorSpec
+from qnn_runner import feeds
+from qnn_runner.backends.protocol import Backend, Call, Slice
+from qnn_runner.cache import ShardCache, buffer_name, hand_over
+from qnn_runner.feeds import Step
+from qnn_runner.sampling import greedy
+
+Stop = Literal["eos", "length", "context"]
+
+
+class Scheduler:
+    """Drives a bundle's shards on a backend. `ids` are the tokens in the cache; further calls continue them."""
+
+    def __init__(self, bundle: Bundle, backend: Backend) -> None:
+        self.bundle, self.backend = bundle, backend
+        self.ids: list[int] = []
+        self._steps = 0
+        self._caches = [
+            ShardCache(backend, graphs) for graphs in zip(*(p.graphs for p in bundle.pipelines), strict=True)
+        ]
+        self._buffers: dict[Graph, dict[str, str]] = {}
+        self._written: dict[str, int | None] = {}  # for each mask or table buffer, the step that it is for
+        pairs = next((graph.cos.shape[-1] for graph in bundle.graphs if graph.cos), 0)
+        self._frequencies = bundle.rope.frequencies(pairs, bundle.context) if pairs else np.empty(0)
+
+    def generate(
+        self, prompt: Sequence[int], limit: int, sample: Callable[[Array], int] = greedy, stop_ids: Collection[int] = ()
+    ) -> Generator[int, None, Stop]:
+        """Yield up to `limit` tokens, a stop token included, and return why it ended."""
+        logits = self.prefill(prompt)
+        for count in range(1, limit + 1):
+            yield (token := sample(logits))
+            if token in stop_ids:
+                return "eos"
+            if count == limit:
+                break
+            if not self._fitting(len(self.ids)):
+                return "context"
+            logits = self.decode(token)
+        return "length"
+
+    def prefill(self, prompt: Sequence[int]) -> Array:
+        """Feed a prompt, and give the logits for the token after it."""
+        steps = self.plan(prompt, [])
+        for step in track(steps, "Reading the prompt"):
+            self._run_step(step)
+        return self._exit(steps[-1], self.bundle.shards, last_only=True).ravel()
+
+    def decode(self, token: int) -> Array:
+        [step] = self.plan([], [token])
+        self._run_step(step)
+        return self._exit(step, self.bundle.shards, last_only=True).ravel()
+
+    def replay(self, prompt: Sequence[int], continuation: Sequence[int], by_shard: bool = False) -> Iterator[Array]:
+        """Feed known ids, and yield each step's logits as [rows, vocabulary].
+
+        `by_shard` takes every step through one shard before the next is loaded, for models too large for memory.
+        """
+        steps = self.plan(prompt, continuation)
+        if not by_shard:
+            for step in track(steps, "Replaying"):
+                self._run_step(step)
+                yield self._exit(step, self.bundle.shards)
+            return
+        results = [self._step_ids(step) for step in steps]
+        for shard in range(1, self.bundle.shards + 1):
+            results = self.replay_shard(shard, steps, results)
+            self.backend.unload()
+        yield from results
+
+    def replay_shard(self, shard: int, steps: Sequence[Step], entries: Sequence[Array]) -> list[Array]:
+        """Run one shard alone on each step's ids or hidden state, and give what it makes of them."""
+        exits = []
+        for step, entry in zip(track(steps, f"Replaying shard {shard}"), entries, strict=True):
+            self._write_entry(step.pipeline.graphs[shard - 1], step, entry)
+            self._run_graph(step.pipeline.graphs[shard - 1], step)
+            exits.append(self._exit(step, shard))
+        return exits
+
+    def rewind(self, tokens: int = 0) -> None:
+        """Keep only the first tokens in the cache."""
+        del self.ids[tokens:]
+        for cache in self._caches:
+            cache.rewind(tokens)
+
+    def plan(self, prompt: Sequence[int], continuation: Sequence[int]) -> list[Step]:
+        """Take the ids on and give the steps that will feed them: the prompt in chunks, the rest one by one."""
+        self._check([*prompt, *continuation])
+        steps, start = list[Step](), len(self.ids)
+        prompt_end = start + len(prompt)
+        while start < prompt_end + len(continuation):
+            pipeline = self._choose(start, max(prompt_end - start, 0))
+            count = max(1, min(pipeline.width, prompt_end - start))
+            first = pipeline.width - count if pipeline.pads_left else 0
+            steps.append(Step(self._steps + len(steps), pipeline, start, range(first, first + count)))
+            start += count
+        self.ids += [*prompt, *continuation]
+        self._steps += len(steps)
+        return steps
+
+    def _check(self, ids: Sequence[int]) -> None:
+        if not ids:
+            raise QnnRunnerError("The prompt has no tokens. Give some text or ids.")
+        if (total := len(self.ids) + len(ids)) > self.bundle.context:
+            raise QnnRunnerError(
+                f"The prompt is too long: {total} tokens for a context of {self.bundle.context}. "
+                "Shorten it, or export with a larger --context."
+            )
+        if (stray := next((token for token in ids if not 0 <= token < self.bundle.vocabulary), None)) is not None:
+            raise QnnRunnerError(
+                f"Token id {stray} is outside the vocabulary of {self.bundle.vocabulary}. Use this model's tokenizer."
+            )
+
+    def _fitting(self, start: int) -> list[Pipeline]:
+        return [pipeline for pipeline in self.bundle.pipelines if pipeline.slots >= start]
+
+    def _choose(self, start: int, prompt_left: int) -> Pipeline:
+        """The smallest context that fits: its widest graphs for a prompt and its narrowest for decoding."""
+        if not (fitting := self._fitting(start)):
+            raise QnnRunnerError(f"No graph takes {start} earlier tokens. Shorten the prompt, or add the token graphs.")
+        return min(fitting, key=lambda pipeline: (-pipeline.width if prompt_left else pipeline.width, pipeline.context))
+
+    def _run_step(self, step: Step) -> None:
+        graphs = step.pipeline.graphs
+        self._write_entry(graphs[0], step, self._step_ids(step))
+        for graph, following in zip(graphs, (*graphs[1:], None), strict=True):
+            self._run_graph(graph, step)
+            if following:
+                target = self._slice(following, following.entry)
+                hand_over(self.backend, self._slice(graph, graph.exit), graph.exit, target, following.entry)
+
+    def _run_graph(self, graph: Graph, step: Step) -> None:
+        cache = self._caches[graph.shard - 1]
+        self._write_side_inputs(graph, step)
+        cache.before(graph, step)
+        self.backend.run([Call(graph, self._bound(graph), step.index, step.rows)])
+        cache.after(graph, step)
+
+    def _step_ids(self, step: Step) -> Array:
+        return np.array(self.ids[step.start : step.tokens.stop])
+
+    def _write_entry(self, graph: Graph, step: Step, real: Array) -> None:
+        pad = self.bundle.settings.pad_id or 0
+        self._write(
+            graph, graph.entry, step.padded(real, pad if graph.embeds and 0 < pad < self.bundle.vocabulary else 0)
+        )
+
+    def _write_side_inputs(self, graph: Graph, step: Step) -> None:
+        if graph.mask and self._is_due(graph, graph.mask, step):
+            self._write(graph, graph.mask, feeds.attention_mask(step, self.bundle.settings.window))
+        if graph.positions and self._is_due(graph, graph.positions, step):
+            self._write(graph, graph.positions, feeds.positions(step))
+        if graph.cos and graph.sin and self._is_due(graph, graph.cos, step) | self._is_due(graph, graph.sin, step):
+            cos, sin = feeds.rope_tables(self.bundle.rope, self._frequencies, feeds.positions(step))
+            self._write(graph, graph.cos, cos)
+            self._write(graph, graph.sin, sin)
+
+    def _is_due(self, graph: Graph, spec: TensorSpec, step: Step) -> bool:
+        buffer = self._bound(graph)[spec.name]
+        due, self._written[buffer] = self._written[buffer] != step.index, step.index
+        return due
+
+    def _write(self, graph: Graph, spec: TensorSpec, real: Array) -> None:
+        self.backend.write(self._slice(graph, spec), spec.encode(real).reshape(spec.shape))
+
+    def _exit(self, step: Step, shard: int, last_only: bool = False) -> Array:
+        graph = step.pipeline.graphs[shard - 1]
+        rows = step.rows if graph.exit_rows == graph.width else range(1)
+        rows = rows[-1:] if last_only else rows
+        part = Slice(self._bound(graph)[graph.exit.name], len(graph.exit.shape) - 2, rows.start, rows.stop)
+        return graph.exit.decode(self.backend.read(part)).reshape(len(rows), -1)
+
+    def _slice(self, graph: Graph, spec: TensorSpec) -> Slice:
+        return Slice(self._bound(graph)[spec.name])
+
+    def _bound(self, graph: Graph) -> dict[str, str]:
+        """The buffer of each tensor. Shards share a mask or table where they store it alike."""
+        if graph not in self._buffers:
+            buffers = {spec.name: buffer_name(graph, spec) for spec in (*graph.inputs, *graph.outputs)}
+            for spec in (graph.entry, *graph.outputs):
+                self.backend.allocate(buffers[spec.name], spec)
+            for spec in filter(None, (graph.mask, graph.cos, graph.sin, graph.positions)):
+                buffers[spec.name] = shared = repr(spec)
+                if shared not in self._written:
+                    self.backend.allocate(shared, spec)
+                    self._written[shared] = None
+            self._buffers[graph] = buffers
+        return self._buffers[graph]

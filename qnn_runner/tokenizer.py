@@ -1,0 +1,115 @@
+"""Text to ids and back, with the model's chat template."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+import tokenizers
+from jinja2.ext import Extension
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from pydantic import BaseModel
+
+from context_bins.bundle import Bundle
+from context_bins.files import read_json, read_text
+from context_bins.findings import QnnRunnerError
+
+Message = Mapping[str, str]
+
+# Tokens that end a turn where a template uses them. Many configs list only the end of text.
+_END_OF_TURN = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>")
+
+
+class _AddedToken(BaseModel):
+    content: str
+
+
+class _NamedTemplate(BaseModel):
+    name: str
+    template: str
+
+
+class _TokenizerConfig(BaseModel):
+    chat_template: str | list[_NamedTemplate] | None = None
+    bos_token: str | _AddedToken | None = None
+    eos_token: str | _AddedToken | None = None
+    pad_token: str | _AddedToken | None = None
+    unk_token: str | _AddedToken | None = None
+
+
+class Tokenizer:
+    def __init__(self, path: Path, template: str | None, special: Mapping[str, str]) -> None:
+        text = read_text(path)
+        try:
+            self._codec = tokenizers.Tokenizer.from_str(text)
+        except Exception as error:  # tokenizers raises plain Exception
+            raise QnnRunnerError(f"{path} is not a tokenizer ({error}). Copy it again.") from error
+        self._codec.no_truncation()
+        self._codec.no_padding()
+        self.template, self._special = template, special
+
+    @property
+    def stop_ids(self) -> list[int]:
+        ends = [token for token in _END_OF_TURN if token in (self.template or "")]
+        ids = (self._codec.token_to_id(token) for token in (self._special.get("eos_token", ""), *ends))
+        return [token for token in ids if token is not None]
+
+    def encode(self, text: str, add_special: bool = True) -> list[int]:
+        if text != text.encode(errors="replace").decode():
+            raise QnnRunnerError("The prompt is not valid Unicode. Give it as UTF-8.")
+        return list(self._codec.encode(text, add_special_tokens=add_special).ids)
+
+    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
+        # The template writes its own BOS, so the tokenizer must not add a second.
+        return self.encode(render_template(self.template or "", messages, self._special), add_special=False)
+
+    def decode(self, ids: Sequence[int], special: bool = False) -> str:
+        return str(self._codec.decode(list(ids), skip_special_tokens=not special))
+
+
+def load_tokenizer(bundle: Bundle) -> Tokenizer | None:
+    if (path := bundle.text_file("tokenizer.json")) is None:
+        return None
+    files = [
+        folder / name for folder in bundle.text_folders for name in ("tokenizer_config.json", "special_tokens_map.json")
+    ]
+    keys: dict[str, Any] = {}
+    for file in reversed([file for file in files if file.exists()]):
+        keys |= read_json(file, _TokenizerConfig).model_dump(exclude_none=True)
+    template = keys.pop("chat_template", None)
+    if isinstance(template, list):
+        template = next((entry["template"] for entry in template if entry["name"] == "default"), None)
+    if jinja := bundle.text_file("chat_template.jinja"):
+        template = read_text(jinja)
+    special = {key: token["content"] if isinstance(token, dict) else token for key, token in keys.items()}
+    return Tokenizer(path, template, special)
+
+
+class _Generation(Extension):
+    """`{% generation %}` marks a template's assistant text for training, and prints it unchanged."""
+
+    tags = {"generation"}  # noqa: RUF012  Jinja's interface.
+
+    def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def render_template(template: str, messages: Sequence[Message], special: Mapping[str, str]) -> str:
+    def refuse(message: str) -> NoReturn:
+        raise jinja2.TemplateError(message)
+
+    sandbox = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _Generation]
+    )
+    sandbox.filters["tojson"] = lambda value, indent=None: json.dumps(value, indent=indent, ensure_ascii=False)
+    helpers = {"raise_exception": refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
+    try:
+        return sandbox.from_string(template).render(
+            messages=messages, add_generation_prompt=True, tools=None, documents=None, **helpers, **special
+        )
+    except (jinja2.TemplateError, ArithmeticError, TypeError, RecursionError) as error:
+        raise QnnRunnerError(f"The chat template failed: {error}. Correct it, or use --raw.") from error

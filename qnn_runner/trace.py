@@ -1,0 +1,125 @@
+"""A trace: every call of a run, with its inputs and outputs exactly as they were, read when asked for."""
+
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from context_bins.contract import Graph
+from context_bins.tensors import Array, TensorSpec
+from qnn_runner.backends.host import empty
+from qnn_runner.backends.protocol import Backend, Call, Slice
+
+
+@dataclass(frozen=True, eq=False)
+class TracedCall:
+    """Tensors are native, by name. A partial dump lacks some, and no dump says which rows are real."""
+
+    step: int
+    graph: Graph
+    inputs: Mapping[str, Array]
+    outputs: Mapping[str, Array]
+    rows: range | None = None
+
+
+Trace = Sequence[TracedCall]
+
+
+class _Lazy(Mapping[str, Array]):
+    def __init__(self, loaders: Mapping[str, Callable[[], Array]]) -> None:
+        self._loaders = loaders
+
+    def __getitem__(self, name: str) -> Array:
+        return self._loaders[name]()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._loaders
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._loaders)
+
+    def __len__(self) -> int:
+        return len(self._loaders)
+
+
+class _History:
+    """The writes to a buffer since it was last replaced whole. Any earlier state can be rebuilt from them."""
+
+    def __init__(self, spec: TensorSpec) -> None:
+        self.spec = spec
+        self.writes: list[tuple[Slice, Callable[[], Array]]] = []
+        self._state: Array | None = None
+        self._applied = 0
+
+    def after(self, count: int) -> Array:
+        if count and self.writes[0][0].stop is None and len(self.writes) == 1:
+            return self.writes[0][1]()
+        if self._state is None or count < self._applied:
+            self._state, self._applied = empty(self.spec), 0
+        for target, data in self.writes[self._applied : count]:
+            self._state[target.index] = data()
+        self._applied = count
+        return self._state.copy()
+
+
+class Recorder(Backend):
+    """Wraps a backend and keeps what was written to its buffers, so memory grows with tokens, not with context."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self.name, self.precision, self.emulated = backend.name, backend.precision, backend.emulated
+        self._histories: dict[str, _History] = {}
+        self.trace: list[TracedCall] = []
+
+    def allocate(self, buffer: str, spec: TensorSpec) -> None:
+        self._backend.allocate(buffer, spec)
+        self._histories[buffer] = _History(spec)
+
+    def write(self, target: Slice, data: Array) -> None:
+        self._backend.write(target, data)
+        # A mask is as wide as the context, and nearly all alike.
+        self._note(target, partial(_unpack, zlib.compress(data.tobytes(), 1), data.dtype.name, data.shape))
+
+    def copy(self, source: Slice, target: Slice) -> None:
+        self._backend.copy(source, target)
+        history = self._histories[source.buffer]
+        self._note(target, partial(_part, history, len(history.writes), source))
+
+    def read(self, source: Slice) -> Array:
+        return self._backend.read(source)
+
+    def run(self, calls: Sequence[Call]) -> None:
+        for call in calls:
+            inputs = self._snapshot(call, call.graph.inputs)
+            self._backend.run([call])
+            for spec in call.graph.outputs:
+                whole = Slice(call.buffers[spec.name])
+                self._note(whole, self._backend.read(whole).copy)
+            self.trace.append(
+                TracedCall(call.step, call.graph, inputs, self._snapshot(call, call.graph.outputs), call.rows)
+            )
+
+    def unload(self) -> None:
+        self._backend.unload()
+
+    def close(self) -> None:
+        self._backend.close()
+
+    def _note(self, target: Slice, data: Callable[[], Array]) -> None:
+        if target.stop is None:
+            self._histories[target.buffer] = _History(self._histories[target.buffer].spec)
+        self._histories[target.buffer].writes.append((target, data))
+
+    def _snapshot(self, call: Call, specs: Sequence[TensorSpec]) -> _Lazy:
+        histories = {spec.name: self._histories[call.buffers[spec.name]] for spec in specs}
+        return _Lazy({name: partial(history.after, len(history.writes)) for name, history in histories.items()})
+
+
+def _unpack(packed: bytes, dtype: str, shape: tuple[int, ...]) -> Array:
+    return np.frombuffer(zlib.decompress(packed), dtype).reshape(shape).copy()
+
+
+def _part(history: _History, count: int, source: Slice) -> Array:
+    return history.after(count)[source.index]
