@@ -1,0 +1,175 @@
+"""Placing a local error, and climbing the ladder to its origin."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from context_bins.contract import Graph
+from context_bins.findings import Finding, Origin, QnnRunnerError
+from parity.forward import Tap
+from parity.inner import Inside, Reading
+from parity.local import Errors, LocalCheck, output_taps, worst_excess
+from parity.measure import FACTOR, decibels
+from parity.noise import Precision
+from parity.view import tap_specs
+from qnn_runner.backends.ort import OrtBackend
+from qnn_runner.backends.protocol import Backend, run_alone
+from qnn_runner.feeds import Step
+
+
+@dataclass(frozen=True)
+class Ladder:
+    """What produced the trace, and what else can run its calls."""
+
+    name: str  # a backend's, or "the dump"
+    precision: Precision
+    host_precision: Precision  # of the ONNX source on ONNX Runtime
+    backend: Backend | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Divergence:
+    """A local error in one graph. `check` holds that graph's batches, and `alone` the first failing call."""
+
+    check: LocalCheck
+    alone: LocalCheck
+    step: Step
+    tap: Tap  # the first output that is wrong
+    finding: Finding  # the place and origin, with no cause yet
+    inside: Inside | None = None
+    culprit: Reading | None = None
+
+    @property
+    def graph(self) -> Graph:
+        return self.check.batches[0].graph
+
+
+def first_failure(check: LocalCheck) -> tuple[Step, Tap]:
+    """The earliest failing step, and the first output that fails in any step: a weak fault shows on and off."""
+    failing = {tap: (error.excess > FACTOR).any(axis=1) for tap, error in check.errors.items()}
+    token = check.tokens[np.any(list(failing.values()), axis=0)][0]
+    return check.view.conversation.step_of(token), next(tap for tap, rows in failing.items() if rows.any())
+
+
+def locate(check: LocalCheck, ladder: Ladder) -> Divergence:
+    step, tap = first_failure(check)
+    graph, error = check.batches[0].graph, check.errors[tap]
+    row, head = np.unravel_index(error.excess.argmax(), error.excess.shape)
+    tensor = tap_specs(graph, tap)[head].name
+    evidence = (
+        f"On its own inputs, `{tensor}` is {decibels(error.error[row, head])} dB from PyTorch at token "
+        f"{check.tokens[row]}, where the noise floor of {check.precision} is {decibels(error.floor[row, head])} dB."
+    )
+    layers = _suspect_layers(check.errors, tap, graph)
+    ends = (graph.embeds and tap.layer == graph.layers.start) or (graph.predicts and tap.kind == "exit")
+    finding = Finding(
+        message="",
+        step=step.index,
+        graph=graph.kind,
+        shard=graph.shard,
+        layers=layers,
+        layer=layers[0] if layers and layers[0] == layers[1] and not (ends and tap.kind == "exit") else None,
+        tensor=tensor,
+        evidence=(evidence,),
+    )
+    # The call where that first output is worst shows the most inside.
+    clearest = check.view.conversation.step_of(check.tokens[row])
+    alone = check.of([check.batching.alone(clearest)])
+    return _climb(Divergence(check, alone, clearest, tap, finding), ladder)
+
+
+def _suspect_layers(errors: Errors, tap: Tap, graph: Graph) -> tuple[int, int] | None:
+    """Wrong keys or values of layer L leave the start of L and the rest of L - 1. A weak fault may have begun
+    earlier, at the first of the outputs before them that are already above their floor."""
+    if not graph.layers:
+        return None
+    onset = tap.layer
+    while any(error.excess.max() > 1 for at, error in errors.items() if at.layer == onset - 1):
+        onset -= 1
+    return max(onset - 1, graph.layers.start), min(tap.layer, graph.layers[-1])
+
+
+def _climb(found: Divergence, ladder: Ladder) -> Divergence:
+    graph, alone = found.graph, found.alone
+    if graph.source is None:
+        missing = "There is no ONNX source, so the graph and the backend cannot be told apart, nor a module named."
+        return _noting(found, "unknown", missing)
+    on_host = LocalCheck(alone.reference, alone.batching, alone.batches, ladder.host_precision, alone.base)
+    inside = Inside(on_host, found.step, graph.source, None if found.tap.kind == "exit" else found.tap.layer)
+    if fails_on(OrtBackend(), on_host, found.step):
+        found = _noting(
+            found, "graph", "ONNX Runtime on the CPU is wrong on the same inputs too, so the fault is in the graph."
+        )
+        return _narrowed(found, inside, inside.on_host)
+    right = "ONNX Runtime on the CPU is right on the same inputs"
+    if not all_inputs_seen(found):
+        return _noting(
+            found,
+            "unknown",
+            f"{right}, taking those that the dump lacks to be right. One of them or the backend is wrong.",
+        )
+    found = _noting(found, "backend", f"{right}, so the fault is in what ran the graph: {ladder.name}.")
+    return _narrowed_on(ladder.backend, found, inside) if ladder.backend else replace(found, inside=inside)
+
+
+def fails_on(backend: Backend, check: LocalCheck, step: Step) -> bool:
+    """Whether another backend, given the inputs of the check's one call, is wrong too."""
+    graph = check.batches[0].graph
+    with backend:
+        observed = output_taps(graph, run_alone(backend, graph, check.batching.full_inputs(step)), step.rows)
+    return worst_excess(check.settled(observed)) > FACTOR
+
+
+def all_inputs_seen(found: Divergence) -> bool:
+    call = found.check.view.call(found.step)
+    needed = [
+        spec for spec in call.graph.inputs if found.step.start or spec not in (port.past for port in call.graph.cache)
+    ]
+    return all(spec.name in call.inputs for spec in needed)
+
+
+def _narrowed_on(backend: Backend, found: Divergence, inside: Inside) -> Divergence:
+    try:
+        readings = inside.on_backend(backend, found.alone, found.finding.layers[0] if found.finding.layers else 0)
+    except QnnRunnerError as error:
+        return _noting(replace(found, inside=inside), "backend", f"Inner tensors could not be exposed there: {error}")
+    if readings is None:
+        return _noting(
+            replace(found, inside=inside),
+            "backend",
+            "Exposing inner tensors made the fault go away, so no module is named.",
+        )
+    return _narrowed(
+        _noting(found, "backend", "The fault stayed in place when inner tensors were exposed."), inside, readings
+    )
+
+
+def _narrowed(found: Divergence, inside: Inside, readings: list[Reading]) -> Divergence:
+    if (culprit := inside.first_wrong(readings)) is None:
+        return replace(found, inside=inside)
+    module = inside.module_of(culprit)
+    layer = layer_of(module, found.check)
+    evidence = (
+        f"Inside, the first wrong tensor is the {culprit.point.side}put of {culprit.point.module}: "
+        f"{decibels(culprit.error)} dB against a floor of {decibels(culprit.floor)} dB."
+    )
+    finding = replace(
+        found.finding,
+        layers=None if layer is None else (layer, layer),
+        layer=layer,
+        module=module,
+        head=inside.head_of(culprit),
+        node=inside.node_of(culprit),
+        evidence=(*found.finding.evidence, evidence),
+    )
+    return replace(found, finding=finding, inside=inside, culprit=culprit)
+
+
+def layer_of(module: str, check: LocalCheck) -> int | None:
+    return next(
+        (index for index, name in enumerate(check.reference.layers) if f"{module}.".startswith(f"{name}.")), None
+    )
+
+
+def _noting(found: Divergence, origin: Origin, evidence: str) -> Divergence:
+    return replace(found, finding=replace(found.finding, origin=origin, evidence=(*found.finding.evidence, evidence)))

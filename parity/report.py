@@ -1,0 +1,76 @@
+"""The result of a comparison. The terminal, JSON and HTML all show this same data."""
+
+import importlib.metadata
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from context_bins.findings import Finding, Verdict, findings_json, verdict_of
+from parity.measure import LogitsScore
+
+_LIBRARIES = ("qnn-runner", "torch", "transformers", "onnxruntime", "onnxruntime-qnn")
+
+
+@dataclass(frozen=True)
+class TapSummary:
+    """One output of a shard. Figures are dB at its worst head; the lists have an entry for each token."""
+
+    layer: int
+    kind: str
+    local: float
+    floor: float
+    position: int
+    excess_by_token: list[float | None]  # local error over the floor
+    accumulated_by_token: list[float | None]
+
+
+@dataclass(frozen=True)
+class ShardSummary:
+    """`local`, `floor` and `position` belong to the output that is furthest above its floor."""
+
+    shard: int
+    layers: tuple[int, int] | None
+    diverged: bool
+    local: float | None
+    floor: float | None
+    position: int | None
+    accumulated: float | None
+    outputs: list[TapSummary]
+
+
+@dataclass(frozen=True)
+class Generation:
+    ids: list[int]
+    text: str | None
+    pieces: list[str] | None  # the text, cut at tokens
+
+
+@dataclass(frozen=True)
+class Report:
+    findings: list[Finding]
+    notes: list[Finding]
+    backend: str
+    precision: str
+    shards: list[ShardSummary]
+    logits: LogitsScore | None
+    prompt_ids: list[int]
+    prompt: str | None
+    generated: Generation
+    reference: Generation | None
+    versions: Mapping[str, str] = field(default_factory=lambda: _versions())
+
+    @property
+    def verdict(self) -> Verdict:
+        return verdict_of(self.findings)
+
+    def to_json(self) -> dict[str, Any]:
+        head = findings_json(self.findings, self.notes)
+        return head | {"ids": self.generated.ids, "text": self.generated.text} | asdict(self) | head
+
+
+def _versions() -> dict[str, str]:
+    found = {}
+    for name in _LIBRARIES:
+        for distribution in importlib.metadata.distributions(name=name):
+            found[name] = distribution.version
+    return found

@@ -1,0 +1,112 @@
+"""`parity` on a run of our own scheduler."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from context_bins.bundle import Bundle
+from context_bins.findings import Finding, QnnRunnerError
+from context_bins.progress import log
+from parity import texts
+from parity.divergence import Ladder
+from parity.forward import FreeRun
+from parity.judge import Judge, Judgement, open_reference
+from parity.noise import Precision
+from parity.report import Report
+from qnn_runner.backends.protocol import Backend
+from qnn_runner.chat import Chat, stop_ids
+from qnn_runner.scheduler import Scheduler
+from qnn_runner.tokenizer import load_tokenizer
+from qnn_runner.trace import Recorder
+
+DEFAULT_PROMPT = "What is gravity?"
+MAX_KL = 0.2
+
+# Nanoseconds for each weight on the emulator, measured with SmolLM2-135M: to compile, for a call, for a row.
+_EMULATOR_COSTS = (130, 16, 2)
+
+
+def check_run(
+    bundle: Bundle,
+    backend: Backend,
+    prompt: str | Sequence[int] = DEFAULT_PROMPT,
+    limit: int = 16,
+    *,
+    raw: bool = False,
+    shard: int | None = None,
+    max_kl: float = MAX_KL,
+) -> Report:
+    """Generate up to `limit` tokens and compare every call with PyTorch, or only `shard`, fed from PyTorch."""
+    if shard is not None and not 1 <= shard <= bundle.shards:
+        raise QnnRunnerError(f"There is no shard {shard}. Choose --shard from 1 to {bundle.shards}.")
+    recorder = Recorder(backend)
+    chat = Chat(bundle, recorder)
+    prompt_ids = chat.prompt_ids(prompt, raw)
+    prefill = Scheduler(bundle, backend).plan(prompt_ids, [])
+    ladder = Ladder(backend.name, Precision(backend.precision), Precision(), backend)
+    judge = Judge(bundle, open_reference(bundle), ladder)
+    if backend.emulated:
+        _estimate(judge, [step.pipeline.width for step in prefill] + [1] * (limit - 1), shard)
+    if shard is None:
+        reply = chat.send(prompt_ids, limit)
+        backend.unload()
+        ids, judged = reply.ids, judge.trace(recorder.trace)[0]
+        if reply.stop != "eos":
+            limited = f"the limit of {limit} tokens" if reply.stop == "length" else "the end of the context"
+            judged.notes.append(Finding(f"Generation stopped at {limited}.", "prompt", "length-limit", True))
+    else:
+        ids = texts.greedy_ids(judge.reference, bundle, prompt_ids, limit, chat.stop_ids)
+        judged = _one_shard(judge, recorder, shard, prompt_ids, ids[:-1])
+    return build_report(judge, judged, prompt_ids, ids, max_kl)
+
+
+def _one_shard(
+    judge: Judge, recorder: Recorder, shard: int, prompt: Sequence[int], continuation: Sequence[int]
+) -> Judgement:
+    scheduler = Scheduler(judge.bundle, recorder)
+    steps, ids = scheduler.plan(prompt, continuation), np.array(scheduler.ids)
+    entry = FreeRun(judge.reference).through(steps[0].pipeline.graphs[: shard - 1], scheduler.ids)
+    scheduler.replay_shard(shard, steps, [entry[step.tokens] for step in steps])
+    judged = judge.trace(recorder.trace, {step.index: step.padded(ids[step.tokens]) for step in steps})[0]
+    judged.notes.append(Finding(f"Only shard {shard} ran. Its inputs and the generated tokens are PyTorch's."))
+    return judged
+
+
+def _estimate(judge: Judge, widths: Sequence[int], shard: int | None) -> None:
+    checkpoint, bundle = judge.reference.checkpoint, judge.bundle
+    weights = sum(math.prod(checkpoint.shape(name)) for name in checkpoint.names) / (bundle.shards if shard else 1)
+    to_compile, call, row = (cost * weights / 1e9 for cost in _EMULATOR_COSTS)
+    if (seconds := sum(call + row * width for width in widths)) > 10:
+        compiling = (
+            "" if bundle.graphs[0].binary else f", after about {2 * to_compile:.0f} s of compiling unless it is cached"
+        )
+        log.info("The emulator needs about %.0f s for this run%s. -n and --shard shorten it.", seconds, compiling)
+
+
+def build_report(judge: Judge, judged: Judgement, prompt: list[int], ids: list[int], max_kl: float) -> Report:
+    bundle, findings = judge.bundle, judge.diagnosis.findings
+    tokenizer = load_tokenizer(bundle)
+    stops = stop_ids(bundle, tokenizer)
+    if not findings and judged.logits and judged.logits.kl > max_kl:
+        message = (
+            f"No fault was found, but the mean KL from PyTorch is {judged.logits.kl:.3g}, over the limit of {max_kl:g}."
+        )
+        findings = [
+            Finding(
+                message, "quantization", fix=f"{judge.ladder.precision} is too coarse for this model: use more bits."
+            )
+        ]
+    expected = texts.reference_ids(judge.reference, bundle, prompt, ids, judged.best_next, stops)
+    return Report(
+        findings=findings,
+        notes=[*bundle.notes, *judged.notes],
+        backend=judge.ladder.name,
+        precision=str(judge.ladder.precision),
+        shards=judged.shards,
+        logits=judged.logits,
+        prompt_ids=prompt,
+        prompt=tokenizer.decode(prompt, special=True) if tokenizer else None,
+        generated=texts.generation(ids, tokenizer, stops),
+        reference=texts.generation(expected, tokenizer, stops) if expected else None,
+    )

@@ -1,0 +1,3 @@
+from qnn_cli import main
+
+main()

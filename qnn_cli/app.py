@@ -1,0 +1,46 @@
+"""The list of commands, and how they end. Commands import what they need when they run, so --help is quick."""
+
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+import typer
+
+from qnn_cli import checking, making, running
+
+app = typer.Typer(
+    help="Run sharded LLMs for Snapdragon NPUs, diff them against PyTorch, and find where and why they differ.",
+    epilog="Exit status: 0 done or match, 1 any other verdict, 2 could not do the job.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (making.export, making.compile, checking.inspect, running.run, checking.parity):
+    app.command()(command)
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    # Libraries draw their own bars even into a log file.
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", str(int(not sys.stderr.isatty())))
+    try:
+        app(arguments, prog_name="qnn-runner")
+    except Exception as error:
+        if os.environ.get("QNN_RUNNER_DEBUG"):
+            raise
+        _fail(error)
+    sys.exit(0)
+
+
+def _fail(error: Exception) -> NoReturn:
+    from context_bins import QnnRunnerError
+    from qnn_cli.terminal import warn
+
+    if isinstance(error, QnnRunnerError):
+        warn(f"error: {error}")
+    elif isinstance(error, OSError):
+        warn(f"error: {error}. Check the path, its permissions and the free space.")
+    else:
+        warn(f"error: a bug in qnn-runner: {error!r}. Run again with QNN_RUNNER_DEBUG=1 and report the traceback.")
+    sys.exit(2)

@@ -1,0 +1,48 @@
+"""Commands that make bundles."""
+
+from enum import StrEnum
+from typing import Annotated
+
+from typer import Option
+
+from qnn_cli.options import BundleFlags, Model, Out, Timeout, grouped
+
+
+class Norm(StrEnum):
+    fused = "fused"
+    decomposed = "decomposed"
+
+
+@grouped
+def export(
+    model: Model,
+    out: Out,
+    shards: Annotated[int | None, Option(help="Default: 4, or one for each layer if there are fewer.")] = None,
+    chunk: Annotated[int | None, Option(help="Tokens per prompt call. Default: 128, or half a small context.")] = None,
+    context: Annotated[int, Option(help="Most tokens in a conversation.")] = 1024,
+    norm: Annotated[Norm, Option(help="RMSNorm as one node, or as older exporters write it.")] = Norm.fused,
+) -> None:
+    """Split a checkpoint into prompt and token ONNX graphs."""
+    import graph_split
+    from qnn_cli.terminal import say
+
+    graph_split.export(model, out, shards=shards, chunk=chunk, context=context, norm=norm.value)
+    say(f"Wrote {out}")
+
+
+@grouped
+def compile(
+    bundle: BundleFlags,
+    out: Out,
+    soc: Annotated[str, Option(help="Chip to compile for.")] = "sm8650",
+    share_weights: Annotated[
+        bool, Option("--share-weights", help="One file for each shard; runs on a device only.")
+    ] = False,
+    timeout: Timeout = 1800,
+) -> None:
+    """Compile ONNX shards to HTP context binaries."""
+    from context_bins import compile_bundle
+    from qnn_cli.terminal import say
+
+    compile_bundle(bundle.open(), out, soc=soc, share_weights=share_weights, timeout=timeout)
+    say(f"Wrote {out}")

@@ -1,0 +1,138 @@
+"""Options that several commands share, in groups that each build the thing they describe."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, fields, is_dataclass
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+if TYPE_CHECKING:
+    from context_bins.bundle import Bundle, Options
+    from qnn_runner import Backend
+
+Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
+Out = Annotated[Path, Option("--out", "-o", metavar="DIR", help="Folder to write.")]
+Model = Annotated[str, Argument(metavar="MODEL", help="Hugging Face id or folder.")]
+Limit = Annotated[int, Option("--max-tokens", "-n", min=1, help="Most tokens to generate.")]
+Timeout = Annotated[float, Option(min=0.001, max=1e6, help="Seconds that one QNN or device operation may take.")]
+
+
+def grouped(command: Callable[..., None]) -> Callable[..., None]:
+    """Spread each dataclass parameter into one option for each of its fields."""
+    parameters = inspect.signature(command).parameters
+    groups: dict[str, Any] = {
+        name: each.annotation for name, each in parameters.items() if is_dataclass(each.annotation)
+    }
+    spread = [
+        inner.replace(kind=inspect.Parameter.KEYWORD_ONLY)
+        for name, each in parameters.items()
+        for inner in (inspect.signature(groups[name]).parameters.values() if name in groups else [each])
+    ]
+
+    @functools.wraps(command)
+    def wrapper(**values: Any) -> None:
+        from qnn_cli.terminal import showing_progress
+
+        built = {name: group(**{f.name: values.pop(f.name) for f in fields(group)}) for name, group in groups.items()}
+        with showing_progress():
+            command(**built, **values)
+
+    wrapper.__signature__ = inspect.Signature(spread)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in spread}
+    return wrapper
+
+
+def usage_error(message: str) -> Exception:
+    from context_bins import QnnRunnerError
+
+    return QnnRunnerError(message)
+
+
+@dataclass(frozen=True)
+class BundleFlags:
+    path: Annotated[Path, Argument(metavar="BUNDLE", help="Folder of shards.")]
+    model: Annotated[
+        str | None, Option(help="Hugging Face id or folder: the reference, and what the bundle lacks.")
+    ] = None
+    chunk: Annotated[int | None, Option(min=1, help="Tokens per prompt call, where shapes are dynamic.")] = None
+    context: Annotated[int | None, Option(min=2, help="Context length, where there are several or it is dynamic.")] = (
+        None
+    )
+    rope_theta: Annotated[float | None, Option(help="RoPE base, in place of the bundle's.")] = None
+    rename: Annotated[list[str] | None, Option(metavar="OLD=NEW", help="Read a tensor as if it had a usual name.")] = (
+        None
+    )
+    no_verify: Annotated[bool, Option("--no-verify", help="Accept files that were edited on purpose.")] = False
+
+    def options(self) -> "Options":
+        from context_bins.bundle import Options
+
+        pairs = [pair.rpartition("=") for pair in self.rename or ()]
+        if not all(old and new for old, _, new in pairs):
+            raise usage_error("--rename takes OLD=NEW, such as --rename bias=attention_mask.")
+        rename = {old: new for old, _, new in pairs}
+        return Options(
+            self.model, self.chunk, self.context, self.rope_theta, rename, "nothing" if self.no_verify else "hashes"
+        )
+
+    def open(self) -> "Bundle":
+        from context_bins.reader import whole_bundle
+
+        return whole_bundle(self.path, self.options())
+
+
+class BackendName(StrEnum):
+    ort = "ort"
+    htp = "htp"
+
+
+@dataclass(frozen=True)
+class BackendFlags:
+    backend: Annotated[BackendName | None, Option(help="Default: ort for ONNX, htp for context binaries.")] = None
+    threads: Annotated[int, Option(min=0, max=1024, help="Threads for ort; 0 is one for each core.")] = 0
+    soc: Annotated[str | None, Option(help="Chip to compile for, where ONNX is run on HTP.")] = None
+    timeout: Timeout = 1800
+
+    def open(self, bundle: "Bundle") -> "Backend":
+        from qnn_runner import HtpBackend, OrtBackend
+
+        name = self.backend or (BackendName.htp if bundle.graphs[0].binary else BackendName.ort)
+        return HtpBackend(self.soc, self.timeout) if name == BackendName.htp else OrtBackend(self.threads)
+
+
+@dataclass(frozen=True)
+class PromptFlags:
+    prompt: Annotated[str | None, Option("--prompt", "-p", help="Text, put through the chat template.")] = None
+    prompt_file: Annotated[Path | None, Option(help="The same from a file, less its final newline.")] = None
+    ids: Annotated[str | None, Option(metavar="1,2,3", help="Token ids, fed as they are.")] = None
+    raw: Annotated[bool, Option("--raw", help="Leave the chat template out.")] = False
+
+    def read(self) -> str | list[int] | None:
+        if sum(value is not None for value in (self.prompt, self.prompt_file, self.ids)) > 1:
+            raise usage_error("Give only one of -p, --prompt-file and --ids.")
+        if self.prompt_file:
+            return read_typed(self.prompt_file, keep_newline=self.raw)
+        return self.prompt if self.ids is None else parse_ids(self.ids, "--ids")
+
+    def require(self) -> str | list[int]:
+        if (prompt := self.read()) is None:
+            raise usage_error("There is no prompt. Give -p TEXT, --prompt-file FILE or --ids 1,2,3.")
+        return prompt
+
+
+def read_typed(path: Path, keep_newline: bool = False) -> str:
+    """An editor's final newline is no part of a message, but it is part of a template typed out in full."""
+    from context_bins.files import read_text
+
+    return read_text(path) if keep_newline else read_text(path).removesuffix("\n")
+
+
+def parse_ids(text: str, flag: str) -> list[int]:
+    try:
+        return [int(token) for token in text.strip("[] \n").replace(",", " ").split()]
+    except ValueError as error:
+        raise usage_error(f"{flag} takes whole numbers such as 1,2,3: {error}.") from error

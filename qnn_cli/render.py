@@ -1,0 +1,83 @@
+"""Reports as terminal text: the verdict and the first cause first."""
+
+from collections.abc import Sequence
+from itertools import groupby
+from typing import TYPE_CHECKING, Any
+
+from context_bins.findings import Finding, verdict_of
+from qnn_cli.terminal import say, say_table
+
+if TYPE_CHECKING:
+    from parity import Report
+
+_COLOURS = {"match": "bold green", "degraded": "bold yellow", "diverged": "bold red"}
+
+
+def show_findings(findings: Sequence[Finding]) -> None:
+    say(f"Verdict: {verdict_of(findings)}", _COLOURS[verdict_of(findings)])
+    for number, finding in enumerate(findings, 1):
+        say(f"\n{number}. {finding.message}", "bold")
+        say(f"   Origin: {finding.origin}. Cause: {finding.cause_in_words}.")
+        if finding.place:
+            say(f"   Place: {finding.place}")
+        if finding.fix:
+            say(f"   Fix: {finding.fix}")
+        for line in finding.evidence:
+            say(f"   - {line}")
+
+
+def show_notes(notes: Sequence[Finding]) -> None:
+    if notes:
+        say()
+    for note in notes:
+        say(f"Note: {note.message} {note.fix or ''}".rstrip())
+
+
+def show_report(report: "Report") -> None:
+    show_findings(report.findings)
+    say()
+    for label, generation in ((report.backend, report.generated), ("PyTorch", report.reference)):
+        if generation and generation.ids:
+            say(f"{label:>9}: {generation.ids if generation.text is None else repr(generation.text)}")
+    say(f"\nSignal to noise in dB at the worst position, against the noise floor of {report.precision}:")
+    rows = [
+        (s.shard, _span(s.layers), s.local, s.floor, s.position, s.accumulated, "DIVERGED" if s.diverged else "")
+        for s in report.shards
+    ]
+    say_table(("Shard", "Layers", "Local", "Floor", "Position", "Accumulated", ""), rows)
+    if logits := report.logits:
+        say(f"Logits: mean KL {logits.kl:.3g}, top-1 {logits.top1:.0%}, largest difference {logits.max_difference:.3g}")
+    show_notes(report.notes)
+
+
+def show_graphs(graphs: Sequence[dict[str, Any]]) -> None:
+    for graph in graphs:
+        file = graph["binary"]["path"] if graph["binary"] else graph["source"]
+        target = f", for {graph['binary']['soc']}" if graph["binary"] and graph["binary"]["soc"] else ""
+        shape = (
+            f"{graph['chunk']} token(s) a call, context {graph['context']}, layers {_span(graph['layers']) or 'none'}"
+        )
+        say(f"\nShard {graph['shard']}, {graph['graph']}: {shape}{target}\n{file}", "bold")
+        rows = [row for side in ("inputs", "outputs") for row in _tensor_rows(side[:-4], graph[side])]
+        say_table(("", "Role", "Tensor", "Type", "Shape", "Scale", "Zero point"), rows)
+
+
+def _tensor_rows(side: str, tensors: Sequence[dict[str, Any]]) -> list[tuple[object, ...]]:
+    """One row for each role: a shard can have hundreds of cache tensors, and --json lists them all."""
+    rows: list[tuple[object, ...]] = []
+    ordered = sorted(tensors, key=lambda tensor: {"key": 1, "value": 2}.get(tensor["role"], 0))
+    for role, group in groupby(ordered, key=lambda tensor: tensor["role"]):
+        first, *more = alike = list(group)
+        encodings = [tensor["encoding"] for tensor in alike if tensor["encoding"]]
+        scales, zeros = (_extent([encoding[key] for encoding in encodings]) for key in ("scale", "zero_point"))
+        name = first["name"] + (f" and {len(more)} more" if more else "")
+        rows.append((side, role, name, first["dtype"], list(first["shape"]), scales, zeros))
+    return rows
+
+
+def _extent(values: Sequence[float]) -> str | None:
+    return " to ".join(f"{value:.6g}" for value in sorted({min(values), max(values)})) if values else None
+
+
+def _span(layers: Sequence[int] | None) -> str | None:
+    return f"{layers[0]}-{layers[1]}" if layers else None
