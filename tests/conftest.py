@@ -1,0 +1,87 @@
+import json
+import os
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+from context_bins import qnn
+from graph_split import export
+from qnn_cli import main
+from tests.support.models import make_checkpoint
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["QNN_RUNNER_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    return cache(lambda kind="llama", **options: make_checkpoint(tmp_path_factory.mktemp(kind), kind, **options))
+
+
+@pytest.fixture(scope="session")
+def exported(checkpoint, tmp_path_factory):
+    """Shared between tests, so never edited in place."""
+
+    @cache
+    def make(kind="llama", shards=2, chunk=8, context=32, **options):
+        out = tmp_path_factory.mktemp("bundle")
+        return export(checkpoint(kind), out, shards=shards, chunk=chunk, context=context, **options)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def htp():
+    if not qnn.available():
+        pytest.skip("onnxruntime-qnn has no wheel for this platform")
+
+
+@pytest.fixture(scope="session")
+def samples():
+    if "QNN_RUNNER_SAMPLES" not in os.environ:
+        pytest.skip("QNN_RUNNER_SAMPLES is not set")
+    return Path(os.environ["QNN_RUNNER_SAMPLES"])
+
+
+@dataclass
+class Result:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.status in (0, 1), self.err
+        return json.loads(self.out)
+
+    def refused(self, *words):
+        assert self.status == 2, self.out
+        [message] = [line for line in self.err.splitlines() if line.startswith("error: ")]
+        assert "a bug in" not in message
+        for word in words:
+            assert str(word) in message
+        return True
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        capsys.readouterr()
+        words = [",".join(map(str, word)) if isinstance(word, list) else str(word) for word in arguments]
+        with pytest.raises(SystemExit) as end:
+            main(words)
+        return Result(end.value.code, *capsys.readouterr())
+
+    return run

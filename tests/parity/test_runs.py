@@ -1,0 +1,101 @@
+import json
+
+import numpy as np
+import pytest
+
+from graph_split import export
+from parity import check_run
+from qnn_runner import HtpBackend, OrtBackend, open_bundle
+from tests.support.graph_faults import change_weight, edited_copy, noise
+from tests.support.models import KINDS, some_ids
+
+MATRICES = [*(f"self_attn.{name}_proj" for name in "qkvo"), *(f"mlp.{name}_proj" for name in ("gate", "up", "down"))]
+
+
+def check(folder, backend=None, **options):
+    with backend or OrtBackend() as running:
+        return check_run(open_bundle(folder, verify=False), running, some_ids(11), 4, **options)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_healthy_shards_match(exported, kind):
+    report = check(exported(kind))
+    assert report.verdict == "match"
+    assert report.generated.ids == report.reference.ids
+    assert report.logits.kl < 1e-6
+    assert all(shard.local > 90 and shard.accumulated > 90 for shard in report.shards)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_healthy_shards_match_on_htp(htp, exported, kind):
+    report = check(exported(kind, shards=1), HtpBackend())
+    assert report.verdict == "match"
+    assert 30 < report.shards[0].local < 90  # fp16, so it did not run on the CPU
+
+
+@pytest.mark.parametrize("layer", range(4))
+@pytest.mark.parametrize("matrix", MATRICES)
+@pytest.mark.parametrize(("files", "step", "graph"), [("*.onnx", 0, "prompt"), ("Token*.onnx", 2, "token")])
+def test_a_noisy_matrix_is_placed(exported, tmp_path, layer, matrix, files, step, graph):
+    module = f"model.layers.{layer}.{matrix}"
+    report = check(edited_copy(exported(), tmp_path / "b", change_weight(f"{module}.weight", noise(0.05)), files))
+    [found] = report.findings
+    assert (found.step, found.graph, found.shard, found.layer) == (step, graph, layer // 2 + 1, layer)
+    assert (found.origin, found.module) == ("graph", module)
+
+
+@pytest.mark.parametrize(
+    ("kind", "module", "layer"),
+    [
+        ("llama", "model.embed_tokens", None),
+        ("llama", "lm_head", None),
+        ("llama", "model.norm", None),
+        ("llama", "model.layers.1.post_attention_layernorm", 1),
+        ("neox", "gpt_neox.layers.1.attention.query_key_value", 1),
+        ("neox", "gpt_neox.layers.2.attention.dense", 2),
+        ("neox", "gpt_neox.layers.3.mlp.dense_h_to_4h", 3),
+    ],
+)
+def test_other_weights_are_placed(exported, tmp_path, kind, module, layer):
+    [found] = check(
+        edited_copy(exported(kind), tmp_path / "b", change_weight(f"{module}.weight", noise(0.05)))
+    ).findings
+    assert (found.module, found.layer) == (module, layer)
+
+
+def test_one_shard_alone_is_not_blamed_for_another(exported, tmp_path):
+    bundle = edited_copy(exported(), tmp_path / "b", change_weight("model.layers.0.mlp.up_proj.weight", noise(0.5)))
+    assert [finding.layer for finding in check(bundle, shard=1).findings] == [0]
+    alone = check(bundle, shard=2)
+    assert (alone.verdict, [shard.shard for shard in alone.shards], alone.logits.top1) == ("match", [2], 1)
+
+
+@pytest.fixture(scope="module")
+def massive(checkpoint, tmp_path_factory):
+    """A model whose residual stream passes 362 from layer 1's MLP on, as real models' do."""
+    import safetensors.numpy
+
+    folder = checkpoint("llama", seed=7)
+    weights = safetensors.numpy.load_file(folder / "model.safetensors")
+    weights["model.layers.1.mlp.down_proj.weight"][5] *= np.float32(2000)
+    safetensors.numpy.save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return export(folder, tmp_path_factory.mktemp("massive"), shards=1, chunk=16, context=32, norm="decomposed")
+
+
+def test_an_overflowing_norm_is_the_backends_fault(htp, massive):
+    assert check(massive).verdict == "match"
+    [found] = check(massive, HtpBackend()).findings
+    assert (found.origin, found.step, found.module) == ("backend", 0, "model.layers.2.input_layernorm")
+
+
+def test_the_command_prints_the_verdict_first_and_writes_the_report(cli, exported, tmp_path):
+    bundle = edited_copy(exported(), tmp_path / "b", change_weight("model.layers.2.mlp.up_proj.weight", noise(0.05)))
+    result = cli("parity", bundle, "-p", "Hi", "-n", 2, "--no-verify", "-o", "report")
+    assert (result.status, result.out.splitlines()[0]) == (1, "Verdict: diverged")
+    report = json.loads((tmp_path / "report" / "report.json").read_text())
+    assert (report["format"], report["verdict"], report["findings"][0]["layers"]) == (1, "diverged", [2, 2])
+    assert [note["cause"] for note in report["notes"]] == ["length-limit"]
+
+
+def test_another_models_shape_is_refused(cli, exported, checkpoint):
+    assert cli("parity", exported(), "--model", checkpoint(num_hidden_layers=2), "-p", "x").refused("4 layers")

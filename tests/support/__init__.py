@@ -1,0 +1,1 @@
+"""Tiny models, planted faults and independent hosts, shared by the tests and the benchmarks."""

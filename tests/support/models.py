@@ -1,0 +1,88 @@
+"""Tiny random checkpoints from transformers' own classes, and what transformers makes of them."""
+
+import string
+from functools import cache
+
+import tokenizers
+import torch
+import transformers
+
+SPECIAL = ["<unk>", "<s>", "</s>", "<|im_start|>", "<|im_end|>"]
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role[0] }} {{ m.content }}<|im_end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>a {% endif %}"
+)
+VOCABULARY = 384
+SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_hidden_layers": 4}
+LLAMA3 = {
+    "rope_type": "llama3",
+    "rope_theta": 50000.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+KINDS = {
+    "llama": ("llama", {"num_key_value_heads": 2, "rope_theta": 500000.0}),
+    "llama3": ("llama", {"num_key_value_heads": 2, "rope_parameters": LLAMA3, "tie_word_embeddings": True}),
+    "llama-biased": ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 24, "rms_norm_eps": 1e-3}),
+    "neox": ("gpt_neox", {"rotary_pct": 0.5, "rotary_emb_base": 2000}),
+    "neox-serial": ("gpt_neox", {"use_parallel_residual": False, "hidden_act": "gelu_new"}),
+}
+
+transformers.logging.disable_progress_bar()
+
+
+def make_checkpoint(folder, kind="llama", seed=0, ascii_only=False, **settings):
+    model_type, defaults = KINDS[kind]
+    ids = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None, "vocab_size": VOCABULARY}
+    config = transformers.AutoConfig.for_model(model_type, **{**SIZES, **ids, **defaults, **settings})
+    torch.manual_seed(seed)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for name, parameter in model.named_parameters():
+        # Large enough that attention is uneven and that no weight or bias can be dropped unnoticed.
+        if parameter.ndim == 2:
+            parameter.data.normal_(0, 0.5 if "embed" in name else 1.1 * parameter.shape[1] ** -0.5)
+        else:
+            parameter.data.normal_(0 if name.endswith("bias") else 1, 0.15)
+    model.save_pretrained(folder)
+    make_tokenizer(ascii_only).save_pretrained(folder)
+    return folder
+
+
+def make_tokenizer(ascii_only):
+    """Byte level, so that a character can span tokens. Genie needs one whose every token is ASCII."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    if ascii_only:
+        alphabet = [*string.ascii_letters, *string.digits, *".,?!", "\N{LATIN CAPITAL LETTER G WITH DOT ABOVE}"]
+    pairs = [(a, b) for a in string.ascii_uppercase for b in string.ascii_lowercase]
+    pairs = pairs[: VOCABULARY - len(SPECIAL) - len(alphabet)]
+    vocabulary = {token: index for index, token in enumerate([*SPECIAL, *alphabet, *map("".join, pairs)])}
+    codec = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, pairs))
+    codec.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    codec.decoder = tokenizers.decoders.ByteLevel()
+    codec.add_special_tokens(SPECIAL)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=codec, bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
+    )
+
+
+@cache
+def whole_model(folder, dtype=torch.float32):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager")
+
+
+def true_logits(folder, ids, dtype=torch.float32):
+    with torch.inference_mode():
+        return whole_model(folder, dtype)(torch.tensor([list(ids)])).logits[0].numpy()
+
+
+def true_greedy(folder, prompt, count):
+    ids = list(prompt)
+    for _ in range(count):
+        ids.append(int(true_logits(folder, ids)[-1].argmax()))
+    return ids[len(prompt) :]
+
+
+def some_ids(count, seed=0):
+    return [1, *torch.randint(5, VOCABULARY, (count - 1,), generator=torch.Generator().manual_seed(seed)).tolist()]

@@ -1,0 +1,53 @@
+"""Real checkpoints from Hugging Face. `make test-models` runs these."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from context_bins import compile_bundle
+from graph_split import export
+from parity import check_run
+from qnn_runner import HtpBackend, OrtBackend, Scheduler, open_bundle
+from tests.support.models import true_logits, whole_model
+
+pytestmark = pytest.mark.models
+
+SMOL, PYTHIA = "HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-70m"
+STORY = (
+    "The lighthouse keeper climbed the stairs each evening to trim the wick and wind the clockwork that turned the "
+    "lens. In winter the storms came from the north, and for weeks no boat could land. He kept a journal of the "
+    "weather, the ships and the birds that struck the glass, and in the spring he sent it to his sister, who lived "
+    "inland and had never seen the sea. One morning he found"
+)
+
+
+@pytest.mark.parametrize("model", [SMOL, PYTHIA])
+def test_greedy_tokens_and_logits(model, tmp_path):
+    bundle = open_bundle(export(model, tmp_path / "bundle", shards=4, chunk=32, context=256))
+    story = transformers.AutoTokenizer.from_pretrained(model)(STORY)["input_ids"]
+    for length in (9, 32, 75):
+        prompt = story[:length]
+        ids = (
+            whole_model(model)
+            .generate(torch.tensor([prompt]), max_new_tokens=64, do_sample=False, eos_token_id=None)[0]
+            .tolist()
+        )
+        expected = true_logits(model, ids[:-1])
+        # Pythia's logits are near 1000 and its attention is sharp: float32 itself is this far from float64.
+        own_error = np.abs(expected - true_logits(model, ids[:-1], torch.float64)).max()
+        with OrtBackend() as backend:
+            assert list(Scheduler(bundle, backend).generate(prompt, 64)) == ids[length:]
+            logits = np.concatenate(list(Scheduler(bundle, backend).replay(prompt, ids[length:-1])))
+            print(model, length, "difference", np.abs(logits - expected).max(), "float64", own_error)
+            assert np.abs(logits - expected).max() <= (1e-3 if model == SMOL else 3 * own_error)
+            assert check_run(bundle, backend, prompt, 64).verdict == "match"
+
+
+def test_smollm2_on_htp(htp, tmp_path):
+    source = export(SMOL, tmp_path / "onnx", chunk=48, context=96)
+    compiled = compile_bundle(open_bundle(source), tmp_path / "bins")
+    with HtpBackend() as backend:
+        report = check_run(open_bundle(compiled), backend, "What is gravity?", 8)
+    assert len(list(compiled.glob("*.bin"))) == 8
+    assert (report.verdict, report.generated.text) == ("match", "Gravity is a fundamental force of nature")
