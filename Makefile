@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-models lint bench
+.PHONY: demo test test-models lint bench interop
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -26,3 +26,16 @@ lint: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.speed
+
+# qai-hub-models cannot share our environment, and its export takes torch 2.10 only. Needs micromamba.
+.venv-interop/.ready: tests/interop/requirements.txt
+	test -d .venv-interop || micromamba create -y -p ./.venv-interop -c conda-forge \
+		python=3.11 pip 'pytorch-cpu=2.10' 'torchvision=*=cpu*'
+	.venv-interop/bin/python -m pip install --quiet -r $<
+	.venv-interop/bin/python -m pip install --quiet --no-deps qai-hub-models==0.65.0 qai-hub-models-cli==0.65.0
+	touch $@
+
+interop: $(READY) .venv-interop/.ready
+	.venv-interop/bin/python tests/interop/export_with_qai_hub_models.py build/interop/bundle
+	$(BIN)/qnn-runner parity build/interop/bundle --model HuggingFaceTB/SmolLM2-135M-Instruct \
+		--chunk 32 --context 128 -o build/interop/report

@@ -1,5 +1,6 @@
 """A bundle: the pipelines of one model, with what the host needs to drive them."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,6 +22,7 @@ class Options:
     rope_theta: float | None = None
     rename: Mapping[str, str] = field(default_factory=dict)
     verify: Verify = "hashes"
+    assume_shapes: bool = False  # for looking only: dynamic shapes get any size that fits
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,12 @@ class Bundle:
     @property
     def vocabulary(self) -> int:
         return self.pipelines[0].graphs[-1].exit.shape[-1]
+
+    @property
+    def weight_bits(self) -> int | None:
+        """The fewest bits of any weight, if the bundle says that it is quantized."""
+        found = re.match(r"w(\d+)", self.precision or "")
+        return int(found[1]) if found else None
 
     @property
     def rope(self) -> Rope:

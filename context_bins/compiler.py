@@ -9,6 +9,7 @@ from context_bins.checkpoint import copy_text_files
 from context_bins.child import DEFAULT_TIMEOUT
 from context_bins.contract import Graph, Source
 from context_bins.findings import QnnRunnerError
+from context_bins.genie import GenieSizes, write_genie_config
 from context_bins.manifest import Compiled, GraphEntry, Manifest, file_entries, write_manifest
 from context_bins.onnx_files import load_model, weight_files
 from context_bins.output import check_space, staged
@@ -47,7 +48,17 @@ def compile_bundle(
             model=bundle.model, precision=bundle.precision, settings=bundle.settings, graphs=entries, compiled=compiled
         )
         write_manifest(stage, manifest)
+        # After the manifest, because people edit these and that is no damage.
+        write_genie_config(
+            stage, list(dict.fromkeys(entry.file for entry in entries)), _sizes(bundle), bundle.settings, chip
+        )
     return out
+
+
+def _sizes(bundle: Bundle) -> GenieSizes:
+    layered = next(graph for graph in bundle.graphs if graph.cache)
+    pairs = layered.cos.shape[-1] if layered.cos else 0
+    return GenieSizes(bundle.context, bundle.vocabulary, layered.cache[0].head_size, pairs)
 
 
 def _source_files(bundle: Bundle) -> list[Path]:

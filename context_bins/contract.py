@@ -1,7 +1,7 @@
 """The contract: what each tensor of a graph means. `roles` works it out; everything else only reads it."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
@@ -45,6 +45,11 @@ class Signature:
     outputs: tuple[TensorSpec, ...]
     source: Source | None = None
     binary: Binary | None = None
+    stands_for_many: bool = False  # the file has graphs of other widths too, which nothing describes
+    aliases: Mapping[str, str] = field(default_factory=dict)  # usual names for tensors that have unusual ones
+
+    def usual_name(self, spec: TensorSpec) -> str:
+        return self.aliases.get(spec.name, spec.name)
 
 
 @dataclass(frozen=True)

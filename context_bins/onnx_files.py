@@ -14,7 +14,7 @@ from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 from context_bins.contract import Edit, Graph, Signature, Source
 from context_bins.files import inside, require_file
 from context_bins.findings import QnnRunnerError
-from context_bins.tensors import DYNAMIC, Array, Encoding, TensorSpec
+from context_bins.tensors import DYNAMIC, Array, Encoding, TensorSpec, checked_encoding
 
 
 def load_model(source: Source) -> onnx.ModelProto:
@@ -43,13 +43,19 @@ def weight_files(model: onnx.ModelProto, path: Path) -> list[Path]:
     return files
 
 
+def raw_bytes(tensor: onnx.TensorProto, folder: Path) -> bytes:
+    """Empty for a tensor that keeps its values in a typed field."""
+    if not uses_external_data(tensor):
+        return tensor.raw_data
+    info = ExternalDataInfo(tensor)
+    with inside(folder, info.location, folder).open("rb") as file:
+        file.seek(info.offset or 0)
+        return file.read(info.length or -1)
+
+
 def tensor_value(tensor: onnx.TensorProto, folder: Path) -> Array:
     if uses_external_data(tensor):
-        info = ExternalDataInfo(tensor)
-        with (folder / info.location).open("rb") as file:
-            file.seek(info.offset or 0)
-            data = file.read(info.length or -1)
-        tensor = onnx.TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=data)
+        tensor = onnx.TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=raw_bytes(tensor, folder))
     return numpy_helper.to_array(tensor)
 
 
@@ -59,14 +65,17 @@ def constants(graph: onnx.GraphProto) -> dict[str, onnx.TensorProto]:
     return found | {tensor.name: tensor for tensor in graph.initializer}
 
 
-def read_signature(source: Source, model: onnx.ModelProto) -> Signature:
+def open_onnx(path: Path) -> tuple[Signature, onnx.ModelProto]:
+    model = load_model(source := Source(path))
+    weight_files(model, path)
     graph, known = model.graph, constants(model.graph)
-    encodings = dict(_edge_encodings(graph, known, source.path.parent))
+    encodings = dict(_edge_encodings(graph, known, path))
 
     def specs(values: Sequence[onnx.ValueInfoProto]) -> tuple[TensorSpec, ...]:
-        return tuple(_spec(value, encodings.get(value.name)) for value in values if value.name not in known)
+        once = {value.name: value for value in values if value.name not in known}  # exporters repeat outputs
+        return tuple(_spec(value, encodings.get(name)) for name, value in once.items())
 
-    return Signature(source.path, specs(graph.input), specs(graph.output), source)
+    return Signature(path, specs(graph.input), specs(graph.output), source), model
 
 
 def _spec(value: onnx.ValueInfoProto, encoding: Encoding | None) -> TensorSpec:
@@ -76,15 +85,15 @@ def _spec(value: onnx.ValueInfoProto, encoding: Encoding | None) -> TensorSpec:
 
 
 def _edge_encodings(
-    graph: onnx.GraphProto, known: dict[str, onnx.TensorProto], folder: Path
+    graph: onnx.GraphProto, known: dict[str, onnx.TensorProto], path: Path
 ) -> Iterator[tuple[str, Encoding]]:
     edges = {value.name for value in (*graph.input, *graph.output)}
     for node in graph.node:
         if node.op_type in ("QuantizeLinear", "DequantizeLinear"):
             codes = node.output[0] if node.op_type == "QuantizeLinear" else node.input[0]
             if codes in edges and codes not in known and node.input[1] in known:
-                scale, *zero = (tensor_value(known[name], folder).item(0) for name in node.input[1:] if name)
-                yield codes, Encoding(scale, int(zero[0]) if zero else 0)
+                scale, *zero = (tensor_value(known[name], path.parent).item(0) for name in node.input[1:] if name)
+                yield codes, checked_encoding(scale, int(zero[0]) if zero else 0, codes, path)
 
 
 def value_info(spec: TensorSpec) -> onnx.ValueInfoProto:

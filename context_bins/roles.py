@@ -48,12 +48,12 @@ def side_role(name: str) -> str | None:
 def refuse_unsupported(signature: Signature) -> None:
     for spec in signature.inputs:
         for pattern, layout in _UNSUPPORTED.items():
-            if re.fullmatch(pattern, plain_name(spec.name).lower()):
+            if re.fullmatch(pattern, plain_name(signature.usual_name(spec)).lower()):
                 raise QnnRunnerError(
                     f"{signature.path} takes `{spec.name}`: {layout} is not supported. "
                     "Use a text-only export with past_key_N_in and past_value_N_in inputs."
                 )
-        if side_role(spec.name) == "mask" and len(spec.shape) != 4:
+        if side_role(signature.usual_name(spec)) == "mask" and len(spec.shape) != 4:
             raise QnnRunnerError(
                 f"{signature.path}: `{spec.name}` has {len(spec.shape)} axes. Only an additive mask of "
                 "shape [1, 1, tokens, context] is supported: export the model with one."
@@ -64,26 +64,36 @@ def with_shapes(signature: Signature, width: int, context: int) -> Signature:
     """The signature with every dynamic axis given the size that its tensor's role demands."""
 
     def fixed(spec: TensorSpec, is_input: bool) -> TensorSpec:
-        if cache_name(spec.name):
+        if cache_name(signature.usual_name(spec)):
             time = context - width if is_input else width
             wanted = (1, 1, time, time)
-        elif side_role(spec.name) == "mask":
+        elif side_role(signature.usual_name(spec)) == "mask":
             wanted = (1, 1, width, context)
         else:
             wanted = (1, 1, width, 1) if len(spec.shape) == 4 else (1, width, 1, 1)
         sizes = zip(spec.shape, wanted, strict=False)
         return replace(spec, shape=tuple(new if old == DYNAMIC else old for old, new in sizes))
 
+    inputs = tuple(fixed(spec, True) for spec in signature.inputs)
+    return replace(signature, inputs=inputs, outputs=tuple(fixed(spec, False) for spec in signature.outputs))
+
+
+def as_dynamic(signature: Signature, graph: Graph) -> Signature:
+    """The signature with the axes that depend on the width left open."""
+    axes = {spec: port.time_axis for port in graph.cache for spec in (port.past, port.new)}
+
+    def opened(spec: TensorSpec) -> TensorSpec:
+        axis = axes.get(spec, len(spec.shape) - 2 if len(spec.shape) > 2 else len(spec.shape) - 1)
+        return replace(spec, shape=(*spec.shape[:axis], DYNAMIC, *spec.shape[axis + 1 :]))
+
     return replace(
-        signature,
-        inputs=tuple(fixed(spec, True) for spec in signature.inputs),
-        outputs=tuple(fixed(spec, False) for spec in signature.outputs),
+        signature, inputs=tuple(map(opened, signature.inputs)), outputs=tuple(map(opened, signature.outputs))
     )
 
 
 def infer_graph(signature: Signature, shard: int) -> Graph:
     """The contract of one static graph. Its layers keep the numbers that its own names give them."""
-    side = {role: spec for spec in signature.inputs if (role := side_role(spec.name))}
+    side = {role: spec for spec in signature.inputs if (role := side_role(signature.usual_name(spec)))}
     entry = _only([spec for spec in signature.inputs if spec not in side.values()], "input", signature)
     exit = _only(signature.outputs, "output", signature)
     embeds = entry.encoding is None and np.dtype(entry.dtype).kind in "iu" and len(entry.shape) <= 2
@@ -99,7 +109,7 @@ def infer_graph(signature: Signature, shard: int) -> Graph:
         entry=entry,
         exit=exit,
         embeds=embeds,
-        predicts="logits" in exit.name.lower() or (not embeds and exit.shape[-1] != entry.shape[-1]),
+        predicts="logits" in signature.usual_name(exit).lower() or (not embeds and exit.shape[-1] != entry.shape[-1]),
         mask=side.get("mask"),
         cos=side.get("cos"),
         sin=side.get("sin"),
@@ -114,7 +124,7 @@ def infer_graph(signature: Signature, shard: int) -> Graph:
 
 def _only(specs: Sequence[TensorSpec], direction: str, signature: Signature) -> TensorSpec:
     """By elimination: what is not mask, position or cache is the ids, the hidden state or the logits."""
-    left = [spec for spec in specs if not cache_name(spec.name)]
+    left = [spec for spec in specs if not cache_name(signature.usual_name(spec))]
     if len(left) != 1:
         names = ", ".join(f"`{spec.name}`" for spec in left[:6]) or "none"
         raise QnnRunnerError(
@@ -126,8 +136,8 @@ def _only(specs: Sequence[TensorSpec], direction: str, signature: Signature) -> 
 
 
 def _cache_ports(signature: Signature, width: int) -> tuple[CachePort, ...]:
-    past = {key: spec for spec in signature.inputs if (key := cache_name(spec.name))}
-    new = {key: spec for spec in signature.outputs if (key := cache_name(spec.name))}
+    past = {key: spec for spec in signature.inputs if (key := cache_name(signature.usual_name(spec)))}
+    new = {key: spec for spec in signature.outputs if (key := cache_name(signature.usual_name(spec)))}
     for key in past.keys() ^ new.keys() if past else ():
         raise QnnRunnerError(
             f"{signature.path}: `{(past | new)[key].name}` has no partner: each cache input needs an output "

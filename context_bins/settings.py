@@ -54,6 +54,13 @@ class Rope:
         return base
 
     @property
+    def scaling_in_words(self) -> str:
+        if self.rope_type == "default":
+            return "no RoPE scaling"
+        trained = f" over {self.original_max_position_embeddings} positions" if self.rope_type != "linear" else ""
+        return f"{self.rope_type} RoPE scaling with factor {self.factor:g}{trained}"
+
+    @property
     def amplitude(self) -> float:
         if self.rope_type != "longrope":
             return 1.0
@@ -66,11 +73,12 @@ class Settings:
     """None means that this source does not say."""
 
     rope: Rope | None = None
-    window: PositiveInt | None = None  # 'each layer sees this many tokens'; layers that differ mask in the graph
+    window: PositiveInt | None = None  # if every layer has this sliding window
     stop_ids: tuple[int, ...] | None = None
     bos_id: int | None = None
     pad_id: int | None = None
-    context: PositiveInt | None = None
+    context: PositiveInt | None = None  # these two fix dynamic shapes
+    chunk: PositiveInt | None = None
 
     def over(self, fallback: "Settings") -> "Settings":
         said = {f.name: getattr(self, f.name) for f in fields(self) if getattr(self, f.name) is not None}

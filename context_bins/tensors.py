@@ -3,10 +3,13 @@
 import math
 import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from context_bins.findings import QnnRunnerError
 
 Array = NDArray[Any]
 
@@ -19,6 +22,12 @@ class Encoding:
 
     scale: float
     zero_point: int
+
+
+def checked_encoding(scale: float, zero_point: int, tensor: str, path: Path) -> Encoding:
+    if not 0 < scale < math.inf:
+        raise QnnRunnerError(f"{path}: `{tensor}` has the scale {scale}. A scale must be above 0: calibrate again.")
+    return Encoding(float(np.float32(scale)), zero_point)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ def producers(graph: onnx.GraphProto) -> dict[str, onnx.NodeProto]:
 
 def downstream(graph: onnx.GraphProto, starts: Iterable[str]) -> list[str]:
     """The tensors whose values depend on `starts`, in execution order. A tensor's shape is not its value."""
-    reached, found = set(starts), []
+    reached, found = set(starts), list[str]()
     for node in graph.node:
         if node.op_type != "Shape" and not reached.isdisjoint(node.input):
             reached.update(node.output)

@@ -1,5 +1,6 @@
 """Making shards."""
 
 from graph_split.exporter import export
+from graph_split.splitter import split
 
-__all__ = ["export"]
+__all__ = ["export", "split"]

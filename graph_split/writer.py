@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from context_bins.onnx_files import value_info
+from context_bins.onnx_files import raw_bytes, value_info
 from context_bins.tensors import Array, TensorSpec
 
 OPSET = 23  # the first with RMSNormalization
@@ -24,21 +24,32 @@ class WeightsFile:
     def store(self, name: str, load: Callable[[], Array]) -> onnx.TensorProto:
         """A reference to the tensor, which is loaded and written only the first time that it is asked for."""
         if name not in self._stored:
-            self._stored[name] = self._append(name, np.ascontiguousarray(load()))
+            array = np.ascontiguousarray(load())
+            dtype = helper.np_dtype_to_tensor_dtype(array.dtype)
+            self._stored[name] = self._append(
+                onnx.TensorProto(name=name, dims=array.shape, data_type=dtype), array.data
+            )
         return self._stored[name]
 
-    def _append(self, name: str, array: Array) -> onnx.TensorProto:
+    def adopt(self, tensor: onnx.TensorProto, folder: Path) -> onnx.TensorProto:
+        """Another model's tensor, moved into this file. Small ones stay inline, where shape inference reads them."""
+        data = raw_bytes(tensor, folder)
+        bare = onnx.TensorProto(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type)
+        if len(data) >= 1024:
+            return self._append(bare, memoryview(data))
+        bare.raw_data = data
+        return bare if data else tensor
+
+    def _append(self, tensor: onnx.TensorProto, data: memoryview) -> onnx.TensorProto:
         with self._path.open("ab") as file:
             file.write(bytes(-file.tell() % _PAGE))
-            place = {"location": self._path.name, "offset": file.tell(), "length": array.nbytes}
-            file.write(array.data)
-        return onnx.TensorProto(
-            name=name,
-            dims=array.shape,
-            data_type=helper.np_dtype_to_tensor_dtype(array.dtype),
-            data_location=onnx.TensorProto.EXTERNAL,
-            external_data=[onnx.StringStringEntryProto(key=key, value=str(value)) for key, value in place.items()],
+            place = {"location": self._path.name, "offset": file.tell(), "length": data.nbytes}
+            file.write(data)
+        tensor.data_location = onnx.TensorProto.EXTERNAL
+        tensor.external_data.extend(
+            onnx.StringStringEntryProto(key=key, value=str(value)) for key, value in place.items()
         )
+        return tensor
 
 
 class GraphWriter:

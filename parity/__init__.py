@@ -1,6 +1,8 @@
 """Comparing a run with PyTorch: where it first goes wrong, and why."""
 
+from parity.diff import diff_dumps
+from parity.dumps import check_dump
 from parity.report import Report
 from parity.runs import check_run
 
-__all__ = ["Report", "check_run"]
+__all__ = ["Report", "check_dump", "check_run", "diff_dumps"]

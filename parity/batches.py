@@ -10,13 +10,16 @@ from functools import partial
 
 import numpy as np
 
+from context_bins.bundle import Bundle
 from context_bins.contract import Graph
+from context_bins.progress import track
 from context_bins.tensors import Array
 from parity.attention_inputs import AttentionInputs, Leeway, leeway
 from parity.forward import BATCH_ROWS, Batch, causal_mask
 from parity.inputs import Mismatch
-from parity.timeline import fed_mask
-from parity.view import ShardView, fed_past, has_past
+from parity.rotary import Rotary
+from parity.timeline import Conversation, fed_mask
+from parity.view import ShardView, fed_past, has_past, view_shards
 from qnn_runner import feeds
 from qnn_runner.feeds import Step
 
@@ -129,7 +132,14 @@ def exact_batch(view: ShardView, step: Step) -> Batch:
     )
 
 
-def batch_calls(view: ShardView, window: int | None, siblings: list[Graph]) -> Batching:
+def read_shards(bundle: Bundle, conversation: Conversation, rotary: Rotary, window: int | None) -> list[Batching]:
+    """`rotary` supplies the tables that the trace does not hold."""
+    siblings = zip(*(pipeline.graphs for pipeline in bundle.pipelines), strict=True)
+    views = track(view_shards(conversation, rotary), "Checking inputs")
+    return [_batch_calls(view, window, list(graphs)) for view, graphs in zip(views, siblings, strict=True)]
+
+
+def _batch_calls(view: ShardView, window: int | None, siblings: list[Graph]) -> Batching:
     result = Batching(view, window, {graph: leeway(graph, siblings) for graph in siblings})
     groups: list[list[Step]] = []
     exact: list[Step] = []

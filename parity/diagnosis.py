@@ -3,10 +3,13 @@
 from dataclasses import replace
 
 from context_bins.findings import Finding
-from parity.divergence import Ladder, locate
+from parity.batches import Batching
+from parity.divergence import locate
 from parity.inputs import Mismatch
+from parity.ladder import Ladder
 from parity.local import LocalCheck, worst_excess
 from parity.measure import FACTOR
+from parity.rotary import Rotary
 
 
 class Diagnosis:
@@ -16,18 +19,10 @@ class Diagnosis:
 
     @property
     def findings(self) -> list[Finding]:
-        return sorted(self._findings, key=lambda finding: (finding.step, finding.shard, finding.origin != "host"))
+        return in_order(self._findings)
 
-    def add_mismatches(self, mismatches: list[Mismatch]) -> None:
-        for role in dict.fromkeys(mismatch.role for mismatch in mismatches):
-            first = min((m for m in mismatches if m.role == role), key=lambda m: (m.step.index, m.view.graph.shard))
-            graph = first.view.call(first.step).graph
-            message = f"In step {first.step.index}, `{first.tensor}` of shard {graph.shard} {first.problem}."
-            self._findings.append(
-                Finding(
-                    message, "host", step=first.step.index, graph=graph.kind, shard=graph.shard, tensor=first.tensor
-                )
-            )
+    def add_mismatches(self, mismatches: list[Mismatch], shards: list[Batching], rotary: Rotary) -> None:
+        self._findings += explain_mismatches(mismatches, shards, rotary)
 
     def add_check(self, check: LocalCheck) -> None:
         for graph in dict.fromkeys(batch.graph for batch in check.batches):
@@ -41,3 +36,19 @@ class Diagnosis:
                 self._findings.append(
                     replace(finding, message=f"Shard {graph.shard} diverges from PyTorch in {where}.")
                 )
+
+
+def in_order(findings: list[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda finding: (finding.step or 0, finding.shard or 0, finding.origin != "host"))
+
+
+def explain_mismatches(mismatches: list[Mismatch], shards: list[Batching], rotary: Rotary | None) -> list[Finding]:
+    findings = []
+    for role in dict.fromkeys(mismatch.role for mismatch in mismatches):
+        first = min((m for m in mismatches if m.role == role), key=lambda m: (m.step.index, m.view.graph.shard))
+        graph = first.view.call(first.step).graph
+        message = f"In step {first.step.index}, `{first.tensor}` of shard {graph.shard} {first.problem}."
+        findings.append(
+            Finding(message, "host", step=first.step.index, graph=graph.kind, shard=graph.shard, tensor=first.tensor)
+        )
+    return findings

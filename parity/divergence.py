@@ -8,23 +8,13 @@ from context_bins.contract import Graph
 from context_bins.findings import Finding, Origin, QnnRunnerError
 from parity.forward import Tap
 from parity.inner import Inside, Reading
+from parity.ladder import Ladder
 from parity.local import Errors, LocalCheck, output_taps, worst_excess
 from parity.measure import FACTOR, decibels
-from parity.noise import Precision
 from parity.view import tap_specs
 from qnn_runner.backends.ort import OrtBackend
 from qnn_runner.backends.protocol import Backend, run_alone
 from qnn_runner.feeds import Step
-
-
-@dataclass(frozen=True)
-class Ladder:
-    """What produced the trace, and what else can run its calls."""
-
-    name: str  # a backend's, or "the dump"
-    precision: Precision
-    host_precision: Precision  # of the ONNX source on ONNX Runtime
-    backend: Backend | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -99,7 +99,7 @@ class FreeRun:
                 rows, start = hidden[first : first + BATCH_ROWS], past.shape[2]
                 tokens = range(start, start + len(rows))
                 mask = causal_mask(tokens, np.full(len(rows), start), start, reference.windows[layer])
-                result, new = call_layer(stage, rows, *reference.tables(np.array(tokens)), mask, past)
+                result, new = call_layer(stage, rows, *reference.rotary.tables(np.array(tokens)), mask, past)
                 parts.append(result)
                 past = np.concatenate((past, new), axis=2)
         self._cache[layer] = past

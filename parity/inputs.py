@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from context_bins.tensors import Array, TensorSpec
-from parity.reference import Reference
+from parity.rotary import Rotary
 from parity.timeline import UNKNOWN, fed_ids
 from parity.view import ShardView, real
 from qnn_runner.feeds import Step
@@ -49,27 +49,16 @@ def differs(fed: Array, sent: Array, wanted: TensorSpec) -> Array:
     return np.asarray(~close & np.isfinite(sent))
 
 
-def position_offset(views: Sequence[ShardView], reference: Reference) -> int:
+def position_offset(views: Sequence[ShardView], rotary: Rotary) -> int:
     """The constant that the host adds to every position. Attention only sees differences, so any will do."""
     for view in views:
         for step, call in view.calls():
             if any(spec and spec.name in call.inputs for spec in (call.graph.cos, call.graph.positions)):
-                found, fits = nearest_positions(
-                    view.cos[[step.start]], view.sin[[step.start]], reference, call.graph.context
+                found, fits = rotary.nearest_positions(
+                    view.cos[[step.start]], view.sin[[step.start]], call.graph.context
                 )
                 return int(found[0]) - step.start if fits[0] else 0
     return 0
-
-
-def nearest_positions(cos: Array, sin: Array, reference: Reference, context: int) -> tuple[Array, Array]:
-    """For each row, the position whose tables are nearest, and whether they are the same tables."""
-    positions = np.arange(-context, 4 * context + 4096)
-    known, fed = (
-        np.concatenate(reference.tables(positions), axis=1),
-        np.nan_to_num(np.concatenate((cos, sin), axis=1)),
-    )
-    best = (fed.clip(-2, 2) @ known.T).argmax(axis=1)
-    return positions[best], np.abs(fed - known[best]).max(axis=1) < 0.02
 
 
 def table_tolerance(spec: TensorSpec | None, expected: Array, positions: Array) -> Array:
@@ -78,12 +67,12 @@ def table_tolerance(spec: TensorSpec | None, expected: Array, positions: Array) 
     return np.asarray(1.5 * step + 2.0**-11 * np.abs(expected) + 2e-5 + 4e-7 * np.abs(positions)[:, None])
 
 
-def check_positions(view: ShardView, reference: Reference, offset: int) -> Iterator[Mismatch]:
+def check_positions(view: ShardView, rotary: Rotary, offset: int) -> Iterator[Mismatch]:
     for step, call in view.calls():
         graph, positions = call.graph, np.array(step.tokens) + offset
         wanted = [
             (graph.positions, positions[:, None]),
-            *zip((graph.cos, graph.sin), reference.tables(positions), strict=True),
+            *zip((graph.cos, graph.sin), rotary.tables(positions), strict=True),
         ]
         for spec, expected in wanted:
             if spec is None or spec.name not in call.inputs:

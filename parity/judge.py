@@ -7,18 +7,19 @@ from context_bins.bundle import Bundle
 from context_bins.findings import Finding, QnnRunnerError
 from context_bins.progress import track
 from context_bins.tensors import Array
-from parity.batches import Batching, batch_calls
+from parity.batches import read_shards
+from parity.coverage import unchecked
 from parity.diagnosis import Diagnosis
-from parity.divergence import Ladder
 from parity.forward import FreeRun, Tap, Taps
 from parity.inputs import Mismatch, check_entry, check_positions, position_offset
+from parity.ladder import Ladder
 from parity.local import LocalCheck
 from parity.measure import LogitsScore
 from parity.reference import Reference
 from parity.report import ShardSummary
 from parity.summary import logits_score, summarize
 from parity.timeline import Conversation, conversations
-from parity.view import ShardView, view_shards
+from parity.view import ShardView
 from qnn_runner.trace import Trace
 
 
@@ -44,9 +45,10 @@ class Judge:
         return [self._conversation(each) for each in conversations(self.bundle, trace, known_ids or {})]
 
     def _conversation(self, conversation: Conversation) -> Judgement:
-        views, result = view_shards(conversation, self.reference), Judgement(conversation)
-        batchings = [self._batching(view) for view in track(views, "Checking inputs")]
-        self.diagnosis.add_mismatches([*self._mismatches(views), *(m for each in batchings for m in each.mismatches)])
+        batchings = read_shards(self.bundle, conversation, self.reference.rotary, self.reference.host_window)
+        views, result = [each.view for each in batchings], Judgement(conversation, notes=list(unchecked(batchings)))
+        mismatches = [*self._mismatches(views), *(m for each in batchings for m in each.mismatches)]
+        self.diagnosis.add_mismatches(mismatches, batchings, self.reference.rotary)
         last_seen = max(view.graph.shard for view in views if any(view.calls()))
         entry = conversation.ids[: conversation.unbroken]
         for batching in track(batchings[:last_seen], "Comparing shards with PyTorch"):
@@ -66,15 +68,11 @@ class Judge:
                 result.logits, result.best_next = logits_score(view, free), entry.argmax(axis=1).tolist()
         return result
 
-    def _batching(self, view: ShardView) -> Batching:
-        siblings = [pipeline.graphs[view.graph.shard - 1] for pipeline in self.bundle.pipelines]
-        return batch_calls(view, self.reference.host_window, siblings)
-
     def _mismatches(self, views: Sequence[ShardView]) -> Iterator[Mismatch]:
-        offset = position_offset(views, self.reference)
+        offset = position_offset(views, self.reference.rotary)
         for view, before in zip(views, (None, *views), strict=False):
             yield from check_entry(view, before)
-            yield from check_positions(view, self.reference, offset)
+            yield from check_positions(view, self.reference.rotary, offset)
 
 
 def open_reference(bundle: Bundle) -> Reference:
@@ -95,8 +93,8 @@ def open_reference(bundle: Bundle) -> Reference:
         ),
         "hidden channels": (graphs[-1].entry.shape[-1] if len(graphs) > 1 else config.hidden_size, config.hidden_size),
         "RoPE pairs": (
-            layered.cos.shape[-1] if layered.cos else len(reference.frequencies),
-            len(reference.frequencies),
+            layered.cos.shape[-1] if layered.cos else len(reference.rotary.frequencies),
+            len(reference.rotary.frequencies),
         ),
     }
     for what, (have, wanted) in sizes.items():

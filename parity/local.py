@@ -1,13 +1,13 @@
 """The second question: are a shard's outputs what the reference's layers give for those same inputs?"""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from context_bins.contract import Graph
-from context_bins.tensors import Array
+from context_bins.tensors import Array, TensorSpec
 from parity.batches import Batching
 from parity.forward import Batch, Tap, Taps, as_fed
 from parity.measure import FACTOR, lengths, relative_error, scale_of
@@ -123,15 +123,18 @@ class LocalCheck:
         return np.concatenate(parts, axis=1)[..., None]
 
 
-def output_taps(graph: Graph, outputs: dict[str, Array], rows: range) -> Taps:
-    """The real rows of one call's native outputs. Rows that the graph does not give are NaN."""
+def output_taps(graph: Graph, outputs: Mapping[str, Array], rows: range) -> Taps:
+    """The real rows of one call's native outputs. NaN marks what the call did not give; its own NaN becomes inf."""
+
+    def values(spec: TensorSpec) -> Array:
+        if spec.name not in outputs:
+            return np.full(spec.shape, np.nan, np.float32)
+        return np.where(np.isnan(decoded := spec.decode(outputs[spec.name])), np.inf, decoded)
+
     parts: dict[Tap, list[Array]] = {}
     for port in graph.cache:
-        heads = port.new.decode(port.to_rows(outputs[port.new.name]))
-        parts.setdefault(Tap(port.layer, port.kind), []).append(heads.swapaxes(0, 1)[rows.start : rows.stop])
+        parts.setdefault(Tap(port.layer, port.kind), []).append(port.to_rows(values(port.new)).swapaxes(0, 1))
     exit = np.full((graph.width, 1, graph.exit.shape[-1]), np.nan, np.float32)
-    exit[-graph.exit_rows :, 0] = np.nan_to_num(graph.exit.decode(outputs[graph.exit.name]), nan=np.inf).reshape(
-        graph.exit_rows, -1
-    )
-    cache = {tap: np.nan_to_num(np.concatenate(heads, axis=1), nan=np.inf) for tap, heads in parts.items()}
-    return cache | {Tap(graph.layers.stop, "exit"): exit[rows.start : rows.stop]}
+    exit[-graph.exit_rows :, 0] = values(graph.exit).reshape(graph.exit_rows, -1)
+    parts[Tap(graph.layers.stop, "exit")] = [exit]
+    return {tap: np.concatenate(heads, axis=1)[rows.start : rows.stop] for tap, heads in parts.items()}

@@ -82,7 +82,8 @@ def rounding(precision: Precision, seed: int = 0) -> Tweak:
 def round_weights(weight: Tensor, bits: int) -> Tensor:
     """Symmetric, with a scale for each output channel, rounded to nearest."""
     scale = weight.abs().amax(dim=1, keepdim=True).clamp_min(1e-30) / (2 ** (bits - 1) - 1)
-    return (weight / scale).round_().mul_(scale)
+    rounded: Tensor = (weight / scale).round_().mul_(scale)
+    return rounded
 
 
 def cache_rounding(steps: Mapping[str, Array], new_rows: bool) -> Tweak:

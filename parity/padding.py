@@ -2,11 +2,12 @@
 mask, the positions, the ids and the next step each vote."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
+from context_bins.settings import Settings
 from context_bins.tensors import Array
 
 
@@ -24,12 +25,12 @@ class Witnesses:
         return None if self.opened is None else int(self.opened[:, : -self.width].any(axis=0).sum())
 
 
-def real_rows(now: Witnesses, following: Witnesses | None, start: int, pad_ids: Collection[int]) -> range:
+def real_rows(now: Witnesses, following: Witnesses | None, start: int, settings: Settings) -> range:
     width = now.width
     ballots = [
         (3.0, _by_mask(now.opened[:, -width:]) if now.opened is not None else []),
         (2.0, _by_clock(now.clock) if now.clock is not None else []),
-        (2.5, _by_ids(now.ids, pad_ids) if now.ids is not None else []),
+        (2.5, _by_ids(now.ids, settings) if now.ids is not None else []),
         (2.0, _by_next_mask(width, following, start)),
         (2.0, _by_next_clock(now, following)),
     ]
@@ -87,15 +88,14 @@ def _by_clock(clock: Array) -> Iterable[range]:
     return spans[1:] if returned else spans[:1]
 
 
-def _by_ids(ids: Array, pad_ids: Collection[int]) -> Iterable[range]:
-    width = len(ids)
+def _by_ids(ids: Array, settings: Settings) -> Iterable[range]:
+    width, pad_ids = len(ids), {0, settings.pad_id, settings.bos_id, *(settings.stop_ids or ())}
     leading, trailing = _leading(ids == ids[0]), _leading(ids[::-1] == ids[-1])
     spans = []
     if trailing > 1 or ids[-1] in pad_ids:
         spans.append(range(max(width - trailing, 1)))
     if leading > 1 or ids[0] in pad_ids:
-        # The pad may be BOS, and then the prompt starts with one or two more of it.
-        spans += [range(leading - kept, width) for kept in range(3) if leading > kept]
+        spans.append(range(leading - int(ids[0] == settings.bos_id), width))  # a prompt starts with one more BOS
     return spans if max(leading, trailing) > 2 else [*spans, range(width)]
 
 

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from context_bins.checkpoint import Checkpoint
 from context_bins.findings import QnnRunnerError
 from context_bins.tensors import Array
+from parity.rotary import Rotary
 
 # A tweak changes a private copy of one stage (embedding, layer, final norm or head), given with its PyTorch
 # name. Whatever it enters on the stack lasts while that copy is in use. Noise, taps and trial mistakes are tweaks.
@@ -55,7 +56,7 @@ class Reference:
         names = {module: name for name, module in model.named_modules()}
         self.embedding, self.head = names[model.get_input_embeddings()], names[model.get_output_embeddings()]
         self.layers, self.final_norm = [names[layer] for layer in trunk.layers], names[final_norm]
-        self.frequencies, self.amplitude = _rope(type(trunk.rotary_emb)(self.config), context)
+        self.rotary = _rope(type(trunk.rotary_emb)(self.config), context)
         self.windows = _windows(self.config)
         self._loaded: dict[str, nn.Module] = {}
         self._budget = psutil.virtual_memory().available // 4
@@ -65,11 +66,6 @@ class Reference:
     def host_window(self) -> int | None:
         """The window that the host's mask must apply. Where layers differ, the graph applies them."""
         return self.windows[0] if len(set(self.windows)) == 1 else None
-
-    def tables(self, positions: Array) -> tuple[Array, Array]:
-        """cos and sin, each [positions, pairs], from transformers' frequencies."""
-        angles = positions.astype(np.float32)[:, None] * self.frequencies
-        return np.cos(angles) * self.amplitude, np.sin(angles) * self.amplitude
 
     def skeleton(self, name: str) -> nn.Module:
         """A module's structure, without its weights."""
@@ -164,10 +160,10 @@ def _empty_model(checkpoint: Checkpoint) -> Any:
     return model.eval().requires_grad_(False)
 
 
-def _rope(rotary: Any, context: int) -> tuple[Array, np.float32]:
+def _rope(rotary: Any, context: int) -> Rotary:
     # longrope chooses its factors by the last position that it has seen, and a static bundle by its context.
     rotary(torch.zeros(1), torch.tensor([[context - 1]]))
-    return rotary.inv_freq.numpy().copy(), np.float32(rotary.attention_scaling)
+    return Rotary(rotary.inv_freq.numpy().copy(), float(rotary.attention_scaling))
 
 
 def _windows(config: Any) -> list[int | None]:

@@ -9,10 +9,9 @@ from context_bins.bundle import Bundle
 from context_bins.findings import Finding, QnnRunnerError
 from context_bins.progress import log
 from parity import texts
-from parity.divergence import Ladder
 from parity.forward import FreeRun
 from parity.judge import Judge, Judgement, open_reference
-from parity.noise import Precision
+from parity.ladder import ladder_for_run
 from parity.report import Report
 from qnn_runner.backends.protocol import Backend
 from qnn_runner.chat import Chat, stop_ids
@@ -44,8 +43,7 @@ def check_run(
     chat = Chat(bundle, recorder)
     prompt_ids = chat.prompt_ids(prompt, raw)
     prefill = Scheduler(bundle, backend).plan(prompt_ids, [])
-    ladder = Ladder(backend.name, Precision(backend.precision), Precision(), backend)
-    judge = Judge(bundle, open_reference(bundle), ladder)
+    judge = Judge(bundle, open_reference(bundle), ladder_for_run(bundle, backend))
     if backend.emulated:
         _estimate(judge, [step.pipeline.width for step in prefill] + [1] * (limit - 1), shard)
     if shard is None:
@@ -69,7 +67,7 @@ def _one_shard(
     entry = FreeRun(judge.reference).through(steps[0].pipeline.graphs[: shard - 1], scheduler.ids)
     scheduler.replay_shard(shard, steps, [entry[step.tokens] for step in steps])
     judged = judge.trace(recorder.trace, {step.index: step.padded(ids[step.tokens]) for step in steps})[0]
-    judged.notes.append(Finding(f"Only shard {shard} ran. Its inputs and the generated tokens are PyTorch's."))
+    judged.notes = [Finding(f"Only shard {shard} ran. Its inputs and the generated tokens are PyTorch's.")]
     return judged
 
 

@@ -1,7 +1,7 @@
 """From calls to steps: which tokens each pass fed, and where a new conversation begins."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -58,11 +58,7 @@ def conversations(bundle: Bundle, trace: Trace, known_ids: Mapping[int, Array]) 
     by_step: dict[int, list[TracedCall]] = defaultdict(list)
     for call in trace:
         by_step[call.step].append(call)
-    settings = bundle.settings
-    pad_ids = {
-        token for token in (0, settings.pad_id, settings.bos_id, *(settings.stop_ids or ())) if token is not None
-    }
-    reader = _Reader(bundle, by_step, known_ids, pad_ids)
+    reader = _Reader(bundle, by_step, known_ids)
     for index in sorted(by_step):
         reader.add(index)
     calls = {(call.step, call.graph.shard): call for call in trace}
@@ -70,14 +66,8 @@ def conversations(bundle: Bundle, trace: Trace, known_ids: Mapping[int, Array]) 
 
 
 class _Reader:
-    def __init__(
-        self,
-        bundle: Bundle,
-        calls: Mapping[int, list[TracedCall]],
-        known_ids: Mapping[int, Array],
-        pad_ids: Collection[int],
-    ) -> None:
-        self._bundle, self._calls, self._known_ids, self._pad_ids = bundle, calls, known_ids, pad_ids
+    def __init__(self, bundle: Bundle, calls: Mapping[int, list[TracedCall]], known_ids: Mapping[int, Array]) -> None:
+        self._bundle, self._calls, self._known_ids = bundle, calls, known_ids
         self.groups: list[list[Step]] = []
 
     def add(self, index: int) -> None:
@@ -90,7 +80,7 @@ class _Reader:
         rows = first.rows or range(1)
         if first.rows is None and now.width > 1:
             following = self._witnesses(index + 1) if index + 1 in self._calls else None
-            rows = real_rows(now, following, start, self._pad_ids)
+            rows = real_rows(now, following, start, self._bundle.settings)
         if previous is None or start < previous.tokens.stop:
             self.groups.append([])
         self.groups[-1].append(Step(index, pipeline, start, rows))

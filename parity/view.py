@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from context_bins.contract import CachePort, Graph
+from context_bins.contract import CachePort, Graph, Kind
 from context_bins.tensors import Array, TensorSpec
 from parity.forward import Tap
-from parity.reference import Reference
+from parity.rotary import Rotary
 from parity.timeline import UNKNOWN, Conversation
 from qnn_runner.feeds import Step
 from qnn_runner.trace import TracedCall
 
-KINDS = ("key", "value")
+KINDS: tuple[Kind, Kind] = ("key", "value")
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,29 +88,29 @@ def has_past(call: TracedCall) -> bool:
     return all(port.past.name in call.inputs for port in call.graph.cache if port.past)
 
 
-def view_shards(conversation: Conversation, reference: Reference) -> list[ShardView]:
+def view_shards(conversation: Conversation, rotary: Rotary) -> list[ShardView]:
     views: list[ShardView] = []
     for graph in conversation.steps[0].pipeline.graphs:
-        view = _blank(conversation, graph, views[-1] if views else None, reference)
+        view = _blank(conversation, graph, views[-1] if views else None, rotary)
         for step, call in view.calls():
-            _read_inputs(view, step, call, reference)
+            _read_inputs(view, step, call, rotary)
             _read_outputs(view, step, call)
         views.append(view)
     return views
 
 
-def _blank(conversation: Conversation, graph: Graph, before: ShardView | None, reference: Reference) -> ShardView:
+def _blank(conversation: Conversation, graph: Graph, before: ShardView | None, rotary: Rotary) -> ShardView:
     ids, count = conversation.ids, len(conversation.ids)
     entry, known = (before.exit.copy(), before.exit_known.copy()) if before else (ids.clip(0), ids != UNKNOWN)
     shape = cache_shape(graph, count)
-    cos, sin = reference.tables(np.arange(count))
+    cos, sin = rotary.tables(np.arange(count))
     cache, exit = np.zeros(shape, np.float32), np.zeros((count, graph.exit.shape[-1]), np.float32)
     return ShardView(
         conversation, graph, entry, known, cos, sin, cache, np.zeros(shape[:4], bool), exit, np.zeros(count, bool)
     )
 
 
-def _read_inputs(view: ShardView, step: Step, call: TracedCall, reference: Reference) -> None:
+def _read_inputs(view: ShardView, step: Step, call: TracedCall, rotary: Rotary) -> None:
     graph, tokens = call.graph, slice(step.start, step.tokens.stop)
     if not graph.embeds and graph.entry.name in call.inputs:
         view.entry[tokens] = real(graph.entry, call.inputs[graph.entry.name], step)
@@ -118,7 +118,7 @@ def _read_inputs(view: ShardView, step: Step, call: TracedCall, reference: Refer
     elif not graph.embeds:
         view.entry[tokens] = graph.entry.decode(graph.entry.encode(view.entry[tokens]))
     if graph.positions and graph.positions.name in call.inputs:
-        view.cos[tokens], view.sin[tokens] = reference.tables(
+        view.cos[tokens], view.sin[tokens] = rotary.tables(
             real(graph.positions, call.inputs[graph.positions.name], step)[:, 0]
         )
     for spec, table in ((graph.cos, view.cos), (graph.sin, view.sin)):

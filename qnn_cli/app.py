@@ -17,7 +17,16 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (making.export, making.compile, checking.inspect, running.run, checking.parity):
+for command in (
+    making.export,
+    making.split,
+    making.compile,
+    checking.inspect,
+    running.run,
+    running.header,
+    checking.parity,
+    checking.diff,
+):
     app.command()(command)
 
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NoReturn
 
-from typer import Exit, Option
+from typer import Argument, Exit, Option
 
-from qnn_cli.options import BackendFlags, BundleFlags, Json, Limit, Out, PromptFlags, grouped
+from qnn_cli.options import BackendFlags, BundleFlags, Json, Limit, Out, PromptFlags, grouped, usage_error
 
 if TYPE_CHECKING:
     from context_bins import Finding
@@ -39,6 +39,9 @@ def parity(
     prompt: PromptFlags,
     backend: BackendFlags,
     limit: Limit = 16,
+    dump: Annotated[
+        Path | None, Option(metavar="DIR", help="Check tensors that an app wrote, and run nothing.")
+    ] = None,
     shard: Annotated[int | None, Option(help="Check this shard alone, fed from PyTorch.")] = None,
     max_kl: Annotated[float, Option(min=0, help="Mean KL above which a run without a fault is degraded.")] = 0.2,
     out: Out = Path("parity-report"),
@@ -51,18 +54,18 @@ def parity(
     from qnn_cli.terminal import say, say_json
 
     given, opened = prompt.read(), bundle.open()
-    with staged(out, "parity", [bundle.path]) as stage, backend.open(opened) as device:
+    if dump and (given is not None or backend.backend or shard):
+        raise usage_error("--dump takes no prompt, --backend or --shard: the dump holds the ids and the results.")
+    with staged(out, "parity", [bundle.path, *([dump] if dump else [])]) as stage:
+        from parity.dumps import check_dump
         from parity.runs import DEFAULT_PROMPT, check_run
 
-        report = check_run(
-            opened,
-            device,
-            DEFAULT_PROMPT if given is None else given,
-            limit,
-            raw=prompt.raw,
-            shard=shard,
-            max_kl=max_kl,
-        )
+        if dump:
+            report = check_dump(opened, dump, max_kl=max_kl)
+        else:
+            with backend.open(opened) as device:
+                given = DEFAULT_PROMPT if given is None else given
+                report = check_run(opened, device, given, limit, raw=prompt.raw, shard=shard, max_kl=max_kl)
         write_json(stage / "report.json", report.to_json())
     if as_json:
         say_json(report.to_json())
@@ -70,3 +73,29 @@ def parity(
         render.show_report(report)
         say(f"\nReport: {out / 'report.json'}")
     finish(report.findings)
+
+
+@grouped
+def diff(
+    bundle: BundleFlags,
+    first: Annotated[Path, Argument(metavar="DUMP_A")],
+    second: Annotated[Path, Argument(metavar="DUMP_B")],
+    tolerance: Annotated[
+        float | None, Option(min=0, max=200, metavar="DB", help="Outputs differ below this signal to noise.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Compare two dumps of one bundle. Needs no checkpoint."""
+    from parity import diff_dumps
+    from qnn_cli import render
+    from qnn_cli.terminal import say, say_json, say_table
+
+    difference = diff_dumps(bundle.open(), first, second, tolerance=tolerance)
+    if as_json:
+        say_json(difference.to_json())
+    else:
+        render.show_findings(difference.findings)
+        say(f"\nCompared {difference.tokens} tokens, with a tolerance of {difference.tolerance:g} dB:")
+        say_table(("Shard", "Worst dB"), list(difference.worst.items()))
+        render.show_notes(difference.notes)
+    finish(difference.findings)

@@ -1,9 +1,10 @@
 """Commands that make bundles."""
 
 from enum import StrEnum
+from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 from qnn_cli.options import BundleFlags, Model, Out, Timeout, grouped
 
@@ -27,6 +28,25 @@ def export(
     from qnn_cli.terminal import say
 
     graph_split.export(model, out, shards=shards, chunk=chunk, context=context, norm=norm.value)
+    say(f"Wrote {out}")
+
+
+@grouped
+def split(
+    file: Annotated[Path, Argument(metavar="MODEL.onnx", help="A whole model, with cache inputs and outputs.")],
+    out: Out,
+    shards: Annotated[int, Option(help="How many parts to make.")],
+    model: Annotated[str | None, Option(help="The checkpoint that it was exported from.")] = None,
+    chunk: Annotated[
+        int | None, Option(min=1, help="Default tokens per prompt call, where shapes are dynamic.")
+    ] = None,
+    context: Annotated[int | None, Option(min=2, help="Default context, where shapes are dynamic.")] = None,
+) -> None:
+    """Cut a whole-model ONNX file at layer boundaries."""
+    import graph_split
+    from qnn_cli.terminal import say
+
+    graph_split.split(file, out, shards, model=model, chunk=chunk, context=context)
     say(f"Wrote {out}")
 
 

@@ -1,14 +1,19 @@
 """Commands that run a bundle without a reference."""
 
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from qnn_cli.options import BackendFlags, BundleFlags, Json, Limit, PromptFlags, grouped
+from qnn_cli.options import BackendFlags, BundleFlags, Json, Limit, PromptFlags, grouped, usage_error
 
 if TYPE_CHECKING:
-    from qnn_runner import Sampler
+    from context_bins import Bundle
+    from qnn_runner import Backend, Sampler
 
 _STOPS = {"eos": "the model ended its turn", "length": "-n was reached", "context": "the context is full"}
 
@@ -27,12 +32,57 @@ class SamplerFlags:
         return Sampler(**given) if given else Sampler(temperature=0)
 
 
+@dataclass(frozen=True)
+class RecordFlags:
+    record: Annotated[Path | None, Option(metavar="DIR", help="Write every call's inputs and outputs.")] = None
+    record_steps: Annotated[str | None, Option(metavar="0-2,9", help="Record only these steps.")] = None
+    no_cache_inputs: Annotated[bool, Option("--no-cache-inputs", help="Leave them out of the record.")] = False
+
+    @contextmanager
+    def around(self, backend: "Backend", bundle: "Bundle") -> Iterator["Backend"]:
+        from context_bins.output import staged
+        from qnn_runner.dump_writer import write_dump
+        from qnn_runner.trace import Recorder
+
+        if self.record is None:
+            if self.record_steps or self.no_cache_inputs:
+                raise usage_error("--record-steps and --no-cache-inputs go with --record DIR.")
+            yield backend
+            return
+        spans = self._spans()
+        with staged(self.record, "run --record", [bundle.folder]) as stage:
+            yield (recorder := Recorder(backend))
+            write_dump(
+                recorder.trace,
+                bundle,
+                stage,
+                lambda step: any(step in span for span in spans),
+                not self.no_cache_inputs,
+            )
+
+    def _spans(self) -> list[range]:
+        parts = [re.fullmatch(r" *(\d+)(?:-(\d+))? *", part) for part in (self.record_steps or f"0-{2**31}").split(",")]
+        if None in parts:
+            raise usage_error("--record-steps takes steps and ranges such as 0-2,9.")
+        return [range(int(part[1]), int(part[2] or part[1]) + 1) for part in parts if part]
+
+
+def header() -> None:
+    """Print qnn_dump.h, a C header that writes a dump from your own app."""
+    from importlib.resources import files
+
+    from qnn_cli.terminal import stream
+
+    stream((files("qnn_runner") / "qnn_dump.h").read_text())
+
+
 @grouped
 def run(
     bundle: BundleFlags,
     prompt: PromptFlags,
     backend: BackendFlags,
     sampler: SamplerFlags,
+    record: RecordFlags,
     limit: Limit = 128,
     system: Annotated[str | None, Option(help="System message.")] = None,
     then: Annotated[list[str] | None, Option(metavar="TEXT", help="A further turn on the same cache.")] = None,
@@ -43,8 +93,8 @@ def run(
     from qnn_runner import Chat
 
     turns, sample, opened = [prompt.require(), *(then or ())], sampler.build(), bundle.open()
-    with backend.open(opened) as device:
-        chat, replies = Chat(opened, device, system), []
+    with backend.open(opened) as device, record.around(device, opened) as running:
+        chat, replies = Chat(opened, running, system), []
         for turn in turns:
             replies.append(
                 reply := chat.send(turn, limit, raw=prompt.raw, sample=sample, on_text=None if as_json else stream)

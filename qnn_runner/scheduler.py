@@ -123,7 +123,8 @@ class Scheduler:
             )
 
     def _fitting(self, start: int) -> list[Pipeline]:
-        return [pipeline for pipeline in self.bundle.pipelines if pipeline.slots >= start]
+        # The token that fills a context has no slot in it, so a smaller context is left before that.
+        return [each for each in self.bundle.pipelines if each.slots >= start + (each.context < self.bundle.context)]
 
     def _choose(self, start: int, prompt_left: int) -> Pipeline:
         """The smallest context that fits: its widest graphs for a prompt and its narrowest for decoding."""

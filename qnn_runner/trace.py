@@ -22,6 +22,7 @@ class TracedCall:
     inputs: Mapping[str, Array]
     outputs: Mapping[str, Array]
     rows: range | None = None
+    float_ids: bool = False  # a dump held the ids as floats: either converted for the dump, or fed that way
 
 
 Trace = Sequence[TracedCall]

@@ -11,7 +11,8 @@ from hypothesis import settings
 from context_bins import qnn
 from graph_split import export
 from qnn_cli import main
-from tests.support.models import make_checkpoint
+from tests.support.foreign import legacy_bundle, with_quantized_edges
+from tests.support.models import make_checkpoint, some_ids
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
@@ -36,6 +37,20 @@ def exported(checkpoint, tmp_path_factory):
     def make(kind="llama", shards=2, chunk=8, context=32, **options):
         out = tmp_path_factory.mktemp("bundle")
         return export(checkpoint(kind), out, shards=shards, chunk=chunk, context=context, **options)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def layout(exported, checkpoint, tmp_path_factory):
+    """By name: "current" or "legacy", alone or with "-quantized" or "-half" edges."""
+
+    @cache
+    def make(name):
+        out, (base, _, edges) = tmp_path_factory.mktemp(name), name.partition("-")
+        if edges:
+            return with_quantized_edges(make(base), checkpoint(), out, some_ids(24), half=edges == "half")
+        return legacy_bundle(checkpoint(), out) if base == "legacy" else exported()
 
     return make
 

@@ -9,6 +9,7 @@ from context_bins import compile_bundle
 from graph_split import export
 from parity import check_run
 from qnn_runner import HtpBackend, OrtBackend, Scheduler, open_bundle
+from tests.support.genie import genie_text
 from tests.support.models import true_logits, whole_model
 
 pytestmark = pytest.mark.models
@@ -51,3 +52,4 @@ def test_smollm2_on_htp(htp, tmp_path):
         report = check_run(open_bundle(compiled), backend, "What is gravity?", 8)
     assert len(list(compiled.glob("*.bin"))) == 8
     assert (report.verdict, report.generated.text) == ("match", "Gravity is a fundamental force of nature")
+    assert genie_text(compiled, report.prompt, 8) == report.generated.text

@@ -1,0 +1,176 @@
+"""`split`: a whole-model ONNX file cut at layer boundaries. Weights go from file to file, one tensor at a time."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from context_bins import roles
+from context_bins.checkpoint import copy_text_files, find_checkpoint
+from context_bins.contract import Signature
+from context_bins.findings import QnnRunnerError
+from context_bins.manifest import GraphEntry, Manifest, check_lengths, write_manifest
+from context_bins.onnx_files import open_onnx, set_edges, weight_files
+from context_bins.output import check_space, staged
+from context_bins.progress import track
+from context_bins.settings import Settings
+from context_bins.tensors import DYNAMIC, Array, TensorSpec
+from context_bins.topology import downstream, producers, upstream
+from graph_split.boundaries import layer_starts, waists
+from graph_split.exporter import spread
+from graph_split.writer import WeightsFile
+
+_PROBES = ((3, 11), (5, 11), (3, 19))  # widths and contexts, enough to see how a size depends on each
+
+
+def split(
+    file: str | Path,
+    out: str | Path,
+    shards: int,
+    *,
+    model: str | Path | None = None,
+    chunk: int | None = None,
+    context: int | None = None,
+) -> Path:
+    """Write a bundle. Dynamic shapes stay dynamic, with `chunk` and `context` kept as the bundle's defaults."""
+    path, out = Path(file), Path(out)
+    if chunk and context:
+        check_lengths(chunk, context)
+    whole = _Whole(*open_onnx(path))
+    cuts = [whole.starts[layers.start] for layers in spread(len(whole.starts), shards)[1:]]
+    given = find_checkpoint(model, weights=False) if model else None
+    check_space(out, sum(each.stat().st_size for each in (path, *weight_files(whole.model, path))))
+    with staged(out, "split") as stage:
+        entries, ends = [], list(zip([whole.entry, *cuts], [*cuts, whole.exit], strict=True))
+        for shard, (entry, exit) in enumerate(track(ends, "Writing shards"), 1):
+            name = f"part_{shard}_of_{shards}"
+            onnx.save(whole.part(entry, exit, WeightsFile(stage / f"{name}.data")), stage / f"{name}.onnx")
+            entries.append(GraphEntry(shard=shard, file=f"{name}.onnx"))
+        copy_text_files([path.parent, *([given.folder] if given else [])], stage)
+        settings = Settings(chunk=chunk, context=context)
+        write_manifest(stage, Manifest(model=given.ref if given else None, settings=settings, graphs=entries))
+    return out
+
+
+class _Whole:
+    def __init__(self, signature: Signature, model: onnx.ModelProto) -> None:
+        roles.refuse_unsupported(signature)
+        self.signature, self.model = _new_rows_only(signature, model), model
+        self.graph = roles.infer_graph(roles.with_shapes(self.signature, *_PROBES[0]), 1)
+        self.entry, self.exit = self.graph.entry.name, self.graph.exit.name
+        self.stream = waists(model.graph, self.entry, self.exit)
+        self.starts = layer_starts(model.graph, self.stream)
+        if not self.starts or len(self.starts) != len(self.graph.layers):
+            raise QnnRunnerError(
+                f"{signature.path} has cache outputs for {len(self.graph.layers)} layers, and {len(self.starts)} "
+                "layers on its residual stream. Give a whole decoder that returns each layer's keys and values."
+            )
+        self._shapes = [self._probe(*probe) for probe in _PROBES]
+
+    def part(self, entry: str, exit: str, weights: WeightsFile) -> onnx.ModelProto:
+        graph = self.model.graph
+        own = set(downstream(graph, [entry])) - set(downstream(graph, [exit]))
+        ports = [port for port in self.graph.cache if port.new.name in own]
+        outputs = [exit, *(port.new.name for port in ports)]
+        elsewhere = {self.entry, *downstream(graph, [self.entry])} - own - {entry}
+        elsewhere |= {port.past.name for port in self.graph.cache if port.past and port not in ports}
+        nodes = upstream(self._with_shapes_of(elsewhere), outputs, stop=[entry])
+        used = {name for node in nodes for name in node.input}
+        inputs = [entry, *(spec.name for spec in self.signature.inputs if spec.name in used and spec.name != entry)]
+        tensors = [
+            weights.adopt(tensor, self.signature.path.parent) for tensor in graph.initializer if tensor.name in used
+        ]
+        part = helper.make_graph(nodes, graph.name, [*map(self._edge, inputs)], [*map(self._edge, outputs)], tensors)
+        return helper.make_model(
+            part,
+            opset_imports=self.model.opset_import,
+            ir_version=self.model.ir_version,
+            functions=self.model.functions,
+        )
+
+    def _edge(self, name: str) -> onnx.ValueInfoProto:
+        specs = {spec.name: spec for spec in (*self.signature.inputs, *self.signature.outputs)}
+        spec = specs.get(name) or TensorSpec(name, self._shape_of_cut(name), self.graph.exit.dtype)
+        # Sizes that merely look alike to the exporter must not be tied together.
+        shape = [f"{name}_{axis}" if size == DYNAMIC else size for axis, size in enumerate(spec.shape)]
+        return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(spec.dtype)), shape)
+
+    def _shape_of_cut(self, name: str) -> tuple[int, ...]:
+        sizes = zip(*(self._known(shapes, name) for shapes in self._shapes), strict=True)
+        return tuple(each[0] if len(set(each)) == 1 else DYNAMIC for each in sizes)
+
+    def _probe(self, width: int, context: int) -> dict[str, tuple[int, ...]]:
+        fixed, light = roles.with_shapes(self.signature, width, context), _without_weights(self.model)
+        set_edges(fixed.inputs, fixed.outputs, light)
+        inferred = onnx.shape_inference.infer_shapes(light, data_prop=True).graph
+        values = (*inferred.input, *inferred.value_info)
+        shapes = {value.name: tuple(dim.dim_value for dim in value.type.tensor_type.shape.dim) for value in values}
+        # Inference loses track at computed reshapes, but the residual stream keeps one shape.
+        return shapes | dict.fromkeys(self.starts, shapes.get(self.starts[0], ()))
+
+    def _known(self, shapes: dict[str, tuple[int, ...]], name: str) -> tuple[int, ...]:
+        if not (shape := shapes.get(name)) or 0 in shape:
+            raise QnnRunnerError(
+                f"{self.signature.path}: the shape of `{name}` cannot be inferred. Export it with static shapes."
+            )
+        return shape
+
+    def _with_shapes_of(self, elsewhere: set[str]) -> onnx.GraphProto:
+        """Dynamic exports read sizes off the ids or the first layer's cache, which a later part does not have."""
+        graph = onnx.GraphProto()
+        for node in self.model.graph.node:
+            needed = node.op_type == "Shape" and node.input[0] in elsewhere
+            knowable = needed and all(0 not in shapes.get(node.input[0], (0,)) for shapes in self._shapes)
+            graph.node.extend(self._shape_from_mask(node) if knowable else [node])
+        return graph
+
+    def _shape_from_mask(self, node: onnx.NodeProto) -> list[onnx.NodeProto]:
+        """Every size is a sum of multiples of the width and the context, which the mask's shape holds."""
+        limits, out = {attribute.name: attribute.i for attribute in node.attribute}, node.output[0]
+        sizes = np.array([shapes[node.input[0]][limits.get("start") : limits.get("end")] for shapes in self._shapes])
+        terms = np.linalg.solve([(1, *probe) for probe in _PROBES], sizes).round().astype(np.int64)
+        mask = self.graph.mask.name if self.graph.mask else ""
+        return [
+            _constant(f"{out}/terms", np.vstack((np.zeros_like(terms[:1]), terms))),
+            helper.make_node("Shape", [mask], [f"{out}/mask"]),  # 1, 1, width, context
+            helper.make_node("MatMul", [f"{out}/mask", f"{out}/terms"], [out]),
+        ]
+
+
+def _constant(name: str, value: Array) -> onnx.NodeProto:
+    return helper.make_node("Constant", [], [name], value=numpy_helper.from_array(value))
+
+
+def _without_weights(model: onnx.ModelProto) -> onnx.ModelProto:
+    def light(tensor: onnx.TensorProto) -> onnx.TensorProto:
+        empty = onnx.TensorProto(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type)
+        return tensor if np.prod(tensor.dims) < 64 else empty
+
+    graph = helper.make_graph(model.graph.node, "", [], [], [*map(light, model.graph.initializer)])
+    return helper.make_model(
+        graph, opset_imports=model.opset_import, ir_version=model.ir_version, functions=model.functions
+    )
+
+
+def _new_rows_only(signature: Signature, model: onnx.ModelProto) -> Signature:
+    """transformers returns the past with the new rows appended. Shards return the new rows alone."""
+    made_by, inputs, outputs = producers(model.graph), {spec.name: spec for spec in signature.inputs}, []
+    for spec in signature.outputs:
+        node = made_by[spec.name]
+        if roles.cache_name(spec.name) and node.op_type == "Concat" and (past := inputs.get(node.input[0])):
+            _rename(model.graph.node, spec.name, f"{spec.name}/whole")
+            model.graph.node.append(helper.make_node("Identity", node.input[1:], [spec.name]))
+            axis, shape = node.attribute[0].i, list(spec.shape)
+            shape[axis] = DYNAMIC if DYNAMIC in (shape[axis], past.shape[axis]) else shape[axis] - past.shape[axis]
+            spec = replace(spec, shape=tuple(shape))
+        outputs.append(spec)
+    return replace(signature, outputs=tuple(outputs))
+
+
+def _rename(nodes: Sequence[onnx.NodeProto], old: str, new: str) -> None:
+    for node in nodes:
+        for names in (node.input, node.output):
+            names[:] = [new if name == old else name for name in names]

@@ -1,0 +1,211 @@
+import itertools
+import json
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from parity import check_dump, diff_dumps
+from qnn_runner import open_bundle
+from tests.support.graph_faults import change_weight, edited_copy, noise
+from tests.support.host import App
+from tests.support.models import some_ids
+
+LAYOUTS = ["current", "legacy", "current-quantized", "legacy-quantized", "current-half"]
+CONVENTIONS = st.fixed_dictionaries(
+    {
+        **{name: st.booleans() for name in ("pad_left", "cache_right", "junk", "truncate", "pads_count")},
+        "blocked": st.sampled_from([-100.0, -1000.0]),
+        "offset": st.sampled_from([0, 0, 1, 17]),
+        "pad_id": st.sampled_from([0, 1, 2, 77]),
+        "sample_seed": st.sampled_from([None, 3]),
+    }
+)
+
+
+@pytest.fixture(scope="module")
+def dumped(layout, checkpoint, tmp_path_factory):
+    def make(name="current", length=11, count=4, write=None, bundle=None, **habits):
+        app = App(bundle or layout(name), checkpoint(), **habits)
+        app.generate(some_ids(length), count)
+        folder = app.write(tmp_path_factory.mktemp("dump"), **(write or {}))
+        return open_bundle(bundle or layout(name), model=checkpoint(), verify=False), folder
+
+    return make
+
+
+@settings(max_examples=60)
+@given(name=st.sampled_from(LAYOUTS), length=st.integers(1, 24), habits=CONVENTIONS)
+def test_every_valid_convention_matches(dumped, name, length, habits):
+    report = check_dump(*dumped(name, length, **habits))
+    assert (report.findings, report.notes) == ([], [])
+    assert report.prompt_ids == some_ids(length)
+
+
+def spoil(tensor, step, shard=2):
+    def hook(call):
+        if call.step >= step and call.shard == shard:
+            name = call.part.entry if tensor == "hidden" else next(n for n in call.native if n.startswith(tensor))
+            call.native[name] = (
+                np.random.default_rng(0).permutation(call.native[name].ravel()).reshape(call.native[name].shape)
+            )
+            call.app.spoiled = name
+
+    return hook
+
+
+@pytest.mark.parametrize("name", ["current", "legacy-quantized"])
+@pytest.mark.parametrize("tensor", ["hidden", "attention_mask", "position_ids_sin", "past_value"])
+@pytest.mark.parametrize("step", [2, 11])
+def test_a_wrong_input_is_placed(layout, checkpoint, tmp_path, name, tensor, step):
+    app = App(layout(name), checkpoint(), on_native=spoil(tensor, step))
+    app.generate(some_ids(5), 13)
+    [found] = check_dump(open_bundle(layout(name), model=checkpoint()), app.write(tmp_path)).findings
+    assert (found.origin, found.step, found.shard, found.tensor) == ("host", step, 2, app.spoiled)
+
+
+@pytest.mark.parametrize("style", ["native", "float", "npy"])
+def test_file_styles(dumped, style):
+    report = check_dump(*dumped("legacy-quantized", write={"style": style, "digits": 1}))
+    assert (report.verdict, report.prompt_ids) == ("match", some_ids(11))
+
+
+PARTIAL = {
+    "some steps": (lambda call, side, name: call.step in (0, 1, 4, 5), "step(s) 2-3 are not in the dump"),
+    "late steps": (lambda call, side, name: call.step > 2, "step(s) 0-2 are not in the dump"),
+    "outputs only": (lambda call, side, name: side == "out", "lacks inputs"),
+    "no cache inputs": (lambda call, side, name: side == "out" or "past" not in name, "lacks inputs (cache)"),
+    "one shard": (lambda call, side, name: call.shard == 2, "shard(s) 1 are missing"),
+}
+
+
+@pytest.mark.parametrize("name", ["current", "legacy-quantized"])
+@pytest.mark.parametrize("part", PARTIAL)
+def test_a_partial_dump_says_what_it_left_and_still_finds_a_fault(dumped, layout, tmp_path, name, part):
+    keep, words = PARTIAL[part]
+    report = check_dump(*dumped(name, count=6, write={"keep": keep}, truncate=True, cache_right=True))
+    assert report.verdict == "match"
+    assert any(words in note.message for note in report.notes)
+
+    def spoil_last_matrix(model):
+        matrix = [t for t in model.graph.initializer if list(t.dims) == [96, 64]][-1]
+        return change_weight(matrix.name, noise(0.5))(model)
+
+    faulty = edited_copy(layout(name), tmp_path / "b", spoil_last_matrix, "*r_2_*.onnx")
+    [found] = check_dump(*dumped(count=6, write={"keep": keep}, bundle=faulty)).findings
+    assert (found.origin, found.shard, found.layer) == ("graph", 2, 3)
+
+
+@pytest.mark.parametrize("name", ["current-quantized", "legacy"])
+def test_further_turns_and_fresh_conversations(layout, checkpoint, tmp_path, name):
+    app = App(layout(name), checkpoint())
+    app.generate(some_ids(5), 3)
+    app.generate(some_ids(6, seed=1), 3, resume=name != "legacy")
+    app.generate(some_ids(3, seed=2), 3)
+    assert check_dump(open_bundle(layout(name), model=checkpoint()), app.write(tmp_path)).findings == []
+
+
+def test_our_own_record_is_a_dump_that_states_the_contract(cli, layout, checkpoint, tmp_path):
+    bundle = [layout("current-quantized"), "--model", checkpoint()]
+    assert cli("run", *bundle, "--ids", some_ids(11), "-n", 4, "--record", "all").status == 0
+    assert cli("parity", *bundle, "--dump", "all", "--json").json["notes"] == []
+    page = (tmp_path / "all/HOST_CONTRACT.md").read_text()
+    assert all(words in page for words in ("Padding", "theta 500000", "Mask", "Cache update", "zero point 128"))
+    cli(
+        "run",
+        *bundle,
+        "--ids",
+        some_ids(11),
+        "-n",
+        4,
+        "--record",
+        "few",
+        "--record-steps",
+        "0-1,3",
+        "--no-cache-inputs",
+    )
+    assert sorted(path.name for path in (tmp_path / "few").glob("step*")) == ["step_0000", "step_0001", "step_0003"]
+    assert not list((tmp_path / "few").glob("*/*/in/past*"))
+    assert cli("parity", *bundle, "--dump", "few").status == 0
+
+
+def test_wrong_sizes_and_strays(cli, dumped, checkpoint):
+    bundle, dump = dumped()
+    (dump / "step_0001/shard_1/in/notes.txt").write_text("mine")
+    (dump / ".DS_Store").touch()
+    [note] = cli("parity", bundle.folder, "--dump", dump, "--json").json["notes"]
+    assert "notes.txt" in note["message"]
+    (dump / "step_0002/shard_2/in/attention_mask.raw").write_bytes(bytes(100))
+    assert cli("parity", bundle.folder, "--dump", dump).refused("step_0002/shard_2/in/attention_mask.raw", "100", "128")
+    assert cli("parity", bundle.folder, "--dump", checkpoint()).refused("no tensors")
+
+
+def test_no_pickle_is_loaded(cli, dumped):
+    bundle, dump = dumped(write={"style": "npy"})
+    np.save(dump / "step_0000/shard_1/in/input_ids.npy", np.array([{}] * 8))
+    assert cli("parity", bundle.folder, "--dump", dump).refused("input_ids.npy")
+
+
+C_APP = """
+#include <stdlib.h>
+#include "qnn_dump.h"
+int main(int argc, char **argv) {
+    static char data[1 << 20];
+    qnn_dump dump = {argv[1], 0, 2, 0};
+    for (int i = 2; i < argc; i += 5) {
+        FILE *file = fopen(argv[i + 4], "rb");
+        size_t size = fread(data, 1, sizeof data, file);
+        fclose(file);
+        qnn_dump_side side = strcmp(argv[i + 2], "in") ? QNN_DUMP_OUT : QNN_DUMP_IN;
+        if (qnn_dump_tensor(&dump, atoi(argv[i]), atoi(argv[i + 1]), side, argv[i + 3], data, size)) return 1;
+    }
+    return qnn_dump_tensor(&dump, 0, 1, QNN_DUMP_OUT, "/model/Add_output_0", data, 1);
+}
+"""
+
+
+@pytest.mark.parametrize("compiler", [["cc", "-std=c99"], ["c++", "-x", "c++"]])
+def test_the_c_header_writes_a_dump(cli, dumped, tmp_path, compiler):
+    if not shutil.which(compiler[0]):
+        pytest.skip(f"{compiler[0]} is not installed")
+    bundle, dump = dumped()
+    (tmp_path / "qnn_dump.h").write_text(cli("header").out)
+    (tmp_path / "app.c").write_text(C_APP)
+    subprocess.run([*compiler, "-Wall", "-Wextra", "-Werror", "-pedantic", "app.c", "-o", "app"], check=True)
+    tensors = [(f.parts[-4][5:], f.parts[-3][6:], f.parts[-2], f.stem, f) for f in dump.rglob("*.raw")]
+    subprocess.run(["./app", "deep/dump", *itertools.chain(*tensors)], check=True)
+    (tmp_path / "deep/dump/step_0000/shard_1/out/_model_Add_output_0.raw").unlink()
+    report = check_dump(bundle, tmp_path / "deep/dump")
+    assert (report.verdict, len(report.generated.ids)) == ("match", 1)
+    assert ["lacks inputs (cache) in step(s) 0-2" in note.message for note in report.notes] == [True]
+
+
+@pytest.mark.parametrize("name", ["current", "legacy-quantized"])
+def test_diff_sees_through_conventions(dumped, layout, name):
+    _, first = dumped(name)
+    _, second = dumped(
+        name, pad_left=True, cache_right=True, junk=True, offset=5 * (name == "current"), blocked=-1000.0
+    )
+    difference = diff_dumps(open_bundle(layout(name)), first, second)
+    assert (difference.findings, difference.tokens) == ([], 14)
+
+
+@pytest.mark.parametrize("tensor", ["position_ids_sin", "past_value", "attention_mask", "hidden"])
+def test_diff_places_a_wrong_input(cli, dumped, layout, tensor):
+    (_, first), (_, second) = dumped("legacy"), dumped("legacy", on_native=spoil(tensor, 2))
+    result = cli("diff", layout("legacy"), first, second, "--json")
+    [found] = json.loads(result.out)["findings"]
+    assert (result.status, found["origin"], found["step"], found["shard"]) == (1, "host", 2, 2)
+    assert found["tensor"].startswith("input_ids" if tensor == "hidden" else tensor)
+
+
+def test_diff_places_a_wrong_output_and_excuses_sampling(dumped, exported, tmp_path):
+    faulty = edited_copy(exported(), tmp_path / "b", change_weight("model.layers.2.mlp.up_proj.weight", noise(0.02)))
+    bundle, first = dumped()
+    [found] = diff_dumps(bundle, first, dumped(bundle=faulty)[1]).findings
+    assert (found.step, found.shard, found.layers, found.tensor) == (0, 2, (2, 3), "past_key_3_out")
+    sampled = diff_dumps(bundle, first, dumped(sample_seed=1)[1])
+    assert (sampled.verdict, sampled.tokens, len(sampled.notes)) == ("match", 11, 1)
