@@ -21,6 +21,7 @@ from parity.rotary import Rotary
 from parity.timeline import UNKNOWN, Conversation, conversations
 from parity.view import KINDS, ShardView, tap_specs
 from qnn_runner.dump_reader import read_dump
+from qnn_runner.feeds import Step
 
 # With no reference there is no floor to measure. These lie below what healthy SmolLM2 runs accumulate.
 _TOLERANCES = {"float32": 70.0, "float16": 25.0, "quantized": 5.0}
@@ -76,15 +77,11 @@ class _Comparison:
     def add(self, a: Conversation, b: Conversation) -> None:
         count = self._same_ids(a, b)
         sides = [self._read(each, name) for each, name in zip((a, b), self._names, strict=True)]
-        differences = (
-            [found for x, y in zip(*sides, strict=True) for found in self._shard(x, y, count)] if count else []
-        )
+        views = [(x.view, y.view) for x, y in zip(*sides, strict=True) if count]
+        differences = in_order([found for pair in views for found in self._differences(*pair, count)])
         # What comes after a wrong input or output differs as a matter of course.
-        first = min(differences, key=lambda each: each[0], default=None)
-        if first and not any(
-            f.step is not None and (f.step, f.shard) <= (first[1].step, first[1].shard) for f in self.findings
-        ):
-            self.findings.append(first[1])
+        if differences and in_order([*self.findings, differences[0]])[0] is differences[0]:
+            self.findings.append(differences[0])
         self.tokens += count
 
     def _read(self, conversation: Conversation, name: str) -> list[Batching]:
