@@ -15,6 +15,7 @@ from context_bins.contract import Edit, Graph, Signature, Source
 from context_bins.files import inside, require_file
 from context_bins.findings import QnnRunnerError
 from context_bins.tensors import DYNAMIC, Array, Encoding, TensorSpec, checked_encoding
+from context_bins.topology import upstream
 
 
 def load_model(source: Source) -> onnx.ModelProto:
@@ -119,3 +120,13 @@ def exposing(graph: Graph, inner: Sequence[TensorSpec]) -> Graph:
     """The graph with these inner tensors as further outputs."""
     outputs = tuple({spec.name: spec for spec in (*inner, *graph.outputs)}.values())
     return replace(edited(graph, partial(set_edges, graph.inputs, outputs)), outputs=outputs)
+
+
+def keep_only(inputs: Sequence[TensorSpec], outputs: Sequence[str], model: onnx.ModelProto) -> None:
+    """Cut the model down to what computes `outputs` from `inputs`."""
+    graph, given = model.graph, [spec.name for spec in inputs]
+    nodes = upstream(graph, outputs, given)
+    used = {*outputs, *(name for node in nodes for name in node.input)}
+    tensors = [tensor for tensor in graph.initializer if tensor.name in used]
+    ends = [onnx.ValueInfoProto(name=name) for name in outputs]
+    graph.CopyFrom(helper.make_graph(nodes, graph.name, [*map(value_info, inputs)], ends, tensors))

@@ -2,7 +2,8 @@
 
 from parity.diff import diff_dumps
 from parity.dumps import check_dump
+from parity.page import write_report
 from parity.report import Report
 from parity.runs import check_run
 
-__all__ = ["Report", "check_dump", "check_run", "diff_dumps"]
+__all__ = ["Report", "check_dump", "check_run", "diff_dumps", "write_report"]

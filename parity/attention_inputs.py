@@ -83,7 +83,7 @@ class AttentionInputs:
         if slots is None:
             slots = candidates[0] if len(candidates) == 3 else min(candidates, key=lambda at: self.wrong_rows(at).sum())
             yield self._cache_mismatch(slots)
-        elif not self._checkable and by_mask is not None and len(by_mask) != count:
+        elif not self.past_is_checkable and by_mask is not None and len(by_mask) != count:
             slots = max(candidates, key=lambda at: len(np.intersect1d(at, by_mask)))
         if self.graph.mask and self.mask is not None and (problem := self._mask_problem(self.mask, slots)):
             yield Mismatch("mask", self.view, self.step, self.graph.mask.name, problem, slots=slots)
@@ -106,7 +106,7 @@ class AttentionInputs:
         return self._wrong(fed_past(self.call, slots))
 
     @property
-    def _checkable(self) -> bool:
+    def past_is_checkable(self) -> bool:
         return has_past(self.call) and bool(self.known.any())
 
     def _wrong(self, past: Array) -> Array:

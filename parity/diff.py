@@ -12,8 +12,9 @@ from context_bins.findings import Finding, QnnRunnerError, Verdict, findings_jso
 from context_bins.tensors import Array, TensorSpec
 from parity.batches import Batching, read_shards
 from parity.coverage import unchecked
-from parity.diagnosis import explain_mismatches, in_order
+from parity.diagnosis import in_order
 from parity.forward import Tap
+from parity.host_diagnosis import SYMPTOMS, explain_mismatches
 from parity.inputs import check_entry
 from parity.ladder import ran_in_float32
 from parity.measure import decibels, relative_error, scale_of
@@ -90,9 +91,9 @@ class _Comparison:
         unit = Rotary(np.zeros(layered.cos.shape[-1]) if layered.cos else np.array([1.0, 1e-3]))
         shards = read_shards(self._bundle, conversation, unit, self._bundle.settings.window)
         views = [shard.view for shard in shards]
-        mismatches = [m for view, before in zip(views, (None, *views), strict=False) for m in check_entry(view, before)]
+        mismatches = [m for view in views for m in check_entry(view, views)]
         for finding in explain_mismatches(
-            [*mismatches, *(m for shard in shards for m in shard.mismatches)], shards, None
+            [*mismatches, *(m for shard in shards for m in shard.mismatches)], shards, SYMPTOMS
         ):
             self.findings.append(replace(finding, message=f"{name}: {finding.message}"))
         self.notes += [replace(note, message=f"{name}: {note.message}") for note in unchecked(shards)]

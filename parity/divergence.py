@@ -11,10 +11,13 @@ from parity.inner import Inside, Reading
 from parity.ladder import Ladder
 from parity.local import Errors, LocalCheck, output_taps, worst_excess
 from parity.measure import FACTOR, decibels
+from parity.reproduction import Reproduction, shrink
 from parity.view import tap_specs
 from qnn_runner.backends.ort import OrtBackend
 from qnn_runner.backends.protocol import Backend, run_alone
 from qnn_runner.feeds import Step
+
+_ONSET = 1.25  # once a fault is certain, errors this far above their floor count as its beginning
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +31,7 @@ class Divergence:
     finding: Finding  # the place and origin, with no cause yet
     inside: Inside | None = None
     culprit: Reading | None = None
+    reproduction: Reproduction | None = None
 
     @property
     def graph(self) -> Graph:
@@ -37,8 +41,8 @@ class Divergence:
 def first_failure(check: LocalCheck) -> tuple[Step, Tap]:
     """The earliest failing step, and the first output that fails in any step: a weak fault shows on and off."""
     failing = {tap: (error.excess > FACTOR).any(axis=1) for tap, error in check.errors.items()}
-    token = check.tokens[np.any(list(failing.values()), axis=0)][0]
-    return check.view.conversation.step_of(token), next(tap for tap, rows in failing.items() if rows.any())
+    tap = next(tap for tap, rows in failing.items() if rows.any())
+    return check.view.conversation.step_of(check.tokens[np.any(list(failing.values()), axis=0)][0]), tap
 
 
 def locate(check: LocalCheck, ladder: Ladder) -> Divergence:
@@ -54,7 +58,9 @@ def locate(check: LocalCheck, ladder: Ladder) -> Divergence:
     ends = (graph.embeds and tap.layer == graph.layers.start) or (graph.predicts and tap.kind == "exit")
     finding = Finding(
         message="",
-        step=step.index,
+        step=min(
+            step.index, check.view.conversation.step_of(check.tokens[(error.excess > _ONSET).any(axis=1)][0]).index
+        ),
         graph=graph.kind,
         shard=graph.shard,
         layers=layers,
@@ -74,7 +80,7 @@ def _suspect_layers(errors: Errors, tap: Tap, graph: Graph) -> tuple[int, int] |
     if not graph.layers:
         return None
     onset = tap.layer
-    while any(error.excess.max() > 1 for at, error in errors.items() if at.layer == onset - 1):
+    while any(error.excess.max() > _ONSET for at, error in errors.items() if at.layer == onset - 1):
         onset -= 1
     return max(onset - 1, graph.layers.start), min(tap.layer, graph.layers[-1])
 
@@ -84,9 +90,9 @@ def _climb(found: Divergence, ladder: Ladder) -> Divergence:
     if graph.source is None:
         missing = "There is no ONNX source, so the graph and the backend cannot be told apart, nor a module named."
         return _noting(found, "unknown", missing)
-    on_host = LocalCheck(alone.reference, alone.batching, alone.batches, ladder.host_precision, alone.base)
-    inside = Inside(on_host, found.step, graph.source, None if found.tap.kind == "exit" else found.tap.layer)
-    if fails_on(OrtBackend(), on_host, found.step):
+    host = on_host(alone, ladder)
+    inside = Inside(host, found.step, graph.source, None if found.tap.kind == "exit" else found.tap.layer)
+    if fails_on(OrtBackend(), host, found.step):
         found = _noting(
             found, "graph", "ONNX Runtime on the CPU is wrong on the same inputs too, so the fault is in the graph."
         )
@@ -99,7 +105,13 @@ def _climb(found: Divergence, ladder: Ladder) -> Divergence:
             f"{right}, taking those that the dump lacks to be right. One of them or the backend is wrong.",
         )
     found = _noting(found, "backend", f"{right}, so the fault is in what ran the graph: {ladder.name}.")
-    return _narrowed_on(ladder.backend, found, inside) if ladder.backend else replace(found, inside=inside)
+    if ladder.backend is None:
+        return _noting(found, "backend", "No other rung was tried, and nothing inside that backend could be seen.")
+    return _narrowed_on(ladder.backend, found, inside)
+
+
+def on_host(check: LocalCheck, ladder: Ladder) -> LocalCheck:
+    return LocalCheck(check.reference, check.batching, check.batches, ladder.host_precision, check.base)
 
 
 def fails_on(backend: Backend, check: LocalCheck, step: Step) -> bool:
@@ -119,19 +131,16 @@ def all_inputs_seen(found: Divergence) -> bool:
 
 
 def _narrowed_on(backend: Backend, found: Divergence, inside: Inside) -> Divergence:
+    found = replace(found, inside=inside)
     try:
         readings = inside.on_backend(backend, found.alone, found.finding.layers[0] if found.finding.layers else 0)
+        if readings is None:
+            return _noting(found, "backend", "Exposing inner tensors made the fault go away, so no module is named.")
+        found = _noting(found, "backend", "The fault stayed in place when inner tensors were exposed.")
+        found = _narrowed(found, inside, readings)
+        return replace(found, reproduction=shrink(inside, readings, found.culprit, backend) if found.culprit else None)
     except QnnRunnerError as error:
-        return _noting(replace(found, inside=inside), "backend", f"Inner tensors could not be exposed there: {error}")
-    if readings is None:
-        return _noting(
-            replace(found, inside=inside),
-            "backend",
-            "Exposing inner tensors made the fault go away, so no module is named.",
-        )
-    return _narrowed(
-        _noting(found, "backend", "The fault stayed in place when inner tensors were exposed."), inside, readings
-    )
+        return _noting(found, "backend", f"A changed graph could not be run there, so the search ends: {error}")
 
 
 def _narrowed(found: Divergence, inside: Inside, readings: list[Reading]) -> Divergence:

@@ -1,5 +1,6 @@
 """`parity --dump`: the same three questions, asked of tensors that somebody's app wrote down."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -12,19 +13,23 @@ from parity.forward import Batch, Tap, as_fed, causal_mask
 from parity.judge import Judge, Judgement, open_reference
 from parity.ladder import ladder_for_dump
 from parity.local import output_taps
-from parity.measure import relative_error
+from parity.measure import decibels, relative_error
 from parity.reference import Reference
-from parity.report import Report
-from parity.runs import MAX_KL, build_report
+from parity.report import Outcome, Repair, Report
+from parity.runs import MAX_KL, build_report, outcome
 from parity.timeline import UNKNOWN
 from parity.view import cache_shape
 from qnn_runner.dump_reader import read_dump
 from qnn_runner.trace import Trace, TracedCall
 
 _VOCABULARY_ROWS = 512
+_IN_THE_REFERENCE = (
+    "A dump cannot be run again, so the repair ran in the reference: the text after is PyTorch's, and the error "
+    "after is what these findings leave unexplained."
+)
 
 
-def check_dump(bundle: Bundle, folder: str | Path, *, max_kl: float = MAX_KL) -> Report:
+def check_dump(bundle: Bundle, folder: str | Path, *, max_kl: float = MAX_KL, intermediates: bool = False) -> Report:
     """Check a dump against PyTorch. It needs no backend and no prompt."""
     dump = read_dump(Path(folder), bundle)
     judge = Judge(bundle, open_reference(bundle), ladder_for_dump(bundle, dump.trace))
@@ -44,7 +49,13 @@ def check_dump(bundle: Bundle, folder: str | Path, *, max_kl: float = MAX_KL) ->
         judged.notes.append(Finding("The dump holds the ids as floats. They were read as whole numbers."))
     conversation = judged.conversation
     ids, length = conversation.ids[: conversation.unbroken].tolist(), conversation.prompt_length
-    return build_report(judge, judged, ids[:length], ids[length:], max_kl)
+    report = build_report(judge, judged, ids[:length], ids[length:], max_kl, intermediates)
+    if not any(fault.finding.cause for fault in judge.diagnosis.faults):
+        return report
+    after = Outcome(decibels(judge.diagnosis.unexplained), None, report.reference)
+    return replace(
+        report, repairs=[Repair(list(range(len(report.findings))), _IN_THE_REFERENCE, outcome(report), after)]
+    )
 
 
 def _distinct(judgements: list[Judgement]) -> list[Finding]:

@@ -14,6 +14,7 @@ from parity.local import LocalCheck, output_taps, worst_excess
 from parity.measure import FACTOR, lengths, relative_error, scale_of
 from parity.pairing import Piece, Pieces, join
 from parity.probes import Point, graph_values, module_values, spoiling
+from parity.reference import Tweak
 from qnn_runner.backends.protocol import Backend, run_alone
 from qnn_runner.feeds import Step
 
@@ -43,32 +44,56 @@ class Inside:
         self.check, self.step, self.source, self._until = check, step, source, until
         self.batch, self.inputs = check.batches[0], check.batching.full_inputs(step)
         self.expected = module_values(check.reference, self.batch, check.base, until)
-        widest = max(rows.shape[1] for point, rows in self.expected.items() if point != Point(check.reference.head))
+        widest = max(rows.shape[1] for rows in self.expected.values())
         self.values = graph_values(self.batch.graph, source, self.inputs, widest)
         self.rows = np.array(step.rows)
 
     @cached_property
     def on_host(self) -> list[Reading]:
-        graph, floors = self.batch.graph, self._floors(self.check)
-        sample = np.unique(np.linspace(0, len(self.rows) - 1, _SAMPLE_ROWS).astype(int))
-        pieces = Pieces(self.values, graph.width, self.rows[sample], graph.cache[0].head_size if graph.cache else 2)
-        covers = {point: pieces.nearest(rows[sample]) for point, rows in self.expected.items()}
+        floors = self._floors(self.check)
+        covers = {point: self._pieces.nearest(rows[self._sample]) for point, rows in self.expected.items()}
         return [self._reading(point, cover, self.values, floors) for point, cover in covers.items() if cover]
 
-    def on_backend(self, backend: Backend, check: LocalCheck, first_layer: int = 0) -> list[Reading] | None:
+    def on_backend(
+        self, backend: Backend, check: LocalCheck, first_layer: int = 0, only_right: bool = True
+    ) -> list[Reading] | None:
         """The same points on a backend, which `check` judges. None if exposing them changes its verdict."""
         graph, floors = self.batch.graph, self._floors(check)
         earlier = tuple(f"{name}." for name in check.reference.layers[:first_layer])
-        paired = [
-            reading for reading in self.on_host if not reading.is_wrong and not reading.point.module.startswith(earlier)
-        ]
+        paired = [r for r in self.on_host if not (only_right and r.is_wrong) and not r.point.module.startswith(earlier)]
         names = sorted({piece.tensor for reading in paired for piece in reading.cover} - self.inputs.keys())
         specs = [TensorSpec(name, self.values[name].shape, self.values[name].dtype.name) for name in names]
         outputs = run_alone(backend, exposing(graph, specs), self.inputs)
-        fails = worst_excess(check.compare(check.expected, output_taps(graph, outputs, self.step.rows))) > FACTOR
+        fails = worst_excess(check.settled(output_taps(graph, outputs, self.step.rows))) > FACTOR
         if fails == check.passes:
             return None
         return [self._reading(reading.point, reading.cover, self.inputs | outputs, floors) for reading in paired]
+
+    def reproduces(self, reading: Reading, tweak: Tweak) -> bool:
+        """Whether the graph holds what the reference makes of that point when it is tweaked."""
+        made = module_values(self.check.reference, self.batch, [*self.check.base, tweak], self._until)[reading.point]
+        if not np.isfinite(made).all():
+            return any(not np.isfinite(values).all() for values in self.values.values())
+        if not (cover := self._pieces.nearest(made[self._sample])):
+            return False
+        scale = np.maximum(scale_of(made), scale_of(self.expected[reading.point]))
+        error = relative_error(join(cover, self.values, self.batch.graph.width, self.rows), made, scale).max()
+        return bool(error <= min(FACTOR * reading.floor, reading.error / 2))
+
+    def worst_piece(self, reading: Reading) -> Piece:
+        difference = np.nan_to_num(reading.values - self.expected[reading.point])
+        return reading.cover[
+            int(lengths(difference.reshape(len(difference), len(reading.cover), -1)).sum(axis=0).argmax())
+        ]
+
+    @cached_property
+    def _sample(self) -> Array:
+        return np.unique(np.linspace(0, len(self.rows) - 1, _SAMPLE_ROWS).astype(int))
+
+    @cached_property
+    def _pieces(self) -> Pieces:
+        graph = self.batch.graph
+        return Pieces(self.values, graph.width, self.rows[self._sample], graph.cache[0].head_size if graph.cache else 2)
 
     def first_wrong(self, readings: list[Reading]) -> Reading | None:
         return next(
@@ -95,9 +120,7 @@ class Inside:
         """The node that wrote the worst piece, if the pieces are recognisably this point."""
         if reading.error > _UNRELATED:
             return None
-        difference = np.nan_to_num(reading.values - self.expected[reading.point])
-        worst = lengths(difference.reshape(len(difference), len(reading.cover), -1)).sum(axis=0).argmax()
-        node = producers(load_model(self.source).graph).get(reading.cover[worst].tensor)
+        node = producers(load_model(self.source).graph).get(self.worst_piece(reading).tensor)
         return node_label(node) if node else None
 
     def _reading(

@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from context_bins.tensors import Array, TensorSpec
-from parity.rotary import Rotary
+from parity.rotary import Rotary, nearest_positions
 from parity.timeline import UNKNOWN, fed_ids
 from parity.view import ShardView, real
 from qnn_runner.feeds import Step
@@ -28,17 +28,34 @@ class Mismatch:
     slots: Array | None = None  # for a mask or cache: the slot that should hold each earlier token in sight
 
 
-def check_entry(view: ShardView, before: ShardView | None) -> Iterator[Mismatch]:
+def check_entry(view: ShardView, views: Sequence[ShardView]) -> Iterator[Mismatch]:
     for step, call in view.calls():
         spec, tokens = call.graph.entry, slice(step.start, step.tokens.stop)
-        if (ids := fed_ids(call)) is not None and (strays := view.conversation.ids[tokens] == UNKNOWN).any():
-            stray = ids[step.rows[int(strays.argmax())]]
-            yield Mismatch("ids", view, step, spec.name, f"holds {stray}, which is no token of this vocabulary")
-        if before and spec.name in call.inputs and before.exit_known[tokens].all():
-            sent, fed = before.exit[tokens], view.entry[tokens]
-            if (wrong := differs(fed, sent, spec)).any():
-                problem = f"is not what shard {before.graph.shard} gave: {wrong.mean():.0%} of its values differ"
-                yield Mismatch("hidden", view, step, spec.name, problem)
+        if (ids := fed_ids(call)) is not None:
+            ids, known = ids[step.rows], view.conversation.ids[tokens]
+            if (known == UNKNOWN).any():
+                yield Mismatch(
+                    "ids", view, step, spec.name, f"holds {ids[known == UNKNOWN][0]}, which is no token's id"
+                )
+            elif not step.start and len(ids) > 2 and not ids.any():
+                yield Mismatch("ids", view, step, spec.name, "holds nothing but zeros")
+        elif spec.name in call.inputs and (
+            problem := _hidden_problem(view.entry[tokens], tokens, spec, views[: view.graph.shard - 1])
+        ):
+            yield Mismatch("hidden", view, step, spec.name, problem)
+
+
+def _hidden_problem(fed: Array, tokens: slice, spec: TensorSpec, earlier: Sequence[ShardView]) -> str | None:
+    if earlier[-1].exit_known[tokens].all():
+        wrong = differs(fed, earlier[-1].exit[tokens], spec)
+        return (
+            f"is not what shard {len(earlier)} gave: {wrong.mean():.0%} of its values differ" if wrong.any() else None
+        )
+    # The shard before is not in the dump. That is no fault, unless it never ran.
+    for view in earlier[:-1]:
+        if view.exit_known[tokens].all() and not differs(fed, view.exit[tokens], spec).any():
+            return f"is what shard {view.graph.shard} gave"
+    return None
 
 
 def differs(fed: Array, sent: Array, wanted: TensorSpec) -> Array:
@@ -49,16 +66,16 @@ def differs(fed: Array, sent: Array, wanted: TensorSpec) -> Array:
     return np.asarray(~close & np.isfinite(sent))
 
 
-def position_offset(views: Sequence[ShardView], rotary: Rotary) -> int:
-    """The constant that the host adds to every position. Attention only sees differences, so any will do."""
+def position_offset(views: Sequence[ShardView], rotary: Rotary) -> int | None:
+    """The constant that the host adds to every position, or None if its first row is no position at all.
+    Attention only sees differences, so any constant will do."""
     for view in views:
         for step, call in view.calls():
             if any(spec and spec.name in call.inputs for spec in (call.graph.cos, call.graph.positions)):
-                found, fits = rotary.nearest_positions(
-                    view.cos[[step.start]], view.sin[[step.start]], call.graph.context
-                )
-                return int(found[0]) - step.start if fits[0] else 0
-    return 0
+                first = view.cos[[step.start]], view.sin[[step.start]]
+                found, fits = nearest_positions(rotary.tables, *first, call.graph.context)
+                return int(found[0]) - step.start if fits[0] else None
+    return None
 
 
 def table_tolerance(spec: TensorSpec | None, expected: Array, positions: Array) -> Array:

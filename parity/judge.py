@@ -1,26 +1,37 @@
 """Asking the three questions of every call in a trace."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 from context_bins.bundle import Bundle
 from context_bins.findings import Finding, QnnRunnerError
 from context_bins.progress import track
+from context_bins.settings import Rope, model_settings
 from context_bins.tensors import Array
-from parity.batches import read_shards
+from parity.attention_inputs import leeway
+from parity.batches import Batching, read_shards
+from parity.choice import check_choice
 from parity.coverage import unchecked
 from parity.diagnosis import Diagnosis
 from parity.forward import FreeRun, Tap, Taps
-from parity.inputs import Mismatch, check_entry, check_positions, position_offset
+from parity.host_diagnosis import SYMPTOMS, explain_mismatches
+from parity.inputs import check_entry, check_positions, position_offset
 from parity.ladder import Ladder
-from parity.local import LocalCheck
-from parity.measure import LogitsScore
+from parity.local import LocalCheck, cache_steps
+from parity.measure import LogitsScore, relative_error
+from parity.noise import cache_rounding, rounding
 from parity.reference import Reference
 from parity.report import ShardSummary
-from parity.summary import logits_score, summarize
+from parity.summary import in_another_basis, logits_score, summarize
+from parity.symptoms.positions import WrongPositions
 from parity.timeline import Conversation, conversations
-from parity.view import ShardView
 from qnn_runner.trace import Trace
+
+_OTHER_BASIS = (
+    "The logits agree with PyTorch although the hidden states do not at all, so the shards work in a rotated basis "
+    "(as SpinQuant makes them). Only the inputs and the logits were judged."
+)
 
 
 @dataclass
@@ -28,10 +39,12 @@ class Judgement:
     """What one conversation showed."""
 
     conversation: Conversation
+    has_fault: bool = False
     shards: list[ShardSummary] = field(default_factory=list)
     logits: LogitsScore | None = None
     best_next: list[int] = field(default_factory=list)  # the reference's choice after each token
     notes: list[Finding] = field(default_factory=list)
+    checks: list[LocalCheck] = field(default_factory=list)
 
 
 class Judge:
@@ -44,35 +57,60 @@ class Judge:
     def trace(self, trace: Trace, known_ids: Mapping[int, Array] | None = None) -> list[Judgement]:
         return [self._conversation(each) for each in conversations(self.bundle, trace, known_ids or {})]
 
+    def accumulated_floor(self, ids: Sequence[int]) -> float:
+        """How far rounding alone, inside the graphs and at their edges, takes the logits."""
+        graphs, reference = self.bundle.pipelines[0].graphs, self.reference
+        steps = {
+            name: each
+            for graph in graphs
+            for name, each in cache_steps(reference, leeway(graph, [graph]), graph).items()
+        }
+        precision = (
+            self.ladder.precision
+            if graphs[0].exit.dtype == "float32"
+            else replace(self.ladder.precision, floats="float16")
+        )
+        noisy = FreeRun(reference, [cache_rounding(steps, new_rows=True), rounding(precision)]).through(graphs, ids)
+        return float(relative_error(noisy, FreeRun(reference).through(graphs, ids)).max())
+
     def _conversation(self, conversation: Conversation) -> Judgement:
-        batchings = read_shards(self.bundle, conversation, self.reference.rotary, self.reference.host_window)
-        views, result = [each.view for each in batchings], Judgement(conversation, notes=list(unchecked(batchings)))
-        mismatches = [*self._mismatches(views), *(m for each in batchings for m in each.mismatches)]
-        self.diagnosis.add_mismatches(mismatches, batchings, self.reference.rotary)
-        last_seen = max(view.graph.shard for view in views if any(view.calls()))
-        entry = conversation.ids[: conversation.unbroken]
-        for batching in track(batchings[:last_seen], "Comparing shards with PyTorch"):
-            view = batching.view
-            check = (
-                LocalCheck(self.reference, batching, batching.batches, self.ladder.precision)
-                if batching.batches
-                else None
-            )
+        shards = read_shards(self.bundle, conversation, self.reference.rotary, self.reference.host_window)
+        result, host = Judgement(conversation, notes=list(unchecked(shards))), self._wrong_inputs(shards)
+        last_seen = max(shard.view.graph.shard for shard in shards if any(shard.view.calls()))
+        entry, other_basis = conversation.ids[: conversation.unbroken], False
+        for shard in track(shards[:last_seen], "Comparing shards with PyTorch"):
+            view = shard.view
+            check = LocalCheck(self.reference, shard, shard.batches, self.ladder.precision) if shard.batches else None
             free = FreeRun(self.reference).shard(view.graph, entry) if len(entry) else Taps()
             entry = free[Tap(view.graph.layers.stop, "exit")][:, 0] if free else entry
-            if check:
-                self.diagnosis.add_check(check)
+            result.checks += [check] if check else []
             if any(view.calls()):
                 result.shards.append(summarize(view, check, free))
             if free and view.graph.predicts:
                 result.logits, result.best_next = logits_score(view, free), entry.argmax(axis=1).tolist()
+                other_basis = in_another_basis(result.shards, view, free)
+        if other_basis:
+            result.checks, result.shards = [], [replace(shard, diverged=False) for shard in result.shards]
+            result.notes.append(Finding(_OTHER_BASIS))
+        result.has_fault = bool(host) or not all(check.passes for check in result.checks)
+        self.diagnosis.add(host, result.checks)
         return result
 
-    def _mismatches(self, views: Sequence[ShardView]) -> Iterator[Mismatch]:
-        offset = position_offset(views, self.reference.rotary)
-        for view, before in zip(views, (None, *views), strict=False):
-            yield from check_entry(view, before)
-            yield from check_positions(view, self.reference.rotary, offset)
+    def _wrong_inputs(self, shards: list[Batching]) -> list[Finding]:
+        views, rotary = [shard.view for shard in shards], self.reference.rotary
+        offset = position_offset(views, rotary)
+        mismatches = [
+            *(
+                each
+                for view in views
+                for each in (*check_entry(view, views), *check_positions(view, rotary, offset or 0))
+            ),
+            *(each for shard in shards for each in shard.mismatches),
+            *check_choice(views[-1]),
+        ]
+        rope = model_settings(self.reference.checkpoint.folder).rope or Rope()
+        positions = partial(WrongPositions, model=rotary, rope=rope, offset=offset)
+        return explain_mismatches(mismatches, shards, {"positions": positions, **SYMPTOMS})
 
 
 def open_reference(bundle: Bundle) -> Reference:

@@ -1,12 +1,16 @@
 """What produced a trace, at what precision, and what else can run its calls."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 
 from context_bins.bundle import Bundle
+from context_bins.contract import Graph
+from context_bins.findings import QnnRunnerError
 from parity.noise import Precision
-from qnn_runner.backends.protocol import Backend
+from qnn_runner.backends.ort import OrtBackend
+from qnn_runner.backends.protocol import Backend, run_alone
 from qnn_runner.trace import Trace
 
 
@@ -15,15 +19,37 @@ class Ladder:
     name: str  # a backend's, or "dump"
     precision: Precision
     host_precision: Precision  # of the ONNX source on ONNX Runtime
+    graphs: list[Graph]
     backend: Backend | None = None
 
 
 def ladder_for_run(bundle: Bundle, backend: Backend) -> Ladder:
-    return Ladder(backend.name, Precision(backend.precision), Precision(), backend)
+    return Ladder(backend.name, Precision(backend.precision), Precision(), bundle.graphs, backend)
 
 
 def ladder_for_dump(bundle: Bundle, trace: Trace) -> Ladder:
-    return Ladder("dump", Precision("float32" if ran_in_float32(trace) else "float16"), Precision())
+    return Ladder(
+        "dump",
+        Precision("float32" if ran_in_float32(trace) or _ran_on_host(trace) else "float16"),
+        Precision(),
+        bundle.graphs,
+    )
+
+
+def _ran_on_host(trace: Trace) -> bool:
+    """Integer and fp16 edges hide the arithmetic, but ONNX Runtime here may give the very same codes."""
+    for call in trace:
+        graph = call.graph
+        if graph.source and graph.cache and len(call.inputs) == len(graph.inputs) and graph.exit.name in call.outputs:
+            if graph.exit.dtype == "float32":
+                return False
+            with OrtBackend() as backend, suppress(QnnRunnerError):
+                return bool(
+                    np.mean(run_alone(backend, graph, call.inputs)[graph.exit.name] == call.outputs[graph.exit.name])
+                    > 0.98
+                )
+            return False
+    return False
 
 
 def ran_in_float32(trace: Trace) -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 
 from context_bins.contract import Graph
 from context_bins.tensors import Array, TensorSpec
+from parity.attention_inputs import Leeway
 from parity.batches import Batching
 from parity.forward import Batch, Tap, Taps, as_fed
 from parity.measure import FACTOR, lengths, relative_error, scale_of
@@ -83,9 +84,8 @@ class LocalCheck:
         return {tap: self._tap_error(tap, rows, observed) for tap, rows in expected.items()}
 
     def noise_tweaks(self, seed: int = 0) -> list[Tweak]:
-        view, leeway = self.view, self.batching.leeways[self.batches[-1].graph]
-        layers = enumerate(view.graph.layers)
-        steps = {self.reference.layers[layer]: leeway.step[index, :, :, 0, 0] for index, layer in layers}
+        view, graph = self.view, self.batches[-1].graph
+        steps = cache_steps(self.reference, self.batching.leeways[graph], graph)
         tweaks = [*self.base]
         if self.precision.weight_bits:
             tweaks.append(cache_rounding(steps, new_rows=True))
@@ -121,6 +121,10 @@ class LocalCheck:
             ]
             parts.append(np.repeat(np.array(heads, np.float32).T[:, None], len(batch.tokens), axis=1))
         return np.concatenate(parts, axis=1)[..., None]
+
+
+def cache_steps(reference: Reference, leeway: Leeway, graph: Graph) -> dict[str, Array]:
+    return {reference.layers[layer]: leeway.step[index, :, :, 0, 0] for index, layer in enumerate(graph.layers)}
 
 
 def output_taps(graph: Graph, outputs: Mapping[str, Array], rows: range) -> Taps:

@@ -2,11 +2,14 @@
 
 import importlib.metadata
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from context_bins.findings import Finding, Verdict, findings_json, verdict_of
 from parity.measure import LogitsScore
+from parity.reproduction import Reproduction
+
+REPRODUCTION = "reproduction"  # the folder beside report.json
 
 _LIBRARIES = ("qnn-runner", "torch", "transformers", "onnxruntime", "onnxruntime-qnn")
 
@@ -46,7 +49,43 @@ class Generation:
 
 
 @dataclass(frozen=True)
+class Outcome:
+    error: float | None  # dB at the worst position
+    kl: float | None
+    generated: Generation | None
+
+
+@dataclass(frozen=True)
+class Repair:
+    findings: list[int]  # indices; earlier repairs stay in place
+    action: str
+    before: Outcome
+    after: Outcome
+
+
+@dataclass(frozen=True)
+class ExtraCheck:
+    name: str
+    passed: bool
+    error: float
+
+
+@dataclass(frozen=True)
+class Intermediate:
+    step: int
+    shard: int
+    module: str
+    side: str
+    tensor: str
+    backend: str
+    error: float
+    floor: float
+
+
+@dataclass(frozen=True)
 class Report:
+    """What `parity` found. `findings` has the first cause first."""
+
     findings: list[Finding]
     notes: list[Finding]
     backend: str
@@ -57,15 +96,21 @@ class Report:
     prompt: str | None
     generated: Generation
     reference: Generation | None
+    repairs: list[Repair] = field(default_factory=list)
+    checks: list[ExtraCheck] = field(default_factory=list)
+    intermediates: list[Intermediate] = field(default_factory=list)
+    command: str | None = None
     versions: Mapping[str, str] = field(default_factory=lambda: _versions())
+    reproduction: Reproduction | None = None
 
     @property
     def verdict(self) -> Verdict:
         return verdict_of(self.findings)
 
     def to_json(self) -> dict[str, Any]:
-        head = findings_json(self.findings, self.notes)
-        return head | {"ids": self.generated.ids, "text": self.generated.text} | asdict(self) | head
+        head, body = findings_json(self.findings, self.notes), asdict(replace(self, reproduction=None))
+        body["reproduction"] = self.reproduction and REPRODUCTION
+        return head | {"ids": self.generated.ids, "text": self.generated.text} | body | head
 
 
 def _versions() -> dict[str, str]:

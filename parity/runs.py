@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,9 +11,12 @@ from context_bins.findings import Finding, QnnRunnerError
 from context_bins.progress import log
 from parity import texts
 from parity.forward import FreeRun
+from parity.intermediates import list_intermediates
 from parity.judge import Judge, Judgement, open_reference
 from parity.ladder import ladder_for_run
-from parity.report import Report
+from parity.repair import repair_run
+from parity.report import Outcome, Report
+from parity.thorough import extra_runs
 from qnn_runner.backends.protocol import Backend
 from qnn_runner.chat import Chat, stop_ids
 from qnn_runner.scheduler import Scheduler
@@ -35,10 +39,14 @@ def check_run(
     raw: bool = False,
     shard: int | None = None,
     max_kl: float = MAX_KL,
+    thorough: bool = False,
+    intermediates: bool = False,
 ) -> Report:
     """Generate up to `limit` tokens and compare every call with PyTorch, or only `shard`, fed from PyTorch."""
     if shard is not None and not 1 <= shard <= bundle.shards:
         raise QnnRunnerError(f"There is no shard {shard}. Choose --shard from 1 to {bundle.shards}.")
+    if shard and thorough:
+        raise QnnRunnerError("--thorough runs the whole pipeline. Leave --shard out.")
     recorder = Recorder(backend)
     chat = Chat(bundle, recorder)
     prompt_ids = chat.prompt_ids(prompt, raw)
@@ -56,7 +64,19 @@ def check_run(
     else:
         ids = texts.greedy_ids(judge.reference, bundle, prompt_ids, limit, chat.stop_ids)
         judged = _one_shard(judge, recorder, shard, prompt_ids, ids[:-1])
-    return build_report(judge, judged, prompt_ids, ids, max_kl)
+    own_faults = judge.diagnosis.faults
+    checks = extra_runs(judge, backend) if thorough else []
+    report = replace(build_report(judge, judged, prompt_ids, ids, max_kl, intermediates), checks=checks)
+    if shard is None and own_faults:
+        before = outcome(report)
+        return replace(
+            report, repairs=repair_run(bundle, backend, judge.reference, own_faults, prompt_ids, limit, before)
+        )
+    return report
+
+
+def outcome(report: Report) -> Outcome:
+    return Outcome(report.shards[-1].accumulated, report.logits.kl if report.logits else None, report.generated)
 
 
 def _one_shard(
@@ -82,7 +102,9 @@ def _estimate(judge: Judge, widths: Sequence[int], shard: int | None) -> None:
         log.info("The emulator needs about %.0f s for this run%s. -n and --shard shorten it.", seconds, compiling)
 
 
-def build_report(judge: Judge, judged: Judgement, prompt: list[int], ids: list[int], max_kl: float) -> Report:
+def build_report(
+    judge: Judge, judged: Judgement, prompt: list[int], ids: list[int], max_kl: float, inner: bool
+) -> Report:
     bundle, findings = judge.bundle, judge.diagnosis.findings
     tokenizer = load_tokenizer(bundle)
     stops = stop_ids(bundle, tokenizer)
@@ -107,4 +129,6 @@ def build_report(judge: Judge, judged: Judgement, prompt: list[int], ids: list[i
         prompt=tokenizer.decode(prompt, special=True) if tokenizer else None,
         generated=texts.generation(ids, tokenizer, stops),
         reference=texts.generation(expected, tokenizer, stops) if expected else None,
+        intermediates=[row for check in judged.checks if inner for row in list_intermediates(check, judge.ladder)],
+        reproduction=next((fault.reproduction for fault in judge.diagnosis.faults if fault.reproduction), None),
     )

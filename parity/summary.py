@@ -27,6 +27,23 @@ def logits_score(view: ShardView, free: Taps) -> LogitsScore | None:
     return score_logits(expected[known, 0], view.exit[: len(expected)][known])
 
 
+def in_another_basis(shards: list[ShardSummary], last: ShardView, free: Taps) -> bool:
+    """The first layer's values or the first hidden state are unrelated to PyTorch's, yet the logits are right."""
+    early = [
+        tap.accumulated_by_token
+        for tap in shards[0].outputs
+        if (tap.layer, tap.kind) == (0, "value") or tap.kind == "exit"
+    ]
+    unrelated = any(None not in series and max(value or 0 for value in series) < 3 for series in early)
+    expected = free[Tap(last.graph.layers.stop, "exit")][:, 0]
+    if not unrelated or not (known := last.exit_known[: len(expected)]).any():
+        return False
+    ours, theirs = (
+        rows[known] - rows[known].mean(axis=1, keepdims=True) for rows in (last.exit[: len(expected)], expected)
+    )
+    return bool(np.median(relative_error(ours, theirs)) < (0.3 if last.graph.exit.encoding else 0.02))
+
+
 def summarize(view: ShardView, check: LocalCheck | None, free: Taps) -> ShardSummary:
     graph = view.graph
     seen = {tap: error for tap, error in check.errors.items() if view.tap(tap)[1].any()} if check else {}

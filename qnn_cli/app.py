@@ -34,7 +34,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     # Libraries draw their own bars even into a log file.
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", str(int(not sys.stderr.isatty())))
     try:
-        app(arguments, prog_name="qnn-runner")
+        arguments = sys.argv[1:] if arguments is None else arguments
+        app(arguments, prog_name="qnn-runner", obj=arguments)
     except Exception as error:
         if os.environ.get("QNN_RUNNER_DEBUG"):
             raise

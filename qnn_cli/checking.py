@@ -1,10 +1,12 @@
 """Commands that end in a verdict."""
 
+import shlex
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NoReturn
 
-from typer import Argument, Exit, Option
+from typer import Argument, Context, Exit, Option
 
 from qnn_cli.options import BackendFlags, BundleFlags, Json, Limit, Out, PromptFlags, grouped, usage_error
 
@@ -35,6 +37,7 @@ def inspect(bundle: BundleFlags, as_json: Json = False) -> None:
 
 @grouped
 def parity(
+    context: Context,
     bundle: BundleFlags,
     prompt: PromptFlags,
     backend: BackendFlags,
@@ -44,34 +47,39 @@ def parity(
     ] = None,
     shard: Annotated[int | None, Option(help="Check this shard alone, fed from PyTorch.")] = None,
     max_kl: Annotated[float, Option(min=0, help="Mean KL above which a run without a fault is degraded.")] = 0.2,
+    thorough: Annotated[bool, Option("--thorough", help="Add the runs that one prompt misses.")] = False,
+    intermediates: Annotated[
+        bool, Option("--intermediates", help="List every module's error; needs ONNX source.")
+    ] = False,
     out: Out = Path("parity-report"),
     as_json: Json = False,
 ) -> None:
     """Compare every call with PyTorch, and find where and why they first differ."""
-    from context_bins.files import write_json
     from context_bins.output import staged
     from qnn_cli import render
     from qnn_cli.terminal import say, say_json
 
     given, opened = prompt.read(), bundle.open()
-    if dump and (given is not None or backend.backend or shard):
-        raise usage_error("--dump takes no prompt, --backend or --shard: the dump holds the ids and the results.")
+    if dump and (given is not None or backend.backend or shard or thorough):
+        raise usage_error("--dump takes no prompt, --backend, --shard or --thorough: nothing is run.")
     with staged(out, "parity", [bundle.path, *([dump] if dump else [])]) as stage:
-        from parity.dumps import check_dump
-        from parity.runs import DEFAULT_PROMPT, check_run
+        from parity import check_dump, check_run, write_report
+        from parity.runs import DEFAULT_PROMPT
 
         if dump:
-            report = check_dump(opened, dump, max_kl=max_kl)
+            report = check_dump(opened, dump, max_kl=max_kl, intermediates=intermediates)
         else:
             with backend.open(opened) as device:
                 given = DEFAULT_PROMPT if given is None else given
-                report = check_run(opened, device, given, limit, raw=prompt.raw, shard=shard, max_kl=max_kl)
-        write_json(stage / "report.json", report.to_json())
+                depth = {"thorough": thorough, "intermediates": intermediates}
+                report = check_run(opened, device, given, limit, raw=prompt.raw, shard=shard, max_kl=max_kl, **depth)
+        report = replace(report, command=shlex.join(["qnn-runner", *context.obj]))
+        write_report(report, stage)
     if as_json:
         say_json(report.to_json())
     else:
         render.show_report(report)
-        say(f"\nReport: {out / 'report.json'}")
+        say(f"\nReport: {out / 'report.html'}")
     finish(report.findings)
 
 

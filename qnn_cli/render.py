@@ -8,7 +8,7 @@ from context_bins.findings import Finding, verdict_of
 from qnn_cli.terminal import say, say_table
 
 if TYPE_CHECKING:
-    from parity import Report
+    from parity.report import Generation, Report
 
 _COLOURS = {"match": "bold green", "degraded": "bold yellow", "diverged": "bold red"}
 
@@ -38,7 +38,12 @@ def show_report(report: "Report") -> None:
     say()
     for label, generation in ((report.backend, report.generated), ("PyTorch", report.reference)):
         if generation and generation.ids:
-            say(f"{label:>9}: {generation.ids if generation.text is None else repr(generation.text)}")
+            say(f"{label:>9}: {_words(generation)}")
+    for repair in report.repairs:
+        say(f"\nFinding {', '.join(str(index + 1) for index in repair.findings)} repaired. {repair.action}")
+        for label, outcome in (("before", repair.before), ("after", repair.after)):
+            kl = "" if outcome.kl is None else f", KL {outcome.kl:.3g}"
+            say(f"{label:>9}: {_words(outcome.generated)} ({'?' if outcome.error is None else outcome.error} dB{kl})")
     say(f"\nSignal to noise in dB at the worst position, against the noise floor of {report.precision}:")
     rows = [
         (s.shard, _span(s.layers), s.local, s.floor, s.position, s.accumulated, "DIVERGED" if s.diverged else "")
@@ -47,7 +52,24 @@ def show_report(report: "Report") -> None:
     say_table(("Shard", "Layers", "Local", "Floor", "Position", "Accumulated", ""), rows)
     if logits := report.logits:
         say(f"Logits: mean KL {logits.kl:.3g}, top-1 {logits.top1:.0%}, largest difference {logits.max_difference:.3g}")
+    if report.checks:
+        say()
+        say_table(
+            ("Further run", "Result", "Worst dB"),
+            [(c.name, "passes" if c.passed else "FAILS", c.error) for c in report.checks],
+        )
+    if report.intermediates:
+        say()
+        inner = [
+            (i.step, i.shard, f"{i.module} {i.side}", i.tensor, i.backend, i.error, i.floor)
+            for i in report.intermediates
+        ]
+        say_table(("Step", "Shard", "Module", "ONNX tensor", "On", "dB", "Floor"), inner)
     show_notes(report.notes)
+
+
+def _words(generation: "Generation | None") -> str:
+    return "" if generation is None else str(generation.ids) if generation.text is None else repr(generation.text)
 
 
 def show_graphs(graphs: Sequence[dict[str, Any]]) -> None:

@@ -11,6 +11,7 @@ from context_bins.contract import Graph
 from context_bins.tensors import Array, TensorSpec
 from qnn_runner.backends.host import empty
 from qnn_runner.backends.protocol import Backend, Call, Slice
+from qnn_runner.backends.wrapper import BackendWrapper
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,12 +66,11 @@ class _History:
         return self._state.copy()
 
 
-class Recorder(Backend):
+class Recorder(BackendWrapper):
     """Wraps a backend and keeps what was written to its buffers, so memory grows with tokens, not with context."""
 
     def __init__(self, backend: Backend) -> None:
-        self._backend = backend
-        self.name, self.precision, self.emulated = backend.name, backend.precision, backend.emulated
+        super().__init__(backend)
         self._histories: dict[str, _History] = {}
         self.trace: list[TracedCall] = []
 
@@ -88,9 +88,6 @@ class Recorder(Backend):
         history = self._histories[source.buffer]
         self._note(target, partial(_part, history, len(history.writes), source))
 
-    def read(self, source: Slice) -> Array:
-        return self._backend.read(source)
-
     def run(self, calls: Sequence[Call]) -> None:
         for call in calls:
             inputs = self._snapshot(call, call.graph.inputs)
@@ -101,12 +98,6 @@ class Recorder(Backend):
             self.trace.append(
                 TracedCall(call.step, call.graph, inputs, self._snapshot(call, call.graph.outputs), call.rows)
             )
-
-    def unload(self) -> None:
-        self._backend.unload()
-
-    def close(self) -> None:
-        self._backend.close()
 
     def _note(self, target: Slice, data: Callable[[], Array]) -> None:
         if target.stop is None:

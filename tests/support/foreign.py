@@ -33,13 +33,14 @@ class Nodes:
 
     def save(self, path):
         graph = helper.make_graph(self.nodes, "g", self.inputs, self.outputs, self.constants)
-        onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 23)], ir_version=11), path)
+        model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 23)], ir_version=11)
+        onnx.save(model, path, save_as_external_data=True, location=f"{path.stem}.data", size_threshold=100_000)
 
 
-def legacy_bundle(checkpoint, out, shards=2, context=32):
+def legacy_bundle(checkpoint, out, shards=2, context=32, tiled_heads=False):
     """The 2024 Llama 2 layout: a tensor for each head, local layer numbers, one prompt pass, last-row logits."""
     out.mkdir(exist_ok=True)
-    config = json.loads((checkpoint / "config.json").read_text())
+    config = json.loads((checkpoint / "config.json").read_text()) | {"tiled_heads": tiled_heads}
     weights = {k: v.float().numpy() for k, v in safetensors.torch.load_file(checkpoint / "model.safetensors").items()}
     for shard, layers in enumerate(np.array_split(range(config["num_hidden_layers"]), shards), 1):
         for role, width in (("PromptProcessor", context), ("TokenGenerator", 1)):
@@ -63,7 +64,8 @@ def _legacy_graph(config, weights, layers, width, context):
     for local, layer in enumerate(layers):
         w = {name.split(".")[-2]: value for name, value in weights.items() if name.startswith(f"model.layers.{layer}.")}
         normed = g("Unsqueeze", norm(x, f"model.layers.{layer}.input_layernorm.weight"), [1])
-        mixed = g("Concat", *_legacy_heads(g, config, w, normed, local, width, context - width, size), axis=-1)
+        heads = sorted(_legacy_heads(g, config, w, normed, local, width, context - width, size))
+        mixed = g("Concat", *(tensor for _, tensor in heads), axis=-1)
         x = g("Add", x, g("MatMul", g("Squeeze", mixed, [1]), w["o_proj"].T))
         normed = norm(x, f"model.layers.{layer}.post_attention_layernorm.weight")
         gate, up = (g("MatMul", normed, w[name].T) for name in ("gate_proj", "up_proj"))
@@ -96,9 +98,12 @@ def _legacy_heads(g, config, w, normed, local, width, slots, size):
         if slots:
             key = g("Concat", g.edge(g.inputs, key_name, [1, 1, size, slots]), key, axis=3)
             value = g("Concat", g.edge(g.inputs, value_name, [1, 1, slots, size]), value, axis=2)
-        for query in range(head * group, (head + 1) * group):
+        queries = range(config["num_attention_heads"])
+        for query in (
+            queries[head :: len(queries) // group] if config["tiled_heads"] else queries[head * group :][:group]
+        ):
             scores = g("Mul", g("MatMul", rotate(project("q_proj", query)), key), np.float32(size**-0.5))
-            yield g("MatMul", g("Softmax", g("Add", scores, "attention_mask")), value)
+            yield query, g("MatMul", g("Softmax", g("Add", scores, "attention_mask")), value)
 
 
 def with_quantized_edges(bundle, checkpoint, out, ids, half=False, mask_depth=100):

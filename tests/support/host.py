@@ -102,7 +102,7 @@ class App:
         paths = sorted(self.bundle.glob(f"*{role}*.onnx"))
         return [load_part(path, path.stat().st_mtime_ns) for path in paths]
 
-    def generate(self, prompt, count, resume=False):
+    def generate(self, prompt, count, resume=False, forced=None):
         prompts, tokens = self.parts("PromptProcessor"), self.parts("TokenGenerator")
         if not resume:
             self.cache, self.length, self.random = defaultdict(list), 0, np.random.default_rng(self.sample_seed or 0)
@@ -112,7 +112,7 @@ class App:
             logits = self.step(prompts, chunk)
         for remaining in reversed(range(count)):
             noise = 0 if self.sample_seed is None else self.random.gumbel(size=len(logits))
-            ids.append(int((logits + noise).argmax()))
+            ids.append(forced[len(ids)] if forced else int((logits + noise).argmax()))
             if remaining:
                 logits = self.step(tokens, ids[-1:])
         return ids
@@ -124,7 +124,7 @@ class App:
         entry, sent = np.full(width, self.pad_id), None
         entry[rows] = ids
         index = self.calls[-1].step + 1 if self.calls else 0
-        for shard, part in self.order(enumerate(parts, 1)):
+        for shard, part in self.order(list(enumerate(parts, 1))):
             call = SimpleNamespace(
                 app=self, step=index, shard=shard, part=part, rows=rows, start=self.length, entry=entry, sent=sent
             )
@@ -164,7 +164,9 @@ class App:
                 (new.swapaxes(1, 2) if "key" in name else new)[:, call.rows]
             )
         self.calls.append(
-            SimpleNamespace(step=call.step, shard=call.shard, part=part, inputs=inputs, outputs=call.outputs)
+            SimpleNamespace(
+                step=call.step, shard=call.shard, part=part, rows=call.rows, inputs=inputs, outputs=call.outputs
+            )
         )
 
     def add_tables(self, call):

@@ -1,0 +1,1 @@
+"""The catalogue of causes. Each module is one cause, and is found without being listed anywhere."""

@@ -1,0 +1,102 @@
+"""A value that leaves fp16's range."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+import onnx
+import torch
+from onnx import helper
+from torch import Tensor, nn
+
+from context_bins.topology import producers
+from parity.explanations import Explanation, explains
+from parity.noise import EveryResult
+from parity.symptoms.outputs import WrongOutputs, epsilon_name, is_norm
+
+# HTP has no infinity and uses its exponent for one more doubling. IEEE hardware saturates, or gives infinity.
+_RANGES = ((131008.0, 131008.0), (65504.0, 65504.0), (65504.0, math.inf))
+
+
+@dataclass
+class _Overflow:
+    """A tweak that limits values, and notes the first module where that made a difference."""
+
+    limit: float
+    beyond: float
+    where: str  # "square" or "sum" in the norms, or "anywhere" else
+    peaks: dict[str, float] = field(default_factory=dict)
+
+    def __call__(self, name: str, stage: nn.Module, stack: ExitStack) -> None:
+        running = [name]
+        for path, module in stage.named_modules(prefix=name):
+            module.register_forward_pre_hook(lambda *_, path=path: running.append(path))
+            if self.where != "anywhere" and is_norm(path, module):
+                module.register_forward_hook(lambda norm, inputs, _, path=path: self._norm(path, norm, inputs[0]))
+            module.register_forward_hook(lambda *_: running.__delitem__(-1))
+        if self.where == "anywhere":
+            stack.enter_context(
+                EveryResult(lambda values: values if "norm" in running[-1] else self._limited(running[-1], values))
+            )
+
+    def _norm(self, path: str, norm: Any, rows: Tensor) -> Tensor:
+        bias = getattr(norm, "bias", None)
+        rows = rows if bias is None else rows - rows.mean(-1, keepdim=True)
+        total = self._limited(path, rows * rows).sum(-1, keepdim=True)
+        mean = (self._limited(path, total) if self.where == "sum" else total) / rows.shape[-1]
+        normed: Tensor = rows / torch.sqrt(mean + getattr(norm, epsilon_name(norm))) * norm.weight
+        return normed if bias is None else normed + bias
+
+    def _limited(self, path: str, values: Tensor) -> Tensor:
+        over = (values.abs() > self.limit) & (values > -1e8)  # a blocked score is meant to be that low
+        if not over.any():
+            return values
+        self.peaks.setdefault(path, float(values[over].abs().max()))
+        return torch.where(over, values.sign() * self.beyond, values)
+
+
+@explains(WrongOutputs, "fp16-overflow", "backend")
+def saturated(symptom: WrongOutputs) -> Iterator[Explanation]:
+    if symptom.ladder.precision.floats != "float16" or symptom.found.finding.origin == "graph":
+        return
+    for where in ("square", "sum", "anywhere"):
+        for limit, beyond in _RANGES:
+            if proof := symptom.prove(overflow := _Overflow(limit, beyond, where)):
+                module, peak = next(iter(overflow.peaks.items()))
+                what, fix, edit = _advice(where, peak)
+                message = f"In {module}, {what} {peak:.3g}. fp16 ends at {limit:.0f} there, so the result is wrong."
+                yield Explanation(
+                    message, fix, proof, {"peak": peak, "limit": limit}, module=module, tweak=overflow, edit=edit
+                )
+
+
+def _advice(where: str, peak: float) -> tuple[str, str, Callable[[onnx.ModelProto], None] | None]:
+    if where == "anywhere":
+        return (
+            "a value reaches",
+            "Scale the values down before that operation, or quantize the model to 16-bit integers.",
+            None,
+        )
+    fix = (
+        "Export the norm as one node (RMSNormalization; `export --norm fused`), or write its Div as Reciprocal and "
+        "Mul so that the compiler fuses it."
+    )
+    what = f"an input of {math.sqrt(peak):.0f} is squared to" if where == "square" else "the squares add up to"
+    return what, fix, _divide_by_reciprocal
+
+
+def _divide_by_reciprocal(model: onnx.ModelProto) -> None:
+    made_by, nodes = producers(model.graph), []
+    for node in model.graph.node:
+        root = made_by.get(node.input[1]) if node.op_type == "Div" else None
+        if root is None or root.op_type != "Sqrt":
+            nodes.append(node)
+            continue
+        inverse = f"{node.output[0]}/inverse"
+        nodes.append(helper.make_node("Reciprocal", [node.input[1]], [inverse], inverse))
+        nodes.append(helper.make_node("Mul", [node.input[0], inverse], node.output, node.name))
+    model.graph.CopyFrom(
+        helper.make_graph(nodes, model.graph.name, model.graph.input, model.graph.output, model.graph.initializer)
+    )

@@ -1,0 +1,60 @@
+"""A weight in the graph that is not the checkpoint's."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+
+import numpy as np
+import torch
+from torch import nn
+
+from context_bins.tensors import Array
+from parity.explanations import Explanation, Proof, explains
+from parity.graph_weights import GraphWeights, distance
+from parity.symptoms.outputs import WrongOutputs
+
+
+@explains(WrongOutputs, "weights-differ", "graph", order=0)
+def other_weights(symptom: WrongOutputs) -> Iterator[Explanation]:
+    """Direct evidence: the graph holds other numbers, and with them PyTorch gives the graph's inner tensor."""
+    inside, culprit = symptom.found.inside, symptom.found.culprit
+    if not (inside and culprit) or symptom.found.finding.origin != "graph" or culprit.point.side == "in":
+        return
+    module = culprit.point.module
+    for parameter, held, node in GraphWeights(inside).differing(module):
+
+        def tweak(name: str, stage: nn.Module, _: ExitStack, parameter: str = parameter, held: Array = held) -> None:
+            if owner := dict(stage.named_modules(prefix=name)).get(module):
+                setattr(owner, parameter, nn.Parameter(torch.from_numpy(held), requires_grad=False))
+
+        if inside.reproduces(culprit, tweak):
+            name = f"{module}.{parameter}"
+            right = symptom.reference.weight(name)
+            yield Explanation(
+                f"The graph's {name} is not the checkpoint's: {_how(held, right)}.",
+                "Export again from the checkpoint, and compare the file's hash with the original's.",
+                Proof(f"With the graph's own values for it, PyTorch reproduces the wrong output of {module}."),
+                {"weight": name, "difference": distance(held, right)},
+                node=node,
+                tweak=tweak,
+            )
+            return
+
+
+def _how(held: Array, right: Array) -> str:
+    if not np.isfinite(held).all():
+        return "it holds NaN or infinity"
+    close = 0.3 * distance(held, right)
+    if held.ndim == 2:
+        if (
+            min(distance(held, right.T.reshape(right.shape)), distance(held, right.reshape(right.shape[::-1]).T))
+            < close
+        ):
+            return "it is transposed"
+        for axis, words in enumerate(("output", "input")):
+            if distance(np.sort(held, axis=axis), np.sort(right, axis=axis)) < close / 30:
+                return f"its {words} channels are permuted"
+    scale = float((held * right).sum() / ((right**2).sum() + 1e-30))
+    if distance(held, scale * right) < close / 10:
+        return f"it is scaled by {scale:.4g}"
+    changed = np.mean(np.abs(held - right) > 1e-3 * np.abs(right).mean())
+    return f"it differs by {100 * distance(held, right):.3g}% of its size, in {100 * changed:.3g}% of its values"
