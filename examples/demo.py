@@ -31,8 +31,13 @@ def main():
     step("Compile them to 8 context binaries with Qualcomm's compiler.", "compile", onnx, "-o", bins)
     report = FOLDER / "htp-report"
     step("On HTP they talk garbage. Where, and why?", "parity", bins, *PROMPT, "-n", 6, "-o", report, status=1)
-    found = json.loads((report / "report.json").read_text(encoding="utf-8"))["findings"][0]
+    result = json.loads((report / "report.json").read_text(encoding="utf-8"))
+    found = result["findings"][0]
     print(f"\nRight on the host, garbage on HTP: it broke in shard {found['shard']}, in {found['module']}.")
+    print(
+        f"The cause is {found['cause']}. With it repaired, HTP says "
+        f"{result['repairs'][0]['after']['generated']['text']!r}."
+    )
 
 
 if __name__ == "__main__":

@@ -66,24 +66,14 @@ class GraphWeights:
             p.module for p, rows in self._inside.expected.items() if p.side == "in" and np.array_equal(rows, fed)
         ]
         weights = {name: self._reference.weight(f"{name}.weight") for name in siblings}
-        blocks: dict[int, Matrix] = {}
-        strays = []
-        for matrix in self._reading(fed):
-            error, owner, start = _nearest_block(matrix[0], weights)
-            if error >= _RELATED:
-                strays.append(matrix)
-            elif owner == module and (
-                start not in blocks or error < distance(blocks[start][0], right[start:][: len(matrix[0])])
-            ):
-                strays += [blocks[start]] if start in blocks else []
-                blocks[start] = matrix
-            elif owner == module or error < _SAME:
-                strays.append(matrix)  # a matrix may be an exact copy of the wrong one
-        size = (
-            len(next(iter(blocks.values()))[0])
-            if blocks
-            else max((len(m) for m, _ in strays if len(right) % len(m) == 0), default=0)
-        )
+        found: dict[tuple[str, int], Matrix] = {}
+        matrices = [(_nearest_block(matrix[0], weights), matrix) for matrix in self._reading(fed)]
+        for (error, owner, start), matrix in sorted(matrices, key=lambda each: each[0][0]):
+            if error < _RELATED:
+                found.setdefault((owner, start), matrix)
+        strays = [matrix for _, matrix in matrices if not any(matrix is each for each in found.values())]
+        blocks = {start: matrix for (owner, start), matrix in found.items() if owner == module}
+        size = max((len(held) for held, _ in blocks.values() or strays if len(right) % len(held) == 0), default=0)
         return list(_fillings(right, size, blocks, [each for each in strays if len(each[0]) == size])) if size else []
 
     def _reading(self, fed: Array) -> list[Matrix]:

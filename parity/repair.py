@@ -8,7 +8,7 @@ import numpy as np
 from context_bins.bundle import Bundle
 from context_bins.contract import Edit, Graph, Pipeline
 from context_bins.findings import QnnRunnerError
-from context_bins.onnx_files import edited
+from context_bins.onnx_files import edited, load_model
 from context_bins.progress import log
 from context_bins.settings import model_settings
 from context_bins.tensors import Array, TensorSpec
@@ -77,7 +77,7 @@ def repair_run(
     repairs, shards = [], set[int]()
     for number, fault in enumerate(faults):
         edit = fault.explanation.edit if fault.explanation else None
-        if edit and all(graph.source for graph in bundle.graphs):
+        if edit and all(graph.source for graph in bundle.graphs) and _changes(edit, fault.graphs[0]):
             bundle, action = (
                 _with_edit(bundle, edit),
                 f"The fix was applied to the ONNX graphs, which ran on {backend.name} again.",
@@ -98,6 +98,11 @@ def repair_run(
         repairs.append(Repair([number], action, before, after))
         before = after
     return repairs
+
+
+def _changes(edit: Edit, graph: Graph) -> bool:
+    before, after = (load_model(each.source).graph.node if each.source else [] for each in (graph, edited(graph, edit)))
+    return len(before) != len(after)
 
 
 def _with_edit(bundle: Bundle, edit: Edit) -> Bundle:

@@ -37,7 +37,7 @@ def inspect(bundle: BundleFlags, as_json: Json = False) -> None:
 
 @grouped
 def parity(
-    context: Context,
+    invocation: Context,
     bundle: BundleFlags,
     prompt: PromptFlags,
     backend: BackendFlags,
@@ -73,7 +73,7 @@ def parity(
                 given = DEFAULT_PROMPT if given is None else given
                 depth = {"thorough": thorough, "intermediates": intermediates}
                 report = check_run(opened, device, given, limit, raw=prompt.raw, shard=shard, max_kl=max_kl, **depth)
-        report = replace(report, command=shlex.join(["qnn-runner", *context.obj]))
+        report = replace(report, command=shlex.join(["qnn-runner", *invocation.obj]))
         write_report(report, stage)
     if as_json:
         say_json(report.to_json())

@@ -8,10 +8,12 @@ from typing import Any
 
 import onnx
 import torch
-from onnx import helper
+from onnx import helper, numpy_helper
+from onnx.external_data_helper import uses_external_data
 from torch import Tensor, nn
 
-from context_bins.topology import producers
+from context_bins.onnx_files import constants
+from context_bins.topology import producers, upstream
 from parity.explanations import Explanation, explains
 from parity.noise import EveryResult
 from parity.symptoms.outputs import WrongOutputs, epsilon_name, is_norm
@@ -79,24 +81,35 @@ def _advice(where: str, peak: float) -> tuple[str, str, Callable[[onnx.ModelProt
             "Scale the values down before that operation, or quantize the model to 16-bit integers.",
             None,
         )
-    fix = (
-        "Export the norm as one node (RMSNormalization; `export --norm fused`), or write its Div as Reciprocal and "
-        "Mul so that the compiler fuses it."
-    )
+    fix = "Export each norm as one node (RMSNormalization; `export --norm fused`), which HTP computes without overflow."
     what = f"an input of {math.sqrt(peak):.0f} is squared to" if where == "square" else "the squares add up to"
-    return what, fix, _divide_by_reciprocal
+    return what, fix, _fuse_norms
 
 
-def _divide_by_reciprocal(model: onnx.ModelProto) -> None:
-    made_by, nodes = producers(model.graph), []
-    for node in model.graph.node:
-        root = made_by.get(node.input[1]) if node.op_type == "Div" else None
-        if root is None or root.op_type != "Sqrt":
-            nodes.append(node)
-            continue
-        inverse = f"{node.output[0]}/inverse"
-        nodes.append(helper.make_node("Reciprocal", [node.input[1]], [inverse], inverse))
-        nodes.append(helper.make_node("Mul", [node.input[0], inverse], node.output, node.name))
+def _fuse_norms(model: onnx.ModelProto) -> None:
+    """Mul(Div(x, Sqrt(Add(ReduceMean(square of x), epsilon))), weight) -> one node."""
+    made_by, known = producers(model.graph), constants(model.graph)
+
+    def operand(node: onnx.NodeProto | None, op: str) -> onnx.NodeProto | None:
+        return (
+            next((made_by[name] for name in node.input if name in made_by and made_by[name].op_type == op), None)
+            if node
+            else None
+        )
+
+    for node in (node for node in model.graph.node if node.op_type == "Mul"):
+        divide = operand(node, "Div")
+        add = operand(operand(divide, "Sqrt"), "Add")
+        weight, epsilon = ([name for name in each.input if name in known] if each else [] for each in (node, add))
+        if divide and operand(add, "ReduceMean") and weight and epsilon and not uses_external_data(known[epsilon[0]]):
+            settings = {"epsilon": numpy_helper.to_array(known[epsilon[0]]).item(), "axis": -1}
+            # ONNX Runtime's spelling of RMSNormalization, which needs no newer opset.
+            node.CopyFrom(
+                helper.make_node(
+                    "SimplifiedLayerNormalization", [divide.input[0], *weight], node.output, node.name, **settings
+                )
+            )
+    needed = upstream(model.graph, [value.name for value in model.graph.output])
     model.graph.CopyFrom(
-        helper.make_graph(nodes, model.graph.name, model.graph.input, model.graph.output, model.graph.initializer)
+        helper.make_graph(needed, model.graph.name, model.graph.input, model.graph.output, model.graph.initializer)
     )

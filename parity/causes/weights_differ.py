@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack
+from functools import partial
+from itertools import combinations
 
 import numpy as np
 import torch
@@ -38,6 +40,39 @@ def other_weights(symptom: WrongOutputs) -> Iterator[Explanation]:
                 tweak=tweak,
             )
             return
+
+
+@explains(WrongOutputs, "weights-differ", "graph")
+def exchanged_matrices(symptom: WrongOutputs) -> Iterator[Explanation]:
+    """Two matrices of one shape in each other's place, such as gate and up. This needs no source."""
+    layers, reference = symptom.found.finding.layers, symptom.reference
+    for layer in reference.layers[layers[0] : layers[1] + 1] if layers else ():
+        shapes = {
+            path: module.weight.shape
+            for path, module in reference.skeleton(layer).named_modules()
+            if isinstance(module, nn.Linear)
+        }
+        for first, second in (pair for pair in combinations(shapes, 2) if shapes[pair[0]] == shapes[pair[1]]):
+            for stages, words in ((reference.layers, "every layer"), ([layer], layer)):
+                if proof := symptom.prove(tweak := partial(_exchange, stages, first, second)):
+                    message, fix = (
+                        f"The weights of {first} and {second} are exchanged in {words}.",
+                        "Export again, pairing weights by name.",
+                    )
+                    yield Explanation(
+                        message,
+                        fix,
+                        proof,
+                        {"weight": f"{layer}.{first}.weight"},
+                        module=f"{layer}.{first}",
+                        tweak=tweak,
+                    )
+
+
+def _exchange(stages: list[str], first: str, second: str, name: str, stage: nn.Module, _: ExitStack) -> None:
+    if name in stages:
+        a, b = stage.get_submodule(first), stage.get_submodule(second)
+        a.weight, b.weight = b.weight, a.weight
 
 
 def _how(held: Array, right: Array) -> str:

@@ -1,13 +1,12 @@
 import json
 
-import numpy as np
 import pytest
 
 from graph_split import export
 from parity import check_run
 from qnn_runner import HtpBackend, OrtBackend, open_bundle
 from tests.support.graph_faults import change_weight, edited_copy, noise
-from tests.support.models import KINDS, some_ids
+from tests.support.models import KINDS, some_ids, with_massive_activation
 
 MATRICES = [*(f"self_attn.{name}_proj" for name in "qkvo"), *(f"mlp.{name}_proj" for name in ("gate", "up", "down"))]
 
@@ -72,20 +71,18 @@ def test_one_shard_alone_is_not_blamed_for_another(exported, tmp_path):
 
 @pytest.fixture(scope="module")
 def massive(checkpoint, tmp_path_factory):
-    """A model whose residual stream passes 362 from layer 1's MLP on, as real models' do."""
-    import safetensors.numpy
-
-    folder = checkpoint("llama", seed=7)
-    weights = safetensors.numpy.load_file(folder / "model.safetensors")
-    weights["model.layers.1.mlp.down_proj.weight"][5] *= np.float32(2000)
-    safetensors.numpy.save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    folder = with_massive_activation(checkpoint("llama", seed=7), 1, 2000)
     return export(folder, tmp_path_factory.mktemp("massive"), shards=1, chunk=16, context=32, norm="decomposed")
 
 
 def test_an_overflowing_norm_is_the_backends_fault(htp, massive):
     assert check(massive).verdict == "match"
-    [found] = check(massive, HtpBackend()).findings
+    report = check(massive, HtpBackend())
+    [found], [repair] = report.findings, report.repairs
     assert (found.origin, found.step, found.module) == ("backend", 0, "model.layers.2.input_layernorm")
+    assert (found.cause, found.confirmed, found.values["limit"]) == ("fp16-overflow", True, 131008)
+    assert repair.before.kl > 1 > 0.01 > repair.after.kl
+    assert "(Mul)" in report.reproduction.node
 
 
 def test_the_command_prints_the_verdict_first_and_writes_the_report(cli, exported, tmp_path):

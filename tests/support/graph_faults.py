@@ -16,11 +16,9 @@ _loaded_from = Path()
 
 
 def edited_copy(bundle, out, edit, files="*.onnx"):
-    """`edit` gets each matching model, and says whether it changed anything. Weights files are shared."""
+    """`edit` gets each matching model, and says whether it changed anything."""
     global _loaded_from
-    shutil.copytree(
-        bundle, out, copy_function=lambda a, b: Path(b).hardlink_to(a) if a.endswith(".data") else shutil.copy(a, b)
-    )
+    shutil.copytree(bundle, out)
     changed = 0
     for path in sorted(file for file in out.rglob(files) if file.is_file()):
         model, _loaded_from = onnx.load(path, load_external_data=False), path.parent

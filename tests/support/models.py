@@ -3,6 +3,7 @@
 import string
 from functools import cache
 
+import safetensors.torch
 import tokenizers
 import torch
 import transformers
@@ -47,6 +48,14 @@ def make_checkpoint(folder, kind="llama", seed=0, ascii_only=False, **settings):
             parameter.data.normal_(0 if name.endswith("bias") else 1, 0.15)
     model.save_pretrained(folder)
     make_tokenizer(ascii_only).save_pretrained(folder)
+    return folder
+
+
+def with_massive_activation(folder, layer, gain):
+    """From that layer's MLP on, one channel of the residual stream is huge, as in real models."""
+    weights = safetensors.torch.load_file(folder / "model.safetensors")
+    weights[f"model.layers.{layer}.mlp.down_proj.weight"][5] *= gain
+    safetensors.torch.save_file(weights, folder / "model.safetensors", {"format": "pt"})
     return folder
 
 
