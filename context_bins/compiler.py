@@ -13,7 +13,9 @@ from context_bins.genie import GenieSizes, write_genie_config
 from context_bins.manifest import Compiled, GraphEntry, Manifest, file_entries, write_manifest
 from context_bins.onnx_files import load_model, weight_files
 from context_bins.output import check_space, staged
+from context_bins.progress import log
 from context_bins.socs import DEFAULT_SOC, require_soc
+from context_bins.static_checks import genie_notes
 
 
 def compile_bundle(
@@ -52,6 +54,8 @@ def compile_bundle(
         write_genie_config(
             stage, list(dict.fromkeys(entry.file for entry in entries)), _sizes(bundle), bundle.settings, chip
         )
+    for note in genie_notes(bundle):
+        log.info("%s %s", note.message, note.fix)
     return out
 
 

@@ -50,7 +50,12 @@ def inspect_bundle(path: Path, options: Options) -> Inspection:
     config = bundle.text_file("config.json")
     gaps = chain.gaps(bundle.pipelines, read_json(config, ModelConfig).num_hidden_layers if config else None)
     settings = _against_model(find_genie_config(bundle.folder), graphs, bundle.settings.rope, bundle.folder, options)
-    notes += [*bundle.notes, *_shared_weights(graphs), *static_checks.encoding_notes(bundle)]
+    notes += [
+        *bundle.notes,
+        *_shared_weights(graphs),
+        *static_checks.encoding_notes(bundle),
+        *static_checks.genie_notes(bundle),
+    ]
     return Inspection(graphs, [*gaps, *findings, *settings], notes, bundle)
 
 

@@ -22,7 +22,7 @@ def step(story, *arguments, status=0):
 
 def main():
     onnx, bins = FOLDER / "onnx", FOLDER / "bins"
-    shape = ["--shards", 4, "--chunk", 40, "--context", 80, "--norm", "decomposed"]
+    shape = ["--shards", 4, "--chunk", 40, "--context", 96, "--norm", "decomposed"]
     step("Split the model, writing RMSNorm as older exporters do.", "export", MODEL, "-o", onnx, *shape)
     step("On the host the shards are right.", "parity", onnx, *PROMPT, "-o", FOLDER / "host-report")
     if not qnn.available():

@@ -32,7 +32,7 @@ def export(
 ) -> Path:
     """Write a bundle. By default there are 4 shards and 128 tokens a chunk, or fewer where those cannot fit."""
     out = Path(out)
-    chunk = min(128, max(context // 2, 1)) if chunk is None else chunk
+    chunk = min(128, max(context // 4, 1)) if chunk is None else chunk
     check_lengths(chunk, context)
     check_output(out, "export")
     described = find_checkpoint(model, weights=False)

@@ -19,7 +19,9 @@ def export(
     model: Model,
     out: Out,
     shards: Annotated[int | None, Option(help="Default: 4, or one for each layer if there are fewer.")] = None,
-    chunk: Annotated[int | None, Option(help="Tokens per prompt call. Default: 128, or half a small context.")] = None,
+    chunk: Annotated[
+        int | None, Option(help="Tokens per prompt call. Default: 128, or a quarter of the context.")
+    ] = None,
     context: Annotated[int, Option(help="Most tokens in a conversation.")] = 1024,
     norm: Annotated[Norm, Option(help="RMSNorm as one node, or as older exporters write it.")] = Norm.fused,
 ) -> None:

@@ -46,7 +46,7 @@ def test_greedy_tokens_and_logits(model, tmp_path):
 
 
 def test_smollm2_on_htp(htp, tmp_path):
-    source = export(SMOL, tmp_path / "onnx", chunk=48, context=96)
+    source = export(SMOL, tmp_path / "onnx", chunk=48, context=128)
     compiled = compile_bundle(open_bundle(source), tmp_path / "bins")
     with HtpBackend() as backend:
         report = check_run(open_bundle(compiled), backend, "What is gravity?", 8)
