@@ -21,7 +21,8 @@ _QUIET_SECONDS = 5  # between progress lines in a log file
 
 def safe(text: str) -> str:
     spelled = _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
-    return spelled.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding)
+    encoding = sys.stdout.encoding or "utf-8"
+    return spelled.encode(encoding, "backslashreplace").decode(encoding)
 
 
 class _Progress(logging.Handler):
