@@ -4,6 +4,7 @@ import argparse
 import itertools
 import shutil
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -27,7 +28,7 @@ PAIRS = [
     ("position-offset", "activation"),
     ("kv-shifted", "rope-pairing in the graph"),
     ("weights-differ", "activation"),
-    ("rope-swapped", "mask-alignment"),
+    ("rope-pairing", "mask-alignment"),
 ]
 
 
@@ -57,13 +58,16 @@ def overflows(count, scratch):
 def pairs(subjects, scratch):
     for seed, (names, subject) in enumerate(itertools.product(PAIRS, subjects)):
         random = np.random.default_rng(seed)
-        both = [faults.FAULTS[name](random, subject) for name in names]
+        plants = faults.FAULTS | {"weights-differ": partial(faults.weights_differ, least=0.05)}
+        both = [plants[name](random, subject) for name in names]
         bundle = faults.faulty_bundle(subject, both, scratch / "pair")
         app = App(bundle, subject.checkpoint, **faults.conventions(random) | both[0].habits | both[1].habits)
         app.generate(list(subject.prompt[:11]), 5)
         findings = check_dump(subject.open(bundle), app.write(scratch / "pair/dump")).findings
         shutil.rmtree(scratch / "pair")
         confirmed, wanted = {each.cause for each in findings if each.confirmed}, {each.cause for each in both}
+        if not confirmed >= wanted:
+            print(f"missed of {names}: {[(each.cause, each.confirmed, each.place) for each in findings]}")
         yield confirmed >= wanted, bool(confirmed - wanted)
 
 

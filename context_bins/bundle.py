@@ -22,6 +22,7 @@ class Options:
     rope_theta: float | None = None
     rename: Mapping[str, str] = field(default_factory=dict)
     verify: Verify = "hashes"
+    precision: str | None = None
     assume_shapes: bool = False  # for looking only: dynamic shapes get any size that fits
 
 

@@ -69,7 +69,8 @@ def _source_files(bundle: Bundle) -> list[Path]:
     if any(graph.binary for graph in bundle.graphs):
         raise QnnRunnerError(f"{bundle.folder} is compiled already. Give the ONNX bundle.")
     paths = {graph.source.path for graph in bundle.graphs if graph.source}
-    return sorted(paths | {file for path in paths for file in weight_files(load_model(Source(path)), path)})
+    encodings = {graph.source.encodings for graph in bundle.graphs if graph.source and graph.source.encodings}
+    return sorted(paths | encodings | {file for path in paths for file in weight_files(load_model(Source(path)), path)})
 
 
 def _files(bundle: Bundle, share_weights: bool) -> dict[str, list[Graph]]:

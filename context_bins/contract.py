@@ -1,7 +1,7 @@
 """The contract: what each tensor of a graph means. `roles` works it out; everything else only reads it."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
@@ -9,6 +9,7 @@ from typing import Literal
 import numpy as np
 import onnx
 
+from context_bins.findings import Finding
 from context_bins.tensors import Array, TensorSpec
 
 Kind = Literal["key", "value"]
@@ -21,6 +22,11 @@ class Source:
 
     path: Path
     edits: tuple[Edit, ...] = ()
+    encodings: Path | None = None  # AIMET's, if one of the edits applies them
+    weight_bits: int | None = None  # the fewest of any matrix, if they are quantized
+
+    def edited(self, edit: Edit) -> "Source":
+        return replace(self, edits=(*self.edits, edit))
 
 
 @dataclass(frozen=True)
@@ -46,6 +52,7 @@ class Signature:
     source: Source | None = None
     binary: Binary | None = None
     stands_for_many: bool = False  # the file has graphs of other widths too, which nothing describes
+    notes: tuple[Finding, ...] = ()
     aliases: Mapping[str, str] = field(default_factory=dict)  # usual names for tensors that have unusual ones
 
     def usual_name(self, spec: TensorSpec) -> str:

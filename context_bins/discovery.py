@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from context_bins.aimet_qdq import open_with_encodings
 from context_bins.contract import Signature
 from context_bins.descriptions import describe_binary, shard_number, undescribed, wrapped_binaries
 from context_bins.findings import Finding, QnnRunnerError
 from context_bins.manifest import MAX_SHARDS
-from context_bins.onnx_files import open_onnx
 
 _NOT_A_SHARD = re.compile(r"\..*|pytorch_model.*|training_args.*")
 
@@ -21,10 +21,10 @@ class Found:
     notes: list[Finding]
 
 
-def discover(folder: Path, only: Path | None = None) -> Found:
+def discover(folder: Path, only: Path | None = None, strict: bool = True) -> Found:
     """All the graphs of a folder, or those of one file in it."""
     entries = [path for path in sorted(folder.iterdir()) if not _NOT_A_SHARD.fullmatch(path.name)]
-    opened = {entry: open_onnx(file) for entry in entries if (file := _onnx_file(entry))}
+    opened = {entry: open_with_encodings(file, strict) for entry in entries if (file := _onnx_file(entry))}
     wrapped = [each for signature, model in opened.values() for each in wrapped_binaries(signature, model)]
     wrappers = {
         entry for entry, (_, model) in opened.items() if any(n.op_type == "EPContext" for n in model.graph.node)

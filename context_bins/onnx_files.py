@@ -66,8 +66,8 @@ def constants(graph: onnx.GraphProto) -> dict[str, onnx.TensorProto]:
     return found | {tensor.name: tensor for tensor in graph.initializer}
 
 
-def open_onnx(path: Path) -> tuple[Signature, onnx.ModelProto]:
-    model = load_model(source := Source(path))
+def open_onnx(path: Path, source: Source | None = None) -> tuple[Signature, onnx.ModelProto]:
+    model = load_model(source := source or Source(path))
     weight_files(model, path)
     graph, known = model.graph, constants(model.graph)
     encodings = dict(_edge_encodings(graph, known, path))
@@ -76,7 +76,23 @@ def open_onnx(path: Path) -> tuple[Signature, onnx.ModelProto]:
         once = {value.name: value for value in values if value.name not in known}  # exporters repeat outputs
         return tuple(_spec(value, encodings.get(name)) for name, value in once.items())
 
-    return Signature(path, specs(graph.input), specs(graph.output), source), model
+    return Signature(
+        path, specs(graph.input), specs(graph.output), replace(source, weight_bits=_weight_bits(graph))
+    ), model
+
+
+def _weight_bits(graph: onnx.GraphProto) -> int | None:
+    known = constants(graph)
+    weights = {node.input[1] for node in graph.node if node.op_type in ("MatMul", "Gemm", "Conv")}
+    nodes = [node for node in graph.node if node.op_type == "DequantizeLinear" and node.output[0] in weights]
+    folded = {node.output[0] for node in graph.node if node.op_type == "QuantizeLinear" and node.input[0] in known}
+    stored = [
+        known.get(node.input[0]) or known.get(node.input[-1])
+        for node in nodes
+        if node.input[0] in known or node.input[0] in folded
+    ]
+    types = (onnx.TensorProto.DataType.Name(tensor.data_type) for tensor in stored if tensor)
+    return min((int(name.partition("INT")[2]) for name in types if "INT" in name), default=None)
 
 
 def _spec(value: onnx.ValueInfoProto, encoding: Encoding | None) -> TensorSpec:
@@ -113,7 +129,7 @@ def edited(graph: Graph, edit: Edit) -> Graph:
     """The graph with one more edit to its source. A binary built without that edit no longer stands for it."""
     if graph.source is None:
         raise QnnRunnerError(f"There is no ONNX source for {graph.label}. Give the bundle it was compiled from.")
-    return replace(graph, source=Source(graph.source.path, (*graph.source.edits, edit)), binary=None)
+    return replace(graph, source=graph.source.edited(edit), binary=None)
 
 
 def exposing(graph: Graph, inner: Sequence[TensorSpec]) -> Graph:

@@ -30,14 +30,16 @@ def open_bundle(
     context: int | None = None,
     rope_theta: float | None = None,
     rename: Mapping[str, str] | None = None,
+    precision: str | None = None,
     verify: bool = True,
 ) -> Bundle:
     """Read a folder of shards and work out what each tensor means.
 
     `model` supplies the reference and whatever the folder lacks. `chunk` and `context` fix dynamic shapes or
-    choose among static ones. `rename` says what a tensor is whose name is not recognised.
+    choose among static ones. `rename` says what a tensor is whose name is not recognised. `precision`
+    (float, w8a16 or w4a16) says what is inside binaries that do not say.
     """
-    options = Options(model, chunk, context, rope_theta, rename or {}, "hashes" if verify else "nothing")
+    options = Options(model, chunk, context, rope_theta, rename or {}, "hashes" if verify else "nothing", precision)
     return whole_bundle(Path(folder), options)
 
 
@@ -55,7 +57,9 @@ def read_bundle(folder: Path, options: Options) -> Bundle:
     if (folder / UNFINISHED).exists():
         raise QnnRunnerError(f"{folder} is what an interrupted command left. Delete it and run that again.")
     manifest = read_manifest(folder, options.verify) if (folder / MANIFEST).exists() else None
-    found = Found(_listed(folder, manifest), [], []) if manifest else discover(folder)
+    found = (
+        Found(_listed(folder, manifest), [], []) if manifest else discover(folder, strict=options.verify != "nothing")
+    )
     if not found.signatures:
         raise QnnRunnerError(f"{folder} holds no .onnx or .bin shards. If it is a checkpoint, `export` it first.")
     given = find_checkpoint(options.model, weights=False) if options.model else None
@@ -68,8 +72,12 @@ def read_bundle(folder: Path, options: Options) -> Bundle:
         model=given.ref if given else manifest.model if manifest else None,
         text_folders=text_folders,
         options=options,
-        precision=manifest.precision if manifest else read_metadata(folder)[1].precision,
-        notes=(*found.notes, *_assumed_shapes(found, options, settings)),
+        precision=options.precision or _precision(folder, manifest, found),
+        notes=(
+            *found.notes,
+            *(note for _, each in found.signatures for note in each.notes),
+            *_assumed_shapes(found, options, settings),
+        ),
     )
     if found.sources:
         return _with_sources(
@@ -87,6 +95,13 @@ def read_file(path: Path, options: Options) -> list[Graph]:
     if not signatures:
         raise QnnRunnerError(f"{path} is not a shard. Give a bundle's folder, a .bin or .onnx file, or a Genie config.")
     return [graph for shard, signature in signatures for graph in _graphs(signature, shard, options, Settings())]
+
+
+def _precision(folder: Path, manifest: Manifest | None, found: Found) -> str | None:
+    sources = [each.source for _, each in (*found.signatures, *found.sources) if each.source]
+    if bits := min((source.weight_bits for source in sources if source.weight_bits), default=None):
+        return f"w{bits}a16"
+    return manifest.precision if manifest else read_metadata(folder)[1].precision
 
 
 def _file_of(graph: Graph) -> Path | None:

@@ -1,6 +1,6 @@
 """Walking an ONNX graph by its edges."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 import onnx
 
@@ -31,3 +31,10 @@ def upstream(graph: onnx.GraphProto, ends: Iterable[str], stop: Collection[str] 
 
 def node_label(node: onnx.NodeProto) -> str:
     return f"{node.name or node.output[0]} ({node.op_type})"
+
+
+def rename(nodes: Iterable[onnx.NodeProto], new_names: Mapping[str, str]) -> None:
+    for node in nodes:
+        for names in (node.input, node.output):
+            if not new_names.keys().isdisjoint(names):
+                names[:] = [new_names.get(name, name) for name in names]

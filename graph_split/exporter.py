@@ -2,19 +2,27 @@
 
 import math
 import re
+import shutil
+import tempfile
+from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
+from typing import Literal
 
 import onnx
 
 from context_bins.checkpoint import Checkpoint, copy_text_files, find_checkpoint
+from context_bins.files import write_json
 from context_bins.findings import QnnRunnerError
-from context_bins.manifest import MAX_SHARDS, GraphEntry, Manifest, check_lengths, write_manifest
+from context_bins.manifest import MANIFEST, MAX_SHARDS, GraphEntry, Manifest, check_lengths, write_manifest
 from context_bins.output import check_output, check_space, staged
 from context_bins.progress import track
+from context_bins.reader import open_bundle
 from context_bins.settings import model_settings
 from graph_split.architecture import Architecture, read_architecture
 from graph_split.builder import Norm, ShardBuilder, ShardPlan
+from graph_split.calibration import calibrate, calibration_windows
+from graph_split.quantizer import Recipe, linear_modules, quantize
 from graph_split.writer import WeightsFile
 
 # Buffers that old checkpoints store although no model reads them.
@@ -29,11 +37,19 @@ def export(
     chunk: int | None = None,
     context: int = 1024,
     norm: Norm = "fused",
+    precision: Literal["float", "w8a16", "w4a16"] = "float",
+    calibration: str | None = None,
+    keep_8bit: Sequence[str] = (),
 ) -> Path:
-    """Write a bundle. By default there are 4 shards and 128 tokens a chunk, or fewer where those cannot fit."""
+    """Write a bundle. By default there are 4 shards and 128 tokens a chunk, or fewer where those cannot fit.
+
+    `calibration` is text to take activation ranges from, and `keep_8bit` names modules that w4a16 leaves at 8 bits.
+    """
     out = Path(out)
     chunk = min(128, max(context // 4, 1)) if chunk is None else chunk
     check_lengths(chunk, context)
+    if (keep_8bit and precision != "w4a16") or (calibration is not None and precision == "float"):
+        raise QnnRunnerError("--keep-8bit goes with --precision w4a16, and --calibration with w8a16 or w4a16.")
     check_output(out, "export")
     described = find_checkpoint(model, weights=False)
     architecture, settings = read_architecture(described), model_settings(described.folder)
@@ -41,13 +57,28 @@ def export(
     if settings.rope:
         settings.rope.frequencies(architecture.rotary_size // 2, context)  # refuses an unknown scaling
     checkpoint = find_checkpoint(described.ref)
-    check_space(out, 4 * sum(math.prod(checkpoint.shape(name)) for name in checkpoint.names))
+    check_space(
+        out, (5 if precision == "float" else 7) * sum(math.prod(checkpoint.shape(name)) for name in checkpoint.names)
+    )
     with staged(out, "export", [checkpoint.folder]) as stage:
         plans = [[ShardPlan(layers, width, context, norm) for width in dict.fromkeys((chunk, 1))] for layers in cuts]
-        graphs = _write_shards(checkpoint, architecture, plans, stage)
+        plain = stage if precision == "float" else Path(tempfile.mkdtemp(prefix=".float", dir=stage))
+        graphs = _write_shards(checkpoint, architecture, plans, plain)
+        manifest = Manifest(model=checkpoint.ref, precision=precision, settings=settings, graphs=graphs)
         copy_text_files([checkpoint.folder], stage)
-        write_manifest(stage, Manifest(model=checkpoint.ref, precision="float", settings=settings, graphs=graphs))
+        if plain != stage:
+            copy_text_files([checkpoint.folder], plain)
+            write_json(plain / MANIFEST, manifest.model_dump(mode="json"))
+            _quantize(plain, stage, Recipe(int(precision[1]), keep_8bit), calibration)
+        write_manifest(stage, manifest)
     return out
+
+
+def _quantize(plain: Path, out: Path, recipe: Recipe, text: str | None) -> None:
+    bundle = open_bundle(plain)
+    recipe.check(linear_modules(bundle))
+    quantize(bundle, calibrate(bundle, calibration_windows(bundle, text)), recipe, out)
+    shutil.rmtree(plain)
 
 
 def spread(layers: int, shards: int) -> list[range]:

@@ -1,6 +1,5 @@
 """`split`: a whole-model ONNX file cut at layer boundaries. Weights go from file to file, one tensor at a time."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,7 +17,7 @@ from context_bins.output import check_space, staged
 from context_bins.progress import track
 from context_bins.settings import Settings
 from context_bins.tensors import DYNAMIC, Array, TensorSpec
-from context_bins.topology import downstream, producers, upstream
+from context_bins.topology import downstream, producers, rename, upstream
 from graph_split.boundaries import layer_starts, waists
 from graph_split.exporter import spread
 from graph_split.writer import WeightsFile
@@ -161,16 +160,10 @@ def _new_rows_only(signature: Signature, model: onnx.ModelProto) -> Signature:
     for spec in signature.outputs:
         node = made_by[spec.name]
         if roles.cache_name(spec.name) and node.op_type == "Concat" and (past := inputs.get(node.input[0])):
-            _rename(model.graph.node, spec.name, f"{spec.name}/whole")
+            rename(model.graph.node, {spec.name: f"{spec.name}/whole"})
             model.graph.node.append(helper.make_node("Identity", node.input[1:], [spec.name]))
             axis, shape = node.attribute[0].i, list(spec.shape)
             shape[axis] = DYNAMIC if DYNAMIC in (shape[axis], past.shape[axis]) else shape[axis] - past.shape[axis]
             spec = replace(spec, shape=tuple(shape))
         outputs.append(spec)
     return replace(signature, outputs=tuple(outputs))
-
-
-def _rename(nodes: Sequence[onnx.NodeProto], old: str, new: str) -> None:
-    for node in nodes:
-        for names in (node.input, node.output):
-            names[:] = [new if name == old else name for name in names]

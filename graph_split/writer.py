@@ -33,10 +33,12 @@ class WeightsFile:
 
     def adopt(self, tensor: onnx.TensorProto, folder: Path) -> onnx.TensorProto:
         """Another model's tensor, moved into this file. Small ones stay inline, where shape inference reads them."""
+        if tensor.name in self._stored:
+            return self._stored[tensor.name]
         data = raw_bytes(tensor, folder)
         bare = onnx.TensorProto(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type)
         if len(data) >= 1024:
-            return self._append(bare, memoryview(data))
+            return self._stored.setdefault(tensor.name, self._append(bare, memoryview(data)))
         bare.raw_data = data
         return bare if data else tensor
 

@@ -2,8 +2,9 @@
 
 from parity.diff import diff_dumps
 from parity.dumps import check_dump
+from parity.evaluation import evaluate
 from parity.page import write_report
 from parity.report import Report
 from parity.runs import check_run
 
-__all__ = ["Report", "check_dump", "check_run", "diff_dumps", "write_report"]
+__all__ = ["Report", "check_dump", "check_run", "diff_dumps", "evaluate", "write_report"]

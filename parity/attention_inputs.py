@@ -86,7 +86,13 @@ class AttentionInputs:
         elif not self.past_is_checkable and by_mask is not None and len(by_mask) != count:
             slots = max(candidates, key=lambda at: len(np.intersect1d(at, by_mask)))
         if self.graph.mask and self.mask is not None and (problem := self._mask_problem(self.mask, slots)):
-            yield Mismatch("mask", self.view, self.step, self.graph.mask.name, problem, slots=slots)
+            suits_count = (
+                len(candidates) == 3 and self.past is not None and not self._mask_problem(self.mask, candidates[0])
+            )
+            otherwise = (
+                self._cache_mismatch(candidates[0]) if suits_count and self.wrong_rows(candidates[0]).any() else None
+            )
+            yield Mismatch("mask", self.view, self.step, self.graph.mask.name, problem, None, otherwise, slots)
 
     def alignments(self) -> list[Array]:
         """The slots of the tokens in sight in a cache that is filled from the left, and from the right."""
@@ -136,7 +142,7 @@ class AttentionInputs:
             f"does not hold token {self.in_sight[row]}'s {port.kind} in slot {slots[row]}; "
             f"{wrong.sum()} of the shard's {self.known.sum()} cached rows are wrong"
         )
-        return Mismatch("cache", self.view, self.step, (port.past or port.new).name, problem, port.layer, slots)
+        return Mismatch("cache", self.view, self.step, (port.past or port.new).name, problem, port.layer, slots=slots)
 
     def _mask_problem(self, mask: Array, slots: Array) -> str | None:
         opened, expected = open_columns(mask), self.expected_open(slots)

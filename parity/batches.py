@@ -154,6 +154,9 @@ def _batch_calls(view: ShardView, window: int | None, siblings: list[Graph]) -> 
             exact.append(step)
         else:
             result.skipped.append(step)
+    # A cache that is wrong in other steps only happened to look like one that is filled from the other side.
+    if any(mismatch.role == "cache" for mismatch in result.mismatches):
+        result.mismatches = [mismatch.otherwise or mismatch for mismatch in result.mismatches]
     batches = [*map(result.merged, groups), *(exact_batch(view, step) for step in exact)]
     result.batches = sorted(batches, key=lambda batch: batch.tokens.start)
     return result

@@ -9,8 +9,7 @@ from parity.measure import log_softmax
 from parity.timeline import UNKNOWN
 from parity.view import ShardView
 
-_TAIL = 1e-3  # the share of the probability that lies with tokens as unlikely as this one
-_BY_CHANCE = np.log(1e-4)
+_BY_CHANCE = 1e-3
 
 
 def check_choice(view: ShardView) -> Iterator[Mismatch]:
@@ -30,28 +29,25 @@ def check_choice(view: ShardView) -> Iterator[Mismatch]:
                     "logits", view, step, graph.exit.name, f"is given for row {graph.width - 1} only, which is padding"
                 )
             continue
-        mistakable = {*range(graph.width)} - {*step.rows} | {0, last - 1}
-        rows = [row for row in sorted(mistakable - {last, -1}) if logits[row, token] == logits[row].max()]
-        if rows and logits[last, token] < logits[last].max() and _is_not_sampled(view, step.tokens[-1]):
-            yield Mismatch(
-                "logits",
-                view,
-                step,
-                graph.exit.name,
-                f"has token {token} at the top of row {rows[-1]}, not of row {last}",
-            )
+        mistakable = sorted(({*range(graph.width)} - {*step.rows} | {0, last - 1}) - {last, -1})
+        tops = {
+            int(logits[row].argmax()): row
+            for row in mistakable
+            if logits[last, logits[row].argmax()] < logits[last].max()
+        }
+        if token in tops and _chance(view, step.tokens[-1], list(tops)) < _BY_CHANCE:
+            problem = f"has token {token} at the top of row {tops[token]}, not of row {last}"
+            yield Mismatch("logits", view, step, graph.exit.name, problem)
 
 
-def _is_not_sampled(view: ShardView, at: int) -> bool:
-    """A sampler would hardly pick this token; or it would hardly pick the top one at every later step."""
-    ids, chance = view.conversation.ids, 0.0
-    right = log_softmax(view.exit[at])
-    if np.exp(right[right <= right[ids[at + 1]]]).sum() < _TAIL:
-        return True
+def _chance(view: ShardView, at: int, suspects: list[int]) -> float:
+    """That a sampler picks one of the suspects and, if the host did so, the top token at every later step."""
+    ids, chance = view.conversation.ids, float(np.exp(log_softmax(view.exit[at])[suspects]).sum())
+    greedy = 1.0
     for token in range(at + 1, len(ids) - 1):
         if view.conversation.step_of(token + 1).pipeline.width > 1 or not view.exit_known[token]:
             break
         if view.exit[token, ids[token + 1]] < view.exit[token].max():
-            return False
-        chance += log_softmax(view.exit[token]).max()
-    return bool(chance + right[ids[at + 1]] < _BY_CHANCE and chance < _BY_CHANCE / 4)
+            return 100 * chance  # it does sample, perhaps at a high temperature
+        greedy *= np.exp(log_softmax(view.exit[token]).max())
+    return chance * greedy

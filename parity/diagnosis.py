@@ -1,5 +1,6 @@
 """From local errors to findings: place one, find its cause, grant the reference that mistake, and look again."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
@@ -12,6 +13,7 @@ from parity.explanations import Explanation, explain, with_cause
 from parity.ladder import Ladder
 from parity.local import LocalCheck, worst_excess
 from parity.measure import FACTOR
+from parity.quantized import another_recipe_explains
 from parity.reproduction import Reproduction
 from parity.symptoms.leak import find_leak
 from parity.symptoms.outputs import WrongOutputs
@@ -49,6 +51,7 @@ class Diagnosis:
         self.run = ""  # names the run that is being judged, if it is not the user's own
         self._runs: list[list[Fault]] = []
         self._other_checkpoint = False
+        self.notes: dict[int, Finding] = {}
         self.unexplained = 0.0  # the worst local error that is left when the mistakes are granted
 
     @property
@@ -90,6 +93,12 @@ class Diagnosis:
             seen = any(fault.finding.origin == "backend" and fault.check for fault in self.faults)
             found = locate(check, replace(self.ladder, backend=None) if seen else self.ladder)
             explanation = explain(WrongOutputs(found, self.ladder, checks))
+            if explanation is None and another_recipe_explains(check):
+                message = (
+                    f"Shard {graph.shard} stands out a little, no more than mixed precision or another recipe would."
+                )
+                self.notes.setdefault(graph.shard, replace(found.finding, message=message))
+                break
             self._add_local(found, explanation)
             if not (explanation and explanation.tweak) or len(check.base) > 2 * _MANY_WEIGHTS:
                 break
@@ -123,7 +132,8 @@ class Diagnosis:
 
     def _add_local(self, found: Divergence, explanation: Explanation | None) -> None:
         finding = _explained(found.finding, explanation, found.check) if explanation else _unexplained(found.finding)
-        if same := next((fault for fault in self.faults if _is_same(fault.finding, finding)), None):
+        opens_shard = finding.layer == found.graph.layers.start
+        if same := next((fault for fault in self.faults if _is_same(fault.finding, finding, opens_shard)), None):
             same.graphs.append(found.graph)
             return
         open_ended = explanation is None or explanation.tweak is None
@@ -222,12 +232,13 @@ def _unexplained(place: Finding) -> Finding:
     )
 
 
-def _is_same(old: Finding, new: Finding) -> bool:
-    """The same place in a shard's other graph, or the same module of another layer with no cause of its own."""
+def _is_same(old: Finding, new: Finding, opens_shard: bool) -> bool:
+    """The same place in a shard's other graph, or an unexplained fault that the next shard starts with again."""
     if old.origin != new.origin or (new.cause and new.cause != old.cause):
         return False
     if old.module and new.module:
-        return old.module == new.module
+        in_any_layer = {re.sub(r"\.\d+\.", ".", module) for module in (old.module, new.module)}
+        return old.module == new.module or (opens_shard and old.cause is None and len(in_any_layer) == 1)
     overlap = bool(old.layers and new.layers and old.layers[0] <= new.layers[1] and new.layers[0] <= old.layers[1])
     return (old.shard == new.shard and (overlap or not old.layers or not new.layers)) or bool(
         new.cause and new.values == old.values
@@ -236,7 +247,8 @@ def _is_same(old: Finding, new: Finding) -> bool:
 
 def _with_extent(fault: Fault) -> Finding:
     shards = sorted({graph.shard for graph in fault.graphs} - {fault.finding.shard})
-    if not shards or fault.explanation is None or fault.finding.cause == "weights-differ":
+    if not shards or fault.finding.cause == "weights-differ":
         return fault.finding
-    line = f"The same mistake also accounts for shard {', '.join(map(str, shards))}."
+    also = "The same mistake also accounts for" if fault.explanation else "The same module is wrong from the start of"
+    line = f"{also} shard {', '.join(map(str, shards))}."
     return replace(fault.finding, evidence=(*fault.finding.evidence, line))

@@ -9,10 +9,11 @@ from context_bins.findings import Finding, Origin, QnnRunnerError
 from parity.forward import Tap
 from parity.inner import Inside, Reading
 from parity.ladder import Ladder
-from parity.local import Errors, LocalCheck, output_taps, worst_excess
+from parity.local import Errors, LocalCheck, TapError, output_taps, worst_excess
 from parity.measure import FACTOR, decibels
+from parity.noise import Precision
 from parity.reproduction import Reproduction, shrink
-from parity.view import tap_specs
+from parity.view import KINDS, tap_specs
 from qnn_runner.backends.ort import OrtBackend
 from qnn_runner.backends.protocol import Backend, run_alone
 from qnn_runner.feeds import Step
@@ -45,13 +46,14 @@ def first_failure(check: LocalCheck) -> tuple[Step, Tap]:
     return check.view.conversation.step_of(check.tokens[np.any(list(failing.values()), axis=0)][0]), tap
 
 
-def locate(check: LocalCheck, ladder: Ladder) -> Divergence:
+def place(check: LocalCheck, against: str = "PyTorch") -> tuple[Finding, Tap, Step]:
+    """As far as the outputs go: the place, the first wrong output, and the step that shows it best."""
     step, tap = first_failure(check)
-    graph, error = check.batches[0].graph, check.errors[tap]
+    graph, error = check.view.call(step).graph, check.errors[tap]
     row, head = np.unravel_index(error.excess.argmax(), error.excess.shape)
     tensor = tap_specs(graph, tap)[head].name
     evidence = (
-        f"On its own inputs, `{tensor}` is {decibels(error.error[row, head])} dB from PyTorch at token "
+        f"On its own inputs, `{tensor}` is {decibels(error.error[row, head])} dB from {against} at token "
         f"{check.tokens[row]}, where the noise floor of {check.precision} is {decibels(error.floor[row, head])} dB."
     )
     layers = _suspect_layers(check.errors, tap, graph)
@@ -68,31 +70,37 @@ def locate(check: LocalCheck, ladder: Ladder) -> Divergence:
         tensor=tensor,
         evidence=(evidence,),
     )
-    # The call where that first output is worst shows the most inside.
-    clearest = check.view.conversation.step_of(check.tokens[row])
-    alone = check.of([check.batching.alone(clearest)])
-    return _climb(Divergence(check, alone, clearest, tap, finding), ladder)
+    return finding, tap, check.view.conversation.step_of(check.tokens[row])
+
+
+def locate(check: LocalCheck, ladder: Ladder) -> Divergence:
+    finding, tap, clearest = place(check)
+    return _climb(Divergence(check, check.of([check.batching.alone(clearest)]), clearest, tap, finding), ladder)
 
 
 def _suspect_layers(errors: Errors, tap: Tap, graph: Graph) -> tuple[int, int] | None:
-    """Wrong keys or values of layer L leave the start of L and the rest of L - 1. A weak fault may have begun
-    earlier, at the first of the outputs before them that are already above their floor."""
+    """Wrong keys or values of layer L leave the start of L and the rest of L - 1. The fault may have begun earlier
+    if the outputs before are already above their floor, or too coarse to have shown an error of this size."""
     if not graph.layers:
         return None
-    onset = tap.layer
-    while any(error.excess.max() > _ONSET for at, error in errors.items() if at.layer == onset - 1):
+    onset, size = tap.layer, errors[tap].error.max()
+
+    def clears(error: TapError) -> bool:
+        return bool(error.error.any() and error.excess.max() <= _ONSET and FACTOR * np.median(error.floor) < size)
+
+    while onset > graph.layers.start and not all(clears(errors[Tap(onset - 1, kind)]) for kind in KINDS):
         onset -= 1
     return max(onset - 1, graph.layers.start), min(tap.layer, graph.layers[-1])
 
 
 def _climb(found: Divergence, ladder: Ladder) -> Divergence:
-    graph, alone = found.graph, found.alone
+    graph, alone = ladder.on_host(found.graph), found.alone
     if graph.source is None:
         missing = "There is no ONNX source, so the graph and the backend cannot be told apart, nor a module named."
         return _noting(found, "unknown", missing)
-    host = on_host(alone, ladder)
+    host = on_host(alone)
     inside = Inside(host, found.step, graph.source, None if found.tap.kind == "exit" else found.tap.layer)
-    if fails_on(OrtBackend(), host, found.step):
+    if _fails_on_cpu(graph, host, found.step):
         found = _noting(
             found, "graph", "ONNX Runtime on the CPU is wrong on the same inputs too, so the fault is in the graph."
         )
@@ -110,14 +118,12 @@ def _climb(found: Divergence, ladder: Ladder) -> Divergence:
     return _narrowed_on(ladder.backend, found, inside)
 
 
-def on_host(check: LocalCheck, ladder: Ladder) -> LocalCheck:
-    return LocalCheck(check.reference, check.batching, check.batches, ladder.host_precision, check.base)
+def on_host(check: LocalCheck) -> LocalCheck:
+    return LocalCheck(check.reference, check.batching, check.batches, Precision(), check.base)
 
 
-def fails_on(backend: Backend, check: LocalCheck, step: Step) -> bool:
-    """Whether another backend, given the inputs of the check's one call, is wrong too."""
-    graph = check.batches[0].graph
-    with backend:
+def _fails_on_cpu(graph: Graph, check: LocalCheck, step: Step) -> bool:
+    with OrtBackend() as backend:
         observed = output_taps(graph, run_alone(backend, graph, check.batching.full_inputs(step)), step.rows)
     return worst_excess(check.settled(observed)) > FACTOR
 

@@ -34,7 +34,7 @@ def fit_positive(residual: Callable[[float], Array], starts: Array) -> float:
 def tidiest(value: float, residual: Callable[[float], Array]) -> float:
     """The value with the fewest digits that fits about as well, so that 10000 is not reported as 10000.3."""
     allowed = 1.5 * np.linalg.norm(residual(value))
-    rounded = dict.fromkeys(float(f"{value:.{digits}g}") for digits in range(1, 6))
+    rounded = dict.fromkeys(float(f"{value:.{digits}g}") for digits in range(1, 7))
     return next((each for each in rounded if np.linalg.norm(residual(each)) <= allowed), value)
 
 

@@ -7,7 +7,6 @@ import numpy as np
 import onnx
 from torch import nn
 
-from context_bins.contract import Source
 from context_bins.onnx_files import constants, keep_only, load_model
 from context_bins.tensors import Array
 from context_bins.topology import downstream, node_label
@@ -80,7 +79,7 @@ class GraphWeights:
         products = (node for node in self._graph.node if node.op_type in ("MatMul", "Gemm", "Conv"))
         nodes = [node for node in products if node.input[1] not in self._varying and self._holds(node.input[0], fed)]
         values = self._values([node.input[1] for node in nodes])
-        return [(_by_output(node, values[node.input[1]]), node_label(node)) for node in nodes]
+        return [(by_output(node, values[node.input[1]]), node_label(node)) for node in nodes]
 
     def _holds(self, tensor: str, fed: Array) -> bool:
         values, width = self._inside.values, self._inside.batch.graph.width
@@ -94,12 +93,12 @@ class GraphWeights:
     def _values(self, names: list[str]) -> dict[str, Array]:
         if not (names := list(dict.fromkeys(names))):
             return {}
-        source = Source(self._inside.source.path, (*self._inside.source.edits, partial(keep_only, (), names)))
+        source = self._inside.source.edited(partial(keep_only, (), names))
         results = cpu_session(source, as_written=True).run(names, {})
         return {name: values.astype(np.float32) for name, values in zip(names, results, strict=True)}
 
 
-def _by_output(node: onnx.NodeProto, weight: Array) -> Array:
+def by_output(node: onnx.NodeProto, weight: Array) -> Array:
     stored_so = node.op_type == "Conv" or any(each.name == "transB" and each.i for each in node.attribute)
     return weight.reshape(len(weight), -1) if stored_so else weight.reshape(weight.shape[-2:]).T
 

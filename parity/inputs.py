@@ -25,6 +25,7 @@ class Mismatch:
     tensor: str
     problem: str
     layer: int | None = None
+    otherwise: "Mismatch | None" = None  # the cache's fault, if the mask is right after all
     slots: Array | None = None  # for a mask or cache: the slot that should hold each earlier token in sight
 
 
@@ -39,6 +40,8 @@ def check_entry(view: ShardView, views: Sequence[ShardView]) -> Iterator[Mismatc
                 )
             elif not step.start and len(ids) > 2 and not ids.any():
                 yield Mismatch("ids", view, step, spec.name, "holds nothing but zeros")
+            elif len(ids) > 5 and ids[::2].all() and not ids[1::2].any():
+                yield Mismatch("ids", view, step, spec.name, "has a zero after every id")
         elif spec.name in call.inputs and (
             problem := _hidden_problem(view.entry[tokens], tokens, spec, views[: view.graph.shard - 1])
         ):

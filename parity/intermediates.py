@@ -14,12 +14,16 @@ def list_intermediates(check: LocalCheck, ladder: Ladder) -> Iterator[Intermedia
     """From the backend that ran, if it is at hand and exposing them leaves its result as it was."""
     firsts = {batch.graph: batch for batch in reversed(check.batches)}
     for graph, batch in reversed(firsts.items()):
-        if graph.source is None:
+        if (source := ladder.on_host(graph).source) is None:
             continue
         step = check.view.conversation.step_of(batch.tokens.start)
         alone = check.of([check.batching.alone(step)])
-        inside = Inside(on_host(alone, ladder), step, graph.source)
-        readings = inside.on_backend(ladder.backend, alone, only_right=False) if ladder.backend else None
+        inside = Inside(on_host(alone), step, source)
+        readings = (
+            inside.on_backend(ladder.backend, alone, only_right=False)
+            if ladder.backend and not ladder.simulates
+            else None
+        )
         for reading in readings or inside.on_host:
             yield Intermediate(
                 step=step.index,

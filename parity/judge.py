@@ -12,15 +12,17 @@ from context_bins.tensors import Array
 from parity.attention_inputs import leeway
 from parity.batches import Batching, read_shards
 from parity.choice import check_choice
+from parity.clipping import find_clipping
 from parity.coverage import unchecked
 from parity.diagnosis import Diagnosis
 from parity.forward import FreeRun, Tap, Taps
 from parity.host_diagnosis import SYMPTOMS, explain_mismatches
 from parity.inputs import check_entry, check_positions, position_offset
 from parity.ladder import Ladder
-from parity.local import LocalCheck, cache_steps
+from parity.local import LocalCheck, cache_steps, worst_excess
 from parity.measure import LogitsScore, relative_error
 from parity.noise import cache_rounding, rounding
+from parity.quantized import BackendCheck, estimated_check, graph_check, measured_weight_bits
 from parity.reference import Reference
 from parity.report import ShardSummary
 from parity.summary import in_another_basis, logits_score, summarize
@@ -45,6 +47,8 @@ class Judgement:
     best_next: list[int] = field(default_factory=list)  # the reference's choice after each token
     notes: list[Finding] = field(default_factory=list)
     checks: list[LocalCheck] = field(default_factory=list)
+    placed: list[Finding] = field(default_factory=list)  # where a backend differs from the quantized graph
+    clipping: Finding | None = None
 
 
 class Judge:
@@ -76,25 +80,61 @@ class Judge:
     def _conversation(self, conversation: Conversation) -> Judgement:
         shards = read_shards(self.bundle, conversation, self.reference.rotary, self.reference.host_window)
         result, host = Judgement(conversation, notes=list(unchecked(shards))), self._wrong_inputs(shards)
+        self._settle_precision(shards, result)
         last_seen = max(shard.view.graph.shard for shard in shards if any(shard.view.calls()))
         entry, other_basis = conversation.ids[: conversation.unbroken], False
         for shard in track(shards[:last_seen], "Comparing shards with PyTorch"):
-            view = shard.view
-            check = LocalCheck(self.reference, shard, shard.batches, self.ladder.precision) if shard.batches else None
+            view, shown = shard.view, self._check(shard, result) if shard.batches else None
             free = FreeRun(self.reference).shard(view.graph, entry) if len(entry) else Taps()
             entry = free[Tap(view.graph.layers.stop, "exit")][:, 0] if free else entry
-            result.checks += [check] if check else []
             if any(view.calls()):
-                result.shards.append(summarize(view, check, free))
+                result.shards.append(summarize(view, shown, free))
             if free and view.graph.predicts:
                 result.logits, result.best_next = logits_score(view, free), entry.argmax(axis=1).tolist()
                 other_basis = in_another_basis(result.shards, view, free)
         if other_basis:
             result.checks, result.shards = [], [replace(shard, diverged=False) for shard in result.shards]
+            result.clipping = None
             result.notes.append(Finding(_OTHER_BASIS))
-        result.has_fault = bool(host) or not all(check.passes for check in result.checks)
-        self.diagnosis.add(host, result.checks)
+        result.has_fault = bool(host or result.placed) or not all(check.passes for check in result.checks)
+        self.diagnosis.add([*host, *result.placed[:1]], result.checks)
         return result
+
+    def _check(self, shard: Batching, result: Judgement) -> LocalCheck:
+        """Add the shard's checks to the result, and give the one that is nearest to failing."""
+        precision = self.ladder.precision
+        if self.ladder.simulates:
+            check = graph_check(self.reference, shard, self.ladder)
+        elif precision.weight_bits:
+            check = estimated_check(self.reference, shard, precision)
+        else:
+            check = LocalCheck(self.reference, shard, shard.batches, precision)
+        result.checks.append(check)
+        if shard.view.graph.exit.encoding and not result.clipping:
+            result.clipping = find_clipping(check, shard, self.ladder.simulates)
+        if not self.ladder.simulates:
+            return check
+        backend = BackendCheck(check, shard, precision)
+        result.placed += [] if backend.passes else [backend.finding(self.ladder.name)]
+        return max(check, backend, key=lambda each: worst_excess(each.errors))
+
+    def _settle_precision(self, shards: list[Batching], result: Judgement) -> None:
+        """Binaries with quantized edges that do not say what is inside them."""
+        graphs, ladder = self.bundle.graphs, self.ladder
+        unstated = (
+            self.bundle.precision is None and not ladder.precision.weight_bits and not all(g.source for g in graphs)
+        )
+        if (
+            unstated
+            and any(graph.exit.encoding for graph in graphs)
+            and (bits := measured_weight_bits(self.reference, shards))
+        ):
+            self.ladder = self.diagnosis.ladder = replace(ladder, precision=replace(ladder.precision, weight_bits=bits))
+            message = (
+                f"Nothing says how the binaries are quantized. Their first values fit {self.ladder.precision}, so "
+                f"that is assumed."
+            )
+            result.notes.append(Finding(message, fix="State it with --precision."))
 
     def _wrong_inputs(self, shards: list[Batching]) -> list[Finding]:
         views, rotary = [shard.view for shard in shards], self.reference.rotary

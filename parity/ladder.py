@@ -2,12 +2,15 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from context_bins.bundle import Bundle
 from context_bins.contract import Graph
 from context_bins.findings import QnnRunnerError
+from context_bins.onnx_files import edited
+from context_bins.qdq import with_float_activations
 from parity.noise import Precision
 from qnn_runner.backends.ort import OrtBackend
 from qnn_runner.backends.protocol import Backend, run_alone
@@ -18,22 +21,32 @@ from qnn_runner.trace import Trace
 class Ladder:
     name: str  # a backend's, or "dump"
     precision: Precision
-    host_precision: Precision  # of the ONNX source on ONNX Runtime
     graphs: list[Graph]
     backend: Backend | None = None
 
+    @cached_property
+    def simulates(self) -> bool:
+        """Whether the graphs are quantized inside and can be run on the host."""
+        return all(graph.source for graph in self.graphs) and any(
+            g.source and g.source.weight_bits for g in self.graphs
+        )
+
+    def on_host(self, graph: Graph) -> Graph:
+        """The graph as it is compared with PyTorch: a quantized one with its activations in float."""
+        return self._twins.get(graph, graph)
+
+    @cached_property
+    def _twins(self) -> dict[Graph, Graph]:
+        return {graph: edited(graph, with_float_activations) for graph in self.graphs if self.simulates}
+
 
 def ladder_for_run(bundle: Bundle, backend: Backend) -> Ladder:
-    return Ladder(backend.name, Precision(backend.precision), Precision(), bundle.graphs, backend)
+    return Ladder(backend.name, Precision(backend.precision, bundle.weight_bits), bundle.graphs, backend)
 
 
 def ladder_for_dump(bundle: Bundle, trace: Trace) -> Ladder:
-    return Ladder(
-        "dump",
-        Precision("float32" if ran_in_float32(trace) or _ran_on_host(trace) else "float16"),
-        Precision(),
-        bundle.graphs,
-    )
+    floats = "float32" if ran_in_float32(trace) or _ran_on_host(trace) else "float16"
+    return Ladder("dump", Precision(floats, bundle.weight_bits), bundle.graphs)
 
 
 def _ran_on_host(trace: Trace) -> bool:

@@ -52,7 +52,7 @@ class LocalCheck:
         self.reference, self.batching, self.batches = reference, batching, batches
         self.view, self.precision, self.base = batching.view, precision, tuple(base)
         self.tokens = np.array([token for batch in batches for token in batch.tokens])
-        self.expected = as_fed(reference, batches, base)
+        self.expected = self._expect()
         self._noise = dict.fromkeys(self.expected, 0.0)
         self._samples = 0
 
@@ -93,8 +93,14 @@ class LocalCheck:
             tweaks.append(cache_rounding(steps, new_rows=False))
         return [*tweaks, rounding(self.precision, seed)]
 
+    def _expect(self) -> Taps:
+        return as_fed(self.reference, self.batches, self.base)
+
+    def _noisy(self, seed: int) -> Taps:
+        return as_fed(self.reference, self.batches, self.noise_tweaks(seed))
+
     def _sample_noise(self) -> None:
-        noisy = as_fed(self.reference, self.batches, self.noise_tweaks(self._samples))
+        noisy = self._noisy(self._samples)
         self._samples += 1
         for tap, rows in noisy.items():
             self._noise[tap] = max(self._noise[tap], float(relative_error(rows, self.expected[tap]).max()), 1e-7)

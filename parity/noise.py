@@ -15,6 +15,7 @@ from parity.reference import Tweak, past_of
 # Bits of mantissa that are kept. Kernels sum in other orders and approximate exp and rsqrt, so healthy backends
 # are a little worse than their format (23 and 10 bits); docs/figures.md has the margin that these leave.
 _MANTISSA = {"float32": 19, "float16": 8}
+_HEADROOM = 2  # a calibration's ranges are wider than those of one short run
 _MOVES_DATA = {
     "view",
     "reshape",
@@ -40,6 +41,7 @@ class Precision:
 
     floats: str = "float32"
     weight_bits: int | None = None
+    hidden_step: float = 0.0  # the residual stream is at least this coarse
 
     def __str__(self) -> str:
         return f"w{self.weight_bits}a16" if self.weight_bits else self.floats
@@ -68,12 +70,12 @@ def rounding(precision: Precision, seed: int = 0) -> Tweak:
         bits = _MANTISSA[precision.floats]
         return _round_mantissa(tensor * shift, bits) / shift if seed else _round_mantissa(tensor, bits)
 
-    def tweak(_: str, stage: nn.Module, stack: ExitStack) -> None:
+    def tweak(name: str, stage: nn.Module, stack: ExitStack) -> None:
         for module in stage.modules():
             if isinstance(module, nn.Linear) and precision.weight_bits:
                 module.weight = nn.Parameter(round_weights(module.weight, precision.weight_bits), requires_grad=False)
-            if precision.weight_bits and (module is stage or not list(module.children())):
-                _quantize_activations(module, shift)
+        if precision.weight_bits:
+            quantized_activations(_HEADROOM * shift, precision.hidden_step * shift)(name, stage, stack)
         stack.enter_context(EveryResult(to_grid))
 
     return tweak
@@ -116,16 +118,22 @@ def _round_mantissa(tensor: Tensor, bits: int) -> Tensor:
     return rounded
 
 
-def _quantize_activations(module: nn.Module, shift: float) -> None:
+def quantized_activations(headroom: float = 1.0, hidden_step: float = 0.0) -> Tweak:
     """One 16-bit range for each tensor, which has to hold the largest value seen: often the first token's."""
-    peaks: dict[str, float] = {}
 
-    def quantized(side: str, tensor: Tensor) -> Tensor:
-        if not tensor.is_floating_point():
-            return tensor
-        peaks[side] = max(peaks.get(side, 1e-30), float(tensor.abs().max()))
-        step = 2 * peaks[side] * shift / 65535
-        return (tensor / step).round() * step
+    def tweak(_: str, stage: nn.Module, __: ExitStack) -> None:
+        peaks: dict[tuple[nn.Module, str], float] = {}
 
-    module.register_forward_pre_hook(lambda _, inputs: (quantized("in", inputs[0]), *inputs[1:]))
-    module.register_forward_hook(lambda _, __, output: quantized("out", output))
+        def quantized(module: nn.Module, side: str, tensor: Tensor) -> Tensor:
+            if not tensor.is_floating_point():
+                return tensor
+            peaks[module, side] = peak = max(peaks.get((module, side), 1e-30), float(tensor.abs().max()))
+            is_residual = side == "in" and type(module).__name__.endswith("Norm") and tensor.ndim == 3
+            step = max(2 * peak * headroom / 65535, hidden_step * is_residual)
+            return (tensor / step).round() * step
+
+        for module in (module for module in stage.modules() if module is stage or not list(module.children())):
+            module.register_forward_pre_hook(lambda module, inputs: (quantized(module, "in", inputs[0]), *inputs[1:]))
+            module.register_forward_hook(lambda module, _, output: quantized(module, "out", output))
+
+    return tweak

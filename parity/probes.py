@@ -64,7 +64,7 @@ def spoiling(point: Point) -> Tweak:
 def graph_values(graph: Graph, source: Source, inputs: Mapping[str, Array], widest: int) -> dict[str, Array]:
     """The graph run on the host, node by node: each float tensor of up to `widest` channels a row, in order."""
     names: list[str] = []
-    session = cpu_session(Source(source.path, (*source.edits, partial(_expose, graph, widest, names))), as_written=True)
+    session = cpu_session(source.edited(partial(_expose, graph, widest, names)), as_written=True)
     try:
         results = session.run(names, {value.name: inputs[value.name] for value in session.get_inputs()})
     except Exception as error:  # ONNX Runtime's exceptions share no base class.

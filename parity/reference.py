@@ -75,7 +75,7 @@ class Reference:
     @contextmanager
     def stage(self, name: str, tweaks: Sequence[Tweak] = ()) -> Iterator[nn.Module]:
         module = self._clone(self._load(name)) if tweaks else self._load(name)
-        with torch.inference_mode(), ExitStack() as stack:
+        with torch.no_grad(), ExitStack() as stack:
             for tweak in tweaks:
                 tweak(name, module, stack)
             yield module
@@ -120,12 +120,17 @@ def call_layer(
 ) -> tuple[Array, Array]:
     """hidden [rows, E], cos and sin [rows, pairs], mask [rows, slots + rows], past [2, H, slots, D]
     -> the next hidden state, and the new cache rows [2, H, rows, D]."""
-    cache = Past(_tensor(past[0]), _tensor(past[1]))
+    result, new = layer_forward(layer, _tensor(hidden), cos, sin, mask, past)
+    return result[0].numpy(), np.concatenate([rows.numpy() for rows in new])
+
+
+def layer_forward(
+    layer: nn.Module, hidden: Tensor, cos: Array, sin: Array, mask: Array, past: Array | None
+) -> tuple[Tensor, tuple[Tensor, ...]]:
+    cache = Past(torch.empty(0), torch.empty(0)) if past is None else Past(_tensor(past[0]), _tensor(past[1]))
     tables = tuple(_tensor(np.concatenate((table, table), axis=-1)) for table in (cos, sin))
-    accepted = inspect.signature(layer.forward).parameters
-    argument = next(name for name in _CACHE_ARGUMENTS if name in accepted)
-    result = layer(_tensor(hidden), attention_mask=_tensor(mask[None]), position_embeddings=tables, **{argument: cache})
-    return result[0].numpy(), np.concatenate([rows.numpy() for rows in cache.new])
+    argument = next(name for name in _CACHE_ARGUMENTS if name in inspect.signature(layer.forward).parameters)
+    return layer(hidden, attention_mask=_tensor(mask[None]), position_embeddings=tables, **{argument: cache}), cache.new
 
 
 def call_stage(stage: nn.Module, rows: Array) -> Array:

@@ -64,6 +64,15 @@ class Repair:
 
 
 @dataclass(frozen=True)
+class Recovery:
+    """How much KL comes back when one class of tensors, shard or module is float again."""
+
+    kind: str
+    name: str
+    recovered: float
+
+
+@dataclass(frozen=True)
 class ExtraCheck:
     name: str
     passed: bool
@@ -97,6 +106,7 @@ class Report:
     generated: Generation
     reference: Generation | None
     repairs: list[Repair] = field(default_factory=list)
+    ranking: list[Recovery] = field(default_factory=list)
     checks: list[ExtraCheck] = field(default_factory=list)
     intermediates: list[Intermediate] = field(default_factory=list)
     command: str | None = None

@@ -72,7 +72,7 @@ class _Region:
         values = {**inside.inputs, **inside.values}
         fed = {name: values[name] for node in nodes for name in node.input if name in given}
         made = [name for node in self.nodes for name in node.output]
-        source = Source(inside.source.path, (*inside.source.edits, partial(keep_only, _specs(fed), made)))
+        source = inside.source.edited(partial(keep_only, _specs(fed), made))
         self._values = fed | dict(zip(made, cpu_session(source, as_written=True).run(made, fed), strict=True))
 
     def test(self, nodes: Sequence[onnx.NodeProto], backend: Backend) -> Reproduction | None:

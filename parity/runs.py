@@ -10,6 +10,7 @@ from context_bins.bundle import Bundle
 from context_bins.findings import Finding, QnnRunnerError
 from context_bins.progress import log
 from parity import texts
+from parity.degradation import with_loss
 from parity.forward import FreeRun
 from parity.intermediates import list_intermediates
 from parity.judge import Judge, Judgement, open_reference
@@ -105,22 +106,14 @@ def _estimate(judge: Judge, widths: Sequence[int], shard: int | None) -> None:
 def build_report(
     judge: Judge, judged: Judgement, prompt: list[int], ids: list[int], max_kl: float, inner: bool
 ) -> Report:
-    bundle, findings = judge.bundle, judge.diagnosis.findings
-    tokenizer = load_tokenizer(bundle)
+    bundle, tokenizer = judge.bundle, load_tokenizer(judge.bundle)
     stops = stop_ids(bundle, tokenizer)
-    if not findings and judged.logits and judged.logits.kl > max_kl:
-        message = (
-            f"No fault was found, but the mean KL from PyTorch is {judged.logits.kl:.3g}, over the limit of {max_kl:g}."
-        )
-        findings = [
-            Finding(
-                message, "quantization", fix=f"{judge.ladder.precision} is too coarse for this model: use more bits."
-            )
-        ]
+    findings, notes, ranking = with_loss(judge, judged, max_kl)
     expected = texts.reference_ids(judge.reference, bundle, prompt, ids, judged.best_next, stops)
     return Report(
         findings=findings,
-        notes=[*bundle.notes, *judged.notes],
+        notes=[*bundle.notes, *judged.notes, *judge.diagnosis.notes.values(), *notes],
+        ranking=ranking,
         backend=judge.ladder.name,
         precision=str(judge.ladder.precision),
         shards=judged.shards,

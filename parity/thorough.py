@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from importlib.resources import files
 
 import numpy as np
 
@@ -15,7 +14,7 @@ from parity.measure import FACTOR, decibels, relative_error
 from parity.report import ExtraCheck
 from qnn_runner.backends.protocol import Backend
 from qnn_runner.scheduler import Scheduler
-from qnn_runner.tokenizer import load_tokenizer
+from qnn_runner.tokenizer import load_tokenizer, sample_prose
 from qnn_runner.trace import Recorder
 
 _NON_LATIN = "重力とは何ですか。Что такое тяготение? ما هي الجاذبية؟ गुरुत्व क्या है? 중력이란 🍎"
@@ -40,7 +39,7 @@ def _material(bundle: Bundle) -> tuple[list[int], list[int]]:
     random = np.random.default_rng(0).integers(bundle.vocabulary, size=bundle.context).tolist()
     if (tokenizer := load_tokenizer(bundle)) is None:
         return random, []
-    prose = tokenizer.encode((files("qnn_runner") / "prose.txt").read_text(encoding="utf-8"))
+    prose = tokenizer.encode(sample_prose())
     return np.resize(prose, bundle.context).tolist(), tokenizer.encode(_NON_LATIN)
 
 

@@ -94,7 +94,7 @@ def view_shards(conversation: Conversation, rotary: Rotary) -> list[ShardView]:
         view = _blank(conversation, graph, views[-1] if views else None, rotary)
         for step, call in view.calls():
             _read_inputs(view, step, call, rotary)
-            _read_outputs(view, step, call)
+            read_outputs(view, step, call)
         views.append(view)
     return views
 
@@ -126,7 +126,7 @@ def _read_inputs(view: ShardView, step: Step, call: TracedCall, rotary: Rotary) 
             table[tokens] = real(spec, call.inputs[spec.name], step)
 
 
-def _read_outputs(view: ShardView, step: Step, call: TracedCall) -> None:
+def read_outputs(view: ShardView, step: Step, call: TracedCall) -> None:
     graph, tokens = call.graph, slice(step.start, step.tokens.stop)
     for port in graph.cache:
         if port.new.name in call.outputs:

@@ -26,6 +26,7 @@ for command in (
     running.header,
     checking.parity,
     checking.diff,
+    checking.eval,
 ):
     app.command()(command)
 
@@ -35,12 +36,20 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", str(int(not sys.stderr.isatty())))
     try:
         arguments = sys.argv[1:] if arguments is None else arguments
-        app(arguments, prog_name="qnn-runner", obj=arguments)
+        app(_with_repeated_flag(arguments, "--keep-8bit"), prog_name="qnn-runner", obj=arguments)
     except Exception as error:
         if os.environ.get("QNN_RUNNER_DEBUG"):
             raise
         _fail(error)
     sys.exit(0)
+
+
+def _with_repeated_flag(arguments: Sequence[str], flag: str) -> list[str]:
+    """`--flag a b` -> `--flag a --flag b`, since an option cannot take any number of values."""
+    words: list[str] = []
+    for word in arguments:
+        words += [flag, word] if words[-2:-1] == [flag] and not word.startswith("-") else [word]
+    return words
 
 
 def _fail(error: Exception) -> NoReturn:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 
 from typer import Argument, Context, Exit, Option
 
-from qnn_cli.options import BackendFlags, BundleFlags, Json, Limit, Out, PromptFlags, grouped, usage_error
+from qnn_cli.options import BackendFlags, BundleFlags, Json, Limit, Out, PromptFlags, grouped, read_typed, usage_error
 
 if TYPE_CHECKING:
     from context_bins import Finding
@@ -107,3 +107,28 @@ def diff(
         say_table(("Shard", "Worst dB"), list(difference.worst.items()))
         render.show_notes(difference.notes)
     finish(difference.findings)
+
+
+@grouped
+def eval(
+    bundle: BundleFlags,
+    text: Annotated[Path, Option(metavar="FILE", help="UTF-8 text to score.")],
+    backend: BackendFlags,
+    limit: Annotated[int | None, Option("--max-tokens", "-n", min=2, help="Score only this many tokens.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Measure KL, top-1 agreement and perplexity against PyTorch."""
+    from qnn_cli.terminal import say, say_json
+
+    content, opened = read_typed(text), bundle.open()
+    from parity import evaluate
+
+    with backend.open(opened) as device:
+        result = evaluate(opened, device, content, limit)
+    if as_json:
+        return say_json(result.to_json())
+    say(f"Tokens      {result.tokens}")
+    say(f"Mean KL     {result.kl:.4g} +- {result.kl_stderr:.2g}")
+    say(f"Top-1       {result.top1:.1%} +- {result.top1_stderr:.1%}")
+    say(f"Perplexity  {result.perplexity:.4g} +- {result.perplexity_stderr:.2g}")
+    say(f"PyTorch's   {result.reference_perplexity:.4g} +- {result.reference_perplexity_stderr:.2g}")

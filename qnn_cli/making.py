@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from qnn_cli.options import BundleFlags, Model, Out, Timeout, grouped
+from qnn_cli.options import BundleFlags, Model, Out, Precision, Timeout, grouped, read_typed
 
 
 class Norm(StrEnum):
@@ -24,12 +24,27 @@ def export(
     ] = None,
     context: Annotated[int, Option(help="Most tokens in a conversation.")] = 1024,
     norm: Annotated[Norm, Option(help="RMSNorm as one node, or as older exporters write it.")] = Norm.fused,
+    precision: Annotated[Precision, Option(help="Bits of weights and activations.")] = Precision.float,
+    calibration: Annotated[Path | None, Option(metavar="FILE", help="Text to take activation ranges from.")] = None,
+    keep_8bit: Annotated[
+        list[str] | None, Option(metavar="MODULE...", help="Modules that w4a16 leaves at 8 bits.")
+    ] = None,
 ) -> None:
     """Split a checkpoint into prompt and token ONNX graphs."""
     import graph_split
     from qnn_cli.terminal import say
 
-    graph_split.export(model, out, shards=shards, chunk=chunk, context=context, norm=norm.value)
+    graph_split.export(
+        model,
+        out,
+        shards=shards,
+        chunk=chunk,
+        context=context,
+        norm=norm.value,
+        precision=precision.value,
+        calibration=read_typed(calibration) if calibration else None,
+        keep_8bit=[name for names in keep_8bit or () for name in names.split(",")],
+    )
     say(f"Wrote {out}")
 
 

@@ -52,6 +52,12 @@ def usage_error(message: str) -> Exception:
     return QnnRunnerError(message)
 
 
+class Precision(StrEnum):
+    float = "float"
+    w8a16 = "w8a16"
+    w4a16 = "w4a16"
+
+
 @dataclass(frozen=True)
 class BundleFlags:
     path: Annotated[Path, Argument(metavar="BUNDLE", help="Folder of shards.")]
@@ -66,6 +72,7 @@ class BundleFlags:
     rename: Annotated[list[str] | None, Option(metavar="OLD=NEW", help="Read a tensor as if it had a usual name.")] = (
         None
     )
+    precision: Annotated[Precision | None, Option(help="What is inside binaries that do not say.")] = None
     no_verify: Annotated[bool, Option("--no-verify", help="Accept files that were edited on purpose.")] = False
 
     def options(self) -> "Options":
@@ -76,7 +83,13 @@ class BundleFlags:
             raise usage_error("--rename takes OLD=NEW, such as --rename bias=attention_mask.")
         rename = {old: new for old, _, new in pairs}
         return Options(
-            self.model, self.chunk, self.context, self.rope_theta, rename, "nothing" if self.no_verify else "hashes"
+            self.model,
+            self.chunk,
+            self.context,
+            self.rope_theta,
+            rename,
+            "nothing" if self.no_verify else "hashes",
+            self.precision and self.precision.value,
         )
 
     def open(self) -> "Bundle":

@@ -52,6 +52,11 @@ def show_report(report: "Report") -> None:
     say_table(("Shard", "Layers", "Local", "Floor", "Position", "Accumulated", ""), rows)
     if logits := report.logits:
         say(f"Logits: mean KL {logits.kl:.3g}, top-1 {logits.top1:.0%}, largest difference {logits.max_difference:.3g}")
+    if report.ranking:
+        say()
+        say_table(
+            ("Back in float", "", "KL recovered"), [(r.kind, r.name, f"{r.recovered:.3g}") for r in report.ranking]
+        )
     if report.checks:
         say()
         say_table(

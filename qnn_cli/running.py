@@ -93,6 +93,8 @@ def run(
     from qnn_runner import Chat
 
     turns, sample, opened = [prompt.require(), *(then or ())], sampler.build(), bundle.open()
+    for note in opened.notes:
+        warn(f"Note: {note.message}")
     with backend.open(opened) as device, record.around(device, opened) as running:
         chat, replies = Chat(opened, running, system), []
         for turn in turns:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from importlib.resources import files
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -73,11 +74,11 @@ class Tokenizer:
 def load_tokenizer(bundle: Bundle) -> Tokenizer | None:
     if (path := bundle.text_file("tokenizer.json")) is None:
         return None
-    files = [
+    paths = [
         folder / name for folder in bundle.text_folders for name in ("tokenizer_config.json", "special_tokens_map.json")
     ]
     keys: dict[str, Any] = {}
-    for file in reversed([file for file in files if file.exists()]):
+    for file in reversed([file for file in paths if file.exists()]):
         keys |= read_json(file, _TokenizerConfig).model_dump(exclude_none=True)
     template = keys.pop("chat_template", None)
     if isinstance(template, list):
@@ -113,3 +114,8 @@ def render_template(template: str, messages: Sequence[Message], special: Mapping
         )
     except (jinja2.TemplateError, ArithmeticError, TypeError, RecursionError) as error:
         raise QnnRunnerError(f"The chat template failed: {error}. Correct it, or use --raw.") from error
+
+
+def sample_prose() -> str:
+    """About a thousand tokens of mixed text, written for this project."""
+    return (files("qnn_runner") / "prose.txt").read_text(encoding="utf-8")

@@ -1,5 +1,6 @@
 """Real checkpoints from Hugging Face. `make test-models` runs these."""
 
+from pathlib import Path
 import numpy as np
 import pytest
 import torch
@@ -7,7 +8,7 @@ import transformers
 
 from context_bins import compile_bundle
 from graph_split import export
-from parity import check_run
+from parity import check_run, evaluate
 from qnn_runner import HtpBackend, OrtBackend, Scheduler, open_bundle
 from tests.support.genie import genie_text
 from tests.support.models import true_logits, whole_model
@@ -15,6 +16,7 @@ from tests.support.models import true_logits, whole_model
 pytestmark = pytest.mark.models
 
 SMOL, PYTHIA = "HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-70m"
+HELD_OUT = Path(__file__).parents[1] / "benchmarks/held_out.txt"
 STORY = (
     "The lighthouse keeper climbed the stairs each evening to trim the wick and wind the clockwork that turned the "
     "lens. In winter the storms came from the north, and for weeks no boat could land. He kept a journal of the "
@@ -53,3 +55,29 @@ def test_smollm2_on_htp(htp, tmp_path):
     assert len(list(compiled.glob("*.bin"))) == 8
     assert (report.verdict, report.generated.text) == ("match", "Gravity is a fundamental force of nature")
     assert genie_text(compiled, report.prompt, 8) == report.generated.text
+
+
+def test_smollm2_at_8_bits(htp, tmp_path):
+    source = open_bundle(export(SMOL, tmp_path / "onnx", chunk=48, context=128, precision="w8a16"))
+    with OrtBackend() as backend:
+        result = evaluate(source, backend, HELD_OUT.read_text(encoding="utf-8"), 1008)
+        assert check_run(source, backend).verdict == "match"
+    print(result)
+    assert (result.tokens, result.kl <= 0.08, result.top1 >= 0.85) == (1000, True, True)
+    compiled = compile_bundle(source, tmp_path / "bins")
+    with HtpBackend() as backend:
+        report = check_run(open_bundle(compiled), backend, "What is gravity?", 8)
+    assert (report.verdict, report.generated.text[:10]) == ("match", "Gravity is")
+    assert genie_text(compiled, report.prompt, 3) == "Gravity is"
+
+
+def test_smollm2_at_4_bits_and_its_advice(tmp_path):
+    shape = {"chunk": 48, "context": 128, "precision": "w4a16"}
+    plain = open_bundle(export(SMOL, tmp_path / "plain", **shape))
+    with OrtBackend() as backend:
+        report = check_run(plain, backend)
+        assert (report.verdict, report.findings[0].origin) == ("degraded", "quantization")
+        mixed = open_bundle(export(SMOL, tmp_path / "mixed", **shape, keep_8bit=report.findings[0].values["keep_8bit"]))
+        before, after = (evaluate(each, backend, HELD_OUT.read_text(encoding="utf-8"), 1008) for each in (plain, mixed))
+    print(before, after)
+    assert after.kl <= 2 / 3 * before.kl

@@ -21,6 +21,8 @@ _KNOWN = (
     "tanh",
     "linear",
     "mish",
+    "hardswish",
+    "relu6",
 )
 
 

@@ -19,8 +19,9 @@ def other_scale(symptom: WrongOutputs) -> Iterator[Explanation]:
     for scope in symptom.scopes(is_attention):
         attention: Any = next(iter(symptom.modules(is_attention).values()))
         wanted = attention.scaling
-        scale = symptom.fit(partial(with_scale, scope), wanted * np.array([0.1, 0.4, 0.95, 2.5, 8]))
-        if scale and (proof := symptom.prove(tweak := with_scale(scope, scale))):
+        fitted = symptom.fit(partial(with_scale, scope), wanted * np.array([0.1, 0.4, 0.95, 2.5, 8]))
+        if fitted:
+            scale, proof = fitted
             yield Explanation(
                 f"The graph scales attention scores by {scale:.4g} {scope.words}, and the model by {wanted:.4g}.",
                 f"Multiply the scores by {wanted:.6g}, once.",
@@ -28,5 +29,5 @@ def other_scale(symptom: WrongOutputs) -> Iterator[Explanation]:
                 {"scale": scale, "model_scale": wanted},
                 symptom.is_certain(scope),
                 module=scope.module,
-                tweak=tweak,
+                tweak=with_scale(scope, scale),
             )

@@ -63,8 +63,12 @@ def _reads_as(dtype: str, spec: TensorSpec, mismatch: Mismatch, right: Array) ->
 
 
 @explains(WrongIds, "dtype-mismatch")
-def zeroed_ids(symptom: WrongIds) -> Iterator[Explanation]:
-    if not symptom.view.conversation.ids[symptom.first.step.tokens].any():
+def zeros_among_the_ids(symptom: WrongIds) -> Iterator[Explanation]:
+    ids = symptom.view.conversation.ids[symptom.first.step.tokens]
+    if len(ids) > 1 and (ids[::2] > 0).all() and not ids[1::2].any():
+        proof = Proof(f"Read as int64, the bytes are the ids {ids[::2].tolist()[:8]}, with no zero among them.")
+        yield Explanation("The ids were written as int64 into an int32 tensor.", _IDS_FIX, proof, {"dtype": "int64"})
+    elif not ids.any():
         proof = Proof("int32 ids that are read as float32 are all but zero. The dump cannot show what they were.")
         yield Explanation("Every id of the prompt is 0.", _IDS_FIX, proof, certain=False)
 

@@ -13,7 +13,8 @@ from onnx.external_data_helper import uses_external_data
 from torch import Tensor, nn
 
 from context_bins.onnx_files import constants
-from context_bins.topology import producers, upstream
+from context_bins.qdq import prune
+from context_bins.topology import producers
 from parity.explanations import Explanation, explains
 from parity.noise import EveryResult
 from parity.symptoms.outputs import WrongOutputs, epsilon_name, is_norm
@@ -109,7 +110,4 @@ def _fuse_norms(model: onnx.ModelProto) -> None:
                     "SimplifiedLayerNormalization", [divide.input[0], *weight], node.output, node.name, **settings
                 )
             )
-    needed = upstream(model.graph, [value.name for value in model.graph.output])
-    model.graph.CopyFrom(
-        helper.make_graph(needed, model.graph.name, model.graph.input, model.graph.output, model.graph.initializer)
-    )
+    prune(model)

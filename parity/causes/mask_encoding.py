@@ -38,6 +38,8 @@ def _levels(mask: Array, right: Array) -> tuple[float, float] | None:
     opened, blocked = np.unique(mask[right]), np.unique(mask[~right])
     if len(opened) != 1 or not 1 <= len(blocked) <= 2 or not opened[0] - blocked.max() < MIN_MASK_DEPTH:
         return None
+    if len(blocked) == 2 and opened[0] in blocked:  # a proper mask on other columns
+        return None
     return float(np.nan_to_num(opened[0])), float(np.nan_to_num(blocked.max()))
 
 

@@ -20,8 +20,9 @@ def other_epsilon(symptom: WrongOutputs) -> Iterator[Explanation]:
         return scope.tweak(is_norm, lambda module, _: setattr(module, name, epsilon))
 
     for scope in symptom.scopes(is_norm):
-        epsilon = symptom.fit(partial(with_epsilon, scope), wanted * np.array([1e-3, 0.3, 3, 30, 1e3, 3e4]))
-        if epsilon and (proof := symptom.prove(tweak := with_epsilon(scope, epsilon))):
+        fitted = symptom.fit(partial(with_epsilon, scope), wanted * np.array([1e-3, 0.3, 3, 30, 1e3, 3e4]))
+        if fitted:
+            epsilon, proof = fitted
             yield Explanation(
                 f"The graph's norm uses epsilon {epsilon:.3g} {scope.words}, and the model's is {wanted:g}.",
                 f"Export with epsilon {wanted:g}, from config.json.",
@@ -29,5 +30,5 @@ def other_epsilon(symptom: WrongOutputs) -> Iterator[Explanation]:
                 {"epsilon": epsilon, "model_epsilon": wanted},
                 symptom.is_certain(scope),
                 module=scope.module,
-                tweak=tweak,
+                tweak=with_epsilon(scope, epsilon),
             )

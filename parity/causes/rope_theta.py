@@ -74,8 +74,8 @@ def _behind_the_keys(symptom: WrongOutputs, subject: str, remedy: str) -> Iterat
 
         return tweak
 
-    theta = symptom.fit(with_theta, _STARTS) if symptom.found.tap.kind == "key" else None
-    if theta and (proof := symptom.prove(with_theta(theta))):
+    if symptom.found.tap.kind != "value" and (fitted := symptom.fit(with_theta, _STARTS)):
+        theta, proof = fitted
         message = f"{subject} theta {theta:.5g}, and the model's is {wanted.rope_theta:.10g}."
         values = {"theta": theta, "model_theta": wanted.rope_theta}
         yield Explanation(message, f"{remedy} theta {wanted.rope_theta:.10g}.", proof, values, tweak=with_theta(theta))

@@ -7,12 +7,15 @@ from itertools import combinations
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from context_bins.tensors import Array
 from parity.explanations import Explanation, Proof, explains
 from parity.graph_weights import GraphWeights, distance
+from parity.noise import round_weights
 from parity.symptoms.outputs import WrongOutputs
+
+_FIX = "Export again from the checkpoint, and compare the file's hash with the original's."
 
 
 @explains(WrongOutputs, "weights-differ", "graph", order=0)
@@ -23,17 +26,13 @@ def other_weights(symptom: WrongOutputs) -> Iterator[Explanation]:
         return
     module = culprit.point.module
     for parameter, held, node in GraphWeights(inside).differing(module):
-
-        def tweak(name: str, stage: nn.Module, _: ExitStack, parameter: str = parameter, held: Array = held) -> None:
-            if owner := dict(stage.named_modules(prefix=name)).get(module):
-                setattr(owner, parameter, nn.Parameter(torch.from_numpy(held), requires_grad=False))
-
+        tweak = partial(_set, module, parameter, torch.from_numpy(held))
         if inside.reproduces(culprit, tweak):
             name = f"{module}.{parameter}"
             right = symptom.reference.weight(name)
             yield Explanation(
                 f"The graph's {name} is not the checkpoint's: {_how(held, right)}.",
-                "Export again from the checkpoint, and compare the file's hash with the original's.",
+                _FIX,
                 Proof(f"With the graph's own values for it, PyTorch reproduces the wrong output of {module}."),
                 {"weight": name, "difference": distance(held, right)},
                 node=node,
@@ -67,6 +66,28 @@ def exchanged_matrices(symptom: WrongOutputs) -> Iterator[Explanation]:
                         module=f"{layer}.{first}",
                         tweak=tweak,
                     )
+
+
+@explains(WrongOutputs, "weights-differ", "graph", order=2)
+def transposed_matrix(symptom: WrongOutputs) -> Iterator[Explanation]:
+    """With no source to read, the one damage that has no parameters can still be tried on each suspect."""
+    bits = symptom.ladder.precision.weight_bits
+    for module in () if symptom.found.inside else symptom.modules(lambda _, module: isinstance(module, nn.Linear)):
+        right = symptom.reference.weight(f"{module}.weight")
+        for held in (right.T.reshape(right.shape), right.reshape(right.shape[::-1]).T)[
+            : 1 + (len(right) != len(right.T))
+        ]:
+            values = torch.from_numpy(held.copy())
+            if proof := symptom.prove(
+                tweak := partial(_set, module, "weight", round_weights(values, bits) if bits else values)
+            ):
+                message = f"The graph's {module}.weight is not the checkpoint's: it is transposed."
+                yield Explanation(message, _FIX, proof, {"weight": f"{module}.weight"}, module=module, tweak=tweak)
+
+
+def _set(module: str, parameter: str, values: Tensor, name: str, stage: nn.Module, _: ExitStack) -> None:
+    if owner := dict(stage.named_modules(prefix=name)).get(module):
+        setattr(owner, parameter, nn.Parameter(values, requires_grad=False))
 
 
 def _exchange(stages: list[str], first: str, second: str, name: str, stage: nn.Module, _: ExitStack) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 from torch import nn
@@ -92,20 +92,38 @@ class WrongOutputs:
             scope is EVERYWHERE and len(self.reference.layers) > 1 and self._is_widespread
         )
 
-    def residual(self, tweak: Tweak) -> Array:
-        """What the mistake leaves unexplained of the first wrong output, in the one call that shows it best."""
-        alone, tap = self.found.alone, self.found.tap
-        until = None if tap.kind == "exit" else tap.layer
-        made = as_fed(self.reference, alone.batches, [*alone.base, tweak], until)[tap]
-        values, known = (rows[alone.tokens] for rows in alone.view.tap(tap))
-        return np.asarray(((values - made) / scale_of(alone.expected[tap])[..., None])[known])
+    def residual(self, tweak: Tweak, throughout: bool = False) -> Array:
+        """What the mistake leaves unexplained, in noise floors, in the one call that shows the fault best: of the
+        first wrong output, or of all."""
+        alone, first = self.found.alone, self.found.tap
+        made = as_fed(
+            self.reference,
+            alone.batches,
+            [*alone.base, tweak],
+            None if throughout or first.kind == "exit" else first.layer,
+        )
+        parts = []
+        for tap in made if throughout else [first]:
+            values, known = (rows[alone.tokens] for rows in alone.view.tap(tap))
+            parts.append(
+                ((values - made[tap]) / (scale_of(alone.expected[tap]) * alone.errors[tap].floor)[..., None])[
+                    known
+                ].ravel()
+            )
+        return np.concatenate(parts)
 
-    def fit(self, mistake: Callable[[float], Tweak], starts: Array) -> float | None:
-        def residual(value: float) -> Array:
-            return self.residual(mistake(value))
+    def fit(self, mistake: Callable[[float], Tweak], starts: Array) -> tuple[float, Proof] | None:
+        """The value that reproduces most. All outputs fix it more finely, unless a second fault spoils them."""
+        first = partial(self._residual_at, mistake, False)
+        if not self._helps(mistake(rough := fit_positive(first, starts))):
+            return None
+        every = partial(self._residual_at, mistake, True)
+        values = dict.fromkeys((tidiest(fit_positive(every, np.array([rough])), every), tidiest(rough, first)))
+        proven = [(value, proof) for value in values if (proof := self.prove(mistake(value)))]
+        return max(proven, key=lambda each: each[1].strength, default=None)
 
-        value = fit_positive(residual, starts)
-        return tidiest(value, residual) if self._helps(mistake(value)) else None
+    def _residual_at(self, mistake: Callable[[float], Tweak], throughout: bool, value: float) -> Array:
+        return self.residual(mistake(value), throughout)
 
     def prove(self, tweak: Tweak) -> Proof | None:
         """The mistake must hold for every output up to the end of the shard, or up to where another fault starts."""

@@ -78,14 +78,14 @@ def _weights(checkpoint):
     return safetensors.torch.load_file(checkpoint / "model.safetensors")
 
 
-def weights_differ(random, subject, layer=None):
-    layer = random.integers(subject.config["num_hidden_layers"]) if layer is None else layer
+def weights_differ(random, subject, least=1e-5):
+    layer = random.integers(subject.config["num_hidden_layers"])
     module = random.choice(
         [*(f"self_attn.{n}_proj" for n in "qkvo"), *(f"mlp.{n}_proj" for n in ("gate", "up", "down"))]
     )
     right = _weights(subject.checkpoint)[f"model.layers.{layer}.{module}.weight"].float().numpy()
     wrong = [
-        graph_faults.noise(log_uniform(random, 1e-5, 1))(right),
+        graph_faults.noise(log_uniform(random, least, 1))(right),
         right.T.reshape(right.shape),
         random.permutation(right),
         right * (np.arange(len(right))[:, None] > len(right) // 8),

@@ -1,0 +1,83 @@
+"""`eval`: how far the shards are from the reference on a text."""
+
+import math
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from context_bins.bundle import Bundle
+from context_bins.findings import REPORT_FORMAT, QnnRunnerError
+from context_bins.progress import track
+from context_bins.tensors import Array
+from parity.forward import FreeRun
+from parity.judge import open_reference
+from parity.measure import kl_divergence, log_softmax
+from qnn_runner.backends.protocol import Backend
+from qnn_runner.scheduler import Scheduler
+from qnn_runner.tokenizer import load_tokenizer
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """Means over the predicted tokens. Standard errors treat tokens as independent, so they are on the low side."""
+
+    tokens: int
+    kl: float
+    kl_stderr: float
+    top1: float
+    top1_stderr: float
+    perplexity: float
+    perplexity_stderr: float
+    reference_perplexity: float
+    reference_perplexity_stderr: float
+
+    def to_json(self) -> dict[str, Any]:
+        return {"format": REPORT_FORMAT} | asdict(self)
+
+
+def evaluate(bundle: Bundle, backend: Backend, text: str, limit: int | None = None) -> Evaluation:
+    """Score up to `limit` tokens of the text, cut into windows of the context that each start afresh."""
+    windows = _windows(bundle, text, limit)
+    reference, scheduler, rows = open_reference(bundle), Scheduler(bundle, backend), []
+    for window in track(windows, "Scoring windows"):
+        scheduler.rewind()
+        free, done = FreeRun(reference), 0
+        prompt = (
+            1 if bundle.pipelines[0].pads_left else len(window) - 1
+        )  # with last-row logits, only decoding scores all
+        for logits in scheduler.replay(window[:prompt], window[prompt:-1]):
+            expected = free.through(bundle.pipelines[0].graphs, window[done : done + len(logits)])
+            rows.append(_scores(expected, logits, window[done + 1 : done + 1 + len(logits)]))
+            done += len(logits)
+    kl, top1, loss, reference_loss = (_mean_and_error(column) for column in np.concatenate(rows, axis=1))
+    return Evaluation(
+        sum(len(window) - 1 for window in windows), *kl, *top1, *_perplexity(*loss), *_perplexity(*reference_loss)
+    )
+
+
+def _windows(bundle: Bundle, text: str, limit: int | None) -> list[list[int]]:
+    if (tokenizer := load_tokenizer(bundle)) is None:
+        raise QnnRunnerError(f"{bundle.folder} has no tokenizer.json. Pass --model MODEL.")
+    start, ids = tokenizer.encode(""), tokenizer.encode(text, add_special=False)[:limit]
+    size = max(each.slots for each in bundle.pipelines) + 1 - len(start)
+    windows = [window for first in range(0, len(ids), size) if len(window := start + ids[first : first + size]) > 1]
+    if not windows:
+        raise QnnRunnerError(f"The text has {len(ids)} token(s), which leaves nothing to predict. Give a longer one.")
+    return windows
+
+
+def _scores(expected: Array, observed: Array, targets: list[int]) -> Array:
+    losses = [
+        [-log_softmax(row)[target] for row, target in zip(rows, targets, strict=True)] for rows in (observed, expected)
+    ]
+    return np.array([kl_divergence(expected, observed), expected.argmax(axis=1) == observed.argmax(axis=1), *losses])
+
+
+def _mean_and_error(values: Array) -> tuple[float, float]:
+    return float(values.mean()), float(values.std() / math.sqrt(max(len(values) - 1, 1)))
+
+
+def _perplexity(loss: float, error: float) -> tuple[float, float]:
+    perplexity = math.exp(min(loss, 600))
+    return perplexity, perplexity * error
