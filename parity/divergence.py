@@ -98,7 +98,7 @@ def _climb(found: Divergence, ladder: Ladder) -> Divergence:
     if graph.source is None:
         missing = "There is no ONNX source, so the graph and the backend cannot be told apart, nor a module named."
         return _noting(found, "unknown", missing)
-    host = on_host(alone)
+    host = alone if ladder.simulates else on_host(alone)
     inside = Inside(host, found.step, graph.source, None if found.tap.kind == "exit" else found.tap.layer)
     if _fails_on_cpu(graph, host, found.step):
         found = _noting(

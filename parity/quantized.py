@@ -20,7 +20,7 @@ from parity.forward import Batch, Tap, Taps, as_fed
 from parity.ladder import Ladder
 from parity.local import LocalCheck, output_taps
 from parity.measure import FACTOR, relative_error
-from parity.noise import Precision
+from parity.noise import Precision, rounding
 from parity.quantized_weights import GraphsOwnWeights, RoundedWeights
 from parity.reference import Reference
 from parity.view import read_outputs
@@ -67,6 +67,8 @@ def graph_check(reference: Reference, shard: Batching, ladder: Ladder) -> LocalC
     sources = {graph.source: graph for graph in dict.fromkeys(batch.graph for batch in shard.batches) if graph.source}
     # A shard's graphs share their weights, unless one of them is damaged.
     granted = [GraphsOwnWeights(reference, graph, source) for source, graph in sources.items()]
+    if granted[0].matrices_left_out > 0.5:  # a recipe that moves scales between matrices, or another checkpoint
+        return estimated_check(reference, replace(shard, view=twin), ladder.precision)
     granted[0].weights = {name: held for each in granted[::-1] for name, held in each.weights.items()}
     return LocalCheck(reference, replace(shard, view=twin), shard.batches, Precision(), granted[:1])
 
@@ -79,7 +81,7 @@ class BackendCheck(LocalCheck):
     """
 
     def __init__(self, graph_check: LocalCheck, shard: Batching, precision: Precision) -> None:
-        self._steps, self._float_view = checked_steps(shard, shard.batches), graph_check.view
+        self._steps, self._graph_check = checked_steps(shard, shard.batches), graph_check
         super().__init__(graph_check.reference, shard, shard.batches, precision)
 
     def finding(self, backend: str) -> Finding:
@@ -97,8 +99,12 @@ class BackendCheck(LocalCheck):
 
     def _noisy(self, seed: int) -> Taps:
         if seed == 0:
-            return {tap: self._float_view.tap(tap)[0][self.tokens] for tap in self.expected}
-        return as_taps(self.batching, self._steps, rerun(self.batching, self._steps, lambda graph: graph, seed))
+            return {tap: self._graph_check.view.tap(tap)[0][self.tokens] for tap in self.expected}
+        moved = as_taps(self.batching, self._steps, rerun(self.batching, self._steps, lambda graph: graph, seed))
+        # Whatever has no encoding runs in the backend's floats.
+        exact = self._graph_check
+        rounded = as_fed(self.reference, self.batches, [*exact.base, rounding(Precision(self.precision.floats), seed)])
+        return {tap: rows + rounded[tap] - exact.expected[tap] for tap, rows in moved.items()}
 
 
 def estimated_check(reference: Reference, shard: Batching, precision: Precision) -> LocalCheck:

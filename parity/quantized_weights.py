@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 from torch import nn
 
 from context_bins.contract import Graph, Source
-from context_bins.onnx_files import keep_only, load_model
+from context_bins.onnx_files import constants, keep_only, load_model, tensor_value
 from context_bins.tensors import Array
 from context_bins.topology import downstream
 from parity.graph_weights import by_output, distance
@@ -22,20 +23,28 @@ _RECIPE_ALLOWANCE = 2.0
 _SKETCH_ROWS = 4
 
 
+@dataclass(frozen=True)
+class _Held:
+    values: Array
+    step: float  # the root mean square of its scales
+
+
 class GraphsOwnWeights:
     """A tweak. A weight that is further from the checkpoint's than quantizing explains is left out, and so shows
     as a fault."""
 
     def __init__(self, reference: Reference, graph: Graph, source: Source) -> None:
         self.weights: dict[str, Array] = {}
+        self.matrices_left_out = 0.0  # as a share
         matrices, others = _constants(graph, source)
-        for name, is_linear in _parameters(reference, graph):
+        parameters = dict(_parameters(reference, graph))
+        for name, is_linear in parameters.items():
             right = reference.weight(name)
             held = _stacked(right, matrices) if is_linear else _nearest(right, others)
-            if held is not None and distance(held, right) <= _RECIPE_ALLOWANCE * _rounding_error(
-                right, held, is_linear
-            ):
-                self.weights[name] = np.ascontiguousarray(held)
+            if held and np.sqrt(np.mean((held.values - right) ** 2)) <= _RECIPE_ALLOWANCE * held.step / np.sqrt(12):
+                self.weights[name] = np.ascontiguousarray(held.values)
+            elif is_linear:
+                self.matrices_left_out += 1 / sum(parameters.values())
 
     def __call__(self, name: str, stage: nn.Module, _: ExitStack) -> None:
         for path, module in stage.named_modules(prefix=name):
@@ -65,57 +74,49 @@ def _parameters(reference: Reference, graph: Graph) -> Iterator[tuple[str, bool]
                 yield f"{path}.{name}", isinstance(module, nn.Linear) and parameter.ndim == 2
 
 
-def _constants(graph: Graph, source: Source) -> tuple[list[Array], list[Array]]:
+def _constants(graph: Graph, source: Source) -> tuple[list[_Held], list[_Held]]:
     """The dequantized matrices, as [outputs, inputs], and the other dequantized constants."""
     onnx_graph, inputs = load_model(source).graph, [spec.name for spec in graph.inputs]
-    varying = {*inputs, *downstream(onnx_graph, inputs)}
+    varying, known = {*inputs, *downstream(onnx_graph, inputs)}, constants(onnx_graph)
     products = {node.input[1]: node for node in onnx_graph.node if node.op_type in ("MatMul", "Gemm", "Conv")}
-    names = [
-        node.output[0]
-        for node in onnx_graph.node
-        if node.op_type == "DequantizeLinear" and node.input[0] not in varying
-    ]
-    results = cpu_session(source.edited(partial(keep_only, (), names)), as_written=True).run(names, {}) if names else []
-    values = dict(zip(names, results, strict=True))
-    matrices = [by_output(products[name], value) for name, value in values.items() if name in products]
-    return matrices, [value for name, value in values.items() if name not in products]
+    nodes = [node for node in onnx_graph.node if node.op_type == "DequantizeLinear" and node.input[0] not in varying]
+    scales = {
+        node.output[0]: tensor_value(known[node.input[1]], source.path.parent)
+        for node in nodes
+        if node.input[1] in known
+    }
+    results = (
+        cpu_session(source.edited(partial(keep_only, (), [*scales])), as_written=True).run([*scales], {})
+        if scales
+        else []
+    )
+    matrices, others = [], []
+    for (name, scale), values in zip(scales.items(), results, strict=True):
+        step = float(np.sqrt(np.mean(scale.astype(np.float64) ** 2)))
+        if name in products:
+            matrices.append(_Held(by_output(products[name], values), step))
+        else:
+            others.append(_Held(values, 1.5 * step))  # a few values may all round badly
+    return matrices, others
 
 
-def _stacked(right: Array, matrices: list[Array]) -> Array | None:
+def _stacked(right: Array, matrices: list[_Held]) -> _Held | None:
     """The graph's matrices that, one below the other, come nearest: an exporter may cut a matrix by head."""
-    parts: list[Array] = []
-    while (start := sum(map(len, parts))) < len(right):
-        fitting = [
-            each
-            for each in matrices
-            if each.shape[1] == right.shape[1] and _SKETCH_ROWS <= len(each) <= len(right) - start
-        ]
-        if not fitting:
+    parts: list[_Held] = []
+    while (start := sum(len(part.values) for part in parts)) < len(right):
+        rows = range(_SKETCH_ROWS, len(right) - start + 1)
+        if not (
+            fitting := [
+                each for each in matrices if each.values.shape[1] == right.shape[1] and len(each.values) in rows
+            ]
+        ):
             return None
-        sketch = right[start : start + _SKETCH_ROWS]
-        parts.append(min(fitting, key=lambda each: distance(each[:_SKETCH_ROWS], sketch)))
-    return np.concatenate(parts)
+        parts.append(
+            min(fitting, key=lambda each: distance(each.values[:_SKETCH_ROWS], right[start : start + _SKETCH_ROWS]))
+        )
+    return _Held(np.concatenate([part.values for part in parts]), max(part.step for part in parts))
 
 
-def _nearest(right: Array, others: list[Array]) -> Array | None:
-    fitting = (each.reshape(right.shape) for each in others if each.size == right.size)
-    return min(fitting, key=lambda each: distance(each, right), default=None)
-
-
-def _rounding_error(right: Array, held: Array, by_channel: bool) -> float:
-    """What rounding to nearest costs at the number of levels that the graph's weight has."""
-    if not by_channel:
-        return float(np.ptp(right) / 255 / np.sqrt(np.mean(right**2) + 1e-30))
-    sample = slice(None, None, max(len(right) // 16, 1))
-    steps = np.array([_step(row) for row in held[sample]])
-    return float(np.sqrt(np.mean(steps**2) / 12 / (np.mean(right[sample] ** 2) + 1e-30)))
-
-
-def _step(row: Array) -> float:
-    """The distance between a row's levels. With a scale for each block, the widest is at most a 4-bit one's."""
-    levels = np.unique(row)
-    if len(levels) < 2:
-        return 0.0
-    multiples = levels / np.diff(levels).min()
-    on_one_grid = np.abs(multiples - multiples.round()).max() < 0.1 and np.abs(multiples).max() < 1 << 16
-    return float(np.diff(levels).min() if on_one_grid else np.abs(levels).max() / 7)
+def _nearest(right: Array, others: list[_Held]) -> _Held | None:
+    fitting = (_Held(each.values.reshape(right.shape), each.step) for each in others if each.values.size == right.size)
+    return min(fitting, key=lambda each: distance(each.values, right), default=None)

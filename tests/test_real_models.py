@@ -1,6 +1,7 @@
 """Real checkpoints from Hugging Face. `make test-models` runs these."""
 
 from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
