@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-models lint bench interop
+.PHONY: demo test test-models lint bench interop test-phone bench-phone
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -39,3 +39,15 @@ interop: $(READY) .venv-interop/.ready
 	.venv-interop/bin/python tests/interop/export_with_qai_hub_models.py build/interop/bundle
 	$(BIN)/qnn-runner parity build/interop/bundle --model HuggingFaceTB/SmolLM2-135M-Instruct \
 		--chunk 32 --context 128 -o build/interop/report
+
+# A real adbd from Debian, and ONNX Runtime's C header from conda-forge. Needs root on x86 Debian 12, and micromamba.
+.phone/.ready:
+	tests/android_push/rig/fetch.sh .phone
+	micromamba create -q -y -p ./.phone/onnxruntime -c conda-forge --no-deps 'onnxruntime-cpp>=1.24=*_cpu'
+	touch $@
+
+test-phone: $(READY) .phone/.ready
+	tests/android_push/rig/isolated.sh .phone $(BIN)/pytest tests/android_push
+
+bench-phone: $(READY) .phone/.ready
+	tests/android_push/rig/isolated.sh .phone $(BIN)/python -m benchmarks.adb_overhead

@@ -28,8 +28,10 @@ def private_stdout() -> BinaryIO:
 
 
 class Child:
-    def __init__(self, command: Sequence[str], name: str, timeout: float) -> None:
-        self._name, self._timeout = name, timeout
+    def __init__(
+        self, command: Sequence[str], name: str, timeout: float, advice: str = "Check that the files are whole"
+    ) -> None:
+        self._name, self._timeout, self._advice = name, timeout, advice
         self._log = tempfile.TemporaryFile()  # noqa: SIM115  Lives until close().
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log)
         self._timed_out = False
@@ -79,8 +81,8 @@ class Child:
         if self._timed_out:
             return (
                 f"{self._name} gave no answer in {self._timeout:g} s while {task}, and was stopped. "
-                "Check that the files are whole, or raise --timeout."
+                f"{self._advice}, or raise --timeout."
             )
         how = f"crashed ({signal.strsignal(-code)})" if code < 0 else f"ended (status {code})"
         last = " ".join(self.log().strip().splitlines()[-2:])[-400:] or "nothing"
-        return f"{self._name} {how} while {task}. It last printed: {last}. Check that the files are whole."
+        return f"{self._name} {how} while {task}. It last printed: {last}. {self._advice}."

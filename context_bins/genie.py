@@ -36,6 +36,7 @@ class Dialog(BaseModel):
     head_size: int | None = _at((*_HTP, "kv-dim"))
     rope_pairs: int | None = _at((*_ROPE, "rope-dim"), (*_HTP, "pos-id-dim"))
     theta: float | None = _at((*_ROPE, "rope-theta"), (*_HTP, "rope-theta"))
+    files: list[str] | None = _at(("engine", "model", "binary", "ctx-bins"))
     scaling: dict[str, Any] | None = _at((*_ROPE, "rope-scaling"))
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from context_bins import qnn
 from context_bins.contract import Graph
 from context_bins.findings import Finding, Origin, QnnRunnerError
 from parity.forward import Tap
@@ -14,6 +15,7 @@ from parity.measure import FACTOR, decibels
 from parity.noise import Precision
 from parity.reproduction import Reproduction, shrink
 from parity.view import KINDS, tap_specs
+from qnn_runner.backends.htp import HtpBackend
 from qnn_runner.backends.ort import OrtBackend
 from qnn_runner.backends.protocol import Backend, run_alone
 from qnn_runner.feeds import Step
@@ -100,7 +102,7 @@ def _climb(found: Divergence, ladder: Ladder) -> Divergence:
         return _noting(found, "unknown", missing)
     host = alone if ladder.simulates else on_host(alone)
     inside = Inside(host, found.step, graph.source, None if found.tap.kind == "exit" else found.tap.layer)
-    if _fails_on_cpu(graph, host, found.step):
+    if _fails_on(OrtBackend(), graph, host, found.step):
         found = _noting(
             found, "graph", "ONNX Runtime on the CPU is wrong on the same inputs too, so the fault is in the graph."
         )
@@ -115,15 +117,28 @@ def _climb(found: Divergence, ladder: Ladder) -> Divergence:
     found = _noting(found, "backend", f"{right}, so the fault is in what ran the graph: {ladder.name}.")
     if ladder.backend is None:
         return _noting(found, "backend", "No other rung was tried, and nothing inside that backend could be seen.")
+    if ladder.precision.floats == "float16" and not ladder.backend.emulated:
+        found = _noting(found, "backend", _emulators_word(found))
     return _narrowed_on(ladder.backend, found, inside)
+
+
+def _emulators_word(found: Divergence) -> str:
+    """The rung between the CPU and a device."""
+    if not (qnn.available() and qnn.is_emulated()):
+        return "The HTP emulator is not on this machine, so that rung was left out."
+    try:
+        fails = _fails_on(HtpBackend(), found.graph, found.alone, found.step)
+    except QnnRunnerError as error:
+        return f"The HTP emulator could not run it, so that rung was left out: {error}"
+    return "The HTP emulator is wrong too, so it is not the device alone." if fails else "The HTP emulator is right."
 
 
 def on_host(check: LocalCheck) -> LocalCheck:
     return LocalCheck(check.reference, check.batching, check.batches, Precision(), check.base)
 
 
-def _fails_on_cpu(graph: Graph, check: LocalCheck, step: Step) -> bool:
-    with OrtBackend() as backend:
+def _fails_on(backend: Backend, graph: Graph, check: LocalCheck, step: Step) -> bool:
+    with backend:
         observed = output_taps(graph, run_alone(backend, graph, check.batching.full_inputs(step)), step.rows)
     return worst_excess(check.settled(observed)) > FACTOR
 

@@ -7,7 +7,7 @@ from typing import NoReturn
 
 import typer
 
-from qnn_cli import checking, making, running
+from qnn_cli import checking, devices, making, running
 
 app = typer.Typer(
     help="Run sharded LLMs for Snapdragon NPUs, diff them against PyTorch, and find where and why they differ.",
@@ -29,6 +29,7 @@ for command in (
     checking.eval,
 ):
     app.command()(command)
+app.add_typer(devices.app, name="device")
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:

@@ -69,7 +69,7 @@ def parity(
         if dump:
             report = check_dump(opened, dump, max_kl=max_kl, intermediates=intermediates)
         else:
-            with backend.open(opened) as device:
+            with backend.build(opened) as device:
                 given = DEFAULT_PROMPT if given is None else given
                 depth = {"thorough": thorough, "intermediates": intermediates}
                 report = check_run(opened, device, given, limit, raw=prompt.raw, shard=shard, max_kl=max_kl, **depth)
@@ -123,7 +123,7 @@ def eval(
     content, opened = read_typed(text), bundle.open()
     from parity import evaluate
 
-    with backend.open(opened) as device:
+    with backend.build(opened) as device:
         result = evaluate(opened, device, content, limit)
     if as_json:
         return say_json(result.to_json())

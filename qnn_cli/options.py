@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 if TYPE_CHECKING:
+    from android_push import Phone
     from context_bins.bundle import Bundle, Options
     from qnn_runner import Backend
 
@@ -98,22 +99,38 @@ class BundleFlags:
         return whole_bundle(self.path, self.options())
 
 
+@dataclass(frozen=True)
+class PhoneFlags:
+    serial: Annotated[str | None, Option(help="The phone, if there are several. Default: ANDROID_SERIAL.")] = None
+    sdk: Annotated[Path | None, Option(metavar="DIR", help="Your QAIRT SDK. Default: QNN_SDK_ROOT.")] = None
+    worker: Annotated[Path | None, Option(metavar="DIR", help="The built worker. Default: QNN_RUNNER_WORKER.")] = None
+    timeout: Timeout = 1800
+
+    def open(self) -> "Phone":
+        from android_push import Phone
+
+        return Phone(self.serial, sdk=self.sdk, worker=self.worker, timeout=self.timeout)
+
+
 class BackendName(StrEnum):
     ort = "ort"
     htp = "htp"
+    adb = "adb"
 
 
 @dataclass(frozen=True)
-class BackendFlags:
+class BackendFlags(PhoneFlags):
     backend: Annotated[BackendName | None, Option(help="Default: ort for ONNX, htp for context binaries.")] = None
     threads: Annotated[int, Option(min=0, max=1024, help="Threads for ort; 0 is one for each core.")] = 0
     soc: Annotated[str | None, Option(help="Chip to compile for, where ONNX is run on HTP.")] = None
-    timeout: Timeout = 1800
 
-    def open(self, bundle: "Bundle") -> "Backend":
+    def build(self, bundle: "Bundle") -> "Backend":
+        from android_push import open_adb_backend
         from qnn_runner import HtpBackend, OrtBackend
 
         name = self.backend or (BackendName.htp if bundle.graphs[0].binary else BackendName.ort)
+        if name == BackendName.adb:
+            return open_adb_backend(self.open(), bundle, self.soc)
         return HtpBackend(self.soc, self.timeout) if name == BackendName.htp else OrtBackend(self.threads)
 
 

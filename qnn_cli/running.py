@@ -95,7 +95,7 @@ def run(
     turns, sample, opened = [prompt.require(), *(then or ())], sampler.build(), bundle.open()
     for note in opened.notes:
         warn(f"Note: {note.message}")
-    with backend.open(opened) as device, record.around(device, opened) as running:
+    with backend.build(opened) as device, record.around(device, opened) as running:
         chat, replies = Chat(opened, running, system), []
         for turn in turns:
             replies.append(

@@ -74,6 +74,19 @@ class Backend(ABC):
         self.close()
 
 
+def independent_batches(calls: Sequence[Call]) -> list[list[Call]]:
+    """Runs of calls to one graph in which none reads or writes what an earlier one writes."""
+    batches: list[list[Call]] = []
+    written: set[str] = set()
+    for call in calls:
+        if not batches or batches[-1][0].graph is not call.graph or not written.isdisjoint(call.buffers.values()):
+            batches.append([])
+            written = set()
+        batches[-1].append(call)
+        written.update(call.buffers[spec.name] for spec in call.graph.outputs)
+    return batches
+
+
 def run_alone(backend: Backend, graph: Graph, inputs: Mapping[str, Array]) -> dict[str, Array]:
     """One call, from arrays to arrays."""
     buffers = {spec.name: f"alone {spec.name}" for spec in (*graph.inputs, *graph.outputs)}

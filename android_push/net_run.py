@@ -1,0 +1,94 @@
+"""Graph calls through the SDK's qnn-net-run. It needs no build, but loads the binary again for each invocation."""
+
+import shlex
+import tempfile
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from android_push.failures import explain_failure, recent_logcat
+from android_push.phone import HOME, RUNTIME, Phone, with_runtime
+from android_push.sdk import NET_RUN
+from context_bins.contract import Binary, Graph
+from context_bins.findings import QnnRunnerError
+from context_bins.socs import Soc
+from context_bins.tensors import Array, TensorSpec, plain_name
+from qnn_runner.backends.host import HostBackend
+from qnn_runner.backends.protocol import Call, independent_batches
+
+
+class NetRunBackend(HostBackend):
+    name = "adb"
+    precision = "float16"
+
+    def __init__(self, phone: Phone, soc: Soc) -> None:
+        super().__init__()
+        self._phone, self._soc = phone, soc
+        self._installed: dict[Graph, tuple[Graph, Binary, str]] = {}
+
+    def run(self, calls: Sequence[Call]) -> None:
+        for batch in independent_batches(calls):
+            if (graph := batch[0].graph) not in self._installed:
+                self._installed[graph] = self._phone.install(graph, self._soc)
+            with tempfile.TemporaryDirectory() as scratch:
+                self._invoke(batch, *self._installed[graph], Path(scratch))
+
+    def unload(self) -> None:
+        self._installed.clear()
+
+    def _invoke(self, calls: Sequence[Call], graph: Graph, binary: Binary, folder: str, scratch: Path) -> None:
+        adb, remote = self._phone.adb, f"{HOME}/call-{uuid.uuid4().hex}"
+        self._write_inputs(calls, graph, scratch / "in")
+        adb.transfer("push", scratch / "in", remote)
+        command = _command(binary, f"{folder}/{binary.path.name}")
+        status, output = adb.script(f"cd {shlex.quote(remote)} && {{ {with_runtime(command)}; }}", slow=True)
+        if not status:
+            adb.transfer("pull", f"{remote}/out", scratch / "out")
+        adb.shell(["rm", "-rf", remote])
+        if status:
+            raise QnnRunnerError(f"{NET_RUN} failed on {binary.path}: {explain_failure(output + recent_logcat(adb))}")
+        for line, call in enumerate(calls):
+            for spec in graph.outputs:
+                self._buffers[call.buffers[spec.name]][...] = _result(scratch / "out", line, spec)
+
+    def _write_inputs(self, calls: Sequence[Call], graph: Graph, folder: Path) -> None:
+        """A line of the list for each call. Its paths cannot hold spaces, so files are numbered."""
+        folder.mkdir()
+        lines = []
+        for line, call in enumerate(calls):
+            for index, spec in enumerate(graph.inputs):
+                self._buffers[call.buffers[spec.name]].tofile(folder / f"{line}_{index}.raw")
+            lines.append(" ".join(f"{spec.name}:={line}_{index}.raw" for index, spec in enumerate(graph.inputs)))
+        (folder / "list.txt").write_text("\n".join(lines) + "\n", newline="\n")
+
+
+def _command(binary: Binary, path: str) -> list[str]:
+    if not binary.graph_name:
+        raise QnnRunnerError(
+            f"The order of the graphs in {binary.path} is not known. Put qnn-context-binary-utility's JSON beside it."
+        )
+    lists = ",".join("list.txt" if index == binary.graph_index else "__" for index in range(binary.graph_count))
+    files = ["--retrieve_context", path, "--input_list", lists, "--output_dir", "out"]
+    # Without the first of these, every input is read as float32, and int32 ids silently become zeros.
+    return [
+        f"{RUNTIME}/{NET_RUN}",
+        "--backend",
+        f"{RUNTIME}/libQnnHtp.so",
+        *files,
+        "--use_native_input_files",
+        "--use_native_output_files",
+    ]
+
+
+def _result(folder: Path, line: int, spec: TensorSpec) -> Array:
+    places = [folder / f"Result_{line}", *folder.glob(f"*/Result_{line}")]  # the second in a file of several graphs
+    stems = dict.fromkeys((spec.name.lstrip("/").replace("..", "_"), plain_name(spec.name)))
+    paths = (place / f"{stem}{suffix}" for place in places for stem in stems for suffix in ("_native.raw", ".raw"))
+    path = next((path for path in paths if path.exists()), None)
+    if path is None or path.stat().st_size != spec.nbytes:
+        raise QnnRunnerError(
+            f"{NET_RUN} wrote no {spec.nbytes} bytes for `{spec.name}`. Check the binary's description."
+        )
+    return np.fromfile(path, spec.dtype).reshape(spec.shape)

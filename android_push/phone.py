@@ -1,0 +1,140 @@
+"""Our one folder on a phone, and getting files into it."""
+
+import hashlib
+import os
+import shlex
+from collections.abc import Mapping
+from functools import cached_property, partial
+from pathlib import Path, PurePosixPath
+
+from android_push.adb import Adb
+from android_push.device import SCRATCH, Device, free_space, read_device
+from android_push.sdk import find_sdk
+from context_bins.binaries import compiled_graph
+from context_bins.bundle import Bundle
+from context_bins.child import DEFAULT_TIMEOUT
+from context_bins.contract import Binary, Graph
+from context_bins.files import require_file, sha256
+from context_bins.findings import QnnRunnerError
+from context_bins.progress import log
+from context_bins.socs import DEFAULT_SOC, Soc, find_soc, require_soc
+
+HOME = f"{SCRATCH}/qnn-runner"
+RUNTIME = f"{HOME}/runtime"
+WORKER = "qnn_worker"
+
+Files = Mapping[str, Path]  # by path on the phone
+
+
+class Phone:
+    """`sdk` is the QAIRT SDK, and `worker` the folder that the worker's build wrote. Either may be missing."""
+
+    def __init__(
+        self,
+        serial: str | None = None,
+        *,
+        sdk: str | Path | None = None,
+        worker: str | Path | None = None,
+        timeout: float = DEFAULT_TIMEOUT,
+    ) -> None:
+        self.sdk = find_sdk(sdk)
+        self.worker = Path(folder) if (folder := worker or os.environ.get("QNN_RUNNER_WORKER")) else None
+        if self.worker and not (self.worker / WORKER).is_file():
+            raise QnnRunnerError(f"{self.worker} has no {WORKER}. Build it as `qnn-runner device worker --help` says.")
+        self.adb = Adb(serial, timeout)
+
+    @cached_property
+    def device(self) -> Device:
+        return read_device(self.adb)
+
+    def target(self, bundle: Bundle, soc: str | None = None) -> Soc:
+        """The chip to compile and choose libraries for: as told, as read, or as the binaries have it."""
+        built_for = next((find_soc(graph.binary.soc_model) for graph in bundle.graphs if graph.binary), None)
+        return require_soc(soc) if soc else find_soc(self.device.chip) or built_for or require_soc(DEFAULT_SOC)
+
+    def runtime_files(self, hexagon: int) -> dict[str, Path]:
+        paths = [*self.sdk.runtime(hexagon), *self.sdk.extras()] if self.sdk else []
+        paths += [path for path in self.worker.iterdir() if path.is_file()] if self.worker else []
+        return {f"{RUNTIME}/{path.name}": path for path in paths}
+
+    def push_bundle(self, bundle: Bundle) -> tuple[str, int]:
+        """The bundle's folder on the phone, and how many bytes had to be sent."""
+        if not (self.sdk or self.worker):
+            log.info("Warning: there is no --sdk or QNN_SDK_ROOT, so the bundle is sent without QNN's libraries.")
+        files = bundle_files(bundle) | self.runtime_files(self.target(bundle).hexagon)
+        return folder_for(bundle.folder), self.push(files)
+
+    def push(self, files: Files) -> int:
+        """Send what the phone lacks. A file gets its name only when it is whole, and a stamp with its hash."""
+        due = self.outdated(files)
+        if due:  # what an interrupted push left would count against the free space
+            self.adb.script(f"find {HOME} -name '.*.partial' -delete")
+        needed, free = sum(path.stat().st_size for path in due.values()), free_space(self.adb) if due else None
+        if free is not None and needed > free:
+            raise QnnRunnerError(
+                f"The phone has {free / 1e6:.0f} MB free and {needed / 1e6:.0f} MB are to be sent. Free some "
+                f"space, or run `device clean`."
+            )
+        for remote, path in due.items():
+            self._send(path, PurePosixPath(remote))
+        return needed
+
+    def outdated(self, files: Files) -> dict[str, Path]:
+        due = {}
+        for remote, path in files.items():
+            stamp, quoted = shlex.quote(_stamp(PurePosixPath(remote))), shlex.quote(remote)
+            there = self.adb.script(f"cat {stamp} && stat -c %s {quoted}")[1].split()
+            if there != [sha256(require_file(path)), str(path.stat().st_size)]:
+                due[remote] = path
+        return due
+
+    def install(self, graph: Graph, soc: Soc) -> tuple[Graph, Binary, str]:
+        """The graph as compiled, its binary, and the folder on the phone that now holds that."""
+        graph, binary = compiled_graph(graph, soc.model, self.adb.timeout)
+        folder = folder_for(binary.path.parent)
+        self.push({f"{folder}/{binary.path.name}": binary.path})
+        return graph, binary, folder
+
+    def has(self, remote: str) -> bool:
+        return self.adb.script(shlex.join(["test", "-e", remote]))[0] == 0
+
+    def clean(self) -> None:
+        self.adb.shell(["rm", "-rf", HOME])
+
+    def _send(self, path: Path, remote: PurePosixPath) -> None:
+        partial_name, stamp = str(remote.with_name(f".{remote.name}.partial")), _stamp(remote)
+        log.debug("Sending %s", path.name)
+        self.adb.shell(["mkdir", "-p", str(remote.parent)], ["rm", "-f", stamp])
+        self.adb.transfer("push", path.resolve(), partial_name, partial(self._show_progress, path, partial_name))
+        whole = ["test", str(path.stat().st_size), "=", self.adb.shell(["stat", "-c", "%s", partial_name]).strip()]
+        stamped = ["sh", "-c", 'echo "$0" > "$1"', sha256(path), stamp]
+        self.adb.shell(whole, ["chmod", "755", partial_name], ["mv", partial_name, str(remote)], stamped)
+
+    def _show_progress(self, path: Path, remote: str) -> None:
+        if (size := self.adb.script(shlex.join(["stat", "-c", "%s", remote]))[1].strip()).isdigit():
+            log.debug("Sending %s: %d of %d MB", path.name, int(size) // 10**6, path.stat().st_size // 10**6)
+
+
+def _stamp(remote: PurePosixPath) -> str:
+    return str(remote.with_name(f".{remote.name}.sha256"))
+
+
+def folder_for(local: Path) -> str:
+    """Two folders of one name must not share a place."""
+    return f"{HOME}/{local.resolve().name}-{hashlib.sha256(os.fsencode(local.resolve())).hexdigest()[:8]}"
+
+
+def bundle_files(bundle: Bundle) -> dict[str, Path]:
+    """The binaries, and the small files that Genie needs beside them."""
+    if not (binaries := {graph.binary.path for graph in bundle.graphs if graph.binary}):
+        raise QnnRunnerError(f"{bundle.folder} holds no context binaries. `compile` it for the phone's chip first.")
+    return {
+        f"{folder_for(path.parent)}/{path.name}": path
+        for path in sorted({*binaries, *bundle.folder.glob("[!.]*.json")})
+    }
+
+
+def with_runtime(command: list[str]) -> str:
+    """Shell code that runs a command with our libraries. The DSP's search path is joined with `;`, not `:`."""
+    dsp = ";".join((RUNTIME, "/vendor/lib/rfsa/adsp", "/vendor/dsp/cdsp", "/system/lib/rfsa/adsp", "/dsp"))
+    return f"export LD_LIBRARY_PATH={RUNTIME} ADSP_LIBRARY_PATH={shlex.quote(dsp)}; exec {shlex.join(command)}"

@@ -1,0 +1,56 @@
+"""The runtime files in the user's QAIRT SDK."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from context_bins.files import read_text
+from context_bins.findings import QnnRunnerError
+
+NET_RUN = "qnn-net-run"
+
+
+@dataclass(frozen=True)
+class Sdk:
+    root: Path
+
+    @property
+    def version(self) -> tuple[int, ...] | None:
+        description = read_text(self.root / "sdk.yaml") if (self.root / "sdk.yaml").exists() else ""
+        stated = re.search(r"^version:(.*)", description, re.MULTILINE)
+        return version_of(stated[1] if stated else self.root.resolve().name)
+
+    def runtime(self, hexagon: int) -> list[Path]:
+        """The stub runs on the CPU and the skel on the DSP, and each Hexagon version has its own pair."""
+        libraries = ("libQnnHtp.so", "libQnnSystem.so", f"libQnnHtpV{hexagon}Stub.so")
+        skel = self.root / f"lib/hexagon-v{hexagon}/unsigned/libQnnHtpV{hexagon}Skel.so"
+        return [
+            self.root / "bin/aarch64-android" / NET_RUN,
+            *(self.root / "lib/aarch64-android" / name for name in libraries),
+            skel,
+        ]
+
+    def extras(self) -> list[Path]:
+        """Not needed by us, but by Genie on the pushed bundle."""
+        names = (
+            "bin/aarch64-android/genie-t2t-run",
+            "lib/aarch64-android/libGenie.so",
+            "lib/aarch64-android/libQnnHtpNetRunExtensions.so",
+        )
+        return [self.root / name for name in names if (self.root / name).exists()]
+
+
+def find_sdk(root: str | Path | None) -> Sdk | None:
+    if not (root := root or os.environ.get("QNN_SDK_ROOT")):
+        return None
+    if not (Path(root) / "lib/aarch64-android").is_dir():
+        raise QnnRunnerError(
+            f"{root} has no lib/aarch64-android. Point --sdk or QNN_SDK_ROOT at one version of the QAIRT SDK."
+        )
+    return Sdk(Path(root))
+
+
+def version_of(text: str | None) -> tuple[int, ...] | None:
+    found = re.search(r"(\d+)\.(\d+)", text or "")
+    return (int(found[1]), int(found[2])) if found else None

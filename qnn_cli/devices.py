@@ -1,0 +1,92 @@
+"""`device`: commands about a phone."""
+
+from dataclasses import asdict
+
+from typer import Typer
+
+from qnn_cli.checking import finish
+from qnn_cli.options import BundleFlags, Json, Out, PhoneFlags, grouped
+
+app = Typer(help="List, check, fill and clean Android phones over adb.", no_args_is_help=True)
+
+
+@app.command("list")
+@grouped
+def list_(phone: PhoneFlags, as_json: Json = False) -> None:
+    """Show each phone's chip, Hexagon version, memory and free space."""
+    from android_push import list_devices
+    from qnn_cli.terminal import say, say_json, say_table
+
+    devices = [device for device in list_devices(phone.timeout) if phone.serial in (None, device.serial)]
+    if as_json:
+        return say_json({"devices": [asdict(device) for device in devices]})
+    if not devices:
+        return say("No device is attached.")
+    rows = [
+        (
+            d.serial,
+            d.state,
+            d.chip or "unknown",
+            f"v{d.hexagon}" if d.hexagon else "unknown",
+            _gb(d.memory),
+            _gb(d.free_space),
+        )
+        for d in devices
+    ]
+    say_table(("Serial", "State", "Chip", "Hexagon", "Memory", "Free space"), rows)
+
+
+def _gb(size: int | None) -> str:
+    return "unknown" if size is None else f"{size / 1e9:.1f} GB"
+
+
+@app.command()
+@grouped
+def check(bundle: BundleFlags, phone: PhoneFlags, as_json: Json = False) -> None:
+    """Check that a bundle can run on the phone, without sending it."""
+    from android_push import check_device
+    from context_bins.findings import findings_json
+    from qnn_cli import render
+    from qnn_cli.terminal import say_json
+
+    findings, notes = check_device(phone.open(), bundle.open())
+    if as_json:
+        say_json(findings_json(findings, notes))
+    else:
+        render.show_findings(findings)
+        render.show_notes(notes)
+    finish(findings)
+
+
+@app.command()
+@grouped
+def push(bundle: BundleFlags, phone: PhoneFlags, as_json: Json = False) -> None:
+    """Send a bundle and QNN's libraries, or whatever of them has changed."""
+    from qnn_cli.terminal import say, say_json
+
+    folder, sent = phone.open().push_bundle(bundle.open())
+    if as_json:
+        return say_json({"folder": folder, "bytes_sent": sent})
+    say(f"Sent {sent / 1e6:.1f} MB. The bundle is in {folder}")
+
+
+@app.command()
+@grouped
+def clean(phone: PhoneFlags) -> None:
+    """Remove /data/local/tmp/qnn-runner, and nothing else."""
+    phone.open().clean()
+
+
+@app.command()
+@grouped
+def worker(out: Out) -> None:
+    """Write the resident worker's source. Then `sh DIR/build.sh FOLDER` builds it, for --worker FOLDER."""
+    from importlib.resources import files
+
+    from context_bins.output import staged
+    from qnn_cli.terminal import say
+
+    with staged(out, "device worker") as stage:
+        for name in ("qnn_worker.c", "build.sh"):
+            (stage / name).write_bytes((files("android_push") / "worker" / name).read_bytes())
+    say(f"Wrote {out}. With ANDROID_NDK_HOME set, run: sh {out / 'build.sh'} FOLDER")
