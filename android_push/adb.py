@@ -1,6 +1,7 @@
 """The adb executable. Every call has a time limit, and every argument is quoted."""
 
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -70,10 +71,9 @@ class Adb:
         end marker shows that the code ran to its end."""
         wrapped = f"({script}) 2>&1; status=$?; echo; echo {_END} $status"
         result = _run(["-s", self.serial, "shell", "-T", wrapped], self.timeout if slow else self._quick)
-        output, found, status = result.stdout.rpartition(f"\n{_END} ")
-        if not found or not status.strip().isdigit():
+        if not (end := re.search(rf"\n{_END} (\d+)\n", result.stdout)):
             raise QnnRunnerError(f"The connection to {self.serial} was lost. {_said(result.stderr)} {_RECONNECT}")
-        return int(status), output
+        return int(end[1]), result.stdout[: end.start()]
 
     def shell(self, *commands: list[str]) -> str:
         """Commands one after another, all of which must succeed."""

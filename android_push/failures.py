@@ -12,7 +12,7 @@ _MEASURED, _REPORTED, _GUESSED = (
     "only a guess from few reports",
 )
 _KNOWN = (
-    (r"\b30010\b", _MEASURED, "the file is not a whole context binary. Copy it again"),
+    (r"\b30010\b|get context binary info", _MEASURED, "the file is not a whole context binary. Copy it again"),
     (
         r"\b5000\b",
         _MEASURED,

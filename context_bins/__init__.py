@@ -8,6 +8,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 from context_bins.bundle import Bundle
 from context_bins.compiler import compile_bundle
 from context_bins.findings import Finding, QnnRunnerError
+from context_bins.hub_compiler import compile_on_hub
 from context_bins.reader import open_bundle
 
-__all__ = ["Bundle", "Finding", "QnnRunnerError", "compile_bundle", "open_bundle"]
+__all__ = ["Bundle", "Finding", "QnnRunnerError", "compile_bundle", "compile_on_hub", "open_bundle"]

@@ -23,6 +23,7 @@ class Options:
     rename: Mapping[str, str] = field(default_factory=dict)
     verify: Verify = "hashes"
     precision: str | None = None
+    template: str | None = None
     assume_shapes: bool = False  # for looking only: dynamic shapes get any size that fits
 
 

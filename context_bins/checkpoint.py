@@ -24,6 +24,7 @@ TEXT_FILES = (
     "special_tokens_map.json",
     "chat_template.jinja",
 )
+_SLOW_TOKENIZER = ("vocab.json", "merges.txt", "tokenizer.model")
 _INDEX = "model.safetensors.index.json"
 
 
@@ -100,7 +101,7 @@ def find_checkpoint(model: str | Path | ModelRef, weights: bool = True) -> Check
         return Checkpoint(ModelRef(str(folder)), folder)
     if Path(ref.name).exists() or Path(ref.name).is_absolute() or ref.name.startswith("."):
         raise QnnRunnerError(f"The model {ref.name} is not a folder. Give the checkpoint's folder or its id.")
-    folder = _download(ref, [*TEXT_FILES, *(["model*.safetensors", _INDEX] if weights else [])])
+    folder = _download(ref, [*TEXT_FILES, *(["model*.safetensors", _INDEX, *_SLOW_TOKENIZER] if weights else [])])
     return Checkpoint(ModelRef(ref.name, folder.name), folder)
 
 

@@ -14,7 +14,7 @@ from context_bins.manifest import Compiled, GraphEntry, Manifest, file_entries, 
 from context_bins.onnx_files import load_model, weight_files
 from context_bins.output import check_space, staged
 from context_bins.progress import log
-from context_bins.socs import DEFAULT_SOC, require_soc
+from context_bins.socs import DEFAULT_SOC, Soc, require_soc
 from context_bins.static_checks import genie_notes
 
 
@@ -27,36 +27,45 @@ def compile_bundle(
     timeout: float = DEFAULT_TIMEOUT,
 ) -> Path:
     """Compile every graph for `soc`: a file for each graph, or with `share_weights` one for each shard."""
-    chip, out, sources = require_soc(soc), Path(out), _source_files(bundle)
+    chip, out = require_soc(soc), Path(out)
+    check_space(out, sum(path.stat().st_size for path in source_files(bundle)))
     qnn.require_qnn()
-    check_space(out, sum(path.stat().st_size for path in sources))
     with staged(out, "compile", [bundle.folder]) as stage:
         entries = []
-        for name, graphs in _files(bundle, share_weights).items():
+        for name, graphs in binary_files(bundle, share_weights).items():
             built = compile_graphs(graphs, bundle.shards, stage / name, chip.model, timeout)
             entries += [_entry(graph, name, result) for graph, result in zip(graphs, built, strict=True)]
-        copy_text_files(bundle.text_folders, stage)
-        compiled = Compiled(
-            soc_model=chip.model,
-            compiler=qnn.qairt_version(),
-            shares_weights=share_weights,
-            source=str(bundle.folder.resolve()),
-            source_files=file_entries(bundle.folder, sources),
-            chunk=bundle.options.chunk,
-            context=bundle.options.context,
-            rename=dict(bundle.options.rename),
-        )
-        manifest = Manifest(
-            model=bundle.model, precision=bundle.precision, settings=bundle.settings, graphs=entries, compiled=compiled
-        )
-        write_manifest(stage, manifest)
-        # After the manifest, because people edit these and that is no damage.
-        write_genie_config(
-            stage, list(dict.fromkeys(entry.file for entry in entries)), _sizes(bundle), bundle.settings, chip
-        )
-    for note in genie_notes(bundle):
-        log.info("%s %s", note.message, note.fix)
+        finish_bundle(bundle, stage, entries, chip, qnn.qairt_version(), share_weights)
     return out
+
+
+def finish_bundle(
+    source: Bundle, folder: Path, entries: list[GraphEntry], chip: Soc | None, compiler: str | None, shared: bool
+) -> None:
+    """All that goes beside the binaries."""
+    copy_text_files(source.text_folders, folder)
+    compiled = Compiled(
+        soc_model=chip.model if chip else None,
+        compiler=compiler,
+        shares_weights=shared,
+        source=str(source.folder.resolve()),
+        source_files=file_entries(source.folder, source_files(source)),
+        chunk=source.options.chunk,
+        context=source.options.context,
+        rename=dict(source.options.rename),
+    )
+    write_manifest(
+        folder,
+        Manifest(
+            model=source.model, precision=source.precision, settings=source.settings, graphs=entries, compiled=compiled
+        ),
+    )
+    if chip:  # after the manifest, because people edit these and that is no damage
+        write_genie_config(
+            folder, list(dict.fromkeys(entry.file for entry in entries)), _sizes(source), source.settings, chip
+        )
+    for note in genie_notes(source):
+        log.info("%s %s", note.message, note.fix)
 
 
 def _sizes(bundle: Bundle) -> GenieSizes:
@@ -65,7 +74,7 @@ def _sizes(bundle: Bundle) -> GenieSizes:
     return GenieSizes(bundle.context, bundle.vocabulary, layered.cache[0].head_size, pairs)
 
 
-def _source_files(bundle: Bundle) -> list[Path]:
+def source_files(bundle: Bundle) -> list[Path]:
     if any(graph.binary for graph in bundle.graphs):
         raise QnnRunnerError(f"{bundle.folder} is compiled already. Give the ONNX bundle.")
     paths = {graph.source.path for graph in bundle.graphs if graph.source}
@@ -73,7 +82,7 @@ def _source_files(bundle: Bundle) -> list[Path]:
     return sorted(paths | encodings | {file for path in paths for file in weight_files(load_model(Source(path)), path)})
 
 
-def _files(bundle: Bundle, share_weights: bool) -> dict[str, list[Graph]]:
+def binary_files(bundle: Bundle, share_weights: bool) -> dict[str, list[Graph]]:
     files: dict[str, list[Graph]] = {}
     for graph in sorted(bundle.graphs, key=lambda graph: graph.shard):
         role = "TokenGenerator" if graph.width == 1 else "PromptProcessor"

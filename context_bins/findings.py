@@ -31,6 +31,7 @@ class Finding:
     head: int | None = None
     node: str | None = None
     tensor: str | None = None
+    device: str | None = None
     fix: str | None = None
     evidence: tuple[str, ...] = ()
     values: Mapping[str, Any] = field(default_factory=dict)  # what was recovered from the tensors, such as theta
@@ -43,6 +44,7 @@ class Finding:
     def place(self) -> str:
         open_layers = "{} to {}".format(*self.layers) if self.layers and self.layer is None else None
         parts = {
+            "on {}": self.device,
             "step {}": self.step,
             "{} graph": self.graph,
             "shard {}": self.shard,

@@ -34,10 +34,11 @@ class GraphEntry(BaseModel):
     name: str | None = None
     inputs: tuple[TensorSpec, ...] = ()
     outputs: tuple[TensorSpec, ...] = ()
+    aliases: dict[str, str] = {}  # for outputs that the compiler renamed
 
 
 class Compiled(BaseModel):
-    soc_model: int
+    soc_model: int | None
     compiler: str | None
     shares_weights: bool
     source: str  # the folder of the ONNX bundle

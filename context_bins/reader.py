@@ -31,15 +31,19 @@ def open_bundle(
     rope_theta: float | None = None,
     rename: Mapping[str, str] | None = None,
     precision: str | None = None,
+    template: str | None = None,
     verify: bool = True,
 ) -> Bundle:
     """Read a folder of shards and work out what each tensor means.
 
     `model` supplies the reference and whatever the folder lacks. `chunk` and `context` fix dynamic shapes or
     choose among static ones. `rename` says what a tensor is whose name is not recognised. `precision`
-    (float, w8a16 or w4a16) says what is inside binaries that do not say.
+    (float, w8a16 or w4a16) says what is inside binaries that do not say. `template` is a built-in chat
+    template's name or a Jinja file.
     """
-    options = Options(model, chunk, context, rope_theta, rename or {}, "hashes" if verify else "nothing", precision)
+    options = Options(
+        model, chunk, context, rope_theta, rename or {}, "hashes" if verify else "nothing", precision, template
+    )
     return whole_bundle(Path(folder), options)
 
 
@@ -134,7 +138,10 @@ def _listed(folder: Path, manifest: Manifest) -> list[tuple[int, Signature]]:
             place = names.index(entry.name), len(names), built.shares_weights and len(names) > 1
             binary = Binary(path, entry.name or "", *place, built.soc_model, built.compiler)
             signatures.append(
-                (entry.shard, Signature(path, entry.inputs, entry.outputs, binary=binary, aliases=built.rename))
+                (
+                    entry.shard,
+                    Signature(path, entry.inputs, entry.outputs, binary=binary, aliases=built.rename | entry.aliases),
+                )
             )
         else:
             signatures.append((entry.shard, open_onnx(path)[0]))

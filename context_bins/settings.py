@@ -132,6 +132,8 @@ class ModelConfig(_Tokens):
     def windows(self) -> list[int | None]:
         """Each layer's sliding window."""
         layers = range(self.num_hidden_layers or 0)
+        if self.model_type in ("llama", "gpt_neox", "phi"):  # transformers ignores the key in these
+            return [None for _ in layers]
         if self.model_type not in ("qwen2", "qwen3"):
             unstated = self.model_type == "mistral" and "sliding_window" not in self.model_fields_set
             return [4096 if unstated else self.sliding_window for _ in layers]

@@ -36,6 +36,7 @@ class Architecture:
     activation: str
     parallel: bool
     tied: bool
+    own_windows: tuple[int | None, ...]  # where layers differ; a window that they all share is the host's to mask
 
 
 def read_architecture(checkpoint: Checkpoint) -> Architecture:
@@ -70,11 +71,17 @@ def read_architecture(checkpoint: Checkpoint) -> Architecture:
         activation=options["hidden_act"],
         parallel=family.mlp_norm is None or bool(options.get(family.parallel_key or "")),
         tied=bool(options.get("tie_word_embeddings")),
+        own_windows=tuple(window if len(set(config.windows())) > 1 else None for window in config.windows()),
     )
 
 
 def _refuse_unhandled(options: dict[str, Any], checkpoint: Checkpoint) -> None:
     refused = [key for key, idle in _UNHANDLED.items() if options.get(key, idle) != idle]
+    if not FAMILIES[checkpoint.config.model_type].rotary_key:
+        options["partial_rotary_factor"] = checkpoint.config.rope_keys.get(
+            "partial_rotary_factor", options.get("partial_rotary_factor", 1)
+        )
+        refused += ["partial_rotary_factor"] * (options["partial_rotary_factor"] != 1)
     if options["hidden_act"] not in ACTIVATIONS:
         refused.append("hidden_act")
     for key in refused:

@@ -100,10 +100,27 @@ class ShardBuilder:
         past_value = graph.input(f"past_value_{layer}_in", (model.kv_heads, 1, slots, model.head_size))
         query = graph.node(module, "Mul", query, graph.scalar(model.head_size**-0.5))
         parts = [graph.node(module, "MatMul", query, keys) for keys in (past_key, key)]
-        scores = graph.node(module, "Add", graph.node(module, "Concat", *parts, axis=-1), "attention_mask")
+        scores = graph.node(module, "Add", graph.node(module, "Concat", *parts, axis=-1), self._mask(module, layer))
         on_past, on_new = graph.split(module, graph.node(module, "Softmax", scores, axis=-1), slots, width)
         parts = [graph.node(module, "MatMul", on_past, past_value), graph.node(module, "MatMul", on_new, value)]
         return graph.node(module, "Add", *parts)  # [H, G, AR, D]
+
+    def _mask(self, module: str, layer: int) -> str:
+        """A layer with a window of its own keeps only the last so many of the columns that the host opened."""
+        graph, window = self._graph, self._model.own_windows[layer]
+        if window is None or window >= self._plan.context:
+            return "attention_mask"
+        is_open = graph.node(module, "Relu", graph.node(module, "Add", "attention_mask", graph.scalar(1)))
+        ones = self._weights.store("lower_triangle", lambda: np.tri(self._plan.context, dtype=np.float32))
+        from_here_on = graph.node(module, "MatMul", is_open, graph.initializer(ones))  # HTP has no such CumSum
+        too_old = graph.node(
+            module,
+            "Clip",
+            graph.node(module, "Sub", from_here_on, graph.scalar(window)),
+            graph.scalar(0),
+            graph.scalar(1),
+        )
+        return graph.node(module, "Add", "attention_mask", graph.node(module, "Mul", too_old, graph.scalar(-6e4)))
 
     def _qkv(self, module: str, normed: str) -> list[str]:
         graph, model, family = self._graph, self._model, self._family
@@ -119,7 +136,8 @@ class ShardBuilder:
             parts = graph.split(module, fused, *sizes)
         parts = [graph.reshape(module, part, self._plan.width, model.kv_heads, -1, model.head_size) for part in parts]
         for index, name in enumerate(family.qk_norm or ()):
-            parts[index] = self._norm(f"{module}.{name}", parts[index], model.head_size)
+            if f"{module}.{name}.weight" in self._checkpoint:
+                parts[index] = self._norm(f"{module}.{name}", parts[index], model.head_size)
         return parts
 
     def _rotate(self, module: str, heads: str) -> str:

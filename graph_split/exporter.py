@@ -24,6 +24,7 @@ from graph_split.builder import Norm, ShardBuilder, ShardPlan
 from graph_split.calibration import calibrate, calibration_windows
 from graph_split.quantizer import Recipe, linear_modules, quantize
 from graph_split.writer import WeightsFile
+from qnn_runner.templates import named_template
 
 # Buffers that old checkpoints store although no model reads them.
 _LEFTOVERS = re.compile(r".*\.(inv_freq|attention\.bias|masked_bias)")
@@ -40,6 +41,7 @@ def export(
     precision: Literal["float", "w8a16", "w4a16"] = "float",
     calibration: str | None = None,
     keep_8bit: Sequence[str] = (),
+    template: str | None = None,
 ) -> Path:
     """Write a bundle. By default there are 4 shards and 128 tokens a chunk, or fewer where those cannot fit.
 
@@ -50,12 +52,14 @@ def export(
     check_lengths(chunk, context)
     if (keep_8bit and precision != "w4a16") or (calibration is not None and precision == "float"):
         raise QnnRunnerError("--keep-8bit goes with --precision w4a16, and --calibration with w8a16 or w4a16.")
+    jinja = template and named_template(template)
     check_output(out, "export")
     described = find_checkpoint(model, weights=False)
     architecture, settings = read_architecture(described), model_settings(described.folder)
     cuts = spread(architecture.layers, min(4, architecture.layers) if shards is None else shards)
     if settings.rope:
         settings.rope.frequencies(architecture.rotary_size // 2, context)  # refuses an unknown scaling
+    _check_windows(architecture, context, precision)
     checkpoint = find_checkpoint(described.ref)
     check_space(
         out, (5 if precision == "float" else 7) * sum(math.prod(checkpoint.shape(name)) for name in checkpoint.names)
@@ -65,13 +69,26 @@ def export(
         plain = stage if precision == "float" else Path(tempfile.mkdtemp(prefix=".float", dir=stage))
         graphs = _write_shards(checkpoint, architecture, plans, plain)
         manifest = Manifest(model=checkpoint.ref, precision=precision, settings=settings, graphs=graphs)
-        copy_text_files([checkpoint.folder], stage)
+        for folder in {stage, plain}:
+            copy_text_files([checkpoint.folder], folder)
+            if jinja:
+                (folder / "chat_template.jinja").write_text(jinja, encoding="utf-8")
         if plain != stage:
-            copy_text_files([checkpoint.folder], plain)
             write_json(plain / MANIFEST, manifest.model_dump(mode="json"))
             _quantize(plain, stage, Recipe(int(precision[1]), keep_8bit), calibration)
         write_manifest(stage, manifest)
     return out
+
+
+def _check_windows(model: Architecture, context: int, precision: str) -> None:
+    # Such layers count open columns inside the graph, and fp16 counts exactly only so far.
+    for window in (window for window in model.own_windows if window and window < context):
+        if precision != "float" or window >= 2048 or context > 8192:
+            raise QnnRunnerError(
+                f"sliding_window {window} on only some layers (layer_types) is supported in float, below 2048 "
+                f"and up to a context of 8192. "
+                f"Use a --context of at most {window}."
+            )
 
 
 def _quantize(plain: Path, out: Path, recipe: Recipe, text: str | None) -> None:

@@ -4,8 +4,8 @@ Calls whose mask and cache were right are merged, since their past is then just 
 call is a batch of its own, exactly as it was fed.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -19,7 +19,7 @@ from parity.forward import BATCH_ROWS, Batch, causal_mask
 from parity.inputs import Mismatch
 from parity.rotary import Rotary
 from parity.timeline import Conversation, fed_mask
-from parity.view import ShardView, fed_past, has_past, view_shards
+from parity.view import ShardView, fed_past, has_past, read_outputs, view_shards
 from qnn_runner import feeds
 from qnn_runner.feeds import Step
 
@@ -56,6 +56,16 @@ class Batching:
 
     def attention(self, step: Step) -> AttentionInputs:
         return AttentionInputs(self.view, step, self.window, self.leeways[self.view.call(step).graph])
+
+    def with_outputs(self, outputs: Mapping[int, Mapping[str, Array]]) -> "Batching":
+        """The same inputs, with the native outputs that something else gave for them, by step."""
+        blank = {
+            name: np.zeros_like(getattr(self.view, name)) for name in ("cache", "cache_known", "exit", "exit_known")
+        }
+        view = replace(self.view, **blank)
+        for step, call in view.calls():
+            read_outputs(view, step, replace(call, outputs=outputs.get(step.index, {})))
+        return replace(self, view=view, batches=self.batches if outputs else [])
 
     def alone(self, step: Step) -> Batch:
         """One call, exactly as fed if its mask and cache are in the trace."""

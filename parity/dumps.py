@@ -16,7 +16,7 @@ from parity.local import output_taps
 from parity.measure import decibels, relative_error
 from parity.reference import Reference
 from parity.report import Outcome, Repair, Report
-from parity.runs import MAX_KL, build_report, outcome
+from parity.runs import MAX_KL, build_report, check_prompt, outcome
 from parity.timeline import UNKNOWN
 from parity.view import cache_shape
 from qnn_runner.dump_reader import read_dump
@@ -49,6 +49,10 @@ def check_dump(bundle: Bundle, folder: str | Path, *, max_kl: float = MAX_KL, in
         judged.notes.append(Finding("The dump holds the ids as floats. They were read as whole numbers."))
     conversation = judged.conversation
     ids, length = conversation.ids[: conversation.unbroken].tolist(), conversation.prompt_length
+    first_turn = next(
+        (step.start for step in conversation.steps if step.start > length and step.pipeline.width > 1), None
+    )
+    judged.notes += check_prompt(judge, ids[:length] if len(ids) >= length else [], ids[length:first_turn], None)[1]
     report = build_report(judge, judged, ids[:length], ids[length:], max_kl, intermediates)
     if not any(fault.finding.cause for fault in judge.diagnosis.faults):
         return report

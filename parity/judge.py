@@ -30,6 +30,8 @@ from parity.symptoms.positions import WrongPositions
 from parity.timeline import Conversation, conversations
 from qnn_runner.trace import Trace
 
+Results = Mapping[tuple[int, int], Mapping[str, Array]]  # native outputs, by step and shard
+
 _OTHER_BASIS = (
     "The logits agree with PyTorch although the hidden states do not at all, so the shards work in a rotated basis "
     "(as SpinQuant makes them). Only the inputs and the logits were judged."
@@ -58,8 +60,11 @@ class Judge:
         self.bundle, self.reference, self.ladder = bundle, reference, ladder
         self.diagnosis = Diagnosis(ladder)
 
-    def trace(self, trace: Trace, known_ids: Mapping[int, Array] | None = None) -> list[Judgement]:
-        return [self._conversation(each) for each in conversations(self.bundle, trace, known_ids or {})]
+    def trace(
+        self, trace: Trace, known_ids: Mapping[int, Array] | None = None, results: Results | None = None
+    ) -> list[Judgement]:
+        """With `results`, those outputs are judged in place of the trace's own."""
+        return [self._conversation(each, results) for each in conversations(self.bundle, trace, known_ids or {})]
 
     def accumulated_floor(self, ids: Sequence[int]) -> float:
         """How far rounding alone, inside the graphs and at their edges, takes the logits."""
@@ -77,9 +82,13 @@ class Judge:
         noisy = FreeRun(reference, [cache_rounding(steps, new_rows=True), rounding(precision)]).through(graphs, ids)
         return float(relative_error(noisy, FreeRun(reference).through(graphs, ids)).max())
 
-    def _conversation(self, conversation: Conversation) -> Judgement:
+    def _conversation(self, conversation: Conversation, results: Results | None) -> Judgement:
         shards = read_shards(self.bundle, conversation, self.reference.rotary, self.reference.host_window)
         result, host = Judgement(conversation, notes=list(unchecked(shards))), self._wrong_inputs(shards)
+        for index, shard in enumerate(shards if results else ()):
+            shards[index] = shard.with_outputs(
+                {step: each for (step, number), each in (results or {}).items() if number == index + 1}
+            )
         self._settle_precision(shards, result)
         last_seen = max(shard.view.graph.shard for shard in shards if any(shard.view.calls()))
         entry, other_basis = conversation.ids[: conversation.unbroken], False

@@ -23,11 +23,12 @@ from parity.measure import FACTOR, relative_error
 from parity.noise import Precision, rounding
 from parity.quantized_weights import GraphsOwnWeights, RoundedWeights
 from parity.reference import Reference
-from parity.view import read_outputs
 from qnn_runner.backends.ort import OrtBackend
 from qnn_runner.backends.protocol import run_alone
 from qnn_runner.feeds import Step
-from qnn_runner.trace import TracedCall
+
+# HTP's 4-bit MatMul is coarser than its 8-bit one: a healthy SmolLM2 shard is up to 3.4 floors off without this.
+_INT4_KERNELS = 2.5
 
 Rerun = dict[int, Mapping[str, Array]]  # native outputs, by step
 
@@ -58,19 +59,14 @@ def as_taps(shard: Batching, steps: Sequence[Step], outputs: Rerun) -> Taps:
 
 def graph_check(reference: Reference, shard: Batching, ladder: Ladder) -> LocalCheck:
     """The graph with float activations, on the inputs of the trace, against PyTorch with the graph's weights."""
-    steps, view = checked_steps(shard, shard.batches), shard.view
-    results = rerun(shard, steps, ladder.on_host)
-    fields = {name: np.zeros_like(getattr(view, name)) for name in ("cache", "cache_known", "exit", "exit_known")}
-    twin = replace(view, **fields)
-    for step in steps:
-        read_outputs(twin, step, TracedCall(step.index, view.call(step).graph, {}, results[step.index]))
+    twin = shard.with_outputs(rerun(shard, checked_steps(shard, shard.batches), ladder.on_host))
     sources = {graph.source: graph for graph in dict.fromkeys(batch.graph for batch in shard.batches) if graph.source}
     # A shard's graphs share their weights, unless one of them is damaged.
     granted = [GraphsOwnWeights(reference, graph, source) for source, graph in sources.items()]
     if granted[0].matrices_left_out > 0.5:  # a recipe that moves scales between matrices, or another checkpoint
-        return estimated_check(reference, replace(shard, view=twin), ladder.precision)
+        return estimated_check(reference, twin, ladder.precision)
     granted[0].weights = {name: held for each in granted[::-1] for name, held in each.weights.items()}
-    return LocalCheck(reference, replace(shard, view=twin), shard.batches, Precision(), granted[:1])
+    return LocalCheck(reference, twin, shard.batches, Precision(), granted[:1])
 
 
 class BackendCheck(LocalCheck):
@@ -104,7 +100,11 @@ class BackendCheck(LocalCheck):
         # Whatever has no encoding runs in the backend's floats.
         exact = self._graph_check
         rounded = as_fed(self.reference, self.batches, [*exact.base, rounding(Precision(self.precision.floats), seed)])
-        return {tap: rows + rounded[tap] - exact.expected[tap] for tap, rows in moved.items()}
+        gain = _INT4_KERNELS if self.precision.floats == "float16" and self.precision.weight_bits == 4 else 1
+        noise = {
+            tap: gain * (rows - self.expected[tap]) + rounded[tap] - exact.expected[tap] for tap, rows in moved.items()
+        }
+        return {tap: rows + noise[tap] for tap, rows in self.expected.items()}
 
 
 def estimated_check(reference: Reference, shard: Batching, precision: Precision) -> LocalCheck:

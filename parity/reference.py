@@ -173,5 +173,7 @@ def _rope(rotary: Any, context: int) -> Rotary:
 
 def _windows(config: Any) -> list[int | None]:
     window = getattr(config, "sliding_window", None) if config.model_type not in ("llama", "gpt_neox", "phi") else None
-    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    kinds = (config.model_type != "mistral" and getattr(config, "layer_types", None)) or [
+        "sliding_attention"
+    ] * config.num_hidden_layers
     return [window if kind == "sliding_attention" else None for kind in kinds]

@@ -18,12 +18,12 @@ from parity.measure import decibels, relative_error, score_logits
 from parity.reference import Reference
 from parity.report import Outcome, Repair
 from parity.texts import generation
-from parity.timeline import open_columns
-from parity.view import fed_past
+from parity.timeline import conversations, open_columns
+from parity.view import fed_past, view_shards
 from qnn_runner.backends.protocol import Backend, Call, Slice
 from qnn_runner.backends.wrapper import BackendWrapper
 from qnn_runner.chat import Chat
-from qnn_runner.trace import TracedCall
+from qnn_runner.trace import Recorder, TracedCall
 
 
 class WithPyTorch(BackendWrapper):
@@ -82,7 +82,7 @@ def repair_run(
                 _with_edit(bundle, edit),
                 f"The fix was applied to the ONNX graphs, which ran on {backend.name} again.",
             )
-        elif guilty := {graph.shard for graph in fault.graphs}:
+        elif guilty := _guilty(fault):
             shards |= guilty
             action = f"PyTorch stood in for shard {', '.join(map(str, sorted(guilty)))}."
         else:
@@ -100,6 +100,12 @@ def repair_run(
     return repairs
 
 
+def _guilty(fault: Fault) -> set[int]:
+    """No shard, where our own host loop fed something wrong because the bundle's settings told it to."""
+    placed = {fault.finding.shard} if fault.finding.shard and fault.finding.origin != "host" else set()
+    return placed | {graph.shard for graph in fault.graphs}
+
+
 def _changes(edit: Edit, graph: Graph) -> bool:
     before, after = (load_model(each.source).graph.node if each.source else [] for each in (graph, edited(graph, edit)))
     return len(before) != len(after)
@@ -113,15 +119,12 @@ def _with_edit(bundle: Bundle, edit: Edit) -> Bundle:
 
 
 def _rerun(bundle: Bundle, backend: Backend, reference: Reference, prompt: list[int], limit: int) -> Outcome:
-    rows = []
-
-    def greedy_and_kept(logits: Array) -> int:
-        rows.append(logits)
-        return int(logits.argmax())
-
-    chat = Chat(bundle, backend)
-    ids = chat.send(prompt, limit, sample=greedy_and_kept).ids
+    recorder = Recorder(backend)
+    chat = Chat(bundle, recorder)
+    ids = chat.send(prompt, limit).ids
     backend.unload()
-    expected = FreeRun(reference).through(bundle.pipelines[0].graphs, [*prompt, *ids[:-1]])[len(prompt) - 1 :]
-    error = decibels(relative_error(np.array(rows), expected).max())
-    return Outcome(error, score_logits(expected, np.array(rows)).kl, generation(ids, chat.tokenizer, chat.stop_ids))
+    last = view_shards(conversations(bundle, recorder.trace, {})[0], reference.rotary)[-1]
+    expected = FreeRun(reference).through(bundle.pipelines[0].graphs, [*prompt, *ids[:-1]])[last.exit_known]
+    logits = last.exit[last.exit_known]
+    error = decibels(relative_error(logits, expected).max())
+    return Outcome(error, score_logits(expected, logits).kl, generation(ids, chat.tokenizer, chat.stop_ids))

@@ -42,6 +42,13 @@ class ShardSummary:
 
 
 @dataclass(frozen=True)
+class DeviceSummary:
+    name: str
+    verdict: Verdict
+    local: Mapping[int, float | None]  # dB, by shard
+
+
+@dataclass(frozen=True)
 class Generation:
     ids: list[int]
     text: str | None
@@ -107,6 +114,7 @@ class Report:
     reference: Generation | None
     repairs: list[Repair] = field(default_factory=list)
     ranking: list[Recovery] = field(default_factory=list)
+    devices: list[DeviceSummary] = field(default_factory=list)
     checks: list[ExtraCheck] = field(default_factory=list)
     intermediates: list[Intermediate] = field(default_factory=list)
     command: str | None = None

@@ -15,6 +15,7 @@ from parity.forward import FreeRun
 from parity.intermediates import list_intermediates
 from parity.judge import Judge, Judgement, open_reference
 from parity.ladder import ladder_for_run
+from parity.prompts import against_habits, against_text, past_the_stop, true_tokenizer
 from parity.repair import repair_run
 from parity.report import Outcome, Report
 from parity.thorough import extra_runs
@@ -65,15 +66,35 @@ def check_run(
     else:
         ids = texts.greedy_ids(judge.reference, bundle, prompt_ids, limit, chat.stop_ids)
         judged = _one_shard(judge, recorder, shard, prompt_ids, ids[:-1])
+    wrong_prompt, notes = check_prompt(judge, prompt_ids, ids, prompt if isinstance(prompt, str) and not raw else None)
+    judged.notes += notes
     own_faults = judge.diagnosis.faults
     checks = extra_runs(judge, backend) if thorough else []
     report = replace(build_report(judge, judged, prompt_ids, ids, max_kl, intermediates), checks=checks)
+    report = replace(report, findings=[*report.findings, *wrong_prompt])
     if shard is None and own_faults:
         before = outcome(report)
         return replace(
             report, repairs=repair_run(bundle, backend, judge.reference, own_faults, prompt_ids, limit, before)
         )
     return report
+
+
+def check_prompt(
+    judge: Judge, prompt: list[int], generated: list[int], text: str | None
+) -> tuple[list[Finding], list[Finding]]:
+    """Findings and notes. Ids that were given as they are may be meant, so there it is all notes."""
+    bundle, ours = judge.bundle, load_tokenizer(judge.bundle)
+    if not prompt or (theirs := true_tokenizer(judge.reference.checkpoint)) is None:
+        return [], []
+    if ours and (bundle.options.template or not theirs.template):
+        theirs = replace(theirs, template=ours.template)
+    went_on = list(past_the_stop(theirs.stop_ids, generated))
+    return (
+        ([], [*against_habits(theirs, prompt), *went_on])
+        if text is None
+        else ([*against_text(theirs, text, prompt), *went_on], [])
+    )
 
 
 def outcome(report: Report) -> Outcome:

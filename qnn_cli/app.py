@@ -27,6 +27,7 @@ for command in (
     checking.parity,
     checking.diff,
     checking.eval,
+    checking.audit,
 ):
     app.command()(command)
 app.add_typer(devices.app, name="device")

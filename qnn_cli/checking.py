@@ -8,7 +8,22 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 
 from typer import Argument, Context, Exit, Option
 
-from qnn_cli.options import BackendFlags, BundleFlags, Json, Limit, Out, PromptFlags, grouped, read_typed, usage_error
+from qnn_cli.options import (
+    BackendFlags,
+    BackendName,
+    BundleFlags,
+    HubFlags,
+    Json,
+    Limit,
+    Model,
+    Out,
+    PromptFlags,
+    Template,
+    grouped,
+    parse_ids,
+    read_typed,
+    usage_error,
+)
 
 if TYPE_CHECKING:
     from context_bins import Finding
@@ -41,6 +56,7 @@ def parity(
     bundle: BundleFlags,
     prompt: PromptFlags,
     backend: BackendFlags,
+    hub: HubFlags,
     limit: Limit = 16,
     dump: Annotated[
         Path | None, Option(metavar="DIR", help="Check tensors that an app wrote, and run nothing.")
@@ -62,15 +78,21 @@ def parity(
     given, opened = prompt.read(), bundle.open()
     if dump and (given is not None or backend.backend or shard or thorough):
         raise usage_error("--dump takes no prompt, --backend, --shard or --thorough: nothing is run.")
+    if (thorough or intermediates) if backend.backend == BackendName.hub else hub.device:
+        raise usage_error("--device goes with --backend hub, and --thorough and --intermediates do not.")
     with staged(out, "parity", [bundle.path, *([dump] if dump else [])]) as stage:
-        from parity import check_dump, check_run, write_report
+        from parity import check_dump, check_hosted, check_run, write_report
         from parity.runs import DEFAULT_PROMPT
+        from qnn_runner import HubBackend
 
+        given = DEFAULT_PROMPT if given is None else given
         if dump:
             report = check_dump(opened, dump, max_kl=max_kl, intermediates=intermediates)
+        elif backend.backend == BackendName.hub:
+            devices = [HubBackend(name, hub.confirm) for name in hub.devices()]
+            report = check_hosted(opened, devices, given, limit, raw=prompt.raw, shard=shard, max_kl=max_kl)
         else:
             with backend.build(opened) as device:
-                given = DEFAULT_PROMPT if given is None else given
                 depth = {"thorough": thorough, "intermediates": intermediates}
                 report = check_run(opened, device, given, limit, raw=prompt.raw, shard=shard, max_kl=max_kl, **depth)
         report = replace(report, command=shlex.join(["qnn-runner", *invocation.obj]))
@@ -132,3 +154,32 @@ def eval(
     say(f"Top-1       {result.top1:.1%} +- {result.top1_stderr:.1%}")
     say(f"Perplexity  {result.perplexity:.4g} +- {result.perplexity_stderr:.2g}")
     say(f"PyTorch's   {result.reference_perplexity:.4g} +- {result.reference_perplexity_stderr:.2g}")
+
+
+@grouped
+def audit(
+    model: Model,
+    prompt: PromptFlags,
+    output: Annotated[str | None, Option(metavar="TEXT", help="What the runtime printed; may be empty.")] = None,
+    output_file: Annotated[Path | None, Option(metavar="FILE", help="The same from a file.")] = None,
+    output_ids: Annotated[str | None, Option(metavar="1,2,3", help="The same as ids.")] = None,
+    system: Annotated[str | None, Option(help="The system message, if the app sets one.")] = None,
+    template: Template = None,
+    as_json: Json = False,
+) -> None:
+    """Explain what any runtime printed, from the text alone."""
+    from qnn_cli import render
+    from qnn_cli.terminal import say_json
+
+    if sum(value is not None for value in (output, output_file, output_ids)) != 1:
+        raise usage_error("Give exactly one of --output, --output-file and --output-ids.")
+    text = read_typed(output_file) if output_file else output
+    asked, printed = prompt.require(), parse_ids(output_ids or "", "--output-ids") if text is None else text
+    from parity import Auditor
+
+    result = Auditor(model, template).audit(asked, printed, raw=prompt.raw, system=system)
+    if as_json:
+        say_json(result.to_json())
+    else:
+        render.show_audit(result)
+    finish(result.findings)

@@ -6,7 +6,23 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from qnn_cli.options import BundleFlags, Model, Out, Precision, Timeout, grouped, read_typed
+from qnn_cli.options import (
+    BundleFlags,
+    HubFlags,
+    Model,
+    Out,
+    Precision,
+    Template,
+    Timeout,
+    grouped,
+    read_typed,
+    usage_error,
+)
+
+
+class Via(StrEnum):
+    local = "local"
+    hub = "hub"
 
 
 class Norm(StrEnum):
@@ -25,6 +41,7 @@ def export(
     context: Annotated[int, Option(help="Most tokens in a conversation.")] = 1024,
     norm: Annotated[Norm, Option(help="RMSNorm as one node, or as older exporters write it.")] = Norm.fused,
     precision: Annotated[Precision, Option(help="Bits of weights and activations.")] = Precision.float,
+    template: Template = None,
     calibration: Annotated[Path | None, Option(metavar="FILE", help="Text to take activation ranges from.")] = None,
     keep_8bit: Annotated[
         list[str] | None, Option(metavar="MODULE...", help="Modules that w4a16 leaves at 8 bits.")
@@ -42,6 +59,7 @@ def export(
         context=context,
         norm=norm.value,
         precision=precision.value,
+        template=template,
         calibration=read_typed(calibration) if calibration else None,
         keep_8bit=[name for names in keep_8bit or () for name in names.split(",")],
     )
@@ -71,6 +89,8 @@ def split(
 def compile(
     bundle: BundleFlags,
     out: Out,
+    hub: HubFlags,
+    via: Annotated[Via, Option(help="Compile here, or on Qualcomm AI Hub.")] = Via.local,
     soc: Annotated[str, Option(help="Chip to compile for.")] = "sm8650",
     share_weights: Annotated[
         bool, Option("--share-weights", help="One file for each shard; runs on a device only.")
@@ -78,8 +98,13 @@ def compile(
     timeout: Timeout = 1800,
 ) -> None:
     """Compile ONNX shards to HTP context binaries."""
-    from context_bins import compile_bundle
+    from context_bins import compile_bundle, compile_on_hub
     from qnn_cli.terminal import say
 
-    compile_bundle(bundle.open(), out, soc=soc, share_weights=share_weights, timeout=timeout)
+    if via == Via.local and not hub.device:
+        compile_bundle(bundle.open(), out, soc=soc, share_weights=share_weights, timeout=timeout)
+    elif via == Via.hub and len(hub.devices()) == 1:
+        compile_on_hub(bundle.open(), out, hub.devices()[0], hub.confirm, share_weights=share_weights)
+    else:
+        raise usage_error("--via hub goes with exactly one --device.")
     say(f"Wrote {out}")

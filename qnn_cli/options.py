@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, fields, is_dataclass
 from enum import StrEnum
@@ -19,6 +20,7 @@ Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
 Out = Annotated[Path, Option("--out", "-o", metavar="DIR", help="Folder to write.")]
 Model = Annotated[str, Argument(metavar="MODEL", help="Hugging Face id or folder.")]
 Limit = Annotated[int, Option("--max-tokens", "-n", min=1, help="Most tokens to generate.")]
+Template = Annotated[str | None, Option(help="Chat template: dolly, another built-in name, or a Jinja file.")]
 Timeout = Annotated[float, Option(min=0.001, max=1e6, help="Seconds that one QNN or device operation may take.")]
 
 
@@ -74,6 +76,7 @@ class BundleFlags:
         None
     )
     precision: Annotated[Precision | None, Option(help="What is inside binaries that do not say.")] = None
+    template: Template = None
     no_verify: Annotated[bool, Option("--no-verify", help="Accept files that were edited on purpose.")] = False
 
     def options(self) -> "Options":
@@ -91,6 +94,7 @@ class BundleFlags:
             rename,
             "nothing" if self.no_verify else "hashes",
             self.precision and self.precision.value,
+            self.template,
         )
 
     def open(self) -> "Bundle":
@@ -112,10 +116,32 @@ class PhoneFlags:
         return Phone(self.serial, sdk=self.sdk, worker=self.worker, timeout=self.timeout)
 
 
+@dataclass(frozen=True)
+class HubFlags:
+    device: Annotated[list[str] | None, Option(metavar="NAME", help="A device of AI Hub. parity takes several.")] = None
+    yes: Annotated[bool, Option("--yes", help="Upload to AI Hub without asking.")] = False
+
+    def devices(self) -> list[str]:
+        if not self.device:
+            raise usage_error("AI Hub needs --device NAME. `qai-hub list-devices` shows the names.")
+        return list(dict.fromkeys(self.device))
+
+    def confirm(self, uploads: list[tuple[str, int]]) -> bool:
+        from qnn_cli.terminal import warn
+
+        warn(
+            "\n".join(["To upload to Qualcomm AI Hub:", *(f"  {name}, {size / 1e6:.1f} MB" for name, size in uploads)])
+        )
+        if not self.yes:
+            warn("Go ahead? [y/N]")
+        return self.yes or sys.stdin.readline().strip().lower() in ("y", "yes")
+
+
 class BackendName(StrEnum):
     ort = "ort"
     htp = "htp"
     adb = "adb"
+    hub = "hub"
 
 
 @dataclass(frozen=True)
@@ -129,6 +155,10 @@ class BackendFlags(PhoneFlags):
         from qnn_runner import HtpBackend, OrtBackend
 
         name = self.backend or (BackendName.htp if bundle.graphs[0].binary else BackendName.ort)
+        if name == BackendName.hub:
+            raise usage_error(
+                "A call on AI Hub takes minutes, and each token needs one for every shard. Use it with `parity`."
+            )
         if name == BackendName.adb:
             return open_adb_backend(self.open(), bundle, self.soc)
         return HtpBackend(self.soc, self.timeout) if name == BackendName.htp else OrtBackend(self.threads)

@@ -8,6 +8,7 @@ from context_bins.findings import Finding, verdict_of
 from qnn_cli.terminal import say, say_table
 
 if TYPE_CHECKING:
+    from parity.audit.auditor import Audit
     from parity.report import Generation, Report
 
 _COLOURS = {"match": "bold green", "degraded": "bold yellow", "diverged": "bold red"}
@@ -52,6 +53,13 @@ def show_report(report: "Report") -> None:
     say_table(("Shard", "Layers", "Local", "Floor", "Position", "Accumulated", ""), rows)
     if logits := report.logits:
         say(f"Logits: mean KL {logits.kl:.3g}, top-1 {logits.top1:.0%}, largest difference {logits.max_difference:.3g}")
+    if report.devices:
+        say()
+        columns = [[f"Shard {s.shard}", *(device.local[s.shard] for device in report.devices)] for s in report.shards]
+        say_table(
+            ("Local dB", *(each.name for each in report.devices)),
+            [*columns, ["Verdict", *(each.verdict for each in report.devices)]],
+        )
     if report.ranking:
         say()
         say_table(
@@ -75,6 +83,17 @@ def show_report(report: "Report") -> None:
 
 def _words(generation: "Generation | None") -> str:
     return "" if generation is None else str(generation.ids) if generation.text is None else repr(generation.text)
+
+
+def show_audit(audit: "Audit") -> None:
+    show_findings(audit.findings)
+    show_notes(audit.notes)
+    if audit.leads:
+        say()
+        say_table(
+            ("Explanation", "Nats over the correct prompt"), sorted(audit.leads.items(), key=lambda each: -each[1])[:6]
+        )
+    say(f"\nPrompt to use: {audit.prompt!r}\nIts ids: {audit.prompt_ids}\nStop ids: {audit.stop_ids}")
 
 
 def show_graphs(graphs: Sequence[dict[str, Any]]) -> None:

@@ -2,6 +2,7 @@
 
 from context_bins import QnnRunnerError, open_bundle
 from qnn_runner.backends.htp import HtpBackend
+from qnn_runner.backends.hub import HubBackend
 from qnn_runner.backends.ort import OrtBackend
 from qnn_runner.backends.protocol import Backend
 from qnn_runner.chat import Chat, Reply
@@ -12,6 +13,7 @@ __all__ = [
     "Backend",
     "Chat",
     "HtpBackend",
+    "HubBackend",
     "OrtBackend",
     "QnnRunnerError",
     "Reply",

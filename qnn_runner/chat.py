@@ -1,6 +1,6 @@
 """A conversation in text, on top of the scheduler."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 
 from context_bins.bundle import Bundle
@@ -49,20 +49,30 @@ class Chat:
         kept = _shared_prefix(self._scheduler.ids, prompt_ids[:-1])
         self._scheduler.rewind(kept)
         tokens = self._scheduler.generate(prompt_ids[kept:], limit, sample, self.stop_ids)
-        ids: list[int] = []
-        stream = _TextStream(on_text)
-        try:
-            while True:
-                ids.append(next(tokens))
-                if on_text:
-                    stream.show((self.text(ids) or "").rstrip("\N{REPLACEMENT CHARACTER}"))
-        except StopIteration as end:
-            reply = Reply(prompt_ids, ids, self.text(ids), end.value)
+        stream, marker = _TextStream(on_text), self.tokenizer.stop_text if self.tokenizer and not raw else None
+        ids, stop = self._drain(tokens, stream, marker)
+        text = self.text(ids)
+        reply = Reply(prompt_ids, ids, text.partition(marker)[0] if text and marker else text, stop)
         stream.show(reply.text or "")
         self._history = prompt_ids + ids
         if isinstance(prompt, str):
             self._messages += [{"role": "user", "content": prompt}, {"role": "assistant", "content": reply.text or ""}]
         return reply
+
+    def _drain(
+        self, tokens: Generator[int, None, Stop], stream: "_TextStream", marker: str | None
+    ) -> tuple[list[int], Stop]:
+        ids: list[int] = []
+        while True:
+            try:
+                ids.append(next(tokens))
+            except StopIteration as end:
+                return ids, end.value
+            text = (self.text(ids) or "") if stream.is_wanted or marker else ""
+            if marker and marker in text:
+                return ids, "eos"
+            held_back = max(size for size in range(len(marker or " ")) if text.endswith((marker or "")[:size]))
+            stream.show(text[: len(text) - held_back].rstrip("\N{REPLACEMENT CHARACTER}"))
 
     def prompt_ids(self, prompt: str | Sequence[int], raw: bool = False) -> list[int]:
         """The whole conversation so far, with this prompt at its end."""
@@ -88,6 +98,7 @@ def stop_ids(bundle: Bundle, tokenizer: Tokenizer | None) -> set[int]:
 class _TextStream:
     def __init__(self, on_text: Callable[[str], None] | None) -> None:
         self._on_text, self._shown = on_text, 0
+        self.is_wanted = on_text is not None
 
     def show(self, so_far: str) -> None:
         if self._on_text and len(so_far) > self._shown:

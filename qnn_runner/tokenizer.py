@@ -17,11 +17,12 @@ from pydantic import BaseModel
 from context_bins.bundle import Bundle
 from context_bins.files import read_json, read_text
 from context_bins.findings import QnnRunnerError
+from qnn_runner.templates import DOLLY_END, named_template
 
 Message = Mapping[str, str]
 
 # Tokens that end a turn where a template uses them. Many configs list only the end of text.
-_END_OF_TURN = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>")
+END_OF_TURN = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>", DOLLY_END)
 
 
 class _AddedToken(BaseModel):
@@ -54,9 +55,14 @@ class Tokenizer:
 
     @property
     def stop_ids(self) -> list[int]:
-        ends = [token for token in _END_OF_TURN if token in (self.template or "")]
+        ends = [token for token in END_OF_TURN if token in (self.template or "")]
         ids = (self._codec.token_to_id(token) for token in (self._special.get("eos_token", ""), *ends))
         return [token for token in ids if token is not None]
+
+    @property
+    def stop_text(self) -> str | None:
+        """An end marker that is not a token of this vocabulary."""
+        return DOLLY_END if DOLLY_END in (self.template or "") and self._codec.token_to_id(DOLLY_END) is None else None
 
     def encode(self, text: str, add_special: bool = True) -> list[int]:
         if text != text.encode(errors="replace").decode():
@@ -85,6 +91,8 @@ def load_tokenizer(bundle: Bundle) -> Tokenizer | None:
         template = next((entry["template"] for entry in template if entry["name"] == "default"), None)
     if jinja := bundle.text_file("chat_template.jinja"):
         template = read_text(jinja)
+    if bundle.options.template:
+        template = named_template(bundle.options.template)
     special = {key: token["content"] if isinstance(token, dict) else token for key, token in keys.items()}
     return Tokenizer(path, template, special)
 

@@ -139,5 +139,5 @@ def test_a_load_failure_is_explained(cli, daemon, worker, compiled, tmp_path):
     binary = shutil.copytree(compiled, tmp_path / "cut") / "PromptProcessor_1_of_2.bin"
     binary.write_bytes(binary.read_bytes()[:5000])
     assert cli("run", "cut", "--ids", "1", "--no-verify", "--backend", "adb", "--worker", worker).refused(
-        binary.name, "30010", "measured"
+        binary.name, "not a whole", "measured"
     )

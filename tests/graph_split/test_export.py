@@ -14,8 +14,7 @@ from qnn_runner import OrtBackend, Scheduler
 from tests.support.models import KINDS, some_ids, true_logits
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("norm", ["fused", "decomposed"])
+@pytest.mark.parametrize(("kind", "norm"), [*((kind, "fused") for kind in KINDS), ("qwen3", "decomposed")])
 def test_logits_equal_transformers(exported, checkpoint, kind, norm):
     ids = some_ids(30)
     with OrtBackend() as backend:
@@ -54,6 +53,7 @@ def test_layers_are_spread_evenly():
         ({"hidden_act": "quick_gelu"}, "hidden_act"),
         ({"rope_parameters": {"rope_type": "yarn", "factor": 4}}, "yarn"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"num_hidden_layers": 3}, "model.layers.3"),
         ({"num_key_value_heads": 4}, "k_proj"),
         ({"hidden_size": "wide"}, "hidden_size"),

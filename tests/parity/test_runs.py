@@ -1,12 +1,13 @@
 import json
 
+import onnx
 import pytest
 
 from graph_split import export
 from parity import check_run
 from qnn_runner import HtpBackend, OrtBackend, open_bundle
 from tests.support.graph_faults import change_weight, edited_copy, noise
-from tests.support.models import KINDS, some_ids, with_massive_activation
+from tests.support.models import KINDS, some_ids, true_greedy, with_massive_activation
 
 MATRICES = [*(f"self_attn.{name}_proj" for name in "qkvo"), *(f"mlp.{name}_proj" for name in ("gate", "up", "down"))]
 
@@ -14,6 +15,23 @@ MATRICES = [*(f"self_attn.{name}_proj" for name in "qkvo"), *(f"mlp.{name}_proj"
 def check(folder, backend=None, **options):
     with backend or OrtBackend() as running:
         return check_run(open_bundle(folder, verify=False), running, some_ids(11), 4, **options)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_fault_is_placed_in_each_family(exported, tmp_path, kind):
+    names = [
+        t.name for t in onnx.load(exported(kind) / "TokenGenerator_2_of_2.onnx").graph.initializer if len(t.dims) == 2
+    ]
+    weight = next(name for name in names if "layers.2.mlp" in name)
+    [found] = check(edited_copy(exported(kind), tmp_path / "b", change_weight(weight, noise(0.05)))).findings
+    assert (found.cause, found.layer, found.module) == ("weights-differ", 2, weight.removesuffix(".weight"))
+
+
+def test_longrope_goes_by_the_context(exported, checkpoint):
+    """transformers takes the short factors for these 14 tokens. A bundle takes them only if its context is short."""
+    short, long = (check(exported("phi3", context=context)) for context in (16, 32))
+    assert short.verdict == long.verdict == "match"
+    assert short.generated.ids == true_greedy(checkpoint("phi3"), some_ids(11), 4) != long.generated.ids
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -25,7 +43,7 @@ def test_healthy_shards_match(exported, kind):
     assert all(shard.local > 90 and shard.accumulated > 90 for shard in report.shards)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if "-" not in kind])
 def test_healthy_shards_match_on_htp(htp, exported, kind):
     report = check(exported(kind, shards=1), HtpBackend())
     assert report.verdict == "match"

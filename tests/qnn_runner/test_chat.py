@@ -70,3 +70,13 @@ def test_text_needs_a_tokenizer(cli, exported, tmp_path):
     bundle = shutil.copytree(exported(), tmp_path / "bundle")
     (bundle / "tokenizer.json").unlink()
     assert cli("run", bundle, "-p", "hi").refused("tokenizer.json", "missing")
+
+
+def test_dollys_format_and_end_marker(exported):
+    with OrtBackend() as backend:
+        chat, pieces = Chat(open_bundle(exported(context=256), template="dolly"), backend), []
+        reply = chat.send(
+            "Hi", 30, sample=scripted(chat.tokenizer.encode("No #1.\n\n### End\nmore")), on_text=pieces.append
+        )
+    assert chat.tokenizer.decode(reply.prompt_ids).endswith("the request.\n\n### Instruction:\nHi\n\n### Response:\n")
+    assert (reply.text, "".join(pieces), reply.stop) == ("No #1.\n\n", "No #1.\n\n", "eos")

@@ -1,5 +1,6 @@
 """Tiny random checkpoints from transformers' own classes, and what transformers makes of them."""
 
+import copy
 import string
 from functools import cache
 
@@ -23,10 +24,45 @@ LLAMA3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+LONGROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 10000.0,
+    "partial_rotary_factor": 0.75,
+    "short_factor": [1.0, 1.0, 1.1, 1.2, 1.3, 1.5],
+    "long_factor": [1.0, 1.5, 2.5, 4.0, 8.0, 16.0],
+}
 KINDS = {
     "llama": ("llama", {"num_key_value_heads": 2, "rope_theta": 500000.0}),
     "llama3": ("llama", {"num_key_value_heads": 2, "rope_parameters": LLAMA3, "tie_word_embeddings": True}),
     "llama-biased": ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 24, "rms_norm_eps": 1e-3}),
+    "llama-linear": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 2.5, "rope_theta": 3000.0}}),
+    "mistral": ("mistral", {"num_key_value_heads": 1, "sliding_window": 6, "head_dim": 32}),
+    "qwen2": (
+        "qwen2",
+        {"num_key_value_heads": 2, "use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1},
+    ),
+    "qwen3": (
+        "qwen3",
+        {
+            "num_key_value_heads": 2,
+            "head_dim": 32,
+            "use_sliding_window": True,
+            "sliding_window": 7,
+            "max_window_layers": 0,
+        },
+    ),
+    "starcoder2": ("starcoder2", {"num_key_value_heads": 2, "sliding_window": 9, "norm_epsilon": 1e-3}),
+    "phi2": ("phi", {"partial_rotary_factor": 0.25, "qk_layernorm": True, "num_key_value_heads": 2}),
+    "phi3": (
+        "phi3",
+        {
+            "num_key_value_heads": 2,
+            "sliding_window": 10,
+            "rope_parameters": LONGROPE,
+            "original_max_position_embeddings": 16,
+            "max_position_embeddings": 256,
+        },
+    ),
     "neox": ("gpt_neox", {"rotary_pct": 0.5, "rotary_emb_base": 2000}),
     "neox-serial": ("gpt_neox", {"use_parallel_residual": False, "hidden_act": "gelu_new"}),
 }
@@ -37,7 +73,7 @@ transformers.logging.disable_progress_bar()
 def make_checkpoint(folder, kind="llama", seed=0, ascii_only=False, **settings):
     model_type, defaults = KINDS[kind]
     ids = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None, "vocab_size": VOCABULARY}
-    config = transformers.AutoConfig.for_model(model_type, **{**SIZES, **ids, **defaults, **settings})
+    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy({**SIZES, **ids, **defaults, **settings}))
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(config)
     for name, parameter in model.named_parameters():

@@ -1,0 +1,63 @@
+"""How likely an output is, under the model as it is or with a mistake in its RoPE."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+from context_bins.checkpoint import Checkpoint
+from context_bins.findings import QnnRunnerError
+from context_bins.tensors import Array
+
+# Healthy 4-bit models sample tokens this far below the top one, so no single token may count for more.
+WORST_SURPRISE = 14.0
+
+Mistake = Callable[[Any, ExitStack], None]
+
+
+@dataclass(frozen=True)
+class Scores:
+    """In nats. `surprise` has an entry for each output token; the others also one for what follows the last."""
+
+    surprise: Array
+    entropy: Array
+    top: Array
+    stop: Array  # the log probability of any stop token
+
+
+class Scorer:
+    def __init__(self, checkpoint: Checkpoint, stop_ids: Sequence[int]) -> None:
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        checkpoint.names  # noqa: B018  Refuses pickled, cut and missing weights by name.
+        try:
+            self.model = transformers.AutoModelForCausalLM.from_pretrained(
+                checkpoint.folder, dtype=torch.float32, use_safetensors=True, trust_remote_code=False
+            ).eval()
+        except Exception as error:  # transformers reports a bad model with many exception types.
+            reason = str(error).strip().partition("\n")[0]
+            raise QnnRunnerError(
+                f"transformers cannot load {checkpoint.ref.name} as a causal model: {reason} Check MODEL."
+            ) from error
+        self._stop_ids = list(stop_ids)
+        self.vocabulary = self.model.get_input_embeddings().num_embeddings
+        self.context: int = getattr(self.model.config, "max_position_embeddings", None) or 1 << 20
+
+    def score(self, prompt: Sequence[int], output: Sequence[int], mistake: Mistake | None = None) -> Scores:
+        with torch.no_grad(), ExitStack() as stack:
+            if mistake:
+                mistake(self.model, stack)
+            logits = self.model(torch.tensor([[*prompt, *output]]), logits_to_keep=len(output) + 1).logits
+        logs = logits[0, -len(output) - 1 :].log_softmax(-1)
+        chosen = logs[torch.arange(len(output)), torch.tensor(list(output), dtype=torch.long)]
+        entropy = torch.special.entr(logs.exp()).sum(-1)
+        return Scores(
+            np.minimum(-chosen.numpy(), WORST_SURPRISE),
+            entropy.numpy(),
+            logs.argmax(-1).numpy(),
+            logs[:, self._stop_ids].logsumexp(-1).numpy(),
+        )
