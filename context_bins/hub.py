@@ -74,6 +74,7 @@ class Hub:
         except ImportError as error:
             raise QnnRunnerError("AI Hub needs the extra `hub`. In a clone, run: pip install '.[hub]'") from error
         self._confirm, self._client = confirm, qai_hub.Client()
+        self._job_memos: dict[str, Path] = {}
         try:
             self._config = self._client.config
         except Exception as error:
@@ -108,6 +109,7 @@ class Hub:
         with self._asking(f"start a {kind} job"):
             if job is None or job.get_status().failure:
                 job = getattr(self._client, f"submit_{kind}_job")(**arguments)
+        self._job_memos[job.job_id] = self._memo(key)
         self._memo(key).write_text(job.job_id)
         return job
 
@@ -122,7 +124,7 @@ class Hub:
         if not status.success:
             raise QnnRunnerError(f"The job {job.url} failed: {self._redacted(status.message)} Its log is at that link.")
         if not found:
-            self._memo_of(job).unlink(missing_ok=True)
+            self._job_memos[job.job_id].unlink(missing_ok=True)
             raise QnnRunnerError(
                 f"The job {job.url} gave no output. Its log is at that link; running again retries it."
             )
@@ -165,9 +167,6 @@ class Hub:
 
     def _memo(self, key: str) -> Path:
         return cache_folder("hub") / hashlib.sha256(f"{self._config.api_url} {key}".encode()).hexdigest()
-
-    def _memo_of(self, job: Any) -> Path:
-        return next((path for path in cache_folder("hub").iterdir() if path.read_text() == job.job_id), self._memo(""))
 
     def _redacted(self, text: object) -> str:
         return " ".join(str(text).replace(self._config.api_token or "\0", "[token]").split())[:400]

@@ -14,7 +14,7 @@ from qnn_runner.templates import FORMATS
 from tests.support.graph_faults import adjacent_pairs, edited_copy
 from tests.support.models import make_tokenizer, true_greedy
 
-PROMPT = "Why is the sea so blue?"
+PROMPT = "Tell me about rivers."
 
 
 @pytest.fixture(scope="module")
