@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+import safetensors.torch
 import transformers
 
 from graph_split import export
@@ -18,8 +19,18 @@ PROMPT = "Tell me about rivers."
 
 
 @pytest.fixture(scope="module")
-def auditor(checkpoint):
-    return Auditor(checkpoint())
+def talker(checkpoint):
+    """A model that never chooses a stop token by itself."""
+    path = checkpoint(seed=3) / "model.safetensors"
+    weights = safetensors.torch.load_file(path)
+    weights["lm_head.weight"][:5] = 0
+    safetensors.torch.save_file(weights, path, {"format": "pt"})
+    return path.parent
+
+
+@pytest.fixture(scope="module")
+def auditor(talker):
+    return Auditor(talker)
 
 
 @pytest.fixture(scope="module")
@@ -36,33 +47,34 @@ def causes(audit):
     return [(finding.cause, finding.confirmed) for finding in audit.findings]
 
 
-def test_a_healthy_output_and_what_to_use(auditor, checkpoint, right):
-    audit = auditor.audit(PROMPT, [*true_greedy(checkpoint(), right, 16), 4])
+def test_a_healthy_output_and_what_to_use(auditor, talker, right):
+    audit = auditor.audit(PROMPT, [*true_greedy(talker, right, 16), 4])
     assert (audit.verdict, audit.prompt_ids, audit.stop_ids) == ("match", right, [2, 4])
     assert audit.prompt == f"<s><|im_start|>u {PROMPT}<|im_end|><|im_start|>a "
     assert "top choice" in audit.notes[0].message
 
 
-def test_each_wrong_prompt(auditor, checkpoint, tokenizer, right):
+def test_each_wrong_prompt(auditor, talker, tokenizer, right):
     fed = [
         ("template-missing", tokenizer.encode(PROMPT)),
         ("template-mismatch", tokenizer.encode(FORMATS["vicuna"].prompt(PROMPT))),
         ("tokenizer-mismatch", tokenizer.encode(tokenizer.decode(right), split_special_tokens=True)),
     ]
     for cause, ids in fed:
-        assert causes(auditor.audit(PROMPT, [*true_greedy(checkpoint(), ids, 24), 2])) == [(cause, True)]
+        assert causes(auditor.audit(PROMPT, [*true_greedy(talker, ids, 24), 2])) == [(cause, True)]
 
 
-def test_the_wrong_pairing(auditor, exported, tmp_path):
-    bundle = open_bundle(edited_copy(exported(context=96), tmp_path / "b", adjacent_pairs(16)), verify=False)
+def test_the_wrong_pairing(auditor, talker, tmp_path):
+    healthy = export(talker, tmp_path / "a", context=96)
+    bundle = open_bundle(edited_copy(healthy, tmp_path / "b", adjacent_pairs(16)), verify=False)
     with OrtBackend() as backend:
         assert causes(auditor.audit(PROMPT, [*Chat(bundle, backend).send(PROMPT, 24).ids, 2])) == [
             ("rope-pairing", True)
         ]
 
 
-def test_a_missed_stop(auditor, checkpoint, right):
-    assert causes(auditor.audit(PROMPT, [*true_greedy(checkpoint(), right, 16), 4, 70, 71])) == [("stop-token", True)]
+def test_a_missed_stop(auditor, talker, right):
+    assert causes(auditor.audit(PROMPT, [*true_greedy(talker, right, 16), 4, 70, 71])) == [("stop-token", True)]
 
 
 @pytest.mark.parametrize(
