@@ -16,11 +16,11 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         checkpoint = make_checkpoint(folder / "model", **SHAPE)
-        bundle = legacy_bundle(checkpoint, folder / "bundle", shards=4, context=256)
-        app = App(bundle, checkpoint, cache_right=True)
-        app.generate(some_ids(20), 90)
-        for steps in (30, 90):
-            dump = app.write(folder / "dump", lambda call, *_, steps=steps: call.step < steps)
+        for context, steps in ((256, 30), (1024, 30), (256, 90)):
+            bundle = legacy_bundle(checkpoint, folder / f"bundle{context}-{steps}", shards=4, context=context)
+            app = App(bundle, checkpoint, cache_right=True)
+            app.generate(some_ids(20), steps)
+            dump = app.write(folder / "dump")
             sizes = [path.stat().st_size for path in dump.rglob("*.raw")]
             seconds, peak = measured("parity", bundle, "--model", checkpoint, "--dump", dump, "-o", folder / "report")
             print(f"{steps} steps, {len(sizes)} files, {sum(sizes) / 1e6:.0f} MB: {seconds:.0f} s, peak {peak:.0f} MB")

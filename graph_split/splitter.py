@@ -8,6 +8,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from context_bins import roles
+from context_bins.aimet_qdq import open_with_encodings
 from context_bins.checkpoint import copy_text_files, find_checkpoint
 from context_bins.contract import Signature
 from context_bins.findings import QnnRunnerError
@@ -38,7 +39,7 @@ def split(
     path, out = Path(file), Path(out)
     if chunk and context:
         check_lengths(chunk, context)
-    whole = _Whole(*open_onnx(path))
+    whole = _Whole(*open_with_encodings(path))
     cuts = [whole.starts[layers.start] for layers in spread(len(whole.starts), shards)[1:]]
     given = find_checkpoint(model, weights=False) if model else None
     check_space(out, sum(each.stat().st_size for each in (path, *weight_files(whole.model, path))))
@@ -92,7 +93,8 @@ class _Whole:
 
     def _edge(self, name: str) -> onnx.ValueInfoProto:
         specs = {spec.name: spec for spec in (*self.signature.inputs, *self.signature.outputs)}
-        spec = specs.get(name) or TensorSpec(name, self._shape_of_cut(name), self.graph.exit.dtype)
+        floats = "float32" if self.graph.exit.encoding else self.graph.exit.dtype
+        spec = specs.get(name) or TensorSpec(name, self._shape_of_cut(name), floats)
         # Sizes that merely look alike to the exporter must not be tied together.
         shape = [f"{name}_{axis}" if size == DYNAMIC else size for axis, size in enumerate(spec.shape)]
         return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(spec.dtype)), shape)

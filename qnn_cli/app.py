@@ -23,6 +23,7 @@ for command in (
     making.compile,
     checking.inspect,
     running.run,
+    running.bench,
     running.header,
     checking.parity,
     checking.diff,

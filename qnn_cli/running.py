@@ -106,3 +106,38 @@ def run(
                 warn(f"[{len(reply.ids)} tokens; stop: {reply.stop}, {_STOPS[reply.stop]}]")
     if as_json:
         say_json(asdict(replies[-1]) | {"turns": [asdict(reply) for reply in replies]})
+
+
+@grouped
+def bench(
+    bundle: BundleFlags,
+    backend: BackendFlags,
+    pp: Annotated[int, Option(min=0, help="Prompt tokens.")] = 512,
+    tg: Annotated[int, Option(min=0, help="Generated tokens.")] = 128,
+    repetitions: Annotated[int, Option("--repetitions", "-r", min=1)] = 3,
+    as_json: Json = False,
+) -> None:
+    """Measure prompt and generation speed, load time and memory."""
+    from qnn_cli.terminal import say, say_json, say_table
+    from qnn_runner.timing import time_bundle
+
+    opened = bundle.open()
+    with backend.build(opened) as device:
+        timing = time_bundle(opened, device, pp, tg, repetitions)
+    if as_json:
+        return say_json(asdict(timing))
+    rows = [
+        (
+            each.test,
+            f"{each.tokens_per_second:.4g} +- {each.stddev:.2g}",
+            *(f"{s:.3g}" for s in (*each.shard_seconds.values(), each.scheduler_seconds)),
+        )
+        for each in timing.results
+    ]
+    say_table(
+        ("Test", "Tokens/s", *(f"Shard {shard} s" for shard in timing.results[0].shard_seconds), "Scheduler s"), rows
+    )
+    first_token = "" if timing.first_token_seconds is None else f", first token {timing.first_token_seconds:.3g} s"
+    say(f"Load {timing.load_seconds:.3g} s{first_token}, peak memory {timing.peak_memory / 1e6:.0f} MB")
+    if timing.emulated:
+        say("These are the emulator's times. They say nothing about a phone.")

@@ -115,3 +115,10 @@ def test_four_bit_blocks(aimet, tmp_path, kind):
     assert (
         np.abs(held - right).reshape(32, 2, 16).max(axis=-1) <= np.abs(right).reshape(32, 2, 16).max(axis=-1) / 12
     ).all()
+
+
+def test_split_keeps_the_encodings(cli, aimet):
+    folder, *model = aimet("2.0.0")
+    assert cli("split", folder / "PromptProcessor_1_of_1.onnx", "-o", "parts", "--shards", 2, *model).status == 0
+    report = cli("parity", "parts", "--ids", IDS, "-n", 2, "--json").json
+    assert (report["findings"], report["precision"], len(report["shards"])) == ([], "w8a16", 2)

@@ -28,3 +28,11 @@ def test_prompts_are_one_of_three(cli, exported):
     assert cli("run", exported(), "-p", "a", "--ids", "1").refused("only one")
     assert cli("run", exported(), "--ids", "1,x").refused("--ids", "'x'")
     assert cli("run", exported(), "-p", "long " * 20).refused("too long", "--context")
+
+
+def test_bench(cli, exported):
+    results = cli("bench", exported(), "--pp", 20, "--tg", 5, "--json").json["results"]
+    assert [(row["test"], list(row["shard_seconds"])) for row in results] == [("pp20", ["1", "2"]), ("tg5", ["1", "2"])]
+    assert all(row["tokens_per_second"] > 0 and row["stddev"] >= 0 for row in results)
+    assert "Scheduler" in cli("bench", exported(), "--pp", 0, "--tg", 2).out
+    assert cli("bench", exported()).refused("context of 32")
