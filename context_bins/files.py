@@ -42,9 +42,9 @@ def inside(folder: Path, name: str, named_by: Path) -> Path:
     return folder / name
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, errors: str = "strict") -> str:
     try:
-        return require_file(path, MAX_JSON_BYTES).read_text(encoding="utf-8-sig")
+        return require_file(path, MAX_JSON_BYTES).read_text(encoding="utf-8-sig", errors=errors)
     except UnicodeDecodeError as error:
         raise QnnRunnerError(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from error
 
@@ -68,8 +68,14 @@ def validate(data: Any, shape: type[T], path: Path) -> T:
         raise QnnRunnerError(f"{path}: {where}: {first['msg']}. Correct it or copy the file again.") from error
 
 
+def json_text(data: Any, ascii_only: bool = False) -> str:
+    """JSON has no NaN or infinity, so they become null."""
+    plain = json.loads(json.dumps(data), parse_constant=lambda _: None)
+    return json.dumps(plain, indent=2, ensure_ascii=ascii_only) + "\n"
+
+
 def write_json(path: Path, data: Any) -> None:
-    path.write_text(json.dumps(data, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+    path.write_text(json_text(data), encoding="utf-8", errors="backslashreplace")
 
 
 def sha256(path: Path) -> str:

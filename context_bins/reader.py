@@ -123,8 +123,8 @@ def _settings(text_folders: Sequence[Path], manifest: Manifest | None, options: 
     if manifest:
         settings = manifest.settings.over(settings)
     if options.rope_theta is not None:
-        if not options.rope_theta > 1:
-            raise QnnRunnerError(f"--rope-theta is {options.rope_theta}. Give a number above 1, such as 10000.")
+        if not 1 < options.rope_theta < 1e15:
+            raise QnnRunnerError(f"--rope-theta is {options.rope_theta}. Give a number from 1 to 1e15, such as 10000.")
         settings = replace(settings, rope=replace(settings.rope or Rope(), rope_theta=options.rope_theta))
     return settings
 

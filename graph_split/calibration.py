@@ -77,4 +77,8 @@ def _extremes(graph: Graph, calls: Sequence[TracedCall]) -> Iterator[tuple[str, 
         inputs = dict(call.inputs)
         for name, values in (*inputs.items(), *zip(names, session.run(names, inputs), strict=True)):
             if values.dtype.kind == "f":
+                if not np.isfinite(values).all():
+                    raise QnnRunnerError(
+                        f"`{name}` is NaN or infinite in float, so it has no range. Check the checkpoint."
+                    )
                 yield name, float(values.min()), float(values.max())

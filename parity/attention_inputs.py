@@ -94,6 +94,25 @@ class AttentionInputs:
             )
             yield Mismatch("mask", self.view, self.step, self.graph.mask.name, problem, None, otherwise, slots)
 
+    def poison(self) -> Iterator[Mismatch]:
+        """What no mask can hide: zero times NaN is NaN, and so is the softmax of a row that is all -inf."""
+        if (
+            np.isfinite(self.view.exit[self.step.tokens]).all()
+            and np.isfinite(self.view.cache[:, :, :, self.step.tokens]).all()
+        ):
+            return
+        mask, earlier_fine = fed_mask(self.call), np.isfinite(self.sent).all()
+        if self.graph.mask and mask is not None and np.isneginf(mask).all(axis=1).any():
+            problem = "has a pad row that is all -inf, whose softmax is NaN. Block with a finite value"
+            yield Mismatch("poison", self.view, self.step, self.graph.mask.name, problem)
+        for spec in (port.past for port in self.graph.cache if port.past and port.past.name in self.call.inputs):
+            if earlier_fine and not np.isfinite(self.call.inputs[spec.name]).all():
+                problem = (
+                    "holds NaN or infinity, which spreads even from a masked slot. Fill the cache with zeros first"
+                )
+                yield Mismatch("poison", self.view, self.step, spec.name, problem)
+                return
+
     def alignments(self) -> list[Array]:
         """The slots of the tokens in sight in a cache that is filled from the left, and from the right."""
         tokens, slots = np.array(self.in_sight, int), self.graph.slots

@@ -184,7 +184,7 @@ def _joins(group: list[Step], step: Step) -> bool:
 def _read_attention(result: Batching, step: Step) -> bool:
     """Check the call's mask and cache, and say whether it can be merged with others."""
     inputs = result.attention(step)
-    result.mismatches += (mismatches := list(inputs.check()))
+    result.mismatches += (mismatches := list(inputs.check()) or list(inputs.poison()))
     if mismatches or not inputs.in_sight:
         return not mismatches
     if (fed := inputs.past) is None:

@@ -21,6 +21,13 @@ def with_loss(judge: Judge, judged: Judgement, max_kl: float) -> tuple[list[Find
         return [clipping], [], []
     if kl <= max_kl:
         return [], [clipping] if clipping else [], []
+    if _is_unaccounted(judge, judged):
+        message = f"The logits are far from PyTorch's (mean KL {kl:.3g}), and nothing that could be checked says why."
+        return (
+            [Finding(message, fix="Dump every shard's inputs and outputs, from step 0 on.", values={"kl": kl})],
+            [],
+            [],
+        )
     message = f"No fault was found, but the mean KL from PyTorch is {kl:.3g}, over the limit of {max_kl:g}."
     fix = f"{judge.ladder.precision}, or the encoding of the edges, is too coarse for this model: use more bits."
     finding = Finding(message, "quantization", fix=fix, values={"kl": kl})
@@ -30,6 +37,16 @@ def with_loss(judge: Judge, judged: Judgement, max_kl: float) -> tuple[list[Find
     weights = own or [RoundedWeights(judge.reference, bits)]
     finding, ranking = rank_loss(judge.reference, judge.bundle, weights, _ranking_ids(judge, judged), finding)
     return [finding], [], ranking
+
+
+def _is_unaccounted(judge: Judge, judged: Judgement) -> bool:
+    """Loss is only put down to precision where every shard was checked and something is coarser than float32."""
+    exact = str(judge.ladder.precision) == "float32" and all(
+        graph.exit.dtype == "float32" for graph in judge.bundle.graphs
+    )
+    return (len(judged.checks) < judge.bundle.shards and not judged.in_another_basis) or (
+        exact and judged.logits is not None and judged.logits.kl > 1e-3
+    )
 
 
 def _ranking_ids(judge: Judge, judged: Judgement) -> list[int]:

@@ -155,12 +155,8 @@ class Diagnosis:
         layered = [check for check in checks if check.view.graph.cache]
         everywhere = len(layered) > 1 and all(not each.passes and _progress(each) < 2 for each in layered)
         open_ended = [fault for fault in self._runs[-1] if fault.check and not fault.explanation]
-        if (
-            everywhere
-            and open_ended
-            and not self._other_checkpoint
-            and all(f.finding.origin != "backend" for f in open_ended)
-        ):
+        right_on_host = any(graph.source and f.finding.origin != "graph" for f in open_ended for graph in f.graphs)
+        if everywhere and open_ended and not right_on_host and not self._other_checkpoint:
             weights = [fault for fault in self._runs[-1] if fault.finding.cause == "weights-differ"]
             evidence = "Every shard differs from its very first layer on, and no single mistake reproduces that."
             self._blame_checkpoint([*open_ended, *weights], evidence, False)

@@ -19,7 +19,7 @@ from parity.inputs import check_entry
 from parity.ladder import ran_in_float32
 from parity.measure import decibels, relative_error, scale_of
 from parity.rotary import Rotary
-from parity.timeline import UNKNOWN, Conversation, conversations
+from parity.timeline import UNKNOWN, Conversation, conversations, fed_ids
 from parity.view import KINDS, ShardView, tap_specs
 from qnn_runner.dump_reader import read_dump
 from qnn_runner.feeds import Step
@@ -56,7 +56,11 @@ def diff_dumps(bundle: Bundle, first: str | Path, second: str | Path, *, toleran
         floats = "float32" if all(ran_in_float32(dump.trace) for dump in dumps) else "float16"
         tolerance = _TOLERANCES["quantized" if bundle.weight_bits else floats]
     comparison = _Comparison(bundle, (str(first), str(second)), 10 ** (-tolerance / 20))
-    talks = [conversations(bundle, dump.trace, {}) for dump in dumps]
+    # A dump of outputs alone does not show its padding, and is taken to have the other's.
+    ids = {call.step: fed for dump in dumps for call in dump.trace if (fed := fed_ids(call)) is not None}
+    talks = [
+        conversations(bundle, dump.trace, {} if any(call.inputs for call in dump.trace) else ids) for dump in dumps
+    ]
     for a, b in zip(*talks, strict=False):
         comparison.add(a, b)
     if not comparison.worst and not comparison.findings:

@@ -1,28 +1,18 @@
 """`parity --dump`: the same three questions, asked of tensors that somebody's app wrote down."""
 
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-
-import numpy as np
 
 from context_bins.bundle import Bundle
 from context_bins.findings import Finding, QnnRunnerError
-from context_bins.tensors import Array
-from parity.forward import Batch, Tap, as_fed, causal_mask
 from parity.judge import Judge, Judgement, open_reference
 from parity.ladder import ladder_for_dump
-from parity.local import output_taps
-from parity.measure import decibels, relative_error
-from parity.reference import Reference
+from parity.measure import decibels
 from parity.report import Outcome, Repair, Report
 from parity.runs import MAX_KL, build_report, check_prompt, outcome
-from parity.timeline import UNKNOWN
-from parity.view import cache_shape
+from parity.unseen import recovered_ids
 from qnn_runner.dump_reader import read_dump
-from qnn_runner.trace import Trace, TracedCall
 
-_VOCABULARY_ROWS = 512
 _IN_THE_REFERENCE = (
     "A dump cannot be run again, so the repair ran in the reference: the text after is PyTorch's, and the error "
     "after is what these findings leave unexplained."
@@ -33,10 +23,13 @@ def check_dump(bundle: Bundle, folder: str | Path, *, max_kl: float = MAX_KL, in
     """Check a dump against PyTorch. It needs no backend and no prompt."""
     dump = read_dump(Path(folder), bundle)
     judge = Judge(bundle, open_reference(bundle), ladder_for_dump(bundle, dump.trace))
-    recovered = _recovered_ids(judge.reference, dump.trace)
+    recovered = recovered_ids(judge.reference, dump.trace)
     judgements = judge.trace(dump.trace, recovered)
     if not judgements:
         raise QnnRunnerError(f"{folder} has neither step 0 nor a mask that says how far it has come. Add one of them.")
+    fed = any(spec.name in call.inputs for call in dump.trace for spec in call.graph.inputs if spec != call.graph.entry)
+    if not (fed or judge.diagnosis.findings or any(each.checks or each.logits for each in judgements)):
+        raise QnnRunnerError(f"Nothing in {folder} can be checked. Add the ids, or the first shard's outputs.")
     judged = _most_telling(judgements, judge)
     judged.notes = [*dump.notes, *_distinct(judgements)]
     if recovered:
@@ -76,42 +69,3 @@ def _most_telling(judgements: list[Judgement], judge: Judge) -> Judgement:
             each.logits.kl if each.logits else -1,
         ),
     )
-
-
-def _recovered_ids(reference: Reference, trace: Trace) -> dict[int, Array]:
-    """The first layer's values, or the embedding, depend on nothing but the id, so they give it away."""
-    calls = [
-        call for call in trace if call.graph.embeds and call.graph.entry.name not in call.inputs and _shows_ids(call)
-    ]
-    if not calls:
-        return {}
-    table, ids = _vocabulary_rows(reference, calls[0]), {}
-    for call in calls:
-        rows = np.nan_to_num(_first_rows(call), posinf=0, neginf=0)
-        nearest = ((table**2).sum(axis=1) - 2 * rows @ table.T).argmin(axis=1)
-        ids[call.step] = np.where(relative_error(rows, table[nearest]) < 0.5, nearest, UNKNOWN)
-    return ids
-
-
-def _shows_ids(call: TracedCall) -> bool:
-    graph = call.graph
-    needed = [port.new for port in graph.cache if (port.layer, port.kind) == (0, "value")] or [graph.exit]
-    return all(spec.name in call.outputs for spec in needed)
-
-
-def _first_rows(call: TracedCall) -> Array:
-    tap = Tap(0, "value" if call.graph.cache else "exit")
-    return output_taps(call.graph, call.outputs, range(call.graph.width))[tap].reshape(call.graph.width, -1)
-
-
-def _vocabulary_rows(reference: Reference, call: TracedCall) -> Array:
-    graph, vocabulary, batches = call.graph, np.arange(reference.config.vocab_size), []
-    past = np.zeros(cache_shape(graph, 0)[1:], np.float32)
-    for ids in np.array_split(vocabulary, -(-len(vocabulary) // _VOCABULARY_ROWS)):
-        rows = range(len(ids))
-        mask = partial(causal_mask, rows, np.zeros(len(ids), int), 0, None)
-        batches.append(
-            Batch(graph, rows, rows, ids, *reference.rotary.tables(np.zeros(len(ids))), mask, lambda _: past)
-        )
-    taps = as_fed(reference, batches, until=0)
-    return taps[Tap(0, "value" if graph.cache else "exit")].reshape(len(vocabulary), -1)

@@ -47,6 +47,8 @@ def evaluate(bundle: Bundle, backend: Backend, text: str, limit: int | None = No
             1 if bundle.pipelines[0].pads_left else len(window) - 1
         )  # with last-row logits, only decoding scores all
         for logits in scheduler.replay(window[:prompt], window[prompt:-1]):
+            if not np.isfinite(logits).all():
+                raise QnnRunnerError("The shards give NaN or infinite logits. `parity` finds where they start.")
             expected = free.through(bundle.pipelines[0].graphs, window[done : done + len(logits)])
             rows.append(_scores(expected, logits, window[done + 1 : done + 1 + len(logits)]))
             done += len(logits)

@@ -18,6 +18,7 @@ SYMPTOMS: dict[Role, Symptom] = {
     "mask": WrongMask,
     "cache": WrongCache,
     "logits": WrongToken,
+    "poison": WrongInput,
 }
 
 _FIX = "Compare that tensor with the one that `run --record` writes for the same ids."

@@ -12,7 +12,7 @@ from parity.timeline import UNKNOWN, fed_ids
 from parity.view import ShardView, real
 from qnn_runner.feeds import Step
 
-Role = Literal["ids", "hidden", "positions", "mask", "cache", "logits"]
+Role = Literal["ids", "hidden", "positions", "mask", "cache", "logits", "poison"]
 
 
 @dataclass(frozen=True, eq=False)

@@ -28,6 +28,7 @@ from parity.report import ShardSummary
 from parity.summary import in_another_basis, logits_score, summarize
 from parity.symptoms.positions import WrongPositions
 from parity.timeline import Conversation, conversations
+from parity.unseen import unseen_offset
 from qnn_runner.trace import Trace
 
 Results = Mapping[tuple[int, int], Mapping[str, Array]]  # native outputs, by step and shard
@@ -51,6 +52,7 @@ class Judgement:
     checks: list[LocalCheck] = field(default_factory=list)
     placed: list[Finding] = field(default_factory=list)  # where a backend differs from the quantized graph
     clipping: Finding | None = None
+    in_another_basis: bool = False
 
 
 class Judge:
@@ -84,6 +86,10 @@ class Judge:
 
     def _conversation(self, conversation: Conversation, results: Results | None) -> Judgement:
         shards = read_shards(self.bundle, conversation, self.reference.rotary, self.reference.host_window)
+        if offset := unseen_offset(self.reference, shards):
+            shards = read_shards(
+                self.bundle, conversation, replace(self.reference.rotary, offset=offset), self.reference.host_window
+            )
         result, host = Judgement(conversation, notes=list(unchecked(shards))), self._wrong_inputs(shards)
         for index, shard in enumerate(shards if results else ()):
             shards[index] = shard.with_outputs(
@@ -91,7 +97,7 @@ class Judge:
             )
         self._settle_precision(shards, result)
         last_seen = max(shard.view.graph.shard for shard in shards if any(shard.view.calls()))
-        entry, other_basis = conversation.ids[: conversation.unbroken], False
+        entry = conversation.ids[: conversation.unbroken]
         for shard in track(shards[:last_seen], "Comparing shards with PyTorch"):
             view, shown = shard.view, self._check(shard, result) if shard.batches else None
             free = FreeRun(self.reference).shard(view.graph, entry) if len(entry) else Taps()
@@ -100,8 +106,8 @@ class Judge:
                 result.shards.append(summarize(view, shown, free))
             if free and view.graph.predicts:
                 result.logits, result.best_next = logits_score(view, free), entry.argmax(axis=1).tolist()
-                other_basis = in_another_basis(result.shards, view, free)
-        if other_basis:
+                result.in_another_basis = in_another_basis(result.shards, view, free)
+        if result.in_another_basis:
             result.checks, result.shards = [], [replace(shard, diverged=False) for shard in result.shards]
             result.clipping = None
             result.notes.append(Finding(_OTHER_BASIS))

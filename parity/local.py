@@ -115,7 +115,7 @@ class LocalCheck:
         error = relative_error(values, expected.clip(low, high), scale)
         edge = step[:, :, 0] / 2 * np.sqrt(expected.shape[-1]) / scale
         if any(spec.dtype == "float16" for spec in tap_specs(self.batches[0].graph, tap)):
-            edge = 2.0**-11 * lengths(expected) / scale
+            edge = np.nan_to_num(2.0**-11 * lengths(expected) / scale)
         return TapError(np.where(known, error, 0), np.hypot(self._noise[tap], edge))
 
     def _edges(self, tap: Tap) -> Array:

@@ -18,7 +18,7 @@ def lengths(rows: Array) -> Array:
 def scale_of(expected: Array) -> Array:
     """What errors are relative to: each row's length, but no less than its head's median, so that a row near
     zero (an attention sink's value) does not turn rounding into a large error."""
-    length = lengths(expected)
+    length = np.nan_to_num(lengths(expected), posinf=0)
     return np.asarray(np.maximum(length, np.median(length, axis=0)) + 1e-30)
 
 

@@ -41,6 +41,7 @@ class Precision:
 
     floats: str = "float32"
     weight_bits: int | None = None
+    weights_given: bool = False  # the reference has the quantized weights already, so they add no noise
     hidden_step: float = 0.0  # the residual stream is at least this coarse
 
     def __str__(self) -> str:
@@ -72,19 +73,22 @@ def rounding(precision: Precision, seed: int = 0) -> Tweak:
 
     def tweak(name: str, stage: nn.Module, stack: ExitStack) -> None:
         for module in stage.modules():
-            if isinstance(module, nn.Linear) and precision.weight_bits:
+            if isinstance(module, nn.Linear) and precision.weight_bits and not precision.weights_given:
                 module.weight = nn.Parameter(round_weights(module.weight, precision.weight_bits), requires_grad=False)
         if precision.weight_bits:
-            quantized_activations(_HEADROOM * shift, precision.hidden_step * shift)(name, stage, stack)
+            grid = 1 + seed / 20
+            quantized_activations(_HEADROOM * grid, precision.hidden_step * grid)(name, stage, stack)
         stack.enter_context(EveryResult(to_grid))
 
     return tweak
 
 
-def round_weights(weight: Tensor, bits: int) -> Tensor:
-    """Symmetric, with a scale for each output channel, rounded to nearest."""
-    scale = weight.abs().amax(dim=1, keepdim=True).clamp_min(1e-30) / (2 ** (bits - 1) - 1)
-    rounded: Tensor = (weight / scale).round_().mul_(scale)
+def round_weights(weight: Tensor, bits: int, slack: float = 0.5) -> Tensor:
+    """Symmetric, with a scale for each output channel, rounded to nearest. The largest weight lands `slack` codes
+    below half the range: quantizers differ in that, and ONNX Runtime's has 0.5 at 4 bits."""
+    half = 2 ** (bits - 1)
+    scale = weight.abs().amax(dim=1, keepdim=True).clamp_min(1e-30) / (half - slack)
+    rounded: Tensor = (weight / scale).round_().clamp_(-half, half - 1).mul_(scale)
     return rounded
 
 

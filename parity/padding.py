@@ -19,16 +19,19 @@ class Witnesses:
     ids: Array | None  # [width]
     opened: Array | None  # [width, context]: the columns that the mask opens
     clock: Array | None  # [width, channels]: cos and sin side by side, or positions
+    window: int | None
 
     @property
     def open_slots(self) -> int | None:
-        return None if self.opened is None else int(self.opened[:, : -self.width].any(axis=0).sum())
+        """How many tokens the mask says came before. It cannot say once a sliding window is full."""
+        slots = None if self.opened is None else int(self.opened[:, : -self.width].any(axis=0).sum())
+        return None if slots and self.window and slots >= self.window - 1 else slots
 
 
 def real_rows(now: Witnesses, following: Witnesses | None, start: int, settings: Settings) -> range:
     width = now.width
     ballots = [
-        (3.0, _by_mask(now.opened[:, -width:]) if now.opened is not None else []),
+        (3.0, _by_mask(now.opened[:, -width:], now.window) if now.opened is not None else []),
         (2.0, _by_clock(now.clock) if now.clock is not None else []),
         (2.5, _by_ids(now.ids, settings) if now.ids is not None else []),
         (2.0, _by_next_mask(width, following, start)),
@@ -44,17 +47,21 @@ def _leading(flags: Array) -> int:
     return int(np.argmin(np.append(flags, False)))
 
 
-def _by_mask(opened: Array) -> Iterable[range]:
+def _by_mask(opened: Array, window: int | None) -> Iterable[range]:
     width, itself = len(opened), np.diagonal(opened)
     sees_previous = np.diagonal(opened, -1) & itself[1:]
     if np.triu(opened, 1).any() and (columns := np.flatnonzero(opened.all(axis=0))).size == opened.any(axis=0).sum():
         return [range(columns[0], columns[-1] + 1)] if columns.size < width else []  # padding only, not causal
     left = range(width - 1 - _leading(sees_previous[::-1]), width)
-    right = range(1 + _leading(sees_previous & opened[1:, 0]))
+    right = range(1 + _leading(sees_previous))
     if len(left) == width:  # a plain causal mask fits any padding on the right
         return [range(stop) for stop in range(1, width + 1)]
     # Pad rows are free to open anything, but the real rows keep clear of pad columns.
-    left = range(width - _leading(opened[-1, ::-1]), width) if 0 < opened[-1].sum() < len(left) else left
+    left = (
+        range(width - _leading(opened[-1, ::-1]), width)
+        if 0 < opened[-1].sum() < min(len(left), window or width)
+        else left
+    )
     fits = [span for span in (left, right) if _is_causal(opened, span)]
     return [span for span in fits if len(span) > 1] or fits
 

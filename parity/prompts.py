@@ -10,7 +10,7 @@ from context_bins.checkpoint import Checkpoint
 from context_bins.findings import Finding, QnnRunnerError
 from context_bins.settings import model_settings
 from qnn_runner.templates import FORMATS
-from qnn_runner.tokenizer import END_OF_TURN
+from qnn_runner.tokenizer import END_OF_TURN, require_unicode
 
 _SLOT = "\N{OBJECT REPLACEMENT CHARACTER}"  # stands for the user's text in a template
 
@@ -42,7 +42,11 @@ class TrueTokenizer:
         return self.encode(self.text(prompt, system), add_special=not self.template)
 
     def encode(self, text: str, add_special: bool = False, split_special: bool = False) -> list[int]:
-        return list(self.codec(text, add_special_tokens=add_special, split_special_tokens=split_special)["input_ids"])
+        return list(
+            self.codec(require_unicode(text), add_special_tokens=add_special, split_special_tokens=split_special)[
+                "input_ids"
+            ]
+        )
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.codec.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False))

@@ -109,12 +109,14 @@ class BackendCheck(LocalCheck):
 
 def estimated_check(reference: Reference, shard: Batching, precision: Precision) -> LocalCheck:
     """Binaries of a stated precision. If their weights are rounded to nearest, the reference's are as well."""
-    graph, rounded = shard.view.graph, RoundedWeights(reference, precision.weight_bits or 8)
-    step = graph.entry.encoding.scale if graph.entry.encoding else 0.0
-    is_rounded = graph.cache and _first_error(reference, shard, [rounded]) < 0.7 * _first_error(reference, shard, [])
-    return LocalCheck(
-        reference, shard, shard.batches, replace(precision, hidden_step=step), [rounded] if is_rounded else []
-    )
+    graph = shard.view.graph
+    precision = replace(precision, hidden_step=graph.entry.encoding.scale if graph.entry.encoding else 0.0)
+    if graph.cache:
+        ways = [RoundedWeights(reference, precision.weight_bits or 8, slack) for slack in (0.5, 1, 0)]
+        error, rounded = min(((_first_error(reference, shard, [way]), way) for way in ways), key=lambda each: each[0])
+        if error < 0.7 * _first_error(reference, shard, []):
+            return LocalCheck(reference, shard, shard.batches, replace(precision, weights_given=True), [rounded])
+    return LocalCheck(reference, shard, shard.batches, precision)
 
 
 def another_recipe_explains(check: LocalCheck) -> bool:

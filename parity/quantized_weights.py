@@ -53,17 +53,20 @@ class GraphsOwnWeights:
                     setattr(module, parameter, nn.Parameter(torch.from_numpy(held), requires_grad=False))
 
 
+@dataclass(frozen=True)
 class RoundedWeights:
     """A tweak: every matrix rounded to nearest, and the head to no fewer than 8 bits."""
 
-    def __init__(self, reference: Reference, bits: int) -> None:
-        self._head, self._bits = reference.head, bits
+    reference: Reference
+    bits: int
+    slack: float = 0.5
 
     def __call__(self, name: str, stage: nn.Module, _: ExitStack) -> None:
-        for module in stage.modules():
-            if isinstance(module, nn.Linear):
-                bits = max(self._bits, 8) if name == self._head else self._bits
-                module.weight = nn.Parameter(round_weights(module.weight, bits), requires_grad=False)
+        for module in (module for module in stage.modules() if isinstance(module, nn.Linear)):
+            module.weight = nn.Parameter(self.rounded(name, module.weight), requires_grad=False)
+
+    def rounded(self, module: str, weight: torch.Tensor) -> torch.Tensor:
+        return round_weights(weight, max(self.bits, 8) if module == self.reference.head else self.bits, self.slack)
 
 
 def _parameters(reference: Reference, graph: Graph) -> Iterator[tuple[str, bool]]:

@@ -95,6 +95,11 @@ class Reference:
             return self._loaded[name]
         module = self._clone(self.skeleton(name))
         state = {key: torch.from_numpy(self.weight(f"{name}.{key}")) for key in module.state_dict()}
+        for key in (key for key, tensor in state.items() if not tensor.sum().isfinite()):
+            raise QnnRunnerError(
+                f"{self.checkpoint.ref.name}: {name}.{key} holds NaN or infinity. Give a sound checkpoint as "
+                f"the reference."
+            )
         try:
             module.load_state_dict(state, assign=True)
         except RuntimeError as error:

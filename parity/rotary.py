@@ -14,10 +14,11 @@ Tables = Callable[[Array], tuple[Array, Array]]  # positions -> cos, sin
 class Rotary:
     frequencies: Array  # [pairs], radians per position
     amplitude: float = 1.0
+    offset: int = 0  # added to every position
 
     def tables(self, positions: Array) -> tuple[Array, Array]:
         """cos and sin, each [positions, pairs]."""
-        angles = positions.astype(np.float32)[:, None] * self.frequencies.astype(np.float32)
+        angles = (positions + self.offset).astype(np.float32)[:, None] * self.frequencies.astype(np.float32)
         return np.cos(angles) * np.float32(self.amplitude), np.sin(angles) * np.float32(self.amplitude)
 
 

@@ -127,7 +127,13 @@ class _Reader:
         calls = self._calls[index]
         mask = next((mask for call in calls if (mask := fed_mask(call)) is not None), None)
         clock = next((clock for call in calls if (clock := _clock(call)) is not None), None)
-        return Witnesses(calls[0].graph.width, self._ids(index), None if mask is None else open_columns(mask), clock)
+        return Witnesses(
+            calls[0].graph.width,
+            self._ids(index),
+            None if mask is None else open_columns(mask),
+            clock,
+            self._bundle.settings.window,
+        )
 
 
 def _clock(call: TracedCall) -> Array | None:

@@ -173,7 +173,7 @@ def audit(
 
     if sum(value is not None for value in (output, output_file, output_ids)) != 1:
         raise usage_error("Give exactly one of --output, --output-file and --output-ids.")
-    text = read_typed(output_file) if output_file else output
+    text = read_typed(output_file, errors="replace") if output_file else output
     asked, printed = prompt.require(), parse_ids(output_ids or "", "--output-ids") if text is None else text
     from parity import Auditor
 

@@ -184,11 +184,11 @@ class PromptFlags:
         return prompt
 
 
-def read_typed(path: Path, keep_newline: bool = False) -> str:
+def read_typed(path: Path, keep_newline: bool = False, errors: str = "strict") -> str:
     """An editor's final newline is no part of a message, but it is part of a template typed out in full."""
     from context_bins.files import read_text
 
-    return read_text(path) if keep_newline else read_text(path).removesuffix("\n")
+    return read_text(path, errors).removesuffix("" if keep_newline else "\n")
 
 
 def parse_ids(text: str, flag: str) -> list[int]:

@@ -62,7 +62,7 @@ class RecordFlags:
 
     def _spans(self) -> list[range]:
         parts = [re.fullmatch(r" *(\d+)(?:-(\d+))? *", part) for part in (self.record_steps or f"0-{2**31}").split(",")]
-        if None in parts:
+        if not all(part and int(part[1]) <= int(part[2] or part[1]) for part in parts):
             raise usage_error("--record-steps takes steps and ranges such as 0-2,9.")
         return [range(int(part[1]), int(part[2] or part[1]) + 1) for part in parts if part]
 

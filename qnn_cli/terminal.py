@@ -1,6 +1,5 @@
 """Printing. Text from users and files stays text: no markup is read in it, and control characters are spelled out."""
 
-import json
 import logging
 import re
 import sys
@@ -13,6 +12,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from context_bins.files import json_text
 from context_bins.progress import log
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -85,7 +85,7 @@ def warn(text: str) -> None:
 
 def say_json(data: Any) -> None:
     _progress.clear()
-    sys.stdout.write(json.dumps(data, indent=2) + "\n")
+    sys.stdout.write(json_text(data, ascii_only=True))
 
 
 def say_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

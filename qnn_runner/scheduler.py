@@ -8,7 +8,7 @@ import numpy as np
 from context_bins.bundle import Bundle
 from context_bins.contract import Graph, Pipeline
 from context_bins.findings import QnnRunnerError
-from context_bins.progress import track
+from context_bins.progress import log, track
 from context_bins.tensors import Array, TensorSpec
 from qnn_runner import feeds
 from qnn_runner.backends.protocol import Backend, Call, Slice
@@ -39,6 +39,8 @@ class Scheduler:
     ) -> Generator[int, None, Stop]:
         """Yield up to `limit` tokens, a stop token included, and return why it ended."""
         logits = self.prefill(prompt)
+        if np.isnan(logits).any():
+            log.info("Warning: the logits are NaN, so the tokens mean nothing. `parity` finds where that starts.")
         for count in range(1, limit + 1):
             yield (token := sample(logits))
             if token in stop_ids:

@@ -65,9 +65,7 @@ class Tokenizer:
         return DOLLY_END if DOLLY_END in (self.template or "") and self._codec.token_to_id(DOLLY_END) is None else None
 
     def encode(self, text: str, add_special: bool = True) -> list[int]:
-        if text != text.encode(errors="replace").decode():
-            raise QnnRunnerError("The prompt is not valid Unicode. Give it as UTF-8.")
-        return list(self._codec.encode(text, add_special_tokens=add_special).ids)
+        return list(self._codec.encode(require_unicode(text), add_special_tokens=add_special).ids)
 
     def encode_chat(self, messages: Sequence[Message]) -> list[int]:
         # The template writes its own BOS, so the tokenizer must not add a second.
@@ -75,6 +73,12 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int], special: bool = False) -> str:
         return str(self._codec.decode(list(ids), skip_special_tokens=not special))
+
+
+def require_unicode(text: str) -> str:
+    if text != text.encode(errors="replace").decode():
+        raise QnnRunnerError("The prompt is not valid Unicode. Give it as UTF-8.")
+    return text
 
 
 def load_tokenizer(bundle: Bundle) -> Tokenizer | None:

@@ -23,6 +23,7 @@ _LOOP_TOKENS, _LOOP_TURNS = 24, 3
 
 def mended(text: str) -> tuple[str | None, Finding | None]:
     """The text as it was meant, or None if that cannot be told, and what was wrong with it."""
+    text = re.sub("[\ud800-\udfff]", "\N{REPLACEMENT CHARACTER}", text)  # bytes that were no UTF-8
     if sum(map(text.count, _PIECES)) > text.count(" "):
         meant = re.sub("|".join(_PIECES), lambda found: _PIECES[found[0]], text)
         return meant, _broken("Raw token pieces were printed, with their marks for spaces and newlines.")

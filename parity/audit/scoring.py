@@ -52,6 +52,8 @@ class Scorer:
             if mistake:
                 mistake(self.model, stack)
             logits = self.model(torch.tensor([[*prompt, *output]]), logits_to_keep=len(output) + 1).logits
+        if logits.isnan().any():
+            raise QnnRunnerError("The model itself gives NaN logits in PyTorch. Check its weights.")
         logs = logits[0, -len(output) - 1 :].log_softmax(-1)
         chosen = logs[torch.arange(len(output)), torch.tensor(list(output), dtype=torch.long)]
         entropy = torch.special.entr(logs.exp()).sum(-1)

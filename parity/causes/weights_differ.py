@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from context_bins.tensors import Array
 from parity.explanations import Explanation, Proof, explains
 from parity.graph_weights import GraphWeights, distance
-from parity.noise import round_weights
+from parity.quantized_weights import RoundedWeights
 from parity.symptoms.outputs import WrongOutputs
 
 _FIX = "Export again from the checkpoint, and compare the file's hash with the original's."
@@ -71,7 +71,7 @@ def exchanged_matrices(symptom: WrongOutputs) -> Iterator[Explanation]:
 @explains(WrongOutputs, "weights-differ", "graph", order=2)
 def transposed_matrix(symptom: WrongOutputs) -> Iterator[Explanation]:
     """With no source to read, the one damage that has no parameters can still be tried on each suspect."""
-    bits = symptom.ladder.precision.weight_bits
+    rounding = next((tweak for tweak in symptom.found.check.base if isinstance(tweak, RoundedWeights)), None)
     for module in () if symptom.found.inside else symptom.modules(lambda _, module: isinstance(module, nn.Linear)):
         right = symptom.reference.weight(f"{module}.weight")
         for held in (right.T.reshape(right.shape), right.reshape(right.shape[::-1]).T)[
@@ -79,7 +79,7 @@ def transposed_matrix(symptom: WrongOutputs) -> Iterator[Explanation]:
         ]:
             values = torch.from_numpy(held.copy())
             if proof := symptom.prove(
-                tweak := partial(_set, module, "weight", round_weights(values, bits) if bits else values)
+                tweak := partial(_set, module, "weight", rounding.rounded(module, values) if rounding else values)
             ):
                 message = f"The graph's {module}.weight is not the checkpoint's: it is transposed."
                 yield Explanation(message, _FIX, proof, {"weight": f"{module}.weight"}, module=module, tweak=tweak)

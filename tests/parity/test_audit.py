@@ -83,6 +83,7 @@ def test_a_missed_stop(auditor, talker, right):
         ("\u0120The\u0120sky\u010a", " The sky\n"),
         ("caf\u00c3\u00a9 au lait", "caf\u00e9 au lait"),
         ("The \ufffd\ufffd is blue", "The"),
+        ("The \udcff is blue", "The"),
         ("Theskyisbluebecauseairscattersshortwavelengthsoflightthemost", None),
     ],
 )

@@ -209,3 +209,58 @@ def test_diff_places_a_wrong_output_and_excuses_sampling(dumped, exported, tmp_p
     assert (found.step, found.shard, found.layers, found.tensor) == (0, 2, (2, 3), "past_key_3_out")
     sampled = diff_dumps(bundle, first, dumped(sample_seed=1)[1])
     assert (sampled.verdict, sampled.tokens, len(sampled.notes)) == ("match", 11, 1)
+
+
+def poison_a_masked_slot(call):
+    for rows in call.past.values():
+        rows[:, -1] = np.nan
+
+
+def poison_a_table(call):
+    call.cos[0, 3] = np.nan if call.step == 2 else call.cos[0, 3]
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize(
+    ("habits", "tensor"),
+    [
+        ({"on_real": poison_a_masked_slot}, "past_key_0_in"),
+        ({"blocked": -np.inf}, "attention_mask"),
+        ({"on_real": poison_a_table}, "position_ids_cos"),
+    ],
+)
+def test_nan_from_the_host_is_the_hosts(cli, dumped, habits, tensor):
+    bundle, dump = dumped(**habits)
+    report = json.loads(cli("parity", bundle.folder, "--dump", dump, "--json").out, parse_constant=pytest.fail)
+    assert (report["findings"][0]["tensor"], {found["origin"] for found in report["findings"]}) == (tensor, {"host"})
+
+
+@pytest.mark.parametrize("name", ["current", "legacy"])
+def test_an_offset_is_seen_in_the_keys_where_there_are_no_tables(dumped, name):
+    assert (
+        check_dump(*dumped(name, offset=7, write={"keep": lambda call, side, name: "position" not in name})).findings
+        == []
+    )
+
+
+@pytest.mark.parametrize("pad_left", [False, True])
+def test_a_sliding_window_without_ids(exported, checkpoint, tmp_path, pad_left):
+    def slide(call):
+        call.mask[np.cumsum(call.mask[:, ::-1] == 0, axis=1)[:, ::-1] > 6] = -100
+
+    app = App(exported("mistral"), checkpoint("mistral"), on_real=slide, pad_left=pad_left)
+    app.generate(some_ids(11), 4)
+    assert (
+        check_dump(open_bundle(exported("mistral")), app.write(tmp_path, lambda call, *_: call.shard == 2)).findings
+        == []
+    )
+
+
+def test_logits_alone(cli, dumped):
+    bundle, dump = dumped(write={"keep": lambda call, side, name: name == "logits"})
+    assert cli("parity", bundle.folder, "--dump", dump).refused("Nothing")
+    assert diff_dumps(bundle, dumped()[1], dump).findings == []
+    bundle, dump = dumped(write={"keep": lambda call, side, name: name in ("logits", "input_ids")})
+    for path in dump.rglob("logits.raw"):
+        np.fromfile(path, np.float32)[::-1].tofile(path)
+    assert [found.origin for found in check_dump(bundle, dump).findings] == ["unknown"]

@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import onnx
 import pytest
@@ -114,3 +115,15 @@ def test_the_command_prints_the_verdict_first_and_writes_the_report(cli, exporte
 
 def test_another_models_shape_is_refused(cli, exported, checkpoint):
     assert cli("parity", exported(), "--model", checkpoint(num_hidden_layers=2), "-p", "x").refused("4 layers")
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_nan_weights_are_never_a_match(cli, exported, checkpoint, tmp_path):
+    model = with_massive_activation(shutil.copytree(checkpoint(), tmp_path / "model"), 2, float("nan"))
+    bundle = export(model, tmp_path / "b", shards=2, chunk=8, context=32)
+    (tmp_path / "text").write_text("Some text")
+    assert cli("parity", bundle, "--ids", "1,7").refused("down_proj.weight", "NaN")
+    assert cli("eval", bundle, "--model", checkpoint(), "--text", "text").refused("NaN")
+    assert cli("export", model, "-o", "q", "--precision", "w8a16", "--context", 32).refused("NaN")
+    found = cli("parity", bundle, "--model", checkpoint(), "--ids", "1,7", "-n", 2, "--json").json["findings"][0]
+    assert (found["origin"], found["layer"]) == ("graph", 2)
