@@ -1,7 +1,12 @@
-"""`audit` on SmolLM2-135M-Instruct: 20 prompts for each mistake, and for each kind of healthy output."""
+"""`audit` on SmolLM2-135M-Instruct: 20 prompts for each mistake, and for each kind of healthy output.
 
+Arguments choose among them by name.
+"""
+
+import sys
 from collections import Counter
 from contextlib import ExitStack
+from functools import partial
 
 import torch
 import transformers
@@ -38,41 +43,45 @@ def generate(model, tokenizer, texts, count, **options):
 
 
 def outputs(model, tokenizer):
-    """The expected cause, and the outputs. Healthy ones that never end are left out, since those are cut off."""
-    chats = [
-        tokenizer.apply_chat_template([{"role": "user", "content": p}], add_generation_prompt=True, tokenize=False)
-        for p in PROMPTS
-    ]
-    yield "healthy, greedy", None, (greedy := generate(model, tokenizer, chats, 100))
-    yield "no template", "template-missing", generate(model, tokenizer, PROMPTS, 40)
-    yield (
-        "Vicuna's template",
-        "template-mismatch",
-        generate(model, tokenizer, [FORMATS["vicuna"].prompt(p) for p in PROMPTS], 40),
+    """A name, the expected cause, and what makes the outputs."""
+    turns = [[{"role": "user", "content": prompt}] for prompt in PROMPTS]
+    chats = tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
+    answer, sampling = (
+        partial(generate, model, tokenizer),
+        {"do_sample": True, "temperature": 0.8, "top_k": 40, "top_p": 0.95},
     )
-    yield "a length cap", "length-limit", [ids[: len(ids) * 2 // 3] for ids in greedy]
-    endless = generate(model, tokenizer, chats, 112, eos_token_id=None)
-    yield "a missed stop", "stop-token", [ids[: ids.index(2) + 12] if 2 in ids[:100] else None for ids in endless]
-    with ExitStack() as stack:
-        rotate_adjacent_pairs(model, stack)
-        paired = generate(model, tokenizer, chats, 40)
-    yield "the wrong pairing", "rope-pairing", paired
-    sampling = {"do_sample": True, "temperature": 0.8, "top_k": 40, "top_p": 0.95}
-    yield "healthy, sampled", None, generate(model, tokenizer, chats, 100, **sampling)
+
+    def past_the_stop():
+        return [ids[: ids.index(2) + 12] if 2 in ids[:100] else None for ids in answer(chats, 112, eos_token_id=None)]
+
+    def wrongly_paired():
+        with ExitStack() as stack:
+            rotate_adjacent_pairs(model, stack)
+            return answer(chats, 40)
+
+    yield "no-template", "template-missing", partial(answer, PROMPTS, 40)
+    yield "vicuna", "template-mismatch", partial(answer, [FORMATS["vicuna"].prompt(prompt) for prompt in PROMPTS], 40)
+    yield "length-cap", "length-limit", lambda: [ids[: len(ids) * 2 // 3] for ids in answer(chats, 100)]
+    yield "missed-stop", "stop-token", past_the_stop
+    yield "pairing", "rope-pairing", wrongly_paired
+    yield "greedy", None, partial(answer, chats, 100)
+    yield "sampled", None, partial(answer, chats, 100, **sampling)
     for module in (module for module in model.model.layers.modules() if isinstance(module, nn.Linear)):
         module.weight.data = round_weights(module.weight.data.reshape(-1, 32), 4).reshape(module.weight.shape)
-    yield "healthy, 4-bit blocks, greedy", None, generate(model, tokenizer, chats, 100)
-    yield "healthy, 4-bit blocks, sampled", None, generate(model, tokenizer, chats, 100, **sampling)
+    yield "4-bit-greedy", None, partial(answer, chats, 100)
+    yield "4-bit-sampled", None, partial(answer, chats, 100, **sampling)
 
 
 def main():
-    torch.manual_seed(0)
     tokenizer, auditor = transformers.AutoTokenizer.from_pretrained(MODEL), Auditor(MODEL)
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     for name, cause, answers in outputs(model, tokenizer):
+        if name not in (sys.argv[1:] or [name]):
+            continue
+        torch.manual_seed(0)
         score = Counter()
-        for prompt, ids in zip(PROMPTS, answers, strict=True):
-            if ids is not None and (cause or ids[-1] == 2):
+        for prompt, ids in zip(PROMPTS, answers(), strict=True):
+            if ids is not None and (cause or ids[-1] == 2):  # a healthy output that never ends is cut off
                 findings = auditor.audit(prompt, text := tokenizer.decode(ids, skip_special_tokens=True)).findings
                 score[is_right := [each.cause for each in findings[:1]] == [cause] * bool(cause)] += 1
                 if not is_right:

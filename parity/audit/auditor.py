@@ -19,6 +19,8 @@ from qnn_runner.templates import named_template
 MAX_TOKENS = 2048
 _WEIGHED_TOKENS = 96  # a wrong prompt shows in how an answer starts
 _SIGNATURE = 12  # tokens in a row that are all the top choice
+_CAP_SURPRISE, _SHORTEST_CAP = 2.0, 8
+_RESPELLINGS = 6
 _LEAD, _TIE = 5.0, 2.0  # nats
 # Sampling from a 4-bit model is this much more surprising per token than the model's entropy; garbage far more.
 _USUAL_EXCESS, _MISFIT = 2.5, 24.0
@@ -142,18 +144,27 @@ class Auditor:
 
     def _weighed(self, suspect: Suspect, output: list[int], from_text: bool) -> _Weighed:
         scores = self._scorer.score(suspect.ids, output, suspect.mistake)
-        if not output:
-            return _Weighed(suspect, output, scores, float(max(scores.stop[0], -WORST_SURPRISE)))
-        plain, first = (
-            _Weighed(suspect, output, scores, -float(scores.surprise.sum())),
-            self._tokenizer.decode(scores.top[:1].tolist()),
-        )
-        if (
-            from_text and scores.surprise[0] > 3 and (lost := first[: len(first) - len(first.lstrip())])
-        ):  # logs drop leading space
-            spaced = self._weighed(suspect, self._tokenizer.encode(lost + self._tokenizer.decode(output)), False)
-            return max(plain, spaced, key=lambda each: each.likelihood)
-        return plain
+        # It ended there by itself, or was cut off. Hardly any runtime cuts off after a few tokens.
+        ending = max(float(scores.stop[-1]), -_CAP_SURPRISE if len(output) >= _SHORTEST_CAP else -WORST_SURPRISE)
+        best = _Weighed(suspect, output, scores, ending - float(scores.surprise.sum()))
+        for _ in range(_RESPELLINGS if from_text and output else 0):
+            if (other := self._respelled(best)) is None or (
+                tried := self._weighed(suspect, other, False)
+            ).likelihood <= best.likelihood:
+                break
+            best = tried
+        return best
+
+    def _respelled(self, weighed: _Weighed) -> list[int] | None:
+        """Text does not say how its white space was cut into tokens, and logs drop it at the start."""
+        ids, decode = weighed.output, self._tokenizer.decode
+        for at in np.flatnonzero(weighed.scores.surprise > 3).tolist():
+            top, rest = decode([int(weighed.scores.top[at])]), decode(ids[at:])
+            if top.isspace() and rest.startswith(top) and top != decode(ids[at : at + 1]):
+                return [*ids[:at], int(weighed.scores.top[at]), *self._tokenizer.encode(rest[len(top) :])]
+            if at == 0 and top[:1].isspace() and not rest[:1].isspace():
+                return self._tokenizer.encode(top[: len(top) - len(top.lstrip())] + rest)
+        return None
 
     def _judge(self, weighed: list[_Weighed], output: list[int], ended: bool) -> tuple[list[Finding], list[Finding]]:
         best = _best(weighed)
