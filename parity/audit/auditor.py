@@ -248,7 +248,9 @@ def _explained(best: _Weighed, weighed: list[_Weighed]) -> Finding:
     evidence += [f"It cannot be told apart from: {'; '.join(each.suspect.words for each in rivals)}."] * bool(rivals)
     # The true explanation is not only the likeliest: the output is then no more surprising than the model expects.
     is_typical = not best.output or float(np.mean(best.scores.surprise - best.scores.entropy[:-1])) < 0.5
-    confirmed = is_typical and all(each.suspect.cause == suspect.cause for each in rivals)
+    # Text that repeats itself is likely under almost any prompt.
+    is_telling = is_exact or len(set(best.output)) >= len(best.output) / 3
+    confirmed = is_typical and is_telling and all(each.suspect.cause == suspect.cause for each in rivals)
     message = (
         f"The output fits {suspect.words}."
         if best.output
