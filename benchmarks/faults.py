@@ -141,13 +141,13 @@ def main():
             )
         if arguments.part == "times":
             return process_times(subjects[0], scratch)
-        seeds = range(arguments.seed, arguments.seed + (16 if tiny else 1))
+        seeds = range(arguments.seed, arguments.seed + (16 if tiny else 2))
         show([*planted(subjects, seeds, scratch), *overflows(4 * tiny, scratch)])
         load_part.cache_clear()
         if tiny:
             found, wrong = map(sum, zip(*pairs(subjects[:4], scratch), strict=True))
             print(f"pairs of faults: both confirmed in {found} of {4 * len(PAIRS)}, a wrong cause confirmed in {wrong}")
-        count = 100 if tiny else 2
+        count = 100 if tiny else 6
         alarms = [findings for findings in healthy(subjects, count, scratch) if findings]
         print(f"healthy runs with a finding: {len(alarms)} of {count}", *alarms, sep="\n")
 

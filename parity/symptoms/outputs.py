@@ -132,8 +132,8 @@ class WrongOutputs:
         before, after = self.found.check, self.found.check.of(self.found.check.batches, [*self.found.check.base, tweak])
         taps = list(before.errors)
         cured = taps if after.passes else taps[: taps.index(first_failure(after)[1])]
-        (old, _), (new, floor) = _worst(before.errors, cured), _worst(after.errors, cured)
-        if self.found.tap not in cured or old < new * (_GAIN if after.passes else _GAIN_IF_PARTLY):
+        (old, old_floor), (new, floor) = _worst(before.errors, cured), _worst(after.errors, cured)
+        if self.found.tap not in cured or old / old_floor < new / floor * (_GAIN if after.passes else _GAIN_IF_PARTLY):
             return None
         extent = "every output of the shard" if after.passes else f"the outputs before layer {taps[len(cured)].layer}"
         evidence = (

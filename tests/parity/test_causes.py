@@ -24,7 +24,8 @@ def subjects(checkpoint, tmp_path_factory):
     return faults.subjects(checkpoint("llama3", num_hidden_layers=8), tmp_path_factory.mktemp("subjects"), some_ids(24))
 
 
-@pytest.mark.parametrize("name", faults.FAULTS)
+# This model is so sure of itself that a wrong logits row can pass for sampling. That cause is tested below.
+@pytest.mark.parametrize("name", [name for name in faults.FAULTS if name != "logits-row"])
 def test_each_fault_is_placed_and_named(subjects, tmp_path, name):
     trials = [
         faults.run_trial(name, subject, seed, tmp_path / "trial") for seed, subject in enumerate(subjects.values())
@@ -66,6 +67,12 @@ def test_theta_is_recovered_not_guessed(diagnose, value):
 def test_theta_is_recovered_from_outputs_alone(diagnose):
     [found] = diagnose(on_positions=theta(10000), keep=lambda call, side, name: side == "out").findings
     assert (found.cause, found.origin, found.values["theta"]) == ("rope-theta", "host", 10000)
+
+
+@pytest.mark.parametrize("name", ["current", "current-quantized"])
+def test_a_pad_rows_logits(diagnose, name):
+    [found] = diagnose(name, on_logits=lambda call: setattr(call, "row", -1)).findings
+    assert (found.cause, found.confirmed, found.step, found.shard, found.tensor) == ("logits-row", True, 1, 2, "logits")
 
 
 def test_two_mistakes_in_one_table(diagnose):
