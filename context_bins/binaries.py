@@ -10,11 +10,12 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from context_bins import qnn
+from context_bins import cache, qnn
 from context_bins.child import Child, python_module
 from context_bins.contract import Binary, Graph, Source
-from context_bins.files import cache_folder, read_json, sha256, write_json
+from context_bins.files import read_json, sha256, write_json
 from context_bins.findings import QnnRunnerError
+from context_bins.limits import check_space
 from context_bins.onnx_files import load_model, weight_files
 from context_bins.progress import log
 
@@ -95,12 +96,13 @@ def compiled_graph(graph: Graph, soc_model: int, timeout: float) -> tuple[Graph,
     model = load_model(source)
     facts = [soc_model, qnn.qairt_version(), *map(sha256, weight_files(model, source.path))]
     key = hashlib.sha256(model.SerializeToString() + json.dumps(facts).encode()).hexdigest()
-    path = cache_folder("binaries") / f"{key}.bin"
+    cache.hold(path := cache.entry_path("binaries", key).with_suffix(".bin"))
     with FileLock(path.with_suffix(".lock")):
         if not (built := _still_cached(path)):
+            check_space(path, 2 * source.weights)
             [built] = compile_graphs([graph], graph.shard, path, soc_model, timeout)
-            write_json(path.with_suffix(".new"), {"built": vars(built), "sha256": sha256(path)})
-            path.with_suffix(".new").replace(path.with_suffix(".json"))
+            with cache.writing(path.with_suffix(".json")) as scratch:
+                write_json(scratch, {"built": vars(built), "sha256": sha256(path)})
     binary = Binary(path, built.name, soc_model=soc_model, compiler=qnn.qairt_version())
     return replace(built.apply(graph), binary=binary), binary
 

@@ -10,9 +10,9 @@ import ml_dtypes  # noqa: F401  Teaches numpy bfloat16, which most checkpoints a
 from pydantic import BaseModel
 from safetensors import SafetensorError, safe_open
 
-from context_bins.files import inside, read_json, require_file
+from context_bins.files import inside, read_json, require_file, sha256
 from context_bins.findings import QnnRunnerError
-from context_bins.progress import log
+from context_bins.progress import log, track
 from context_bins.settings import ModelConfig
 from context_bins.tensors import Array
 
@@ -63,6 +63,12 @@ class Checkpoint:
             )
         paths = [require_file(inside(self.folder, name, index)) for name in names]
         return {name: path for path in paths for name in _open(path).offset_keys()}
+
+    @cached_property
+    def digest(self) -> str:
+        """The hashes of the config and the weights."""
+        files = [self.folder / "config.json", *sorted(set(self._files.values()))]
+        return " ".join(map(sha256, track(files, "Hashing the checkpoint")))
 
     @property
     def names(self) -> Sequence[str]:

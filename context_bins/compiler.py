@@ -10,9 +10,10 @@ from context_bins.child import DEFAULT_TIMEOUT
 from context_bins.contract import Graph, Source
 from context_bins.findings import QnnRunnerError
 from context_bins.genie import GenieSizes, write_genie_config
+from context_bins.limits import check_space
 from context_bins.manifest import Compiled, GraphEntry, Manifest, file_entries, write_manifest
 from context_bins.onnx_files import load_model, weight_files
-from context_bins.output import check_space, staged
+from context_bins.output import staged
 from context_bins.progress import log
 from context_bins.socs import DEFAULT_SOC, Soc, require_soc
 from context_bins.static_checks import genie_notes

@@ -24,6 +24,7 @@ class Source:
     edits: tuple[Edit, ...] = ()
     encodings: Path | None = None  # AIMET's, if one of the edits applies them
     weight_bits: int | None = None  # the fewest of any matrix, if they are quantized
+    weights: int = 0  # how many numbers its constants hold
 
     def edited(self, edit: Edit) -> "Source":
         return replace(self, edits=(*self.edits, edit))

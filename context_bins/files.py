@@ -2,25 +2,19 @@
 
 import hashlib
 import json
-import os
+from contextlib import suppress
 from pathlib import Path, PureWindowsPath
 from typing import Any, TypeVar
 
-from platformdirs import user_cache_path
 from pydantic import TypeAdapter, ValidationError
 
+from context_bins.cache import entry_path
 from context_bins.findings import QnnRunnerError
 
 T = TypeVar("T")
 
 MAX_JSON_BYTES = 64 << 20
 _LFS_POINTER = b"version https://git-lfs"
-
-
-def cache_folder(name: str) -> Path:
-    folder = Path(os.environ.get("QNN_RUNNER_CACHE") or user_cache_path("qnn-runner")) / name
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder
 
 
 def require_file(path: Path, limit: int | None = None) -> Path:
@@ -82,9 +76,10 @@ def sha256(path: Path) -> str:
     """The file's hash, remembered for as long as the file system says that it is unchanged."""
     stat = path.stat()
     identity = f"{stat.st_dev} {stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
-    memo = cache_folder("hashes") / hashlib.sha256(identity.encode()).hexdigest()
-    if memo.exists() and len(digest := memo.read_text()) == 64:
-        return digest
+    memo = entry_path("hashes", hashlib.sha256(identity.encode()).hexdigest())
+    with suppress(FileNotFoundError):
+        if len(digest := memo.read_text()) == 64:
+            return digest
     with path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
     if stat.st_size > 1 << 20:

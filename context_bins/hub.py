@@ -14,8 +14,9 @@ from typing import Any
 import onnx
 from onnx.external_data_helper import load_external_data_for_model
 
+from context_bins.cache import entry_path
 from context_bins.contract import Binary, Graph, Source
-from context_bins.files import cache_folder, sha256
+from context_bins.files import sha256
 from context_bins.findings import QnnRunnerError
 from context_bins.onnx_files import load_model, weight_files
 from context_bins.progress import log
@@ -166,7 +167,7 @@ class Hub:
         return None
 
     def _memo(self, key: str) -> Path:
-        return cache_folder("hub") / hashlib.sha256(f"{self._config.api_url} {key}".encode()).hexdigest()
+        return entry_path("hub", hashlib.sha256(f"{self._config.api_url} {key}".encode()).hexdigest())
 
     def _redacted(self, text: object) -> str:
         return " ".join(str(text).replace(self._config.api_token or "\0", "[token]").split())[:400]

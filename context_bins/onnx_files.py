@@ -1,5 +1,6 @@
 """Reading ONNX files without their weights, and the edits that are made to them at load time."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -76,9 +77,9 @@ def open_onnx(path: Path, source: Source | None = None) -> tuple[Signature, onnx
         once = {value.name: value for value in values if value.name not in known}  # exporters repeat outputs
         return tuple(_spec(value, encodings.get(name)) for name, value in once.items())
 
-    return Signature(
-        path, specs(graph.input), specs(graph.output), replace(source, weight_bits=_weight_bits(graph))
-    ), model
+    weights = sum(math.prod(tensor.dims) for tensor in known.values())
+    source = replace(source, weight_bits=_weight_bits(graph), weights=weights)
+    return Signature(path, specs(graph.input), specs(graph.output), source), model
 
 
 def _weight_bits(graph: onnx.GraphProto) -> int | None:

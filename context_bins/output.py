@@ -40,15 +40,6 @@ def check_output(out: Path, command: str, inputs: Sequence[Path] = ()) -> None:
         )
 
 
-def check_space(out: Path, needed: int) -> None:
-    existing = next(folder for folder in (out.absolute(), *out.absolute().parents) if folder.exists())
-    if (free := shutil.disk_usage(existing).free) < needed:
-        raise QnnRunnerError(
-            f"{out} needs {needed / 1e9:.1f} GB and its disk has {free / 1e9:.1f} GB free. "
-            "Free some space or choose another disk."
-        )
-
-
 @contextmanager
 def staged(out: Path, command: str, inputs: Sequence[Path] = ()) -> Iterator[Path]:
     """A scratch folder that becomes `out` when the block ends without an error."""

@@ -5,6 +5,7 @@ Shapes: AR tokens per call, CL context, E hidden size, H cache heads, G query he
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -25,6 +26,7 @@ class ShardPlan:
     width: int
     context: int
     norm: Norm
+    fused_rope: bool  # one RotaryEmbedding node in place of eight plain ones
 
 
 class ShardBuilder:
@@ -80,17 +82,24 @@ class ShardBuilder:
 
     def _attention(self, module: str, layer: int, normed: str) -> str:
         graph, model, width = self._graph, self._model, self._plan.width
-        query, key, value = self._qkv(module, normed)  # each [AR, H, G or 1, D]
-        query = self._rotate(module, graph.node(module, "Transpose", query, perm=(1, 2, 0, 3)))  # [H, G, AR, D]
-        key = self._rotate(module, graph.node(module, "Transpose", key, perm=(1, 2, 0, 3)))
+        query, key, value = self._qkv(module, normed)
+        query, key = self._rotated_heads(module, query, model.heads), self._rotated_heads(module, key, model.kv_heads)
         key_out = graph.output(f"past_key_{layer}_out", (model.kv_heads, 1, model.head_size, width))
         value_out = graph.output(f"past_value_{layer}_out", (model.kv_heads, 1, width, model.head_size))
         graph.node(module, "Transpose", key, perm=(0, 1, 3, 2), out=key_out)
-        graph.node(module, "Transpose", value, perm=(1, 2, 0, 3), out=value_out)
-        mixed = self._attend(module, layer, query, key_out, value_out)
+        mixed = self._attend(module, layer, query, key_out, self._heads(module, value, value_out))
+        by_token = mixed if width == 1 else graph.node(module, "Transpose", mixed, perm=(2, 0, 1, 3))
         inner = model.heads * model.head_size
-        merged = graph.reshape(module, graph.node(module, "Transpose", mixed, perm=(2, 0, 1, 3)), 1, width, inner)
+        merged = graph.reshape(module, by_token, 1, width, inner)
         return self._linear(f"{module}.{self._family.attention_out}", merged, inner, model.hidden)
+
+    def _heads(self, module: str, rows: str, out: str | None = None) -> str:
+        """[1, AR, heads * D] -> [H, G or 1, AR, D]"""
+        graph, model, width = self._graph, self._model, self._plan.width
+        if width == 1:
+            return graph.reshape(module, rows, model.kv_heads, -1, 1, model.head_size, out=out)
+        by_token = graph.reshape(module, rows, width, model.kv_heads, -1, model.head_size)
+        return graph.node(module, "Transpose", by_token, perm=(1, 2, 0, 3), out=out)
 
     def _attend(self, module: str, layer: int, query: str, key: str, value: str) -> str:
         """Past and new rows are multiplied apart, so that the cache is never copied."""
@@ -111,7 +120,9 @@ class ShardBuilder:
         if window is None or window >= self._plan.context:
             return "attention_mask"
         is_open = graph.node(module, "Relu", graph.node(module, "Add", "attention_mask", graph.scalar(1)))
-        ones = self._weights.store("lower_triangle", lambda: np.tri(self._plan.context, dtype=np.float32))
+        ones = self._weights.store(
+            f"lower_triangle_{self._plan.context}", lambda: np.tri(self._plan.context, dtype=np.float32)
+        )
         from_here_on = graph.node(module, "MatMul", is_open, graph.initializer(ones))  # HTP has no such CumSum
         too_old = graph.node(
             module,
@@ -123,22 +134,42 @@ class ShardBuilder:
         return graph.node(module, "Add", "attention_mask", graph.node(module, "Mul", too_old, graph.scalar(-6e4)))
 
     def _qkv(self, module: str, normed: str) -> list[str]:
-        graph, model, family = self._graph, self._model, self._family
+        """Each [1, AR, heads * D]."""
+        graph, model, width = self._graph, self._model, self._plan.width
+        parts = self._projections(module, normed)
+        for index, name in enumerate(self._family.qk_norm or ()):
+            if f"{module}.{name}.weight" in self._checkpoint:
+                heads = graph.reshape(module, parts[index], 1, width, -1, model.head_size)
+                parts[index] = graph.reshape(
+                    module, self._norm(f"{module}.{name}", heads, model.head_size), 1, width, -1
+                )
+        return parts
+
+    def _projections(self, module: str, normed: str) -> list[str]:
+        graph, model, family, width = self._graph, self._model, self._family, self._plan.width
         sizes = [heads * model.head_size for heads in (model.heads, model.kv_heads, model.kv_heads)]
         if len(family.qkv) == 3:
             named = zip(family.qkv, sizes, strict=True)
-            parts = [self._linear(f"{module}.{name}", normed, model.hidden, size) for name, size in named]
-        else:
-            fused = self._linear(f"{module}.{family.qkv[0]}", normed, model.hidden, sum(sizes))
-            if family.qkv_by_head:
-                fused = graph.reshape(module, fused, self._plan.width, model.heads, 1, 3 * model.head_size)
-                return graph.split(module, fused, *[model.head_size] * 3)
-            parts = graph.split(module, fused, *sizes)
-        parts = [graph.reshape(module, part, self._plan.width, model.kv_heads, -1, model.head_size) for part in parts]
-        for index, name in enumerate(family.qk_norm or ()):
-            if f"{module}.{name}.weight" in self._checkpoint:
-                parts[index] = self._norm(f"{module}.{name}", parts[index], model.head_size)
-        return parts
+            return [self._linear(f"{module}.{name}", normed, model.hidden, size) for name, size in named]
+        fused = self._linear(f"{module}.{family.qkv[0]}", normed, model.hidden, sum(sizes))
+        if not family.qkv_by_head:
+            return graph.split(module, fused, *sizes)
+        fused = graph.reshape(module, fused, 1, width, model.heads, 3 * model.head_size)
+        return [
+            graph.reshape(module, part, 1, width, -1) for part in graph.split(module, fused, *[model.head_size] * 3)
+        ]
+
+    def _rotated_heads(self, module: str, rows: str, heads: int) -> str:
+        if not self._plan.fused_rope:
+            return self._rotate(module, self._heads(module, rows))
+        sizes = {"num_heads": heads, "rotary_embedding_dim": self._model.rotary_size}
+        return self._heads(module, self._graph.node(module, "RotaryEmbedding", rows, *self._tables, out=None, **sizes))
+
+    @cached_property
+    def _tables(self) -> list[str]:
+        """cos and sin as RotaryEmbedding takes them: [1, AR, pairs]."""
+        names = ("position_ids_cos", "position_ids_sin")
+        return [self._graph.reshape(name, name, 1, self._plan.width, -1) for name in names]
 
     def _rotate(self, module: str, heads: str) -> str:
         graph, half = self._graph, self._model.rotary_size // 2

@@ -5,7 +5,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import pairwise, product
 from pathlib import Path
 from typing import Literal
 
@@ -14,8 +14,9 @@ import onnx
 from context_bins.checkpoint import Checkpoint, copy_text_files, find_checkpoint
 from context_bins.files import write_json
 from context_bins.findings import QnnRunnerError
+from context_bins.limits import check_memory, check_space
 from context_bins.manifest import MANIFEST, MAX_SHARDS, GraphEntry, Manifest, check_lengths, write_manifest
-from context_bins.output import check_output, check_space, staged
+from context_bins.output import check_output, staged
 from context_bins.progress import track
 from context_bins.reader import open_bundle
 from context_bins.settings import model_settings
@@ -26,6 +27,7 @@ from graph_split.quantizer import Recipe, linear_modules, quantize
 from graph_split.writer import WeightsFile
 from qnn_runner.templates import named_template
 
+_MAX_SMALLER = 7
 # Buffers that old checkpoints store although no model reads them.
 _LEFTOVERS = re.compile(r".*\.(inv_freq|attention\.bias|masked_bias)")
 
@@ -42,14 +44,16 @@ def export(
     calibration: str | None = None,
     keep_8bit: Sequence[str] = (),
     template: str | None = None,
+    smaller_contexts: Sequence[int] = (),
 ) -> Path:
     """Write a bundle. By default there are 4 shards and 128 tokens a chunk, or fewer where those cannot fit.
 
     `calibration` is text to take activation ranges from, and `keep_8bit` names modules that w4a16 leaves at 8 bits.
+    Each of `smaller_contexts` adds a set of graphs, which is quicker for as long as the tokens fit it.
     """
     out = Path(out)
     chunk = min(128, max(context // 4, 1)) if chunk is None else chunk
-    check_lengths(chunk, context)
+    contexts = _contexts(chunk, context, smaller_contexts)
     if (keep_8bit and precision != "w4a16") or (calibration is not None and precision == "float"):
         raise QnnRunnerError("--keep-8bit goes with --precision w4a16, and --calibration with w8a16 or w4a16.")
     jinja = template and named_template(template)
@@ -61,11 +65,10 @@ def export(
         settings.rope.frequencies(architecture.rotary_size // 2, context)  # refuses an unknown scaling
     _check_windows(architecture, context, precision)
     checkpoint = find_checkpoint(described.ref)
-    check_space(
-        out, (5 if precision == "float" else 7) * sum(math.prod(checkpoint.shape(name)) for name in checkpoint.names)
-    )
+    _check_room(checkpoint, out, len(cuts), precision)
     with staged(out, "export", [checkpoint.folder]) as stage:
-        plans = [[ShardPlan(layers, width, context, norm) for width in dict.fromkeys((chunk, 1))] for layers in cuts]
+        shapes, fused_rope = list(product(dict.fromkeys((chunk, 1)), contexts)), (norm, precision) == ("fused", "float")
+        plans = [[ShardPlan(layers, *shape, norm, fused_rope) for shape in shapes] for layers in cuts]
         plain = stage if precision == "float" else Path(tempfile.mkdtemp(prefix=".float", dir=stage))
         graphs = _write_shards(checkpoint, architecture, plans, plain)
         manifest = Manifest(model=checkpoint.ref, precision=precision, settings=settings, graphs=graphs)
@@ -78,6 +81,27 @@ def export(
             _quantize(plain, stage, Recipe(int(precision[1]), keep_8bit), calibration)
         write_manifest(stage, manifest)
     return out
+
+
+def _contexts(chunk: int, context: int, smaller: Sequence[int]) -> list[int]:
+    check_lengths(chunk, context)
+    if len(smaller) > _MAX_SMALLER or not all(chunk < each < context for each in smaller):
+        raise QnnRunnerError(
+            f"--smaller-contexts takes up to {_MAX_SMALLER} sizes between the chunk, {chunk}, and the "
+            f"context, {context}. "
+            "Change them."
+        )
+    return sorted({*smaller, context})
+
+
+def _check_room(checkpoint: Checkpoint, out: Path, shards: int, precision: str) -> None:
+    """In bytes for each weight. One matrix is held as stored, transposed and as float32; a quantizer holds a shard."""
+    sizes = [math.prod(checkpoint.shape(name)) for name in checkpoint.names]
+    tied_head = max(sizes)
+    check_space(out, (4 if precision == "float" else 5) * (sum(sizes) + tied_head))
+    check_memory(12 * max(sizes), "Exporting", "Close other programs.")
+    if precision != "float":
+        check_memory(12 * (sum(sizes) // shards + tied_head), "Quantizing a shard", "Use more --shards.")
 
 
 def _check_windows(model: Architecture, context: int, precision: str) -> None:
@@ -116,7 +140,9 @@ def _write_shards(
         suffix = f"{shard}_of_{len(plans)}"
         weights = WeightsFile(folder / f"weights_{suffix}.data")
         for plan in shard_plans:
-            name = f"{'TokenGenerator' if plan.width == 1 else 'PromptProcessor'}_{suffix}"
+            role = "TokenGenerator" if plan.width == 1 else "PromptProcessor"
+            is_largest = plan.context == max(each.context for each in shard_plans)
+            name = f"{role}_{suffix}" if is_largest else f"{role}_cl{plan.context}_{suffix}"
             builder = ShardBuilder(checkpoint, model, plan, weights)
             onnx.save(builder.build(name), folder / f"{name}.onnx")
             entries.append(GraphEntry(shard=shard, file=f"{name}.onnx"))

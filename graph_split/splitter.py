@@ -12,9 +12,10 @@ from context_bins.aimet_qdq import open_with_encodings
 from context_bins.checkpoint import copy_text_files, find_checkpoint
 from context_bins.contract import Signature
 from context_bins.findings import QnnRunnerError
+from context_bins.limits import check_space
 from context_bins.manifest import GraphEntry, Manifest, check_lengths, write_manifest
 from context_bins.onnx_files import set_edges, weight_files
-from context_bins.output import check_space, staged
+from context_bins.output import staged
 from context_bins.progress import track
 from context_bins.settings import Settings
 from context_bins.tensors import DYNAMIC, Array, TensorSpec

@@ -87,8 +87,8 @@ class GraphWriter:
         self._nodes.append(helper.make_node(op, inputs, [out or name], name, **attributes))
         return out or name
 
-    def reshape(self, module: str, tensor: str, *shape: int) -> str:
-        return self.node(module, "Reshape", tensor, self.ints(*shape))
+    def reshape(self, module: str, tensor: str, *shape: int, out: str | None = None) -> str:
+        return self.node(module, "Reshape", tensor, self.ints(*shape), out=out)
 
     def split(self, module: str, tensor: str, *sizes: int) -> list[str]:
         name = self._name(module, "Split")

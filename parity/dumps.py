@@ -19,10 +19,17 @@ _IN_THE_REFERENCE = (
 )
 
 
-def check_dump(bundle: Bundle, folder: str | Path, *, max_kl: float = MAX_KL, intermediates: bool = False) -> Report:
+def check_dump(
+    bundle: Bundle,
+    folder: str | Path,
+    *,
+    max_kl: float = MAX_KL,
+    intermediates: bool = False,
+    reference_device: str = "cpu",
+) -> Report:
     """Check a dump against PyTorch. It needs no backend and no prompt."""
     dump = read_dump(Path(folder), bundle)
-    judge = Judge(bundle, open_reference(bundle), ladder_for_dump(bundle, dump.trace))
+    judge = Judge(bundle, open_reference(bundle, reference_device), ladder_for_dump(bundle, dump.trace))
     recovered = recovered_ids(judge.reference, dump.trace)
     judgements = judge.trace(dump.trace, recovered)
     if not judgements:

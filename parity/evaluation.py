@@ -1,6 +1,7 @@
 """`eval`: how far the shards are from the reference on a text."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -36,17 +37,16 @@ class Evaluation:
         return {"format": REPORT_FORMAT} | asdict(self)
 
 
-def evaluate(bundle: Bundle, backend: Backend, text: str, limit: int | None = None) -> Evaluation:
+def evaluate(
+    bundle: Bundle, backend: Backend, text: str, limit: int | None = None, *, reference_device: str = "cpu"
+) -> Evaluation:
     """Score up to `limit` tokens of the text, cut into windows of the context that each start afresh."""
     windows = _windows(bundle, text, limit)
-    reference, scheduler, rows = open_reference(bundle), Scheduler(bundle, backend), []
+    reference, scheduler, rows = open_reference(bundle, reference_device), Scheduler(bundle, backend), []
     for window in track(windows, "Scoring windows"):
         scheduler.rewind()
         free, done = FreeRun(reference), 0
-        prompt = (
-            1 if bundle.pipelines[0].pads_left else len(window) - 1
-        )  # with last-row logits, only decoding scores all
-        for logits in scheduler.replay(window[:prompt], window[prompt:-1]):
+        for logits in _logits(scheduler, window[:-1], at_once=not reference.fits_in_memory):
             if not np.isfinite(logits).all():
                 raise QnnRunnerError("The shards give NaN or infinite logits. `parity` finds where they start.")
             expected = free.through(bundle.pipelines[0].graphs, window[done : done + len(logits)])
@@ -56,6 +56,18 @@ def evaluate(bundle: Bundle, backend: Backend, text: str, limit: int | None = No
     return Evaluation(
         sum(len(window) - 1 for window in windows), *kl, *top1, *_perplexity(*loss), *_perplexity(*reference_loss)
     )
+
+
+def _logits(scheduler: Scheduler, ids: list[int], at_once: bool) -> Iterator[Array]:
+    """Step by step, or `at_once` for a reference that reads its weights again each time it is called."""
+    prompt = (
+        1 if scheduler.bundle.pipelines[0].pads_left else len(ids)
+    )  # with last-row logits, only decoding scores all
+    steps = scheduler.replay(ids[:prompt], ids[prompt:])
+    if at_once:
+        steps = iter([np.concatenate(list(steps))])
+        scheduler.backend.unload()
+    return steps
 
 
 def _windows(bundle: Bundle, text: str, limit: int | None) -> list[list[int]]:

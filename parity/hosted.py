@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from context_bins.bundle import Bundle
-from context_bins.findings import Finding, QnnRunnerError
+from context_bins.findings import Finding
 from parity.judge import Judge, Results, open_reference
 from parity.ladder import ladder_for_run
 from parity.repair import WithPyTorch
 from parity.report import DeviceSummary, Report
-from parity.runs import DEFAULT_PROMPT, MAX_KL, build_report, check_prompt
+from parity.runs import DEFAULT_PROMPT, MAX_KL, build_report, check_prompt, check_shard
 from qnn_runner.backends.ort import OrtBackend
 from qnn_runner.backends.protocol import Backend, Call, Slice
 from qnn_runner.chat import Chat
@@ -30,11 +30,14 @@ def check_hosted(
     raw: bool = False,
     shard: int | None = None,
     max_kl: float = MAX_KL,
+    reference_device: str = "cpu",
 ) -> Report:
     """One report with a column for each backend. Its details are those of the first that has a finding."""
-    if shard is not None and not 1 <= shard <= bundle.shards:
-        raise QnnRunnerError(f"There is no shard {shard}. Choose --shard from 1 to {bundle.shards}.")
-    reference, without_source = open_reference(bundle), {graph.shard for graph in bundle.graphs if not graph.source}
+    check_shard(bundle, shard)
+    reference, without_source = (
+        open_reference(bundle, reference_device),
+        {graph.shard for graph in bundle.graphs if not graph.source},
+    )
     with Recorder(WithPyTorch(OrtBackend(), reference, without_source)) as host:
         reply = Chat(bundle, host).send(prompt, limit, raw=raw)
     chosen = [call for call in host.trace if shard in (None, call.graph.shard)]

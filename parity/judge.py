@@ -24,6 +24,7 @@ from parity.measure import LogitsScore, relative_error
 from parity.noise import cache_rounding, rounding
 from parity.quantized import BackendCheck, estimated_check, graph_check, measured_weight_bits
 from parity.reference import Reference
+from parity.remembered import remembered_free_run
 from parity.report import ShardSummary
 from parity.summary import in_another_basis, logits_score, summarize
 from parity.symptoms.positions import WrongPositions
@@ -100,7 +101,7 @@ class Judge:
         entry = conversation.ids[: conversation.unbroken]
         for shard in track(shards[:last_seen], "Comparing shards with PyTorch"):
             view, shown = shard.view, self._check(shard, result) if shard.batches else None
-            free = FreeRun(self.reference).shard(view.graph, entry) if len(entry) else Taps()
+            free = remembered_free_run(self.reference, view.graph, entry) if len(entry) else Taps()
             entry = free[Tap(view.graph.layers.stop, "exit")][:, 0] if free else entry
             if any(view.calls()):
                 result.shards.append(summarize(view, shown, free))
@@ -168,9 +169,9 @@ class Judge:
         return explain_mismatches(mismatches, shards, {"positions": positions, **SYMPTOMS})
 
 
-def open_reference(bundle: Bundle) -> Reference:
+def open_reference(bundle: Bundle, device: str = "cpu") -> Reference:
     """The bundle's model, refused if it is not even of the shards' shape."""
-    reference = Reference(bundle.checkpoint(), bundle.context)
+    reference = Reference(bundle.checkpoint(), bundle.context, device)
     config, graphs = reference.config, bundle.pipelines[0].graphs
     layered = next(graph for graph in graphs if graph.cache)
     sizes = {

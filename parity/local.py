@@ -14,6 +14,7 @@ from parity.forward import Batch, Tap, Taps, as_fed
 from parity.measure import FACTOR, lengths, relative_error, scale_of
 from parity.noise import Precision, cache_rounding, rounding
 from parity.reference import Reference, Tweak
+from parity.remembered import remembered_as_fed
 from parity.view import has_past, tap_specs
 
 _NOISE_SAMPLES = 3  # one is enough to pass; nothing fails before all have been taken
@@ -84,20 +85,35 @@ class LocalCheck:
         return {tap: self._tap_error(tap, rows, observed) for tap, rows in expected.items()}
 
     def noise_tweaks(self, seed: int = 0) -> list[Tweak]:
-        view, graph = self.view, self.batches[-1].graph
-        steps = cache_steps(self.reference, self.batching.leeways[graph], graph)
         tweaks = [*self.base]
         if self.precision.weight_bits:
-            tweaks.append(cache_rounding(steps, new_rows=True))
-        if not all(has_past(call) for _, call in view.calls()):
-            tweaks.append(cache_rounding(steps, new_rows=False))
+            tweaks.append(cache_rounding(self._cache_steps, new_rows=True))
+        if not self._past_was_seen:
+            tweaks.append(cache_rounding(self._cache_steps, new_rows=False))
         return [*tweaks, rounding(self.precision, seed)]
 
+    @cached_property
+    def _cache_steps(self) -> dict[str, Array]:
+        graph = self.batches[-1].graph
+        return cache_steps(self.reference, self.batching.leeways[graph], graph)
+
+    @cached_property
+    def _past_was_seen(self) -> bool:
+        return all(has_past(call) for _, call in self.view.calls())
+
     def _expect(self) -> Taps:
-        return as_fed(self.reference, self.batches, self.base)
+        return self._as_fed(self.base, ())
 
     def _noisy(self, seed: int) -> Taps:
-        return as_fed(self.reference, self.batches, self.noise_tweaks(seed))
+        return self._as_fed(
+            self.noise_tweaks(seed), (self.precision, seed, self._past_was_seen, *self._cache_steps.values())
+        )
+
+    def _as_fed(self, tweaks: Sequence[Tweak], described: Sequence[object]) -> Taps:
+        """Nothing describes the mistakes in `base`, so results with them are not kept."""
+        if self.base:
+            return as_fed(self.reference, self.batches, tweaks)
+        return remembered_as_fed(self.reference, self.batches, tweaks, described)
 
     def _sample_noise(self) -> None:
         noisy = self._noisy(self._samples)

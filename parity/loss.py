@@ -156,12 +156,14 @@ def _module_shares(simulation: _Simulation) -> dict[str, float]:
 
     names, inputs = (
         [reference.embedding, *reference.layers, reference.final_norm, reference.head],
-        [torch.tensor([simulation.ids])],
+        [torch.tensor([simulation.ids], device=reference.device)],
     )
     for name in names:
         with reference.stage(name, tweaks) as stage:
             inputs.append(forward(name, stage, inputs[-1]))
-    gradient = (inputs.pop().softmax(-1) - torch.from_numpy(simulation.exact).softmax(-1)) / len(tokens)
+    gradient = (inputs.pop().softmax(-1) - torch.from_numpy(simulation.exact).to(reference.device).softmax(-1)) / len(
+        tokens
+    )
     shares: dict[str, float] = {}
     for name, rows in zip(names[:0:-1], inputs[:0:-1], strict=True):
         with reference.stage(name, tweaks) as stage, torch.enable_grad():
@@ -175,7 +177,7 @@ def _module_shares(simulation: _Simulation) -> dict[str, float]:
             leaves = [rows.detach().requires_grad_(), *(module.weight for module in linear.values())]
             gradient, *slopes = torch.autograd.grad(forward(name, stage, leaves[0]), leaves, gradient)
         errors = {
-            path: module.weight.detach() - torch.from_numpy(reference.weight(f"{path}.weight"))
+            path: module.weight.detach() - torch.from_numpy(reference.weight(f"{path}.weight")).to(reference.device)
             for path, module in linear.items()
         }
         shares = {

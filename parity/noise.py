@@ -102,7 +102,7 @@ def cache_rounding(steps: Mapping[str, Array], new_rows: bool) -> Tweak:
             random = torch.Generator().manual_seed(0)
 
             def noisy(kind: int, rows: Tensor) -> Tensor:
-                return rows + step[kind] * (torch.rand(rows.shape, generator=random) - 0.5)
+                return rows + (step[kind] * (torch.rand(rows.shape, generator=random) - 0.5)).to(rows.device)
 
             if new_rows:
                 past.store = noisy

@@ -31,7 +31,7 @@ def module_values(reference: Reference, batch: Batch, tweaks: Sequence[Tweak], u
     values: dict[Point, Array] = {}
 
     def keep(point: Point, tensor: Tensor) -> None:
-        rows = tensor.numpy()[0]
+        rows = tensor.numpy(force=True)[0]
         if point.module in (reference.final_norm, reference.head):
             values[point] = rows
         elif len(rows) == len(batch.entry):

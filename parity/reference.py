@@ -2,20 +2,22 @@
 
 import copy
 import inspect
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 import transformers
 from torch import Tensor, nn
 
 from context_bins.checkpoint import Checkpoint
 from context_bins.findings import QnnRunnerError
+from context_bins.limits import check_memory
 from context_bins.tensors import Array
+from parity.devices import memory_on, torch_device
 from parity.rotary import Rotary
 
 # A tweak changes a private copy of one stage (embedding, layer, final norm or head), given with its PyTorch
@@ -43,8 +45,8 @@ class Past:
 class Reference:
     """Weights are loaded when a stage is first used, and dropped again once they fill a share of memory."""
 
-    def __init__(self, checkpoint: Checkpoint, context: int) -> None:
-        self.checkpoint = checkpoint
+    def __init__(self, checkpoint: Checkpoint, context: int, device: str = "cpu") -> None:
+        self.checkpoint, self.device = checkpoint, torch_device(device)
         self._model = model = _empty_model(checkpoint)
         self.config, trunk = model.config, model.base_model
         final_norm = next((getattr(trunk, name) for name in _FINAL_NORMS if hasattr(trunk, name)), None)
@@ -59,8 +61,12 @@ class Reference:
         self.rotary = _rope(type(trunk.rotary_emb)(self.config), context)
         self.windows = _windows(self.config)
         self._loaded: dict[str, nn.Module] = {}
-        self._budget = psutil.virtual_memory().available // 4
-        self.fits_in_memory = _bytes(model) <= self._budget
+        self.weights = _bytes(model) // 4
+        largest = max(_bytes(self.skeleton(name)) for name in (self.embedding, *self.layers, self.head))
+        check_memory(3 * largest, "One layer of the reference", "Close other programs.")  # as stored, and two tweaks
+        memory = memory_on(self.device)
+        self.fits_in_memory = _bytes(model) <= memory // (4 if self.device.type == "cpu" else 2)
+        self._budget = math.inf if self.fits_in_memory else memory // 12
 
     @property
     def host_window(self) -> int | None:
@@ -78,7 +84,7 @@ class Reference:
         with torch.no_grad(), ExitStack() as stack:
             for tweak in tweaks:
                 tweak(name, module, stack)
-            yield module
+            yield module.to(self.device) if tweaks else module  # a tweak may bring weights of its own
 
     def weight(self, name: str) -> Array:
         """A parameter by its PyTorch name, as float32."""
@@ -94,7 +100,9 @@ class Reference:
         if name in self._loaded:
             return self._loaded[name]
         module = self._clone(self.skeleton(name))
-        state = {key: torch.from_numpy(self.weight(f"{name}.{key}")) for key in module.state_dict()}
+        while self._loaded and sum(map(_bytes, (module, *self._loaded.values()))) > self._budget:
+            del self._loaded[next(iter(self._loaded))]
+        state = {key: torch.from_numpy(self.weight(f"{name}.{key}")).to(self.device) for key in module.state_dict()}
         for key in (key for key, tensor in state.items() if not tensor.sum().isfinite()):
             raise QnnRunnerError(
                 f"{self.checkpoint.ref.name}: {name}.{key} holds NaN or infinity. Give a sound checkpoint as "
@@ -106,12 +114,6 @@ class Reference:
             raise QnnRunnerError(
                 f"The weights of {name} do not fit config.json. Use the model's own config."
             ) from error
-        while (
-            self._loaded
-            and not self.fits_in_memory
-            and sum(map(_bytes, (module, *self._loaded.values()))) > self._budget // 2
-        ):
-            del self._loaded[next(iter(self._loaded))]
         self._loaded[name] = module
         return module
 
@@ -125,22 +127,24 @@ def call_layer(
 ) -> tuple[Array, Array]:
     """hidden [rows, E], cos and sin [rows, pairs], mask [rows, slots + rows], past [2, H, slots, D]
     -> the next hidden state, and the new cache rows [2, H, rows, D]."""
-    result, new = layer_forward(layer, _tensor(hidden), cos, sin, mask, past)
-    return result[0].numpy(), np.concatenate([rows.numpy() for rows in new])
+    result, new = layer_forward(layer, _tensor(hidden, layer), cos, sin, mask, past)
+    return result[0].numpy(force=True), np.concatenate([rows.numpy(force=True) for rows in new])
 
 
 def layer_forward(
     layer: nn.Module, hidden: Tensor, cos: Array, sin: Array, mask: Array, past: Array | None
 ) -> tuple[Tensor, tuple[Tensor, ...]]:
-    cache = Past(torch.empty(0), torch.empty(0)) if past is None else Past(_tensor(past[0]), _tensor(past[1]))
-    tables = tuple(_tensor(np.concatenate((table, table), axis=-1)) for table in (cos, sin))
+    keys, values = (hidden.new_empty(0) if past is None else _tensor(past[kind], layer) for kind in (0, 1))
+    cache = Past(keys, values)
+    tables = tuple(_tensor(np.concatenate((table, table), axis=-1), layer) for table in (cos, sin))
     argument = next(name for name in _CACHE_ARGUMENTS if name in inspect.signature(layer.forward).parameters)
-    return layer(hidden, attention_mask=_tensor(mask[None]), position_embeddings=tables, **{argument: cache}), cache.new
+    result = layer(hidden, attention_mask=_tensor(mask[None], layer), position_embeddings=tables, **{argument: cache})
+    return result, cache.new
 
 
 def call_stage(stage: nn.Module, rows: Array) -> Array:
     """The embedding, the final norm or the head, on [rows] of ids or [rows, E]."""
-    result: Array = stage(_tensor(rows))[0].numpy()
+    result: Array = stage(_tensor(rows, stage))[0].numpy(force=True)
     return result
 
 
@@ -148,8 +152,9 @@ def past_of(arguments: dict[str, Any]) -> Past:
     return next(value for value in arguments.values() if isinstance(value, Past))
 
 
-def _tensor(array: Array) -> Tensor:
-    return torch.from_numpy(array if array.flags.writeable else array.copy())[None]
+def _tensor(array: Array, stage: nn.Module) -> Tensor:
+    """A batch of one, on the stage's device."""
+    return torch.from_numpy(array if array.flags.writeable else array.copy())[None].to(next(stage.parameters()).device)
 
 
 def _bytes(module: nn.Module) -> int:

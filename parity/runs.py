@@ -1,17 +1,12 @@
 """`parity` on a run of our own scheduler."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from context_bins.bundle import Bundle
 from context_bins.findings import Finding, QnnRunnerError
-from context_bins.progress import log
-from parity import texts
+from parity import texts, tokens
 from parity.degradation import with_loss
-from parity.forward import FreeRun
 from parity.intermediates import list_intermediates
 from parity.judge import Judge, Judgement, open_reference
 from parity.ladder import ladder_for_run
@@ -19,6 +14,7 @@ from parity.prompts import against_habits, against_text, past_the_stop, true_tok
 from parity.repair import repair_run
 from parity.report import Outcome, Report
 from parity.thorough import extra_runs
+from qnn_runner.backends.fit import Fit
 from qnn_runner.backends.protocol import Backend
 from qnn_runner.chat import Chat, stop_ids
 from qnn_runner.scheduler import Scheduler
@@ -28,8 +24,7 @@ from qnn_runner.trace import Recorder
 DEFAULT_PROMPT = "What is gravity?"
 MAX_KL = 0.2
 
-# Nanoseconds for each weight on the emulator, measured with SmolLM2-135M: to compile, for a call, for a row.
-_EMULATOR_COSTS = (130, 16, 2)
+_NO_REPAIR = Finding("No repair was tried: it generates again, and every token would read the shards from disk.")
 
 
 def check_run(
@@ -43,41 +38,59 @@ def check_run(
     max_kl: float = MAX_KL,
     thorough: bool = False,
     intermediates: bool = False,
+    continuation: str | Sequence[int] | None = None,
+    reference_device: str = "cpu",
 ) -> Report:
-    """Generate up to `limit` tokens and compare every call with PyTorch, or only `shard`, fed from PyTorch."""
-    if shard is not None and not 1 <= shard <= bundle.shards:
-        raise QnnRunnerError(f"There is no shard {shard}. Choose --shard from 1 to {bundle.shards}.")
+    """Generate up to `limit` tokens and compare every call with PyTorch, or only `shard`, fed from PyTorch.
+
+    A `continuation` is replayed after the prompt in place of generating. So is some prose, where the shards would
+    have to be read from disk for every token.
+    """
+    check_shard(bundle, shard)
     if shard and thorough:
         raise QnnRunnerError("--thorough runs the whole pipeline. Leave --shard out.")
-    recorder = Recorder(backend)
-    chat = Chat(bundle, recorder)
-    prompt_ids = chat.prompt_ids(prompt, raw)
-    prefill = Scheduler(bundle, backend).plan(prompt_ids, [])
-    judge = Judge(bundle, open_reference(bundle), ladder_for_run(bundle, backend))
-    if backend.emulated:
-        _estimate(judge, [step.pipeline.width for step in prefill] + [1] * (limit - 1), shard)
-    if shard is None:
-        reply = chat.send(prompt_ids, limit)
-        backend.unload()
-        ids, judged = reply.ids, judge.trace(recorder.trace)[0]
-        if reply.stop != "eos":
-            limited = f"the limit of {limit} tokens" if reply.stop == "length" else "the end of the context"
-            judged.notes.append(Finding(f"Generation stopped at {limited}.", "prompt", "length-limit", True))
-    else:
-        ids = texts.greedy_ids(judge.reference, bundle, prompt_ids, limit, chat.stop_ids)
-        judged = _one_shard(judge, recorder, shard, prompt_ids, ids[:-1])
+    prompt_ids, planner = Chat(bundle, backend).prompt_ids(prompt, raw), Scheduler(bundle, backend)
+    given = tokens.continuation_ids(
+        bundle, continuation, planner.fit, max(min(limit - 1, bundle.context - len(prompt_ids)), 0)
+    )
+    widths = [step.pipeline.width for step in planner.plan(prompt_ids, given or [])] + [1] * (limit - 1) * (
+        given is None
+    )
+    judge = Judge(bundle, open_reference(bundle, reference_device), ladder_for_run(bundle, backend))
+    tokens.announce(bundle, backend, planner.fit, judge.reference.weights / (bundle.shards if shard else 1), widths)
+    ids, judged = _judged_run(judge, backend, prompt_ids, given, limit, shard)
     wrong_prompt, notes = check_prompt(judge, prompt_ids, ids, prompt if isinstance(prompt, str) and not raw else None)
     judged.notes += notes
-    own_faults = judge.diagnosis.faults
+    to_repair = [] if shard else judge.diagnosis.faults
     checks = extra_runs(judge, backend) if thorough else []
-    report = replace(build_report(judge, judged, prompt_ids, ids, max_kl, intermediates), checks=checks)
-    report = replace(report, findings=[*report.findings, *wrong_prompt])
-    if shard is None and own_faults:
-        before = outcome(report)
-        return replace(
-            report, repairs=repair_run(bundle, backend, judge.reference, own_faults, prompt_ids, limit, before)
-        )
-    return report
+    report = build_report(judge, judged, prompt_ids, ids, max_kl, intermediates)
+    report = replace(report, findings=[*report.findings, *wrong_prompt], checks=checks)
+    if to_repair and planner.fit is Fit.FROM_DISK:
+        return replace(report, notes=[*report.notes, _NO_REPAIR])
+    return replace(
+        report, repairs=repair_run(bundle, backend, judge.reference, to_repair, prompt_ids, limit, outcome(report))
+    )
+
+
+def check_shard(bundle: Bundle, shard: int | None) -> None:
+    if shard is not None and not 1 <= shard <= bundle.shards:
+        raise QnnRunnerError(f"There is no shard {shard}. Choose --shard from 1 to {bundle.shards}.")
+
+
+def _judged_run(
+    judge: Judge, backend: Backend, prompt: list[int], given: list[int] | None, limit: int, shard: int | None
+) -> tuple[list[int], Judgement]:
+    bundle, recorder = judge.bundle, Recorder(backend)
+    if shard:
+        driven = tokens.one_shard(bundle, recorder, judge.reference, shard, prompt, given, limit)
+    elif given is None:
+        driven = tokens.generate(bundle, recorder, prompt, limit)
+    else:
+        driven = tokens.replay(bundle, recorder, prompt, given)
+    recorder.release()
+    judged = judge.trace(recorder.trace, driven.known_ids)[0]
+    judged.notes = driven.notes if shard else [*judged.notes, *driven.notes]
+    return driven.ids, judged
 
 
 def check_prompt(
@@ -99,29 +112,6 @@ def check_prompt(
 
 def outcome(report: Report) -> Outcome:
     return Outcome(report.shards[-1].accumulated, report.logits.kl if report.logits else None, report.generated)
-
-
-def _one_shard(
-    judge: Judge, recorder: Recorder, shard: int, prompt: Sequence[int], continuation: Sequence[int]
-) -> Judgement:
-    scheduler = Scheduler(judge.bundle, recorder)
-    steps, ids = scheduler.plan(prompt, continuation), np.array(scheduler.ids)
-    entry = FreeRun(judge.reference).through(steps[0].pipeline.graphs[: shard - 1], scheduler.ids)
-    scheduler.replay_shard(shard, steps, [entry[step.tokens] for step in steps])
-    judged = judge.trace(recorder.trace, {step.index: step.padded(ids[step.tokens]) for step in steps})[0]
-    judged.notes = [Finding(f"Only shard {shard} ran. Its inputs and the generated tokens are PyTorch's.")]
-    return judged
-
-
-def _estimate(judge: Judge, widths: Sequence[int], shard: int | None) -> None:
-    checkpoint, bundle = judge.reference.checkpoint, judge.bundle
-    weights = sum(math.prod(checkpoint.shape(name)) for name in checkpoint.names) / (bundle.shards if shard else 1)
-    to_compile, call, row = (cost * weights / 1e9 for cost in _EMULATOR_COSTS)
-    if (seconds := sum(call + row * width for width in widths)) > 10:
-        compiling = (
-            "" if bundle.graphs[0].binary else f", after about {2 * to_compile:.0f} s of compiling unless it is cached"
-        )
-        log.info("The emulator needs about %.0f s for this run%s. -n and --shard shorten it.", seconds, compiling)
 
 
 def build_report(

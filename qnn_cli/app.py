@@ -7,7 +7,7 @@ from typing import NoReturn
 
 import typer
 
-from qnn_cli import checking, devices, making, running
+from qnn_cli import caching, checking, devices, making, running
 
 app = typer.Typer(
     help="Run sharded LLMs for Snapdragon NPUs, diff them against PyTorch, and find where and why they differ.",
@@ -32,6 +32,7 @@ for command in (
 ):
     app.command()(command)
 app.add_typer(devices.app, name="device")
+app.add_typer(caching.app, name="cache")
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, NoReturn
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 from typer import Argument, Context, Exit, Option
 
@@ -18,6 +18,7 @@ from qnn_cli.options import (
     Model,
     Out,
     PromptFlags,
+    ReferenceDevice,
     Template,
     grouped,
     parse_ids,
@@ -67,6 +68,10 @@ def parity(
     intermediates: Annotated[
         bool, Option("--intermediates", help="List every module's error; needs ONNX source.")
     ] = False,
+    continuation: Annotated[
+        str | None, Option(metavar="TEXT", help="Replay this after the prompt; generate nothing.")
+    ] = None,
+    reference_device: ReferenceDevice = "cpu",
     out: Out = Path("parity-report"),
     as_json: Json = False,
 ) -> None:
@@ -76,25 +81,28 @@ def parity(
     from qnn_cli.terminal import say, say_json
 
     given, opened = prompt.read(), bundle.open()
-    if dump and (given is not None or backend.backend or shard or thorough):
-        raise usage_error("--dump takes no prompt, --backend, --shard or --thorough: nothing is run.")
-    if (thorough or intermediates) if backend.backend == BackendName.hub else hub.device:
-        raise usage_error("--device goes with --backend hub, and --thorough and --intermediates do not.")
+    if dump and (given is not None or backend.backend or shard or thorough or continuation):
+        raise usage_error("--dump takes no prompt, --continuation, --backend, --shard or --thorough: nothing is run.")
+    if (thorough or intermediates or continuation) if backend.backend == BackendName.hub else hub.device:
+        raise usage_error(
+            "--device goes with --backend hub, and --thorough, --intermediates and --continuation do not."
+        )
     with staged(out, "parity", [bundle.path, *([dump] if dump else [])]) as stage:
         from parity import check_dump, check_hosted, check_run, write_report
         from parity.runs import DEFAULT_PROMPT
         from qnn_runner import HubBackend
 
         given = DEFAULT_PROMPT if given is None else given
+        common: dict[str, Any] = {"max_kl": max_kl, "reference_device": reference_device}
         if dump:
-            report = check_dump(opened, dump, max_kl=max_kl, intermediates=intermediates)
+            report = check_dump(opened, dump, intermediates=intermediates, **common)
         elif backend.backend == BackendName.hub:
             devices = [HubBackend(name, hub.confirm) for name in hub.devices()]
-            report = check_hosted(opened, devices, given, limit, raw=prompt.raw, shard=shard, max_kl=max_kl)
+            report = check_hosted(opened, devices, given, limit, raw=prompt.raw, shard=shard, **common)
         else:
             with backend.build(opened) as device:
-                depth = {"thorough": thorough, "intermediates": intermediates}
-                report = check_run(opened, device, given, limit, raw=prompt.raw, shard=shard, max_kl=max_kl, **depth)
+                common |= {"thorough": thorough, "intermediates": intermediates, "continuation": continuation}
+                report = check_run(opened, device, given, limit, raw=prompt.raw, shard=shard, **common)
         report = replace(report, command=shlex.join(["qnn-runner", *invocation.obj]))
         write_report(report, stage)
     if as_json:
@@ -137,6 +145,7 @@ def eval(
     text: Annotated[Path, Option(metavar="FILE", help="UTF-8 text to score.")],
     backend: BackendFlags,
     limit: Annotated[int | None, Option("--max-tokens", "-n", min=2, help="Score only this many tokens.")] = None,
+    reference_device: ReferenceDevice = "cpu",
     as_json: Json = False,
 ) -> None:
     """Measure KL, top-1 agreement and perplexity against PyTorch."""
@@ -146,7 +155,7 @@ def eval(
     from parity import evaluate
 
     with backend.build(opened) as device:
-        result = evaluate(opened, device, content, limit)
+        result = evaluate(opened, device, content, limit, reference_device=reference_device)
     if as_json:
         return say_json(result.to_json())
     say(f"Tokens      {result.tokens}")
@@ -165,6 +174,7 @@ def audit(
     output_ids: Annotated[str | None, Option(metavar="1,2,3", help="The same as ids.")] = None,
     system: Annotated[str | None, Option(help="The system message, if the app sets one.")] = None,
     template: Template = None,
+    reference_device: ReferenceDevice = "cpu",
     as_json: Json = False,
 ) -> None:
     """Explain what any runtime printed, from the text alone."""
@@ -177,7 +187,9 @@ def audit(
     asked, printed = prompt.require(), parse_ids(output_ids or "", "--output-ids") if text is None else text
     from parity import Auditor
 
-    result = Auditor(model, template).audit(asked, printed, raw=prompt.raw, system=system)
+    result = Auditor(model, template, reference_device=reference_device).audit(
+        asked, printed, raw=prompt.raw, system=system
+    )
     if as_json:
         say_json(result.to_json())
     else:

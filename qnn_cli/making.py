@@ -15,6 +15,7 @@ from qnn_cli.options import (
     Template,
     Timeout,
     grouped,
+    parse_ids,
     read_typed,
     usage_error,
 )
@@ -39,6 +40,9 @@ def export(
         int | None, Option(help="Tokens per prompt call. Default: 128, or a quarter of the context.")
     ] = None,
     context: Annotated[int, Option(help="Most tokens in a conversation.")] = 1024,
+    smaller_contexts: Annotated[
+        str, Option(metavar="256,512", help="Add graphs for these, which run while the tokens fit.")
+    ] = "",
     norm: Annotated[Norm, Option(help="RMSNorm as one node, or as older exporters write it.")] = Norm.fused,
     precision: Annotated[Precision, Option(help="Bits of weights and activations.")] = Precision.float,
     template: Template = None,
@@ -57,6 +61,7 @@ def export(
         shards=shards,
         chunk=chunk,
         context=context,
+        smaller_contexts=parse_ids(smaller_contexts, "--smaller-contexts"),
         norm=norm.value,
         precision=precision.value,
         template=template,

@@ -21,6 +21,7 @@ Out = Annotated[Path, Option("--out", "-o", metavar="DIR", help="Folder to write
 Model = Annotated[str, Argument(metavar="MODEL", help="Hugging Face id or folder.")]
 Limit = Annotated[int, Option("--max-tokens", "-n", min=1, help="Most tokens to generate.")]
 Template = Annotated[str | None, Option(help="Chat template: dolly, another built-in name, or a Jinja file.")]
+ReferenceDevice = Annotated[str, Option(metavar="cpu|cuda", help="Where PyTorch runs.")]
 Timeout = Annotated[float, Option(min=0.001, max=1e6, help="Seconds that one QNN or device operation may take.")]
 
 

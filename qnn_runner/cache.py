@@ -1,23 +1,29 @@
 """The key/value cache of one shard, kept in the backend's buffers with the oldest token in slot 0."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from context_bins.contract import Graph
-from context_bins.tensors import TensorSpec
+from context_bins.tensors import Array, TensorSpec
 from qnn_runner.backends.protocol import Backend, Slice
 from qnn_runner.feeds import Step
+
+Conversion = Callable[[Array], Array] | None  # None where two tensors store values alike
+_Route = tuple[str, int, str, int, Conversion]  # from a buffer and its time axis, to another
 
 
 def buffer_name(graph: Graph, spec: TensorSpec) -> str:
     return f"{graph.shard} {graph.width} {graph.context} {spec.name}"
 
 
-def hand_over(backend: Backend, source: Slice, sent: TensorSpec, target: Slice, wanted: TensorSpec) -> None:
-    """Copy where the two tensors store values alike; otherwise requantize."""
-    if sent.storage == wanted.storage:
-        backend.copy(source, target)
+def conversion(sent: TensorSpec, wanted: TensorSpec) -> Conversion:
+    return None if sent.storage == wanted.storage else lambda native: wanted.encode(sent.decode(native))
+
+
+def hand_over(backend: Backend, source: Slice, target: Slice, convert: Conversion) -> None:
+    if convert:
+        backend.write(target, convert(backend.read(source)))
     else:
-        backend.write(target, wanted.encode(sent.decode(backend.read(source))))
+        backend.copy(source, target)
 
 
 class ShardCache:
@@ -29,22 +35,28 @@ class ShardCache:
         self._homes = {graph.context: graph for graph in sorted(graphs, key=lambda graph: graph.slots)}
         self._home: Graph | None = None
         self._filled: dict[Graph, int] = {}
+        self._routes: dict[tuple[Graph, Graph, bool], list[_Route]] = {}
 
     def rewind(self, tokens: int) -> None:
         """Forget all but the first tokens. Their slots keep stale rows, which the mask hides."""
         self._filled = {graph: min(filled, tokens) for graph, filled in self._filled.items()}
 
     def before(self, graph: Graph, step: Step) -> None:
-        home = self._homes[graph.context]
+        home = self._home_for(graph, step)
         for target in (home, graph):
             self._catch_up(target, step.start)
         self._home = home
 
     def after(self, graph: Graph, step: Step) -> None:
-        for target in dict.fromkeys((self._homes[graph.context], graph)):
+        for target in dict.fromkeys((self._home_for(graph, step), graph)):
             if count := min(len(step.rows), target.slots - step.start):
                 self._move(graph, range(step.rows.start, step.rows.start + count), target, step.start, new=True)
                 self._filled[target] = step.start + count
+
+    def _home_for(self, graph: Graph, step: Step) -> Graph:
+        """The token that fills a context has no slot in it, and goes to the next larger one."""
+        homes = [home for context, home in sorted(self._homes.items()) if context >= graph.context]
+        return next((home for home in homes if home.slots >= step.tokens.stop), homes[-1])
 
     def _catch_up(self, graph: Graph, tokens: int) -> None:
         if graph not in self._filled:
@@ -57,8 +69,23 @@ class ShardCache:
             self._filled[graph] = tokens
 
     def _move(self, source: Graph, rows: range, target: Graph, slot: int, new: bool) -> None:
-        for giving, taking in zip(source.cache, target.cache, strict=True):
-            if (sent := giving.new if new else giving.past) and taking.past:
-                origin = Slice(buffer_name(source, sent), giving.time_axis, rows.start, rows.stop)
-                place = Slice(buffer_name(target, taking.past), taking.time_axis, slot, slot + len(rows))
-                hand_over(self._backend, origin, sent, place, taking.past)
+        if (source, target, new) not in self._routes:
+            self._routes[source, target, new] = _routes(source, target, new)
+        backend, first, last, end = self._backend, rows.start, rows.stop, slot + len(rows)
+        for origin, origin_axis, place, place_axis, convert in self._routes[source, target, new]:
+            hand_over(backend, Slice(origin, origin_axis, first, last), Slice(place, place_axis, slot, end), convert)
+
+
+def _routes(source: Graph, target: Graph, new: bool) -> list[_Route]:
+    """Worked out once, since every token takes them again."""
+    return [
+        (
+            buffer_name(source, sent),
+            giving.time_axis,
+            buffer_name(target, taking.past),
+            taking.time_axis,
+            conversion(sent, taking.past),
+        )
+        for giving, taking in zip(source.cache, target.cache, strict=True)
+        if (sent := giving.new if new else giving.past) and taking.past
+    ]

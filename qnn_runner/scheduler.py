@@ -11,8 +11,9 @@ from context_bins.findings import QnnRunnerError
 from context_bins.progress import log, track
 from context_bins.tensors import Array, TensorSpec
 from qnn_runner import feeds
+from qnn_runner.backends.fit import Fit
 from qnn_runner.backends.protocol import Backend, Call, Slice
-from qnn_runner.cache import ShardCache, buffer_name, hand_over
+from qnn_runner.cache import ShardCache, buffer_name, conversion, hand_over
 from qnn_runner.feeds import Step
 from qnn_runner.sampling import greedy
 
@@ -24,20 +25,26 @@ class Scheduler:
 
     def __init__(self, bundle: Bundle, backend: Backend) -> None:
         self.bundle, self.backend = bundle, backend
-        self.ids: list[int] = []
-        self._steps = 0
-        self._caches = [
-            ShardCache(backend, graphs) for graphs in zip(*(p.graphs for p in bundle.pipelines), strict=True)
-        ]
-        self._buffers: dict[Graph, dict[str, str]] = {}
-        self._written: dict[str, int | None] = {}  # for each mask or table buffer, the step that it is for
+        self.fit = backend.prepare(bundle.graphs)
+        self._steps, self._claim = 0, object()
         pairs = next((graph.cos.shape[-1] for graph in bundle.graphs if graph.cos), 0)
         self._frequencies = bundle.rope.frequencies(pairs, bundle.context) if pairs else np.empty(0)
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self.ids: list[int] = []
+        shards = zip(*(pipeline.graphs for pipeline in self.bundle.pipelines), strict=True)
+        self._caches = [ShardCache(self.backend, graphs) for graphs in shards]
+        self._buffers: dict[Graph, dict[str, str]] = {}
+        self._written: dict[str, int | None] = {}  # for each mask or table buffer, the step that it is for
+        self._loaded: Graph | None = None
 
     def generate(
         self, prompt: Sequence[int], limit: int, sample: Callable[[Array], int] = greedy, stop_ids: Collection[int] = ()
     ) -> Generator[int, None, Stop]:
         """Yield up to `limit` tokens, a stop token included, and return why it ended."""
+        if self.fit is Fit.FROM_DISK:
+            log.info("The shards do not fit in memory together, so every token reads them from disk again.")
         logits = self.prefill(prompt)
         if np.isnan(logits).any():
             log.info("Warning: the logits are NaN, so the tokens mean nothing. `parity` finds where that starts.")
@@ -64,13 +71,16 @@ class Scheduler:
         self._run_step(step)
         return self._exit(step, self.bundle.shards, last_only=True).ravel()
 
-    def replay(self, prompt: Sequence[int], continuation: Sequence[int], by_shard: bool = False) -> Iterator[Array]:
+    def replay(
+        self, prompt: Sequence[int], continuation: Sequence[int], by_shard: bool | None = None
+    ) -> Iterator[Array]:
         """Feed known ids, and yield each step's logits as [rows, vocabulary].
 
-        `by_shard` takes every step through one shard before the next is loaded, for models too large for memory.
+        `by_shard` takes every step through one shard before the next is loaded. That is the default for a model
+        that would otherwise be read from disk for each step.
         """
         steps = self.plan(prompt, continuation)
-        if not by_shard:
+        if not (self.fit is Fit.FROM_DISK if by_shard is None else by_shard):
             for step in track(steps, "Replaying"):
                 self._run_step(step)
                 yield self._exit(step, self.bundle.shards)
@@ -99,6 +109,7 @@ class Scheduler:
     def plan(self, prompt: Sequence[int], continuation: Sequence[int]) -> list[Step]:
         """Take the ids on and give the steps that will feed them: the prompt in chunks, the rest one by one."""
         self._check([*prompt, *continuation])
+        self._regain_backend()
         steps, start = list[Step](), len(self.ids)
         prompt_end = start + len(prompt)
         while start < prompt_end + len(continuation):
@@ -110,6 +121,14 @@ class Scheduler:
         self.ids += [*prompt, *continuation]
         self._steps += len(steps)
         return steps
+
+    def _regain_backend(self) -> None:
+        """Another scheduler on the same backend overwrites the cache, which then has to be filled again."""
+        if self.backend.claim(self._claim) and self._buffers:
+            earlier, self.fit = self.ids, self.backend.prepare(self.bundle.graphs)
+            self._start_afresh()
+            if earlier:
+                self.prefill(earlier)
 
     def _check(self, ids: Sequence[int]) -> None:
         if not ids:
@@ -125,8 +144,7 @@ class Scheduler:
             )
 
     def _fitting(self, start: int) -> list[Pipeline]:
-        # The token that fills a context has no slot in it, so a smaller context is left before that.
-        return [each for each in self.bundle.pipelines if each.slots >= start + (each.context < self.bundle.context)]
+        return [pipeline for pipeline in self.bundle.pipelines if pipeline.slots >= start]
 
     def _choose(self, start: int, prompt_left: int) -> Pipeline:
         """The smallest context that fits: its widest graphs for a prompt and its narrowest for decoding."""
@@ -141,10 +159,12 @@ class Scheduler:
             self._run_graph(graph, step)
             if following:
                 target = self._slice(following, following.entry)
-                hand_over(self.backend, self._slice(graph, graph.exit), graph.exit, target, following.entry)
+                hand_over(self.backend, self._slice(graph, graph.exit), target, conversion(graph.exit, following.entry))
 
     def _run_graph(self, graph: Graph, step: Step) -> None:
-        cache = self._caches[graph.shard - 1]
+        if self.fit is not Fit.TOGETHER and graph is not self._loaded:
+            self.backend.unload()
+        cache, self._loaded = self._caches[graph.shard - 1], graph
         self._write_side_inputs(graph, step)
         cache.before(graph, step)
         self.backend.run([Call(graph, self._bound(graph), step.index, step.rows)])

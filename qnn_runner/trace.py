@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -58,12 +58,29 @@ class _History:
     def after(self, count: int) -> Array:
         if count and self.writes[0][0].stop is None and len(self.writes) == 1:
             return self.writes[0][1]()
-        if self._state is None or count < self._applied:
-            self._state, self._applied = empty(self.spec), 0
-        for target, data in self.writes[self._applied : count]:
-            self._state[target.index] = data()
+        if count < self._applied:
+            self._state, self._applied = None, 0
+        if writes := self.writes[self._applied : count]:
+            self._state = self._grown(writes)
+            for target, data in writes:
+                self._state[target.index] = data()
         self._applied = count
-        return self._state.copy()
+        return self._padded(self.spec.shape)
+
+    def _grown(self, writes: Sequence[tuple[Slice, Callable[[], Array]]]) -> Array:
+        """The state is kept only as far along each axis as writes have reached."""
+        reach = [self._state.shape] if self._state is not None else []
+        for target, _ in writes:
+            reach.append(
+                tuple(target.stop or size if axis == target.axis else size for axis, size in enumerate(self.spec.shape))
+            )
+        return self._padded(tuple(map(max, zip(*reach, strict=True))))
+
+    def _padded(self, shape: tuple[int, ...]) -> Array:
+        padded = empty(replace(self.spec, shape=shape))
+        if self._state is not None:
+            padded[tuple(map(slice, self._state.shape))] = self._state
+        return padded
 
 
 class Recorder(BackendWrapper):
@@ -98,6 +115,12 @@ class Recorder(BackendWrapper):
             self.trace.append(
                 TracedCall(call.step, call.graph, inputs, self._snapshot(call, call.graph.outputs), call.rows)
             )
+
+    def release(self) -> None:
+        """Give back the memory of the graphs, and of the buffers by blanking them. The trace needs neither."""
+        for buffer, history in self._histories.items():
+            self._backend.allocate(buffer, history.spec)
+        self._backend.unload()
 
     def _note(self, target: Slice, data: Callable[[], Array]) -> None:
         if target.stop is None:

@@ -13,6 +13,7 @@ from context_bins.progress import track
 from parity.audit.output import find_loop, mended, with_hidden_stop
 from parity.audit.scoring import WORST_SURPRISE, Scorer, Scores
 from parity.audit.suspects import Suspect, suspects
+from parity.devices import torch_device
 from parity.prompts import past_the_stop, true_tokenizer
 from qnn_runner.templates import named_template
 
@@ -63,11 +64,12 @@ class _Weighed:
 class Auditor:
     """Loads a causal model once, for any number of outputs. `template` is a built-in name or a Jinja file."""
 
-    def __init__(self, model: str | Path, template: str | None = None) -> None:
+    def __init__(self, model: str | Path, template: str | None = None, *, reference_device: str = "cpu") -> None:
+        device = torch_device(reference_device)
         checkpoint = find_checkpoint(model)
         if (tokenizer := true_tokenizer(checkpoint, template and named_template(template))) is None:
             raise QnnRunnerError(f"{model} has no tokenizer. Give the folder or id that holds tokenizer.json too.")
-        self._tokenizer, self._scorer = tokenizer, Scorer(checkpoint, tokenizer.stop_ids)
+        self._tokenizer, self._scorer = tokenizer, Scorer(checkpoint, tokenizer.stop_ids, device)
 
     def audit(
         self, prompt: str | Sequence[int], output: str | Sequence[int], *, raw: bool = False, system: str | None = None

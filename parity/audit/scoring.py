@@ -1,5 +1,6 @@
 """How likely an output is, under the model as it is or with a mistake in its RoPE."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -11,7 +12,10 @@ import transformers
 
 from context_bins.checkpoint import Checkpoint
 from context_bins.findings import QnnRunnerError
+from context_bins.limits import check_memory
+from context_bins.progress import log
 from context_bins.tensors import Array
+from parity.devices import memory_on
 
 # Healthy 4-bit models sample tokens this far below the top one, so no single token may count for more.
 WORST_SURPRISE = 14.0
@@ -30,14 +34,18 @@ class Scores:
 
 
 class Scorer:
-    def __init__(self, checkpoint: Checkpoint, stop_ids: Sequence[int]) -> None:
+    def __init__(self, checkpoint: Checkpoint, stop_ids: Sequence[int], device: torch.device) -> None:
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
-        checkpoint.names  # noqa: B018  Refuses pickled, cut and missing weights by name.
+        self._device, dtype = device, _widest_that_fits(checkpoint, device)
         try:
-            self.model = transformers.AutoModelForCausalLM.from_pretrained(
-                checkpoint.folder, dtype=torch.float32, use_safetensors=True, trust_remote_code=False
-            ).eval()
+            self.model = (
+                transformers.AutoModelForCausalLM.from_pretrained(
+                    checkpoint.folder, dtype=dtype, use_safetensors=True, trust_remote_code=False
+                )
+                .eval()
+                .to(device)
+            )
         except Exception as error:  # transformers reports a bad model with many exception types.
             reason = str(error).strip().partition("\n")[0]
             raise QnnRunnerError(
@@ -51,10 +59,12 @@ class Scorer:
         with torch.no_grad(), ExitStack() as stack:
             if mistake:
                 mistake(self.model, stack)
-            logits = self.model(torch.tensor([[*prompt, *output]]), logits_to_keep=len(output) + 1).logits
+            logits = self.model(
+                torch.tensor([[*prompt, *output]], device=self._device), logits_to_keep=len(output) + 1
+            ).logits
         if logits.isnan().any():
             raise QnnRunnerError("The model itself gives NaN logits in PyTorch. Check its weights.")
-        logs = logits[0, -len(output) - 1 :].log_softmax(-1)
+        logs = logits[0, -len(output) - 1 :].float().cpu().log_softmax(-1)
         chosen = logs[torch.arange(len(output)), torch.tensor(list(output), dtype=torch.long)]
         entropy = torch.special.entr(logs.exp()).sum(-1)
         return Scores(
@@ -63,3 +73,12 @@ class Scorer:
             logs.argmax(-1).numpy(),
             logs[:, self._stop_ids].logsumexp(-1).numpy(),
         )
+
+
+def _widest_that_fits(checkpoint: Checkpoint, device: torch.device) -> torch.dtype:
+    weights = sum(math.prod(checkpoint.shape(name)) for name in checkpoint.names)
+    if 4 * weights <= memory_on(device) / 2:
+        return torch.float32
+    check_memory(2 * weights, f"Loading {checkpoint.ref.name}", "Close other programs, or use a larger machine.")
+    log.info("To save memory, the model is run in bfloat16.")
+    return torch.bfloat16

@@ -90,5 +90,8 @@ def _scale_theta(ratio: float, model: Any, stack: ExitStack) -> None:
     for module in (module for module in model.modules() if hasattr(module, "inv_freq")):
         pairs = len(module.inv_freq)
         stack.enter_context(
-            mock.patch.dict(module._buffers, inv_freq=module.inv_freq * ratio ** -(torch.arange(pairs) / pairs))
+            mock.patch.dict(
+                module._buffers,
+                inv_freq=module.inv_freq * ratio ** -(torch.arange(pairs, device=module.inv_freq.device) / pairs),
+            )
         )

@@ -64,9 +64,13 @@ def _behind_the_keys(symptom: WrongOutputs, subject: str, remedy: str) -> Iterat
         other = Rotary(replace(wanted, rope_theta=theta).frequencies(len(model.frequencies), context), model.amplitude)
 
         def swap_tables(_: nn.Module, __: Any, arguments: dict[str, Any]) -> None:
-            cos, sin = (table[0, :, : len(model.frequencies)].numpy() for table in arguments["position_embeddings"])
+            cos, sin = (
+                table[0, :, : len(model.frequencies)].numpy(force=True) for table in arguments["position_embeddings"]
+            )
             tables = other.tables(nearest_positions(model.tables, cos, sin, context)[0])
-            arguments["position_embeddings"] = tuple(torch.from_numpy(np.tile(table, 2))[None] for table in tables)
+            arguments["position_embeddings"] = tuple(
+                torch.from_numpy(np.tile(table, 2))[None].to(symptom.reference.device) for table in tables
+            )
 
         def tweak(name: str, stage: nn.Module, _: ExitStack) -> None:
             if name in symptom.reference.layers:

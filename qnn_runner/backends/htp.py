@@ -1,11 +1,14 @@
 """HTP on this machine: Qualcomm's emulator on x86 Linux, the NPU itself on Snapdragon."""
 
+from collections.abc import Sequence
+
 from context_bins import qnn
 from context_bins.binaries import compiled_graph
 from context_bins.child import DEFAULT_TIMEOUT, Child, python_module
 from context_bins.contract import Binary, Graph
 from context_bins.findings import QnnRunnerError
 from context_bins.socs import DEFAULT_SOC, require_soc
+from qnn_runner.backends.fit import Fit, fit_here
 from qnn_runner.backends.remote import RemoteBackend
 
 
@@ -24,6 +27,9 @@ class HtpBackend(RemoteBackend):
         self._soc_model = require_soc(soc or DEFAULT_SOC).model if soc or self.emulated else 0
         self._timeout = timeout
 
+    def prepare(self, graphs: Sequence[Graph]) -> Fit:
+        return fit_here(graphs, _binary_bytes, _binary_bytes)
+
     def _start(self) -> Child:
         return Child(python_module("qnn_runner.backends.htp_worker"), "QNN", self._timeout)
 
@@ -38,3 +44,9 @@ class HtpBackend(RemoteBackend):
 
     def _explain(self, problem: str, log: str) -> str:
         return f"{qnn.first_complaint(log) or problem[-300:]} Check that the file is a whole context binary."
+
+
+def _binary_bytes(graph: Graph) -> int:
+    if graph.binary:
+        return graph.binary.path.stat().st_size // graph.binary.graph_count
+    return 2 * graph.source.weights if graph.source else 0

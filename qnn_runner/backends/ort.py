@@ -5,10 +5,12 @@ from typing import Any
 
 from context_bins.contract import Graph, Source
 from context_bins.findings import QnnRunnerError
+from context_bins.limits import memory_budget
 from context_bins.onnx_files import load_model
 from context_bins.progress import log
 from context_bins.qnn import DATA_FOLDER
 from context_bins.tensors import TensorSpec
+from qnn_runner.backends.fit import Fit, fit_here
 from qnn_runner.backends.host import HostBackend
 from qnn_runner.backends.protocol import Call
 
@@ -25,6 +27,8 @@ def cpu_session(source: Source, threads: int = 0, as_written: bool = False) -> A
     options.add_session_config_entry("session.force_spinning_stop", "1")
     # Fusing Q/DQ into integer kernels would add errors that the graph does not ask for.
     options.add_session_config_entry("session.disable_quant_qdq", "1")
+    # With the scale folded in, a product of one row misses the matrix-vector kernel.
+    options.add_session_config_entry("optimization.disable_specified_optimizers", "MatMulScaleFusion")
     if as_written:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.add_session_config_entry("session.disable_prepacking", "1")
@@ -46,6 +50,11 @@ class OrtBackend(HostBackend):
         self._threads = threads
         self._sessions: dict[Graph, Any] = {}
         self._bindings: dict[Graph, tuple[Mapping[str, str], Any]] = {}
+        self._fit: Fit | None = None
+
+    def prepare(self, graphs: Sequence[Graph]) -> Fit:
+        self._fit = fit_here(graphs, _packed_bytes, _stored_bytes)
+        return self._fit
 
     def allocate(self, buffer: str, spec: TensorSpec) -> None:
         if buffer in self._buffers:
@@ -70,7 +79,8 @@ class OrtBackend(HostBackend):
             if graph.source is None:
                 raise QnnRunnerError(f"There is only a context binary for {graph.label}. Use --backend htp.")
             log.debug("Loading %s", graph.label)
-            self._sessions[graph] = cpu_session(graph.source, self._threads)
+            packed = self._fit is Fit.TOGETHER if self._fit else _packed_bytes(graph) < memory_budget() / 16
+            self._sessions[graph] = cpu_session(graph.source, self._threads, as_written=not packed)
         return self._sessions[graph]
 
     def _binding(self, session: Any, call: Call) -> Any:
@@ -83,3 +93,12 @@ class OrtBackend(HostBackend):
                     bind(spec.name, "cpu", 0, array.dtype.type, spec.shape, array.ctypes.data)
             self._bindings[call.graph] = call.buffers, binding
         return binding
+
+
+def _packed_bytes(graph: Graph) -> int:
+    """Each session has a float32 copy of its own, in the order that its kernels like."""
+    return 4 * graph.source.weights if graph.source else 0
+
+
+def _stored_bytes(graph: Graph) -> int:
+    return _packed_bytes(graph) // 4 if graph.source and graph.source.weight_bits else _packed_bytes(graph)

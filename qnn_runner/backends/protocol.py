@@ -7,6 +7,7 @@ from typing import Literal, Self
 
 from context_bins.contract import Graph
 from context_bins.tensors import Array, TensorSpec
+from qnn_runner.backends.fit import Fit
 
 InnerPrecision = Literal["float32", "float16"]
 
@@ -41,6 +42,16 @@ class Backend(ABC):
     name: str
     precision: InnerPrecision  # of arithmetic on float tensors inside a graph
     emulated: bool = False
+    _user: object = None
+
+    def claim(self, user: object) -> bool:
+        """Take the buffers over, and say whether somebody else has had them since this user's last claim."""
+        changed, self._user = self._user is not user, user
+        return changed
+
+    def prepare(self, graphs: Sequence[Graph]) -> Fit:
+        """Learn which graphs are coming and say how they fit, or refuse them if they cannot."""
+        return Fit.TOGETHER
 
     @abstractmethod
     def allocate(self, buffer: str, spec: TensorSpec) -> None:

@@ -65,6 +65,8 @@ class RemoteBackend(Backend):
         self._loaded.clear()
         self._requests.clear()
         self._send(Op.UNLOAD, b"")
+        if self._child:  # any question takes the queue with it, so that the memory is free now
+            self._ask(Op.HELLO, wire.pack(wire.VERSION), "unloading")
 
     def close(self) -> None:
         if self._child:

@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 
+from context_bins.contract import Graph
 from context_bins.tensors import Array, TensorSpec
+from qnn_runner.backends.fit import Fit
 from qnn_runner.backends.protocol import Backend, Call, Slice
 
 
@@ -10,6 +12,12 @@ class BackendWrapper(Backend):
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self.name, self.precision, self.emulated = backend.name, backend.precision, backend.emulated
+
+    def claim(self, user: object) -> bool:
+        return self._backend.claim(user)
+
+    def prepare(self, graphs: Sequence[Graph]) -> Fit:
+        return self._backend.prepare(graphs)
 
     def allocate(self, buffer: str, spec: TensorSpec) -> None:
         self._backend.allocate(buffer, spec)

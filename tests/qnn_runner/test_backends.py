@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from context_bins import compile_bundle, qnn
-from context_bins.files import cache_folder
+from context_bins.cache import entry_path
 from qnn_runner import HtpBackend, OrtBackend, QnnRunnerError, Scheduler, open_bundle
 from tests.support.backend_contract import BackendContract
 from tests.support.graph_faults import edited_copy
@@ -61,7 +61,7 @@ def test_a_changed_source_is_not_used(cli, compiled, exported, tmp_path):
 def test_onnx_is_compiled_once_into_the_cache(htp, cli, exported):
     def run():
         result = cli("run", exported("neox", shards=1), "--ids", "1,50", "-n", 2, "--backend", "htp", "--json").json
-        return result, {path: path.stat().st_mtime_ns for path in cache_folder("binaries").glob("*.bin")}
+        return result, {path: path.stat().st_mtime_ns for path in entry_path("binaries", "0").parent.glob("*.bin")}
 
     first = run()
     assert first[1]

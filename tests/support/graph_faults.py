@@ -123,6 +123,8 @@ def adjacent_pairs(head_size):
 
     def edit(model):
         nodes = list(model.graph.node)
+        for node in (node for node in nodes if node.op_type == "RotaryEmbedding"):
+            node.attribute.append(helper.make_attribute("interleaved", 1))
         halves = {node.input[0] for node in nodes if node.op_type == "Mul" and "position_ids_cos" in node.input[1]}
         differences = {node.output[0] for node in nodes if node.op_type == "Sub"}
         splits = [node.input[0] for node in nodes if node.op_type == "Split" and node.output[0] in halves]

@@ -1,0 +1,80 @@
+"""The reference's results, kept on disk under the hash of all that went into them."""
+
+import hashlib
+import zipfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+
+from context_bins import cache as disk
+from context_bins.contract import Graph
+from context_bins.tensors import Array
+from parity.forward import Batch, FreeRun, Tap, Taps, as_fed
+from parity.reference import Reference, Tweak
+
+MIN_WEIGHTS = 10_000_000  # a smaller model is run again in less time than a file takes
+
+
+def remembered_free_run(reference: Reference, graph: Graph, entry: Array) -> Taps:
+    return _remembered(reference, graph, ["free", entry], lambda: FreeRun(reference).shard(graph, entry))
+
+
+def remembered_as_fed(
+    reference: Reference, batches: Sequence[Batch], tweaks: Sequence[Tweak], described: Sequence[object]
+) -> Taps:
+    """`described` must hold all that the tweaks depend on, as arrays or things with a full repr."""
+    return _remembered(
+        reference, batches[0].graph, _inputs(batches, described), lambda: as_fed(reference, batches, tweaks)
+    )
+
+
+def _inputs(batches: Sequence[Batch], described: Sequence[object]) -> Iterator[object]:
+    yield from ("as fed", len(described), *described)
+    for batch in batches:
+        yield from (batch.real, batch.entry, batch.cos, batch.sin, batch.mask())
+        yield from map(batch.past, batch.graph.layers)
+
+
+def _remembered(reference: Reference, graph: Graph, facts: Iterable[object], compute: Callable[[], Taps]) -> Taps:
+    if reference.weights < MIN_WEIGHTS:
+        return compute()
+    model = reference.checkpoint.digest, reference.device, reference.rotary.frequencies, reference.rotary.amplitude
+    key = _digest((_software(), *model, graph.layers, graph.embeds, graph.predicts), facts)
+    path = disk.entry_path("reference", key).with_suffix(".npz")
+    if (taps := _load(path)) is None:
+        taps = compute()
+        # A full disk must not cost the result.
+        with suppress(OSError), disk.writing(path) as scratch, scratch.open("wb") as file:
+            np.savez(file, allow_pickle=False, **{f"{tap.layer} {tap.kind}": rows for tap, rows in taps.items()})
+    return taps
+
+
+def _load(path: Path) -> Taps | None:
+    """None for a file that is missing or fails its checksums."""
+    with suppress(OSError, ValueError, EOFError, NotImplementedError, zipfile.BadZipFile), np.load(path) as arrays:
+        taps = {Tap(int(name.split()[0]), name.split()[1]): arrays[name] for name in arrays.files}
+        path.touch()
+        return taps
+    return None
+
+
+def _digest(*groups: Iterable[object]) -> str:
+    digest = hashlib.sha256()
+    for fact in (fact for group in groups for fact in group):
+        if isinstance(fact, np.ndarray):
+            digest.update(f"{fact.dtype}{fact.shape}".encode())
+            digest.update(fact.tobytes())
+        else:
+            digest.update(f"{fact!r}\n".encode())
+    return digest.hexdigest()
+
+
+@cache
+def _software() -> str:
+    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
+    return _digest([torch.__version__, transformers.__version__, np.__version__, *sources])
