@@ -1,21 +1,24 @@
-"""Export time, decoding against transformers, and the scheduler's share, all in one run."""
+"""SmolLM2-135M in float32 on two threads: us beside our rivals, interleaved in one run, and whole commands."""
 
+import math
+import os
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
+from collections import defaultdict
 from pathlib import Path
 
-import torch
-import transformers
+import numpy as np
 
+from benchmarks.processes import measured
+from benchmarks.rivals import Genai, PlainRead, Transformers
 from context_bins.checkpoint import find_checkpoint
+from graph_split import export
 from qnn_runner import OrtBackend, Scheduler, open_bundle
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-THREADS, TOKENS, ROUNDS = 2, 64, 3
-PROMPT = list(range(100, 116))
+THREADS, CONTEXT, ROUNDS = 2, 1024, 5
+IDS = np.random.default_rng(0).integers(100, 40000, size=1280).tolist()
 
 
 class TimedBackend(OrtBackend):
@@ -27,44 +30,85 @@ class TimedBackend(OrtBackend):
         self.in_graphs += time.perf_counter() - started
 
 
-def seconds(work):
+class Ours:
+    """`Scheduler.generate`, as `run` calls it."""
+
+    def __init__(self, folder):
+        self._scheduler = Scheduler(open_bundle(folder), TimedBackend(THREADS))
+        self.scheduler_shares = []
+
+    def prompt(self, ids):
+        self._scheduler.rewind()
+        list(self._scheduler.generate(ids, 1))
+
+    def decode(self, ids):
+        self._scheduler.rewind()
+        self._scheduler.backend.in_graphs = 0.0
+        total = seconds(lambda token: list(self._scheduler.generate([token], len(ids))), ids[0])
+        self.scheduler_shares.append(1 - self._scheduler.backend.in_graphs / total)
+
+
+def seconds(work, ids):
     started = time.perf_counter()
-    work()
+    work(ids)
     return time.perf_counter() - started
 
 
-def ours(scheduler):
-    """Tokens a second, and the share of the time that is spent outside the graphs."""
-    scheduler.rewind()
-    tokens = scheduler.generate(PROMPT, TOKENS + 1)
-    next(tokens)
-    scheduler.backend.in_graphs = 0.0
-    total = seconds(lambda: list(tokens))
-    return TOKENS / total, 1 - scheduler.backend.in_graphs / total
+def race(runners):
+    """Tokens a second in each round, by test and runner. A short first round loads everything."""
+    rates = defaultdict(list)
+    for round in range(ROUNDS + 1):
+        for test, ids in (("prompt", IDS[:512]), ("decode", IDS[: 128 if round else 4])):
+            for name, runner in runners.items():
+                if work := getattr(runner, test):
+                    time.sleep(0.2)  # for the last runner's threads to stop spinning
+                    rates[test, name].append(len(ids) / seconds(work, ids))
+    return {key: np.array(values[1:]) for key, values in rates.items()}
 
 
-def theirs(model):
-    def generate(count):
-        model.generate(torch.tensor([PROMPT]), max_new_tokens=count, min_new_tokens=count, do_sample=False)
+def show_race(rates):
+    for (test, name), values in rates.items():
+        rivals = ("onnxruntime-genai", "transformers") if name.startswith("qnn-runner") else ()
+        ratios = "".join(f", {np.median(values / rates[test, rival]):.2f}x {rival}" for rival in rivals)
+        label = "pp512" if test == "prompt" else "tg128"
+        print(f"{label} {name}: {values.mean():.1f} +- {values.std(ddof=1):.1f} tokens/s{ratios}", flush=True)
 
-    return TOKENS / (seconds(lambda: generate(TOKENS + 1)) - seconds(lambda: generate(1)))
+
+def against_rivals(scratch):
+    checkpoint = find_checkpoint(MODEL)
+    ours = {
+        "qnn-runner": Ours(export(MODEL, scratch / "one", context=CONTEXT)),
+        "qnn-runner with smaller contexts": Ours(
+            export(MODEL, scratch / "three", context=CONTEXT, smaller_contexts=(256, 512))
+        ),
+    }
+    rivals = {
+        "onnxruntime-genai": Genai(checkpoint.folder, scratch / "genai", THREADS, CONTEXT),
+        "transformers": Transformers(checkpoint.folder, THREADS),
+        "a plain read": PlainRead(sum(math.prod(checkpoint.shape(name)) for name in checkpoint.names), THREADS),
+    }
+    show_race(race(ours | rivals))
+    print(f"the scheduler's own work: {statistics.median(ours['qnn-runner'].scheduler_shares):.1%} of a token's time")
 
 
-def main():
-    folder = find_checkpoint(MODEL).folder
-    torch.set_num_threads(THREADS)
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    with tempfile.TemporaryDirectory() as scratch, TimedBackend(THREADS) as backend:
-        out = Path(scratch) / "bundle"
-        command = [sys.executable, "-m", "qnn_cli", "export", MODEL, "-o", out]
-        exporting = seconds(lambda: subprocess.run(command, check=True, stdout=subprocess.DEVNULL))
-        scheduler = Scheduler(open_bundle(out), backend)
-        rounds = [(*ours(scheduler), theirs(model)) for _ in range(ROUNDS + 1)][1:]
-    speed, share, baseline = (statistics.median(column) for column in zip(*rounds, strict=True))
-    print(f"export, as a whole process: {exporting:.1f} s")
-    print(f"decoding: {speed:.1f} tokens/s, transformers {baseline:.1f}: {speed / baseline:.2f}x")
-    print(f"the scheduler's own work: {share:.1%} of a token's time")
+def whole_commands(scratch):
+    def show(label, *arguments):
+        print("{}: {:.2f} s, {:.0f} MB".format(label, *measured(*arguments)), flush=True)
+
+    def parity(label, bundle, prompt, generated):
+        ids = ",".join(map(str, IDS[:prompt]))
+        arguments = bundle, "--ids", ids, "-n", generated, "--threads", THREADS, "-o", scratch / "report"
+        show(f"parity, {prompt} + {generated} tokens{label}", "parity", *arguments)
+
+    show("--help", "--help")
+    show("export", "export", MODEL, "-o", bundle := scratch / "bundle")
+    for label in ("", ", again"):
+        parity(label, bundle, 128, 32)
+    parity(", context 2048", export(MODEL, scratch / "long", context=2048), 1280, 320)
 
 
 if __name__ == "__main__":
-    main()
+    for part in (whole_commands, against_rivals):
+        with tempfile.TemporaryDirectory() as folder:
+            os.environ["QNN_RUNNER_CACHE"] = f"{folder}/cache"
+            part(Path(folder))

@@ -42,12 +42,11 @@ def check_memory(needed: int, work: str, fix: str) -> None:
         )
 
 
-def check_space(out: Path, needed: int) -> None:
+def check_space(out: Path, needed: int, fix: str = "Free some space or choose another disk.") -> None:
     existing = next(folder for folder in (out.absolute(), *out.absolute().parents) if folder.exists())
     if (free := shutil.disk_usage(existing).free) < needed:
         raise QnnRunnerError(
-            f"{out} needs {size_in_words(needed)} and its disk has {size_in_words(free)} free. "
-            "Free some space or choose another disk."
+            f"This needs {size_in_words(needed)} and the disk of {existing} has {size_in_words(free)} free. {fix}"
         )
 
 

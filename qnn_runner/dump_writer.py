@@ -1,16 +1,18 @@
 """`run --record`: known-good inputs and outputs of every call, and the host contract in words."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from context_bins.bundle import Bundle
 from context_bins.contract import Pipeline
 from context_bins.files import write_json
 from context_bins.inspection import input_roles, output_roles
+from context_bins.limits import check_space
 from context_bins.progress import track
+from context_bins.tensors import Array, TensorSpec
 from qnn_runner.dump_reader import CONTRACT_PAGE, DUMP_FORMAT, DUMP_INFO, file_stem
 from qnn_runner.feeds import BLOCKED
-from qnn_runner.trace import Trace
+from qnn_runner.trace import Trace, TracedCall
 
 
 def write_dump(
@@ -18,20 +20,26 @@ def write_dump(
 ) -> None:
     """`keeps` chooses steps by number."""
     calls = [call for call in trace if keeps(call.step)]
-    for call in track(calls, "Writing the dump"):
-        left_out = set() if cache_inputs else {port.past for port in call.graph.cache}
-        for side, specs, tensors in (("in", call.graph.inputs, call.inputs), ("out", call.graph.outputs, call.outputs)):
-            place = folder / f"step_{call.step:04}" / f"shard_{call.graph.shard}" / side
-            place.mkdir(parents=True)
-            for spec in specs:
-                if spec not in left_out:
-                    tensors[spec.name].tofile(place / f"{file_stem(spec)}.raw")
+    files = [file for call in calls for file in _files(call, cache_inputs)]
+    check_space(
+        folder, sum(spec.nbytes for _, spec, _ in files), "Record less with --record-steps or --no-cache-inputs."
+    )
+    for place, spec, tensors in track(files, "Writing the dump"):
+        (folder / place).mkdir(parents=True, exist_ok=True)
+        tensors[spec.name].tofile(folder / place / f"{file_stem(spec)}.raw")
     steps = {
         call.step: {"graph": call.graph.kind, "real_rows": call.rows and [call.rows[0], call.rows[-1]]}
         for call in calls
     }
     write_json(folder / DUMP_INFO, {"format": DUMP_FORMAT, "steps": steps})
     (folder / CONTRACT_PAGE).write_text(contract_page(bundle), encoding="utf-8")
+
+
+def _files(call: TracedCall, cache_inputs: bool) -> Iterator[tuple[str, TensorSpec, Mapping[str, Array]]]:
+    left_out = set() if cache_inputs else {port.past for port in call.graph.cache}
+    for side, specs, tensors in (("in", call.graph.inputs, call.inputs), ("out", call.graph.outputs, call.outputs)):
+        place = f"step_{call.step:04}/shard_{call.graph.shard}/{side}"
+        yield from ((place, spec, tensors) for spec in specs if spec not in left_out)
 
 
 def contract_page(bundle: Bundle) -> str:

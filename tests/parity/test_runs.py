@@ -81,6 +81,15 @@ def test_other_weights_are_placed(exported, tmp_path, kind, module, layer):
     assert (found.module, found.layer) == (module, layer)
 
 
+def test_smaller_contexts_match_as_binaries(htp, cli, checkpoint):
+    shape = ["--shards", 1, "--chunk", 4, "--context", 20]
+    assert cli("export", checkpoint(), "-o", "onnx", *shape, "--smaller-contexts", "4").refused("between the chunk")
+    assert cli("export", checkpoint(), "-o", "onnx", *shape, "--smaller-contexts", "10").status == 0
+    assert cli("compile", "onnx", "-o", "bins").status == 0
+    report = cli("parity", "bins", "--ids", some_ids(7), "-n", 6, "--json").json
+    assert (report["verdict"], report["ids"]) == ("match", true_greedy(checkpoint(), some_ids(7), 6))
+
+
 def test_one_shard_alone_is_not_blamed_for_another(exported, tmp_path):
     bundle = edited_copy(exported(), tmp_path / "b", change_weight("model.layers.0.mlp.up_proj.weight", noise(0.5)))
     assert [finding.layer for finding in check(bundle, shard=1).findings] == [0]

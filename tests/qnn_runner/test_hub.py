@@ -5,7 +5,7 @@ import pytest
 import qai_hub
 
 from context_bins import compile_bundle
-from context_bins.files import cache_folder
+from context_bins.cache import entry_path
 from qnn_runner import HubBackend, open_bundle
 from tests.support.backend_contract import BackendContract
 from tests.support.foreign import bare_binaries
@@ -48,7 +48,7 @@ def test_one_job_a_graph_side_by_side_and_nothing_twice(cli, service, compiled):
     service.events.clear()
     assert cli("parity", compiled, *PARITY).json["verdict"] == "match"
     assert service.events == ["wait inference"] * 4
-    assert not any(TOKEN in path.read_text() for path in cache_folder("hub").iterdir())
+    assert not any(TOKEN in path.read_text() for path in entry_path("hub", "0").parent.iterdir())
 
 
 def test_it_asks_before_uploading(cli, service, compiled, monkeypatch):

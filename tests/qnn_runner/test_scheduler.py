@@ -38,6 +38,27 @@ def test_turns_and_rewinds_share_one_cache(exported, checkpoint, cuts, back):
     np.testing.assert_allclose(logits, true_logits(checkpoint(), ids[:kept] + other[kept:])[-1], atol=2e-4)
 
 
+@given(prompt=st.integers(1, 32), turn=st.integers(1, 32), by_shard=st.booleans())
+@example(prompt=16, turn=32, by_shard=False)  # a chunk fills a smaller context exactly
+def test_the_smallest_context_that_fits_runs(exported, checkpoint, prompt, turn, by_shard):
+    ids, turn = some_ids(32), max(prompt, turn)
+    with Recorder(OrtBackend(1)) as recorder:
+        scheduler = Scheduler(open_bundle(exported("qwen2", smaller_contexts=(11, 16))), recorder)
+        rows = list(scheduler.replay(ids[:prompt], ids[prompt:turn], by_shard))
+        rows += scheduler.replay(ids[turn:], [], by_shard) if turn < 32 else []
+    np.testing.assert_allclose(np.concatenate(rows), true_logits(checkpoint("qwen2"), ids), atol=2e-4)
+    first = [call for call in recorder.trace if call.graph.shard == 1]
+    for call, start in zip(first, np.cumsum([0, *(len(call.rows) for call in first)]), strict=False):
+        assert call.graph.context == next(size for size in (11, 16, 32) if size >= start + call.graph.width)
+
+
+def test_schedulers_can_share_a_backend(exported, checkpoint):
+    with OrtBackend(1) as backend:
+        runs = [Scheduler(open_bundle(exported(kind)), backend).generate(some_ids(11), 4) for kind in ("llama", "neox")]
+        first, second = zip(*zip(*runs, strict=True), strict=True)
+    assert [list(first), list(second)] == [true_greedy(checkpoint(kind), some_ids(11), 4) for kind in ("llama", "neox")]
+
+
 def drain(tokens):
     ids = []
     try:
