@@ -1,5 +1,8 @@
 """`compile`: a bundle of ONNX graphs to a bundle of context binaries that remembers its source."""
 
+import os
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from context_bins import qnn
@@ -10,13 +13,15 @@ from context_bins.child import DEFAULT_TIMEOUT
 from context_bins.contract import Graph, Source
 from context_bins.findings import QnnRunnerError
 from context_bins.genie import GenieSizes, write_genie_config
-from context_bins.limits import check_space
+from context_bins.limits import check_space, memory_budget
 from context_bins.manifest import Compiled, GraphEntry, Manifest, file_entries, write_manifest
 from context_bins.onnx_files import load_model, weight_files
 from context_bins.output import staged
 from context_bins.progress import log
 from context_bins.socs import DEFAULT_SOC, Soc, require_soc
 from context_bins.static_checks import genie_notes
+
+_COMPILER_BYTES = (500_000_000, 24)  # to start, and for each weight
 
 
 def compile_bundle(
@@ -32,12 +37,22 @@ def compile_bundle(
     check_space(out, sum(path.stat().st_size for path in source_files(bundle)))
     qnn.require_qnn()
     with staged(out, "compile", [bundle.folder]) as stage:
-        entries = []
-        for name, graphs in binary_files(bundle, share_weights).items():
-            built = compile_graphs(graphs, bundle.shards, stage / name, chip.model, timeout)
-            entries += [_entry(graph, name, result) for graph, result in zip(graphs, built, strict=True)]
+        files = binary_files(bundle, share_weights)
+
+        def compile_file(name: str) -> list[GraphEntry]:
+            built = compile_graphs(files[name], bundle.shards, stage / name, chip.model, timeout)
+            return [_entry(graph, name, result) for graph, result in zip(files[name], built, strict=True)]
+
+        with ThreadPoolExecutor(_compilers_at_once(files.values())) as pool:
+            entries = [entry for each in pool.map(compile_file, files) for entry in each]
         finish_bundle(bundle, stage, entries, chip, qnn.qairt_version(), share_weights)
     return out
+
+
+def _compilers_at_once(files: Iterable[list[Graph]]) -> int:
+    """The compiler uses one core, so there is one for each, as far as memory goes."""
+    weights = max(sum(graph.source.weights for graph in graphs if graph.source) for graphs in files)
+    return max(1, min(os.cpu_count() or 1, memory_budget() // 2 // (_COMPILER_BYTES[0] + _COMPILER_BYTES[1] * weights)))
 
 
 def finish_bundle(

@@ -15,7 +15,7 @@ from context_bins.checkpoint import Checkpoint
 from context_bins.findings import QnnRunnerError
 from context_bins.tensors import Array
 from graph_split.architecture import Architecture
-from graph_split.writer import GraphWriter, WeightsFile
+from graph_split.writer import GraphWriter, WeightsFile, transposed
 
 Norm = Literal["fused", "decomposed"]
 
@@ -234,6 +234,6 @@ class ShardBuilder:
 
         def load() -> Array:
             tensor = checkpoint.tensor(name)
-            return np.ascontiguousarray(tensor.T if transposed_as else tensor).astype(np.float32, copy=False)
+            return transposed(tensor) if transposed_as else tensor.astype(np.float32, copy=False)
 
         return self._graph.initializer(self._weights.store(transposed_as or name, load))

@@ -16,6 +16,14 @@ OPSET = 23  # the first with RMSNormalization
 _PAGE = 4096  # ONNX Runtime maps aligned weights in place of copying them
 
 
+def transposed(matrix: Array) -> Array:
+    """As float32. A few rows at a time stay in the processor's cache, which is twice as quick for a large one."""
+    result = np.empty(matrix.shape[::-1], np.float32)
+    for start in range(0, len(matrix), 32):
+        result[:, start : start + 32] = matrix[start : start + 32].astype(np.float32).T
+    return result
+
+
 class WeightsFile:
     def __init__(self, path: Path) -> None:
         self._path = path

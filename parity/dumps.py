@@ -1,5 +1,6 @@
 """`parity --dump`: the same three questions, asked of tensors that somebody's app wrote down."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from parity.report import Outcome, Repair, Report
 from parity.runs import MAX_KL, build_report, check_prompt, outcome
 from parity.unseen import recovered_ids
 from qnn_runner.dump_reader import read_dump
+from qnn_runner.trace import Trace
 
 _IN_THE_REFERENCE = (
     "A dump cannot be run again, so the repair ran in the reference: the text after is PyTorch's, and the error "
@@ -38,15 +40,7 @@ def check_dump(
     if not (fed or judge.diagnosis.findings or any(each.checks or each.logits for each in judgements)):
         raise QnnRunnerError(f"Nothing in {folder} can be checked. Add the ids, or the first shard's outputs.")
     judged = _most_telling(judgements, judge)
-    judged.notes = [*dump.notes, *_distinct(judgements)]
-    if recovered:
-        judged.notes.append(
-            Finding(
-                f"The ids of {len(recovered)} step(s) are not in the dump, and were recovered from shard 1's outputs."
-            )
-        )
-    if any(call.float_ids for call in dump.trace):
-        judged.notes.append(Finding("The dump holds the ids as floats. They were read as whole numbers."))
+    judged.notes = [*dump.notes, *_distinct(judgements), *_about_the_ids(dump.trace, len(recovered))]
     conversation = judged.conversation
     ids, length = conversation.ids[: conversation.unbroken].tolist(), conversation.prompt_length
     first_turn = next(
@@ -60,6 +54,13 @@ def check_dump(
     return replace(
         report, repairs=[Repair(list(range(len(report.findings))), _IN_THE_REFERENCE, outcome(report), after)]
     )
+
+
+def _about_the_ids(trace: Trace, recovered: int) -> Iterator[Finding]:
+    if recovered:
+        yield Finding(f"The ids of {recovered} step(s) are not in the dump, and were recovered from shard 1's outputs.")
+    if any(call.float_ids for call in trace):
+        yield Finding("The dump holds the ids as floats. They were read as whole numbers.")
 
 
 def _distinct(judgements: list[Judgement]) -> list[Finding]:

@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
@@ -27,7 +27,8 @@ from qnn_cli.options import (
 )
 
 if TYPE_CHECKING:
-    from context_bins import Finding
+    from context_bins import Bundle, Finding
+    from parity import Report
 
 
 def finish(findings: Sequence["Finding"]) -> NoReturn:
@@ -51,27 +52,66 @@ def inspect(bundle: BundleFlags, as_json: Json = False) -> None:
     finish(inspection.findings)
 
 
+@dataclass(frozen=True)
+class ParityFlags:
+    limit: Limit = 16
+    continuation: Annotated[
+        str | None, Option(metavar="TEXT", help="Replay this after the prompt; generate nothing.")
+    ] = None
+    dump: Annotated[Path | None, Option(metavar="DIR", help="Check tensors that an app wrote, and run nothing.")] = None
+    shard: Annotated[int | None, Option(help="Check this shard alone, fed from PyTorch.")] = None
+    max_kl: Annotated[float, Option(min=0, help="Mean KL above which a run without a fault is degraded.")] = 0.2
+    thorough: Annotated[bool, Option("--thorough", help="Add the runs that one prompt misses.")] = False
+    intermediates: Annotated[bool, Option("--intermediates", help="List every module's error; needs ONNX source.")] = (
+        False
+    )
+    reference_device: ReferenceDevice = "cpu"
+
+    def refuse_conflicts(self, has_prompt: bool, backend: BackendFlags, hub: HubFlags) -> None:
+        if self.dump and (has_prompt or backend.backend or self.shard or self.thorough or self.continuation):
+            raise usage_error(
+                "--dump takes no prompt, --continuation, --backend, --shard or --thorough: nothing is run."
+            )
+        if (
+            (self.thorough or self.intermediates or self.continuation)
+            if backend.backend == BackendName.hub
+            else hub.device
+        ):
+            raise usage_error(
+                "--device goes with --backend hub, and --thorough, --intermediates and --continuation do not."
+            )
+
+    def check(
+        self, bundle: "Bundle", prompt: str | list[int] | None, raw: bool, backend: BackendFlags, hub: HubFlags
+    ) -> "Report":
+        from parity import check_dump, check_hosted, check_run
+        from parity.runs import DEFAULT_PROMPT
+        from qnn_runner import HubBackend
+
+        options: dict[str, Any] = {"max_kl": self.max_kl, "reference_device": self.reference_device}
+        if self.dump:
+            return check_dump(bundle, self.dump, intermediates=self.intermediates, **options)
+        options |= {
+            "prompt": DEFAULT_PROMPT if prompt is None else prompt,
+            "limit": self.limit,
+            "raw": raw,
+            "shard": self.shard,
+        }
+        if backend.backend == BackendName.hub:
+            return check_hosted(bundle, [HubBackend(name, hub.confirm) for name in hub.devices()], **options)
+        options |= {"thorough": self.thorough, "intermediates": self.intermediates, "continuation": self.continuation}
+        with backend.build(bundle) as device:
+            return check_run(bundle, device, **options)
+
+
 @grouped
 def parity(
     invocation: Context,
     bundle: BundleFlags,
     prompt: PromptFlags,
+    flags: ParityFlags,
     backend: BackendFlags,
     hub: HubFlags,
-    limit: Limit = 16,
-    dump: Annotated[
-        Path | None, Option(metavar="DIR", help="Check tensors that an app wrote, and run nothing.")
-    ] = None,
-    shard: Annotated[int | None, Option(help="Check this shard alone, fed from PyTorch.")] = None,
-    max_kl: Annotated[float, Option(min=0, help="Mean KL above which a run without a fault is degraded.")] = 0.2,
-    thorough: Annotated[bool, Option("--thorough", help="Add the runs that one prompt misses.")] = False,
-    intermediates: Annotated[
-        bool, Option("--intermediates", help="List every module's error; needs ONNX source.")
-    ] = False,
-    continuation: Annotated[
-        str | None, Option(metavar="TEXT", help="Replay this after the prompt; generate nothing.")
-    ] = None,
-    reference_device: ReferenceDevice = "cpu",
     out: Out = Path("parity-report"),
     as_json: Json = False,
 ) -> None:
@@ -81,28 +121,11 @@ def parity(
     from qnn_cli.terminal import say, say_json
 
     given, opened = prompt.read(), bundle.open()
-    if dump and (given is not None or backend.backend or shard or thorough or continuation):
-        raise usage_error("--dump takes no prompt, --continuation, --backend, --shard or --thorough: nothing is run.")
-    if (thorough or intermediates or continuation) if backend.backend == BackendName.hub else hub.device:
-        raise usage_error(
-            "--device goes with --backend hub, and --thorough, --intermediates and --continuation do not."
-        )
-    with staged(out, "parity", [bundle.path, *([dump] if dump else [])]) as stage:
-        from parity import check_dump, check_hosted, check_run, write_report
-        from parity.runs import DEFAULT_PROMPT
-        from qnn_runner import HubBackend
+    flags.refuse_conflicts(given is not None, backend, hub)
+    with staged(out, "parity", [bundle.path, *([flags.dump] if flags.dump else [])]) as stage:
+        from parity import write_report
 
-        given = DEFAULT_PROMPT if given is None else given
-        common: dict[str, Any] = {"max_kl": max_kl, "reference_device": reference_device}
-        if dump:
-            report = check_dump(opened, dump, intermediates=intermediates, **common)
-        elif backend.backend == BackendName.hub:
-            devices = [HubBackend(name, hub.confirm) for name in hub.devices()]
-            report = check_hosted(opened, devices, given, limit, raw=prompt.raw, shard=shard, **common)
-        else:
-            with backend.build(opened) as device:
-                common |= {"thorough": thorough, "intermediates": intermediates, "continuation": continuation}
-                report = check_run(opened, device, given, limit, raw=prompt.raw, shard=shard, **common)
+        report = flags.check(opened, given, prompt.raw, backend, hub)
         report = replace(report, command=shlex.join(["qnn-runner", *invocation.obj]))
         write_report(report, stage)
     if as_json:

@@ -1,6 +1,6 @@
 """Reports as terminal text: the verdict and the first cause first."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +10,7 @@ from qnn_cli.terminal import say, say_table
 if TYPE_CHECKING:
     from parity.audit.auditor import Audit
     from parity.report import Generation, Report
+    from qnn_runner.timing import Timing
 
 _COLOURS = {"match": "bold green", "degraded": "bold yellow", "diverged": "bold red"}
 
@@ -36,6 +37,16 @@ def show_notes(notes: Sequence[Finding]) -> None:
 
 def show_report(report: "Report") -> None:
     show_findings(report.findings)
+    _show_texts(report)
+    _show_shards(report)
+    for headings, rows in _further_tables(report):
+        if rows:
+            say()
+            say_table(headings, rows)
+    show_notes(report.notes)
+
+
+def _show_texts(report: "Report") -> None:
     say()
     for label, generation in ((report.backend, report.generated), ("PyTorch", report.reference)):
         if generation and generation.ids:
@@ -45,6 +56,9 @@ def show_report(report: "Report") -> None:
         for label, outcome in (("before", repair.before), ("after", repair.after)):
             kl = "" if outcome.kl is None else f", KL {outcome.kl:.3g}"
             say(f"{label:>9}: {_words(outcome.generated)} ({'?' if outcome.error is None else outcome.error} dB{kl})")
+
+
+def _show_shards(report: "Report") -> None:
     say(f"\nSignal to noise in dB at the worst position, against the noise floor of {report.precision}:")
     rows = [
         (s.shard, _span(s.layers), s.local, s.floor, s.position, s.accumulated, "DIVERGED" if s.diverged else "")
@@ -53,32 +67,22 @@ def show_report(report: "Report") -> None:
     say_table(("Shard", "Layers", "Local", "Floor", "Position", "Accumulated", ""), rows)
     if logits := report.logits:
         say(f"Logits: mean KL {logits.kl:.3g}, top-1 {logits.top1:.0%}, largest difference {logits.max_difference:.3g}")
-    if report.devices:
-        say()
-        columns = [[f"Shard {s.shard}", *(device.local[s.shard] for device in report.devices)] for s in report.shards]
-        say_table(
-            ("Local dB", *(each.name for each in report.devices)),
-            [*columns, ["Verdict", *(each.verdict for each in report.devices)]],
+
+
+def _further_tables(report: "Report") -> Iterator[tuple[Sequence[str], Sequence[Sequence[object]]]]:
+    if devices := report.devices:
+        shards = [[f"Shard {s.shard}", *(device.local[s.shard] for device in devices)] for s in report.shards]
+        yield (
+            ("Local dB", *(each.name for each in devices)),
+            [*shards, ["Verdict", *(each.verdict for each in devices)]],
         )
-    if report.ranking:
-        say()
-        say_table(
-            ("Back in float", "", "KL recovered"), [(r.kind, r.name, f"{r.recovered:.3g}") for r in report.ranking]
-        )
-    if report.checks:
-        say()
-        say_table(
-            ("Further run", "Result", "Worst dB"),
-            [(c.name, "passes" if c.passed else "FAILS", c.error) for c in report.checks],
-        )
-    if report.intermediates:
-        say()
-        inner = [
-            (i.step, i.shard, f"{i.module} {i.side}", i.tensor, i.backend, i.error, i.floor)
-            for i in report.intermediates
-        ]
-        say_table(("Step", "Shard", "Module", "ONNX tensor", "On", "dB", "Floor"), inner)
-    show_notes(report.notes)
+    yield ("Back in float", "", "KL recovered"), [(r.kind, r.name, f"{r.recovered:.3g}") for r in report.ranking]
+    checks = [(c.name, "passes" if c.passed else "FAILS", c.error) for c in report.checks]
+    yield ("Further run", "Result", "Worst dB"), checks
+    inner = [
+        (i.step, i.shard, f"{i.module} {i.side}", i.tensor, i.backend, i.error, i.floor) for i in report.intermediates
+    ]
+    yield ("Step", "Shard", "Module", "ONNX tensor", "On", "dB", "Floor"), inner
 
 
 def _words(generation: "Generation | None") -> str:
@@ -127,3 +131,20 @@ def _extent(values: Sequence[float]) -> str | None:
 
 def _span(layers: Sequence[int] | None) -> str | None:
     return f"{layers[0]}-{layers[1]}" if layers else None
+
+
+def show_timing(timing: "Timing") -> None:
+    rows = [
+        (
+            each.test,
+            f"{each.tokens_per_second:.4g} +- {each.stddev:.2g}",
+            *(f"{seconds:.3g}" for seconds in (*each.shard_seconds.values(), each.scheduler_seconds)),
+        )
+        for each in timing.results
+    ]
+    shards = [f"Shard {shard} s" for shard in timing.results[0].shard_seconds]
+    say_table(("Test", "Tokens/s", *shards, "Scheduler s"), rows)
+    first_token = "" if timing.first_token_seconds is None else f", first token {timing.first_token_seconds:.3g} s"
+    say(f"Load {timing.load_seconds:.3g} s{first_token}, peak memory {timing.peak_memory / 1e6:.0f} MB")
+    if timing.emulated:
+        say("These are the emulator's times. They say nothing about a phone.")

@@ -118,7 +118,8 @@ def bench(
     as_json: Json = False,
 ) -> None:
     """Measure prompt and generation speed, load time and memory."""
-    from qnn_cli.terminal import say, say_json, say_table
+    from qnn_cli import render
+    from qnn_cli.terminal import say_json
     from qnn_runner.timing import time_bundle
 
     opened = bundle.open()
@@ -126,18 +127,4 @@ def bench(
         timing = time_bundle(opened, device, pp, tg, repetitions)
     if as_json:
         return say_json(asdict(timing))
-    rows = [
-        (
-            each.test,
-            f"{each.tokens_per_second:.4g} +- {each.stddev:.2g}",
-            *(f"{s:.3g}" for s in (*each.shard_seconds.values(), each.scheduler_seconds)),
-        )
-        for each in timing.results
-    ]
-    say_table(
-        ("Test", "Tokens/s", *(f"Shard {shard} s" for shard in timing.results[0].shard_seconds), "Scheduler s"), rows
-    )
-    first_token = "" if timing.first_token_seconds is None else f", first token {timing.first_token_seconds:.3g} s"
-    say(f"Load {timing.load_seconds:.3g} s{first_token}, peak memory {timing.peak_memory / 1e6:.0f} MB")
-    if timing.emulated:
-        say("These are the emulator's times. They say nothing about a phone.")
+    render.show_timing(timing)

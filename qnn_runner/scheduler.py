@@ -1,6 +1,7 @@
 """The host loop: prefill in chunks, hand over to the token graphs, decode."""
 
 from collections.abc import Callable, Collection, Generator, Iterator, Sequence
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
@@ -99,6 +100,13 @@ class Scheduler:
             self._run_graph(step.pipeline.graphs[shard - 1], step)
             exits.append(self._exit(step, shard))
         return exits
+
+    def warm_up(self) -> None:
+        """Run every graph once, so that it is loaded. This empties the cache."""
+        for pipeline in self.bundle.pipelines:
+            self.rewind()
+            self._run_step(replace(self.plan([], [0])[0], pipeline=pipeline))
+        self.rewind()
 
     def rewind(self, tokens: int = 0) -> None:
         """Keep only the first tokens in the cache."""

@@ -67,10 +67,8 @@ def time_bundle(
     if not 0 < max(prompt, generated) <= bundle.context:
         raise QnnRunnerError(f"--pp and --tg must fit the context of {bundle.context}, and not both be 0. Change them.")
     watch = _Stopwatch(backend)
-    scheduler, ids = (
-        Scheduler(bundle, watch),
-        np.random.default_rng(0).integers(bundle.vocabulary, size=bundle.context).tolist(),
-    )
+    scheduler = Scheduler(bundle, watch)
+    ids = np.random.default_rng(0).integers(bundle.vocabulary, size=bundle.context).tolist()
 
     def feed(prefilled: int, decoded: int) -> None:
         scheduler.rewind()
@@ -79,7 +77,7 @@ def time_bundle(
         for token in ids[:decoded]:
             scheduler.decode(token)
 
-    cold, warm = (watch.seconds(lambda: feed(1, 1)) for _ in range(2))
+    cold, warm = (watch.seconds(scheduler.warm_up) for _ in range(2))
     tests = {f"pp{prompt}": (prompt, 0), f"tg{generated}": (0, generated)}
     results = [
         _speed(name, partial(feed, *sizes), sum(sizes), watch, repetitions)
@@ -93,9 +91,7 @@ def time_bundle(
 def _speed(name: str, work: Callable[[], None], tokens: int, watch: _Stopwatch, repetitions: int) -> Speed:
     watch.by_shard.clear()
     seconds = [watch.seconds(work) for _ in track(range(repetitions), name)]
-    rates, shards = (
-        [tokens / each for each in seconds],
-        {shard: each / repetitions for shard, each in watch.by_shard.items()},
-    )
+    rates = [tokens / each for each in seconds]
+    shards = {shard: each / repetitions for shard, each in watch.by_shard.items()}
     deviation = statistics.stdev(rates) if repetitions > 1 else 0.0
     return Speed(name, statistics.mean(rates), deviation, shards, statistics.mean(seconds) - sum(shards.values()))
