@@ -14,6 +14,7 @@ from context_bins.findings import QnnRunnerError
 T = TypeVar("T")
 
 MAX_JSON_BYTES = 64 << 20
+MAX_JSON_DEPTH = 100
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -46,11 +47,23 @@ def read_text(path: Path, errors: str = "strict") -> str:
 def read_json(path: Path, shape: type[T], limit: int = MAX_JSON_BYTES) -> T:
     try:
         data = json.loads(require_file(path, limit).read_bytes())
+        _limit_depth(data)
     except RecursionError as error:
-        raise QnnRunnerError(f"{path} is nested too deeply. Check that it is the right file.") from error
+        raise QnnRunnerError(
+            f"{path} is nested too deeply: the limit is {MAX_JSON_DEPTH} levels. Check that it is the right file."
+        ) from error
     except ValueError as error:
         raise QnnRunnerError(f"{path} is not valid JSON ({error}). Correct it or copy it again.") from error
     return validate(data, shape, path)
+
+
+def _limit_depth(data: Any) -> None:
+    level = [data] if isinstance(data, dict | list) else []
+    for _ in range(MAX_JSON_DEPTH):
+        members = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [member for each in members for member in each if isinstance(member, (dict, list))]
+    if level:
+        raise RecursionError
 
 
 def validate(data: Any, shape: type[T], path: Path) -> T:
