@@ -78,14 +78,14 @@ class Checkpoint:
         return name in self._files
 
     def shape(self, name: str) -> tuple[int, ...]:
-        return tuple(_open(self._file(name)).get_slice(name).get_shape())
+        return tuple(_open(self.file_of(name)).get_slice(name).get_shape())
 
     def tensor(self, name: str) -> Array:
         """The tensor in its stored type. The file is mapped afresh each time, so that memory stays bounded."""
-        tensor: Array = _open(self._file(name)).get_tensor(name)
+        tensor: Array = _open(self.file_of(name)).get_tensor(name)
         return tensor
 
-    def _file(self, name: str) -> Path:
+    def file_of(self, name: str) -> Path:
         if name not in self._files:
             raise QnnRunnerError(f"{self.ref.name} has no tensor {name}. Check that config.json is this model's.")
         return self._files[name]

@@ -11,9 +11,11 @@ log = logging.getLogger("qnn_runner")
 
 
 def track(items: Collection[T], label: str) -> Iterator[T]:
-    started = time.monotonic()
+    """The time left goes by the items after the first, which often pays for loading."""
+    second_started = 0.0
     for done, item in enumerate(items):
-        left = (time.monotonic() - started) / done * (len(items) - done) if done else 0
+        second_started = time.monotonic() if done == 1 else second_started
+        left = (time.monotonic() - second_started) / (done - 1) * (len(items) - done) if done > 1 else 0
         log.debug("%s (%d of %d%s)", label, done + 1, len(items), f", {about(left)} left" if left > 10 else "")
         yield item
 

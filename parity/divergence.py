@@ -138,6 +138,7 @@ def on_host(check: LocalCheck) -> LocalCheck:
 
 
 def _fails_on(backend: Backend, graph: Graph, check: LocalCheck, step: Step) -> bool:
+    check.reference.make_room()
     with backend:
         observed = output_taps(graph, run_alone(backend, graph, check.batching.full_inputs(step)), step.rows)
     return worst_excess(check.settled(observed)) > FACTOR

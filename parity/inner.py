@@ -45,6 +45,7 @@ class Inside:
         self.batch, self.inputs = check.batches[0], check.batching.full_inputs(step)
         self.expected = module_values(check.reference, self.batch, check.base, until)
         widest = max(rows.shape[1] for rows in self.expected.values())
+        check.reference.make_room()
         self.values = graph_values(self.batch.graph, source, self.inputs, widest)
         self.rows = np.array(step.rows)
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
+from safetensors import safe_open
 from torch import Tensor, nn
 
 from context_bins.checkpoint import Checkpoint
@@ -86,6 +87,11 @@ class Reference:
                 tweak(name, module, stack)
             yield module.to(self.device) if tweaks else module  # a tweak may bring weights of its own
 
+    def make_room(self) -> None:
+        """Before a graph is loaded beside it, a model that does not fit lets go of its weights."""
+        if not self.fits_in_memory:
+            self._loaded.clear()
+
     def weight(self, name: str) -> Array:
         """A parameter by its PyTorch name, as float32."""
         spellings = [name]
@@ -94,7 +100,10 @@ class Reference:
             if getattr(self.config, "tie_word_embeddings", False):
                 spellings.append(name.replace(self.head, self.embedding))
         stored = next((spelling for spelling in spellings if spelling in self.checkpoint), name)
-        return self.checkpoint.tensor(stored).astype(np.float32, copy=False)
+        # PyTorch reads the mapped file without a copy and converts on every core, into numpy's huge pages.
+        mapped = safe_open(self.checkpoint.file_of(stored), framework="pt").get_tensor(stored)
+        torch.from_numpy(values := np.empty(mapped.shape, np.float32)).copy_(mapped)
+        return values
 
     def _load(self, name: str) -> nn.Module:
         if name in self._loaded:

@@ -117,9 +117,10 @@ class Recorder(BackendWrapper):
             )
 
     def release(self) -> None:
-        """Give back the memory of the graphs, and of the buffers by blanking them. The trace needs neither."""
+        """Give back the memory of the graphs and buffers. The trace needs neither."""
+        self._backend.claim(self)
         for buffer, history in self._histories.items():
-            self._backend.allocate(buffer, history.spec)
+            self._backend.allocate(buffer, replace(history.spec, shape=(1,)))
         self._backend.unload()
 
     def _note(self, target: Slice, data: Callable[[], Array]) -> None:
