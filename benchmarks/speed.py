@@ -79,7 +79,7 @@ def against_rivals(scratch):
     ours = {
         "qnn-runner": Ours(export(MODEL, scratch / "one", context=CONTEXT)),
         "qnn-runner with smaller contexts": Ours(
-            export(MODEL, scratch / "three", context=CONTEXT, smaller_contexts=(256, 512))
+            export(MODEL, scratch / "three", context=CONTEXT, smaller_contexts=(320, 640))
         ),
     }
     rivals = {

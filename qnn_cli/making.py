@@ -41,7 +41,7 @@ def export(
     ] = None,
     context: Annotated[int, Option(help="Most tokens in a conversation.")] = 1024,
     smaller_contexts: Annotated[
-        str, Option(metavar="256,512", help="Add graphs for these, which run while the tokens fit.")
+        str, Option(metavar="320,640", help="Add graphs for these, which run while the tokens fit.")
     ] = "",
     norm: Annotated[Norm, Option(help="RMSNorm as one node, or as older exporters write it.")] = Norm.fused,
     precision: Annotated[Precision, Option(help="Bits of weights and activations.")] = Precision.float,
