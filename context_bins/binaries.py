@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import tempfile
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -44,7 +43,7 @@ def compile_graphs(graphs: Sequence[Graph], shards: int, out: Path, soc_model: i
     """Compile the graphs into the one file `out`, with shared weights if there are several."""
     qnn.require_qnn()
     child = Child(python_module("context_bins.compile_child"), "The HTP compiler", timeout)
-    with closing(child), tempfile.TemporaryDirectory(dir=out.parent) as scratch:
+    with closing(child), cache.scratch_folder(out) as scratch:
         built = []
         for graph in graphs:
             name = graph_name(graph, shards)

@@ -2,11 +2,13 @@
 
 import os
 import re
+import shutil
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Literal, get_args
 from uuid import uuid4
 
@@ -63,6 +65,11 @@ def writing(path: Path) -> Iterator[Path]:
     finally:
         scratch.unlink(missing_ok=True)
     trim()
+
+
+def scratch_folder(beside: Path) -> TemporaryDirectory[str]:
+    """Named so that it goes with its entry if the process is killed."""
+    return TemporaryDirectory(".held", f"{beside.stem}.{os.getpid()}.", beside.parent)
 
 
 def usage() -> Usage:
@@ -127,4 +134,4 @@ def _entries() -> list[_Entry]:
 def _remove(entry: _Entry) -> None:
     for path in entry.files:
         with suppress(FileNotFoundError, PermissionError):  # Windows keeps a file that is open
-            path.unlink()
+            shutil.rmtree(path) if path.is_dir() else path.unlink()

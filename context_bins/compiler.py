@@ -1,9 +1,10 @@
 """`compile`: a bundle of ONNX graphs to a bundle of context binaries that remembers its source."""
 
-import os
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+import psutil
 
 from context_bins import qnn
 from context_bins.binaries import Built, compile_graphs
@@ -52,7 +53,13 @@ def compile_bundle(
 def _compilers_at_once(files: Iterable[list[Graph]]) -> int:
     """The compiler uses one core, so there is one for each, as far as memory goes."""
     weights = max(sum(graph.source.weights for graph in graphs if graph.source) for graphs in files)
-    return max(1, min(os.cpu_count() or 1, memory_budget() // 2 // (_COMPILER_BYTES[0] + _COMPILER_BYTES[1] * weights)))
+    return max(
+        1,
+        min(
+            len(psutil.Process().cpu_affinity()),
+            memory_budget() // 2 // (_COMPILER_BYTES[0] + _COMPILER_BYTES[1] * weights),
+        ),
+    )
 
 
 def finish_bundle(

@@ -35,6 +35,7 @@ class Finding:
     fix: str | None = None
     evidence: tuple[str, ...] = ()
     values: Mapping[str, Any] = field(default_factory=dict)  # what was recovered from the tensors, such as theta
+    context: int | None = None  # of the graph, where a bundle has several
 
     @property
     def cause_in_words(self) -> str:
@@ -47,6 +48,7 @@ class Finding:
             "on {}": self.device,
             "step {}": self.step,
             "{} graph": self.graph,
+            "context {}": self.context,
             "shard {}": self.shard,
             "layers {}": open_layers,
             "layer {}": self.layer,

@@ -9,7 +9,7 @@ import psutil
 
 from context_bins.findings import QnnRunnerError
 
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_CONTAINER_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def gigabytes_from(variable: str) -> int | None:
@@ -31,8 +31,8 @@ def memory_budget() -> int:
         return given
     own = psutil.Process().memory_info()
     budget = psutil.virtual_memory().available + own.rss - getattr(own, "shared", 0)  # mapped files count as available
-    limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else ""
-    return min(budget, int(limit)) if limit.isdigit() else int(budget)
+    limits = (path.read_text().strip() for path in _CONTAINER_LIMITS if path.exists())
+    return min([int(budget), *(int(limit) for limit in limits if limit.isdigit())])
 
 
 def check_memory(needed: int, work: str, fix: str) -> None:

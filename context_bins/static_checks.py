@@ -42,8 +42,11 @@ def encoding_notes(bundle: Bundle) -> Iterator[Finding]:
 
 def genie_notes(bundle: Bundle) -> Iterator[Finding]:
     # Measured with Genie of QAIRT 2.51: the first token is right and the rest is garbage.
-    if any(pipeline.width == pipeline.slots > 1 for pipeline in bundle.pipelines):
-        message = "The context is exactly twice the chunk. qnn-runner runs that, but Genie decodes garbage from it."
+    for context in (pipeline.context for pipeline in bundle.pipelines if pipeline.width == pipeline.slots > 1):
+        message = (
+            f"The context of {context} is exactly twice the chunk. qnn-runner runs that, but Genie decodes "
+            f"garbage from it."
+        )
         yield Finding(message, fix="For Genie, export with another --chunk.")
 
 

@@ -1,7 +1,9 @@
-"""Saying what a partial dump left unchecked."""
+"""Saying what a partial dump or a short run left unchecked."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
+from context_bins.bundle import Bundle
+from context_bins.contract import Pipeline
 from context_bins.findings import Finding
 from context_bins.inspection import input_roles, output_roles
 from parity.batches import Batching
@@ -27,6 +29,15 @@ def unchecked(batchings: Sequence[Batching]) -> Iterator[Finding]:
         step.index for each in batchings for step in each.skipped if not any(m.step is step for m in each.mismatches)
     ]:
         yield Finding(f"Not checked: outputs in step(s) {spans(skipped)}, whose inputs are not all known.")
+
+
+def unused_graphs(bundle: Bundle, seen: Collection[Pipeline]) -> Iterator[Finding]:
+    if unused := [
+        f"{each.graphs[0].kind} graphs of context {each.context}" for each in bundle.pipelines if each not in seen
+    ]:
+        yield Finding(
+            f"Not checked: no step used the {', the '.join(unused)}.", fix="A run with --thorough reaches them."
+        )
 
 
 def _missing_tensors(batchings: Sequence[Batching]) -> dict[str, set[tuple[int, str]]]:

@@ -167,7 +167,9 @@ class Diagnosis:
             tweak, check = later.explanation and later.explanation.tweak, fault.check
             if later.explanation and tweak and check and check.of(check.batches, [*check.base, tweak]).passes:
                 if _when(fault.finding) < _when(later.finding):
-                    place = {key: getattr(fault.finding, key) for key in ("step", "graph", "shard", "tensor")}
+                    place = {
+                        key: getattr(fault.finding, key) for key in ("step", "graph", "context", "shard", "tensor")
+                    }
                     same_shard = fault.finding.shard == later.finding.shard
                     later.finding = (
                         replace(later.finding, **place)

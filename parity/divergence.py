@@ -66,6 +66,7 @@ def place(check: LocalCheck, against: str = "PyTorch") -> tuple[Finding, Tap, St
             step.index, check.view.conversation.step_of(check.tokens[(error.excess > _ONSET).any(axis=1)][0]).index
         ),
         graph=graph.kind,
+        context=graph.context if len({each.context for each in check.batching.leeways}) > 1 else None,
         shard=graph.shard,
         layers=layers,
         layer=layers[0] if layers and layers[0] == layers[1] and not (ends and tap.kind == "exit") else None,

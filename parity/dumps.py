@@ -19,6 +19,10 @@ _IN_THE_REFERENCE = (
     "A dump cannot be run again, so the repair ran in the reference: the text after is PyTorch's, and the error "
     "after is what these findings leave unexplained."
 )
+_ONLY_INPUTS = Finding(
+    "No output could be compared with PyTorch, so the verdict is about the inputs alone.",
+    fix="Dump outputs too, from step 0 on or with the cache inputs.",
+)
 
 
 def check_dump(
@@ -41,6 +45,8 @@ def check_dump(
         raise QnnRunnerError(f"Nothing in {folder} can be checked. Add the ids, or the first shard's outputs.")
     judged = _most_telling(judgements, judge)
     judged.notes = [*dump.notes, *_distinct(judgements), *_about_the_ids(dump.trace, len(recovered))]
+    if not any(each.checks or each.logits for each in judgements):
+        judged.notes.insert(0, _ONLY_INPUTS)
     conversation = judged.conversation
     ids, length = conversation.ids[: conversation.unbroken].tolist(), conversation.prompt_length
     first_turn = next(

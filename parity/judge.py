@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from context_bins.bundle import Bundle
+from context_bins.contract import Pipeline
 from context_bins.findings import Finding, QnnRunnerError
 from context_bins.progress import track
 from context_bins.settings import Rope, model_settings
@@ -62,6 +63,7 @@ class Judge:
     def __init__(self, bundle: Bundle, reference: Reference, ladder: Ladder) -> None:
         self.bundle, self.reference, self.ladder = bundle, reference, ladder
         self.diagnosis = Diagnosis(ladder)
+        self.pipelines_seen: set[Pipeline] = set()
 
     def trace(
         self, trace: Trace, known_ids: Mapping[int, Array] | None = None, results: Results | None = None
@@ -86,6 +88,7 @@ class Judge:
         return float(relative_error(noisy, FreeRun(reference).through(graphs, ids)).max())
 
     def _conversation(self, conversation: Conversation, results: Results | None) -> Judgement:
+        self.pipelines_seen |= {step.pipeline for step in conversation.steps}
         shards = read_shards(self.bundle, conversation, self.reference.rotary, self.reference.host_window)
         if offset := unseen_offset(self.reference, shards):
             shards = read_shards(

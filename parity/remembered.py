@@ -1,7 +1,8 @@
 """The reference's results, kept on disk under the hash of all that went into them."""
 
 import hashlib
-import zipfile
+import io
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
@@ -45,21 +46,29 @@ def _remembered(reference: Reference, graph: Graph, facts: Iterable[object], com
         return compute()
     model = reference.checkpoint.digest, reference.device, reference.rotary.frequencies, reference.rotary.amplitude
     key = _digest((_software(), *model, graph.layers, graph.embeds, graph.predicts), facts)
-    path = disk.entry_path("reference", key).with_suffix(".npz")
+    path = disk.entry_path("reference", key)
     if (taps := _load(path)) is None:
         taps = compute()
-        # A full disk must not cost the result.
-        with suppress(OSError), disk.writing(path) as scratch, scratch.open("wb") as file:
-            np.savez(file, allow_pickle=False, **{f"{tap.layer} {tap.kind}": rows for tap, rows in taps.items()})
+        with suppress(OSError):  # a full disk must not cost the result
+            _store(path, taps)
     return taps
 
 
+def _store(path: Path, taps: Taps) -> None:
+    """The hash of an .npz file, and then that file."""
+    np.savez(
+        packed := io.BytesIO(), allow_pickle=False, **{f"{tap.layer} {tap.kind}": rows for tap, rows in taps.items()}
+    )
+    with disk.writing(path) as scratch, scratch.open("wb") as file:
+        file.writelines((hashlib.sha256(packed.getbuffer()).digest(), packed.getbuffer()))
+
+
 def _load(path: Path) -> Taps | None:
-    """None for a file that is missing or fails its checksums."""
-    with suppress(OSError, ValueError, EOFError, NotImplementedError, zipfile.BadZipFile), np.load(path) as arrays:
-        taps = {Tap(int(name.split()[0]), name.split()[1]): arrays[name] for name in arrays.files}
-        path.touch()
-        return taps
+    with suppress(OSError), path.open("rb") as file:
+        os.utime(path)  # counts as used
+        if file.read(32) == hashlib.sha256(packed := file.read()).digest():
+            arrays = np.load(io.BytesIO(packed))
+            return {Tap(int(name.split()[0]), name.split()[1]): arrays[name] for name in arrays.files}
     return None
 
 

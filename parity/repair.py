@@ -1,6 +1,6 @@
 """Repairing what was found, to measure how much that recovers. A repair proves no cause."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -19,10 +19,12 @@ from parity.reference import Reference
 from parity.report import Outcome, Repair
 from parity.texts import generation
 from parity.timeline import conversations, open_columns
+from parity.tokens import Driven
 from parity.view import fed_past, view_shards
 from qnn_runner.backends.protocol import Backend, Call, Slice
 from qnn_runner.backends.wrapper import BackendWrapper
-from qnn_runner.chat import Chat
+from qnn_runner.chat import stop_ids
+from qnn_runner.tokenizer import load_tokenizer
 from qnn_runner.trace import Recorder, TracedCall
 
 
@@ -69,8 +71,7 @@ def repair_run(
     backend: Backend,
     reference: Reference,
     faults: Sequence[Fault],
-    prompt: list[int],
-    limit: int,
+    drive: Callable[[Bundle, Backend], Driven],
     before: Outcome,
 ) -> list[Repair]:
     """Repair the faults one after another, and run again after each."""
@@ -91,7 +92,7 @@ def repair_run(
             action = f"The shards ran on {backend.name} again, with the model's own RoPE and window."
         log.debug("Running again with finding %d repaired", number + 1)
         try:
-            after = _rerun(bundle, WithPyTorch(backend, reference, shards), reference, prompt, limit)
+            after = _rerun(bundle, WithPyTorch(backend, reference, shards), reference, drive)
         except QnnRunnerError as error:
             log.info("Finding %d could not be repaired: %s", number + 1, error)
             break
@@ -118,13 +119,15 @@ def _with_edit(bundle: Bundle, edit: Edit) -> Bundle:
     return replace(bundle, pipelines=tuple(Pipeline(tuple(map(cured, each.graphs))) for each in bundle.pipelines))
 
 
-def _rerun(bundle: Bundle, backend: Backend, reference: Reference, prompt: list[int], limit: int) -> Outcome:
-    recorder = Recorder(backend)
-    chat = Chat(bundle, recorder)
-    ids = chat.send(prompt, limit).ids
-    backend.unload()
+def _rerun(
+    bundle: Bundle, backend: Backend, reference: Reference, drive: Callable[[Bundle, Backend], Driven]
+) -> Outcome:
+    recorder, tokenizer = Recorder(backend), load_tokenizer(bundle)
+    reference.make_room()
+    ids = drive(bundle, recorder).ids
+    recorder.release()
     last = view_shards(conversations(bundle, recorder.trace, {})[0], reference.rotary)[-1]
-    expected = FreeRun(reference).through(bundle.pipelines[0].graphs, [*prompt, *ids[:-1]])[last.exit_known]
+    expected = FreeRun(reference).through(bundle.pipelines[0].graphs, last.conversation.ids.tolist())[last.exit_known]
     logits = last.exit[last.exit_known]
     error = decibels(relative_error(logits, expected).max())
-    return Outcome(error, score_logits(expected, logits).kl, generation(ids, chat.tokenizer, chat.stop_ids))
+    return Outcome(error, score_logits(expected, logits).kl, generation(ids, tokenizer, stop_ids(bundle, tokenizer)))

@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from context_bins.bundle import Bundle
 from context_bins.findings import Finding, QnnRunnerError
 from parity import texts, tokens
+from parity.coverage import unused_graphs
 from parity.degradation import with_loss
 from parity.intermediates import list_intermediates
 from parity.judge import Judge, Judgement, open_reference
@@ -24,7 +26,7 @@ from qnn_runner.trace import Recorder
 DEFAULT_PROMPT = "What is gravity?"
 MAX_KL = 0.2
 
-_NO_REPAIR = Finding("No repair was tried: it generates again, and every token would read the shards from disk.")
+_NO_REPAIR = Finding("No repair was tried: it would read the model from disk again for every token.")
 
 
 def check_run(
@@ -50,9 +52,8 @@ def check_run(
     if shard and thorough:
         raise QnnRunnerError("--thorough runs the whole pipeline. Leave --shard out.")
     prompt_ids, planner = Chat(bundle, backend).prompt_ids(prompt, raw), Scheduler(bundle, backend)
-    given = tokens.continuation_ids(
-        bundle, continuation, planner.fit, max(min(limit - 1, bundle.context - len(prompt_ids)), 0)
-    )
+    given = tokens.continuation_ids(bundle, continuation, planner.fit, limit)
+    given = given and given[: max(bundle.context - len(prompt_ids), 0)]
     widths = [step.pipeline.width for step in planner.plan(prompt_ids, given or [])] + [1] * (limit - 1) * (
         given is None
     )
@@ -67,9 +68,8 @@ def check_run(
     report = replace(report, findings=[*report.findings, *wrong_prompt], checks=checks)
     if to_repair and planner.fit is Fit.FROM_DISK:
         return replace(report, notes=[*report.notes, _NO_REPAIR])
-    return replace(
-        report, repairs=repair_run(bundle, backend, judge.reference, to_repair, prompt_ids, limit, outcome(report))
-    )
+    drive = partial(tokens.drive, prompt=prompt_ids, given=given, limit=limit)
+    return replace(report, repairs=repair_run(bundle, backend, judge.reference, to_repair, drive, outcome(report)))
 
 
 def check_shard(bundle: Bundle, shard: int | None) -> None:
@@ -83,10 +83,8 @@ def _judged_run(
     bundle, recorder = judge.bundle, Recorder(backend)
     if shard:
         driven = tokens.one_shard(bundle, recorder, judge.reference, shard, prompt, given, limit)
-    elif given is None:
-        driven = tokens.generate(bundle, recorder, prompt, limit)
     else:
-        driven = tokens.replay(bundle, recorder, prompt, given)
+        driven = tokens.drive(bundle, recorder, prompt, given, limit)
     recorder.release()
     judged = judge.trace(recorder.trace, driven.known_ids)[0]
     judged.notes = driven.notes if shard else [*judged.notes, *driven.notes]
@@ -123,7 +121,13 @@ def build_report(
     expected = texts.reference_ids(judge.reference, bundle, prompt, ids, judged.best_next, stops)
     return Report(
         findings=findings,
-        notes=[*bundle.notes, *judged.notes, *judge.diagnosis.notes.values(), *notes],
+        notes=[
+            *bundle.notes,
+            *judged.notes,
+            *unused_graphs(bundle, judge.pipelines_seen),
+            *judge.diagnosis.notes.values(),
+            *notes,
+        ],
         ranking=ranking,
         backend=judge.ladder.name,
         precision=str(judge.ladder.precision),

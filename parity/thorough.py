@@ -58,6 +58,14 @@ def _runs(bundle: Bundle, ids: list[int], foreign: list[int]) -> Iterator[tuple[
             "a second turn",
             [(ids[:part], ids[part : part + 2]), (ids[part + 2 : 2 * part + 2], ids[2 * part + 2 : 2 * part + 3])],
         )
+    for pipeline in bundle.pipelines:
+        smaller = [
+            each.slots for each in bundle.pipelines if each.width == pipeline.width and each.slots < pipeline.slots
+        ]
+        if smaller:  # it takes over at the first token that those have no room for
+            start = max(smaller) + 1
+            turn = (ids[start : start + 2], []) if pipeline.width > 1 else ([], ids[start : start + 1])
+            yield f"the {pipeline.graphs[0].kind} graphs of context {pipeline.context}", [(ids[:start], []), turn]
     yield "a full context", [(ids[: max(room - 3, 1)], ids[max(room - 3, 1) : room])]
     if foreign := foreign[:room]:
         yield "non-Latin text", [(foreign[:-1] or foreign, foreign[1:][-1:])]

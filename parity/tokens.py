@@ -33,14 +33,18 @@ class Driven:
     known_ids: dict[int, Array] = field(default_factory=dict)
 
 
-def generate(bundle: Bundle, backend: Backend, prompt: list[int], limit: int) -> Driven:
+def drive(bundle: Bundle, backend: Backend, prompt: list[int], given: list[int] | None, limit: int) -> Driven:
+    return _generate(bundle, backend, prompt, limit) if given is None else _replay(bundle, backend, prompt, given)
+
+
+def _generate(bundle: Bundle, backend: Backend, prompt: list[int], limit: int) -> Driven:
     reply = Chat(bundle, backend).send(prompt, limit)
     limited = f"the limit of {limit} tokens" if reply.stop == "length" else "the end of the context"
     note = Finding(f"Generation stopped at {limited}.", "prompt", "length-limit", True)
     return Driven(reply.ids, [note] * (reply.stop != "eos"))
 
 
-def replay(bundle: Bundle, backend: Backend, prompt: list[int], continuation: list[int]) -> Driven:
+def _replay(bundle: Bundle, backend: Backend, prompt: list[int], continuation: list[int]) -> Driven:
     """What the shards would have generated is known for as long as it is the continuation, and one token further."""
     steps = Scheduler(bundle, backend).replay(prompt, continuation, by_shard=True)
     choices = [int(logits[-1].argmax()) for logits in steps][-len(continuation) - 1 :]
@@ -51,7 +55,7 @@ def replay(bundle: Bundle, backend: Backend, prompt: list[int], continuation: li
         f"{len(continuation)} given token(s) were replayed shard by shard, and all are judged. The text shown ends "
         "where the shards' own choice first differs from them."
     )
-    return Driven(choices[: agreed + 1], [Finding(message, fix="--continuation chooses them.")])
+    return Driven(choices[: agreed + 1], [Finding(message)] if continuation else [])
 
 
 def one_shard(
@@ -74,9 +78,9 @@ def one_shard(
     return Driven(generated, [note], {step.index: step.padded(ids[step.tokens]) for step in steps})
 
 
-def continuation_ids(bundle: Bundle, given: str | Sequence[int] | None, fit: Fit, count: int) -> list[int] | None:
+def continuation_ids(bundle: Bundle, given: str | Sequence[int] | None, fit: Fit, limit: int) -> list[int] | None:
     """None where tokens are to be generated. Each one would read a model that does not fit from disk, so that gets
-    `count` tokens of prose, or random ones if it has no tokenizer."""
+    prose in place of `limit` generated tokens, or random ones if it has no tokenizer."""
     tokenizer = load_tokenizer(bundle)
     if isinstance(given, str) and tokenizer is None:
         raise QnnRunnerError(f"{bundle.folder} has no tokenizer.json to read --continuation with. Pass --model MODEL.")
@@ -87,8 +91,8 @@ def continuation_ids(bundle: Bundle, given: str | Sequence[int] | None, fit: Fit
     if fit is not Fit.FROM_DISK:
         return None
     if tokenizer is None:
-        return [*map(int, np.random.default_rng(0).integers(bundle.vocabulary, size=count))]
-    return [*map(int, np.resize(tokenizer.encode(sample_prose(), add_special=False), count))]
+        return [*map(int, np.random.default_rng(0).integers(bundle.vocabulary, size=limit - 1))]
+    return [*map(int, np.resize(tokenizer.encode(sample_prose(), add_special=False), limit - 1))]
 
 
 def announce(bundle: Bundle, backend: Backend, fit: Fit, weights: float, widths: Sequence[int]) -> None:
@@ -103,7 +107,8 @@ def announce(bundle: Bundle, backend: Backend, fit: Fit, weights: float, widths:
     elif fit is Fit.FROM_DISK:
         once, row = (cost * weights / 1e9 for cost in _FROM_DISK_COSTS)
         log.info(
-            "The shards do not fit in memory together, so given tokens are replayed shard by shard. That "
+            "The shards do not fit in memory together, so --continuation, or else some prose, is replayed "
+            "shard by shard. That "
             "takes %s on two cores.",
             about(once + row * sum(widths)),
         )

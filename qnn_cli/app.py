@@ -1,5 +1,7 @@
 """The list of commands, and how they end. Commands import what they need when they run, so --help is quick."""
 
+import atexit
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -38,6 +40,9 @@ app.add_typer(caching.app, name="cache")
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     # Libraries draw their own bars even into a log file.
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", str(int(not sys.stderr.isatty())))
+    # torch and transformers make a million objects, and searching them for cycles, now and at exit, takes seconds.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     try:
         arguments = sys.argv[1:] if arguments is None else arguments
         app(_with_repeated_flag(arguments, "--keep-8bit"), prog_name="qnn-runner", obj=arguments)

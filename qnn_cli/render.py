@@ -145,6 +145,11 @@ def show_timing(timing: "Timing") -> None:
     shards = [f"Shard {shard} s" for shard in timing.results[0].shard_seconds]
     say_table(("Test", "Tokens/s", *shards, "Scheduler s"), rows)
     first_token = "" if timing.first_token_seconds is None else f", first token {timing.first_token_seconds:.3g} s"
-    say(f"Load {timing.load_seconds:.3g} s{first_token}, peak memory {timing.peak_memory / 1e6:.0f} MB")
+    load = (
+        "is in the shards' times, as they take turns in memory"
+        if timing.load_seconds is None
+        else f"{timing.load_seconds:.3g} s"
+    )
+    say(f"Load {load}{first_token}, peak memory {timing.peak_memory / 1e6:.0f} MB")
     if timing.emulated:
         say("These are the emulator's times. They say nothing about a phone.")

@@ -13,6 +13,7 @@ import psutil
 from context_bins.bundle import Bundle
 from context_bins.findings import QnnRunnerError
 from context_bins.progress import track
+from qnn_runner.backends.fit import Fit
 from qnn_runner.backends.protocol import Backend, Call
 from qnn_runner.backends.wrapper import BackendWrapper
 from qnn_runner.scheduler import Scheduler
@@ -33,7 +34,7 @@ class Speed:
 class Timing:
     backend: str
     emulated: bool  # then these times say nothing about a phone
-    load_seconds: float
+    load_seconds: float | None  # None where graphs take turns in memory, so that loading is in every shard's time
     first_token_seconds: float | None
     peak_memory: int  # bytes on this machine, child processes included, sampled after each test
     results: list[Speed]
@@ -85,7 +86,8 @@ def time_bundle(
         if any(sizes)
     ]
     first_token = prompt / results[0].tokens_per_second if prompt else None
-    return Timing(backend.name, backend.emulated, max(cold - warm, 0), first_token, watch.peak_memory, results)
+    load = max(cold - warm, 0) if scheduler.fit is Fit.TOGETHER else None
+    return Timing(backend.name, backend.emulated, load, first_token, watch.peak_memory, results)
 
 
 def _speed(name: str, work: Callable[[], None], tokens: int, watch: _Stopwatch, repetitions: int) -> Speed:

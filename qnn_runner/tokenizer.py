@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from functools import lru_cache
 from importlib.resources import files
 from pathlib import Path
 from typing import Any, NoReturn
@@ -46,11 +47,9 @@ class Tokenizer:
     def __init__(self, path: Path, template: str | None, special: Mapping[str, str]) -> None:
         text = read_text(path)
         try:
-            self._codec = tokenizers.Tokenizer.from_str(text)
+            self._codec = _parsed(text)
         except Exception as error:  # tokenizers raises plain Exception
             raise QnnRunnerError(f"{path} is not a tokenizer ({error}). Copy it again.") from error
-        self._codec.no_truncation()
-        self._codec.no_padding()
         self.template, self._special = template, special
 
     @property
@@ -73,6 +72,14 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int], special: bool = False) -> str:
         return str(self._codec.decode(list(ids), skip_special_tokens=not special))
+
+
+@lru_cache(maxsize=1)  # a command asks for its tokenizer several times
+def _parsed(text: str) -> Any:
+    codec = tokenizers.Tokenizer.from_str(text)
+    codec.no_truncation()
+    codec.no_padding()
+    return codec
 
 
 def require_unicode(text: str) -> str:

@@ -12,7 +12,7 @@ import transformers
 
 from context_bins.checkpoint import Checkpoint
 from context_bins.findings import QnnRunnerError
-from context_bins.limits import check_memory
+from context_bins.limits import check_memory, memory_budget
 from context_bins.progress import log
 from context_bins.tensors import Array
 from parity.devices import memory_on
@@ -77,8 +77,10 @@ class Scorer:
 
 def _widest_that_fits(checkpoint: Checkpoint, device: torch.device) -> torch.dtype:
     weights = sum(math.prod(checkpoint.shape(name)) for name in checkpoint.names)
-    if 4 * weights <= memory_on(device) / 2:
+    if 4 * weights <= min(memory_budget(), memory_on(device)) / 2:  # it is loaded on the host, wherever it runs
         return torch.float32
     check_memory(2 * weights, f"Loading {checkpoint.ref.name}", "Close other programs, or use a larger machine.")
+    if 2 * weights > memory_on(device):
+        raise QnnRunnerError(f"{checkpoint.ref.name} does not fit on {device}. Leave --reference-device out.")
     log.info("To save memory, the model is run in bfloat16.")
     return torch.bfloat16

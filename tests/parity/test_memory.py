@@ -76,11 +76,20 @@ def test_only_what_the_shards_would_say_counts_as_generated(exported, checkpoint
 def test_the_command_says_that_it_replays(cli, exported, budget):
     assert "3 given token(s)" in cli("parity", exported(), "--ids", "1,7", "--continuation", "a b").out
     assert cli("parity", exported(), "--ids", "1,7", "--continuation", "a b", "--shard", 2).status == 0
-    assert cli("parity", exported(), "--ids", "1,7", "--continuation", "a" * 40).refused("too long")
+    assert cli("parity", exported(), "--ids", "1,7", "--continuation", "a" * 40).out.count("30 given token(s)") == 1
     budget(GIGABYTES[Fit.FROM_DISK])
     result = cli("parity", exported(), "--ids", some_ids(30))
     assert "shard by shard. That takes about" in result.err
     assert (result.status, "2 given token(s)" in result.out) == (0, True)
+
+
+def test_repairs_replay_the_same_tokens(exported, tmp_path):
+    def plant(model):
+        return any([change_weight(f"model.layers.{n}.mlp.up_proj.weight", noise(0.3))(model) for n in (1, 3)])
+
+    bundle = open_bundle(edited_copy(exported(), tmp_path / "b", plant, "Token*.onnx"), verify=False)
+    first, second = check_run(bundle, OrtBackend(), some_ids(4), 1, continuation=some_ids(5)).repairs
+    assert first.after.error < 40 < 90 < second.after.error
 
 
 def test_eval_is_the_same_from_disk(exported, budget):

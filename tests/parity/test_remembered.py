@@ -42,8 +42,13 @@ def test_nothing_stale_is_used(check, exported, checkpoint, tmp_path):
 
 @pytest.mark.parametrize(
     "damage",
-    [lambda data: b"", lambda data: data[:-99], lambda data: data[:999] + b"\x7f" * 8 + data[1007:]],
-    ids=["empty", "cut", "altered"],
+    [
+        lambda data: b"",
+        lambda data: data[:-99],
+        lambda data: data[:999] + b"\x7f" * 8 + data[1007:],
+        lambda data: data[:-12] + b"\1" + data[-11:],
+    ],
+    ids=["empty", "cut", "altered", "directory"],
 )
 def test_a_damaged_entry_is_made_again(check, exported, tmp_path, damage):
     first = check(exported())
