@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
@@ -84,23 +85,27 @@ class ParityFlags:
     def check(
         self, bundle: "Bundle", prompt: str | list[int] | None, raw: bool, backend: BackendFlags, hub: HubFlags
     ) -> "Report":
-        from parity import check_dump, check_hosted, check_run
-        from parity.runs import DEFAULT_PROMPT
-        from qnn_runner import HubBackend
-
         options: dict[str, Any] = {"max_kl": self.max_kl, "reference_device": self.reference_device}
         if self.dump:
+            from parity import check_dump
+
             return check_dump(bundle, self.dump, intermediates=self.intermediates, **options)
-        options |= {
-            "prompt": DEFAULT_PROMPT if prompt is None else prompt,
-            "limit": self.limit,
-            "raw": raw,
-            "shard": self.shard,
-        }
+        options |= {"limit": self.limit, "raw": raw, "shard": self.shard} | (
+            {} if prompt is None else {"prompt": prompt}
+        )
         if backend.backend == BackendName.hub:
+            from parity import check_hosted
+            from qnn_runner import HubBackend
+
             return check_hosted(bundle, [HubBackend(name, hub.confirm) for name in hub.devices()], **options)
         options |= {"thorough": self.thorough, "intermediates": self.intermediates, "continuation": self.continuation}
         with backend.build(bundle) as device:
+            with ThreadPoolExecutor(1) as pool:  # importing torch takes seconds, on one core
+                loading = pool.submit(
+                    device.preload, [graph for graph in bundle.graphs if self.shard in (None, graph.shard)]
+                )
+                from parity import check_run
+            loading.result()
             return check_run(bundle, device, **options)
 
 
@@ -123,9 +128,9 @@ def parity(
     given, opened = prompt.read(), bundle.open()
     flags.refuse_conflicts(given is not None, backend, hub)
     with staged(out, "parity", [bundle.path, *([flags.dump] if flags.dump else [])]) as stage:
+        report = flags.check(opened, given, prompt.raw, backend, hub)
         from parity import write_report
 
-        report = flags.check(opened, given, prompt.raw, backend, hub)
         report = replace(report, command=shlex.join(["qnn-runner", *invocation.obj]))
         write_report(report, stage)
     if as_json:

@@ -56,6 +56,11 @@ class OrtBackend(HostBackend):
         self._fit = fit_here(graphs, _packed_bytes, _stored_bytes)
         return self._fit
 
+    def preload(self, graphs: Sequence[Graph]) -> None:
+        if self.prepare(graphs) is Fit.TOGETHER:
+            for graph in (graph for graph in graphs if graph.context == graphs[0].context):
+                self._session(graph)
+
     def allocate(self, buffer: str, spec: TensorSpec) -> None:
         if buffer in self._buffers:
             self._bindings.clear()

@@ -53,6 +53,9 @@ class Backend(ABC):
         """Learn which graphs are coming and say how they fit, or refuse them if they cannot."""
         return Fit.TOGETHER
 
+    def preload(self, graphs: Sequence[Graph]) -> None:  # noqa: B027  Doing nothing is a whole implementation.
+        """Load some of these graphs ahead of their first call, if that is cheap."""
+
     @abstractmethod
     def allocate(self, buffer: str, spec: TensorSpec) -> None:
         """Make or replace a buffer, filled with the tensor's encoded zero."""

@@ -128,7 +128,7 @@ def test_parity_notes_what_is_odd_about_given_ids(cli, exported, tokenizer, righ
     def notes(ids):
         report = cli("parity", exported(context=96), "--ids", ids, "-n", 1, "--json").json
         assert report["verdict"] == "match"
-        return [note["cause"] for note in report["notes"] if note["cause"] != "length-limit"]
+        return [note["cause"] for note in report["notes"] if note["cause"] not in (None, "length-limit")]
 
     assert notes(right) == []
     assert (

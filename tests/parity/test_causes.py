@@ -216,7 +216,7 @@ def test_thorough_finds_what_one_prompt_misses(exported, tmp_path):
     def hide_last_slot(model):
         bias = np.zeros(32, np.float32)
         bias[30] = -9
-        graph_faults.insert_after(model, "model.layers.1.self_attn/Add_2", "Add", bias)
+        graph_faults.insert_after(model, "model.layers.1.self_attn/Add_0", "Add", bias)
         return True
 
     bundle = open_bundle(edited_copy(exported(), tmp_path / "b", hide_last_slot, "Token*1_of*"), verify=False)

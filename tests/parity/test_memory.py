@@ -85,7 +85,7 @@ def test_the_command_says_that_it_replays(cli, exported, budget):
 
 def test_repairs_replay_the_same_tokens(exported, tmp_path):
     def plant(model):
-        return any([change_weight(f"model.layers.{n}.mlp.up_proj.weight", noise(0.3))(model) for n in (1, 3)])
+        return any(change_weight(f"model.layers.{n}.mlp.up_proj.weight", noise(0.3))(model) for n in (1, 3))
 
     bundle = open_bundle(edited_copy(exported(), tmp_path / "b", plant, "Token*.onnx"), verify=False)
     first, second = check_run(bundle, OrtBackend(), some_ids(4), 1, continuation=some_ids(5)).repairs
