@@ -101,9 +101,7 @@ class ParityFlags:
         options |= {"thorough": self.thorough, "intermediates": self.intermediates, "continuation": self.continuation}
         with backend.build(bundle) as device:
             with ThreadPoolExecutor(1) as pool:  # importing torch takes seconds, on one core
-                loading = pool.submit(
-                    device.preload, [graph for graph in bundle.graphs if self.shard in (None, graph.shard)]
-                )
+                loading = pool.submit(device.preload, [] if self.shard else bundle.graphs)
                 from parity import check_run
             loading.result()
             return check_run(bundle, device, **options)

@@ -57,7 +57,7 @@ class OrtBackend(HostBackend):
         return self._fit
 
     def preload(self, graphs: Sequence[Graph]) -> None:
-        if self.prepare(graphs) is Fit.TOGETHER:
+        if graphs and self.prepare(graphs) is Fit.TOGETHER:
             for graph in (graph for graph in graphs if graph.context == graphs[0].context):
                 self._session(graph)
 
