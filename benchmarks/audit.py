@@ -72,6 +72,13 @@ def outputs(model, tokenizer):
     yield "4-bit-sampled", None, partial(answer, chats, 100, **sampling)
 
 
+def is_right(findings, cause, ended):
+    """A healthy output that has not ended was cut off by this benchmark, and may be called that or a loop."""
+    if cause:
+        return bool(findings) and findings[0].cause == cause
+    return all(not ended and (each.cause == "length-limit" or "loop" in each.values) for each in findings)
+
+
 def main():
     tokenizer, auditor = transformers.AutoTokenizer.from_pretrained(MODEL), Auditor(MODEL)
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
@@ -81,10 +88,10 @@ def main():
         torch.manual_seed(0)
         score = Counter()
         for prompt, ids in zip(PROMPTS, answers(), strict=True):
-            if ids is not None and (cause or ids[-1] == 2):  # a healthy output that never ends is cut off
+            if ids is not None:
                 findings = auditor.audit(prompt, text := tokenizer.decode(ids, skip_special_tokens=True)).findings
-                score[is_right := [each.cause for each in findings[:1]] == [cause] * bool(cause)] += 1
-                if not is_right:
+                score[right := is_right(findings, cause, ended=ids[-1] == 2)] += 1
+                if not right:
                     print(f"  {prompt!r} -> {text[-70:]!r}: {[(f.message, f.confirmed, f.evidence) for f in findings]}")
         print(f"{name}: {score[True]} of {score.total()}", flush=True)
 

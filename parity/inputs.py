@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from context_bins.tensors import Array, TensorSpec
-from parity.rotary import Rotary, nearest_positions
+from parity.rotary import Rotary, Tables, nearest_positions
 from parity.timeline import UNKNOWN, fed_ids
 from parity.view import ShardView, real
 from qnn_runner.feeds import Step
@@ -69,14 +69,14 @@ def differs(fed: Array, sent: Array, wanted: TensorSpec) -> Array:
     return np.asarray(~close & np.isfinite(sent))
 
 
-def position_offset(views: Sequence[ShardView], rotary: Rotary) -> int | None:
+def position_offset(views: Sequence[ShardView], tables: Tables) -> int | None:
     """The constant that the host adds to every position, or None if its first row is no position at all.
     Attention only sees differences, so any constant will do."""
     for view in views:
         for step, call in view.calls():
             if any(spec and spec.name in call.inputs for spec in (call.graph.cos, call.graph.positions)):
                 first = view.cos[[step.start]], view.sin[[step.start]]
-                found, fits = nearest_positions(rotary.tables, *first, call.graph.context)
+                found, fits = nearest_positions(tables, *first, call.graph.context)
                 return int(found[0]) - step.start if fits[0] else None
     return None
 

@@ -157,7 +157,7 @@ class Judge:
 
     def _wrong_inputs(self, shards: list[Batching]) -> list[Finding]:
         views, rotary = [shard.view for shard in shards], self.reference.rotary
-        offset = position_offset(views, rotary)
+        offset = position_offset(views, rotary.tables)
         mismatches = [
             *(
                 each

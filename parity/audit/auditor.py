@@ -23,6 +23,7 @@ _SIGNATURE = 12  # tokens in a row that are all the top choice
 _CAP_SURPRISE, _SHORTEST_CAP = 2.0, 8
 _RESPELLINGS = 6
 _LEAD, _TIE = 5.0, 2.0  # nats
+_CHANCE_LEAD = 20.0  # healthy 4-bit text has favoured another RoPE theta by 11
 # Sampling from a 4-bit model is this much more surprising per token than the model's entropy; garbage far more.
 _USUAL_EXCESS, _MISFIT = 2.5, 24.0
 _CUT_OFF = np.log(1e-3)  # the probability of stopping, below which an answer was not over
@@ -252,7 +253,11 @@ def _explained(best: _Weighed, weighed: list[_Weighed]) -> Finding:
     is_typical = not best.output or float(np.mean(best.scores.surprise - best.scores.entropy[:-1])) < 0.5
     # Text that repeats itself is likely under almost any prompt.
     is_telling = is_exact or len(set(best.output)) >= len(best.output) / 3
-    confirmed = is_typical and is_telling and all(each.suspect.cause == suspect.cause for each in rivals)
+    by_chance = suspect.is_subtle and best.misses > 0 and lead < _CHANCE_LEAD
+    evidence += ["Quantized weights alone can give a lead of that size."] * by_chance
+    confirmed = (
+        is_typical and is_telling and not by_chance and all(each.suspect.cause == suspect.cause for each in rivals)
+    )
     message = (
         f"The output fits {suspect.words}."
         if best.output

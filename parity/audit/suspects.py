@@ -32,6 +32,10 @@ class Suspect:
     fix: str = _PROMPT_FIX
     mistake: Mistake | None = None
 
+    @property
+    def is_subtle(self) -> bool:
+        return self.handicap >= 3
+
 
 def suspects(tokenizer: TrueTokenizer, model: Any, prompt: str, system: str | None) -> list[Suspect]:
     """The correct way first."""

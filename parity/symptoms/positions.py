@@ -1,6 +1,6 @@
 """Wrong cos and sin tables, or wrong position ids."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -8,7 +8,7 @@ import numpy as np
 from context_bins.settings import Rope
 from context_bins.tensors import Array
 from parity.explanations import Explanation, Proof
-from parity.inputs import table_tolerance
+from parity.inputs import position_offset, table_tolerance
 from parity.rotary import Rotary, Tables, nearest_positions
 from parity.symptoms.inputs import WrongInput
 
@@ -56,6 +56,13 @@ class WrongPositions(WrongInput):
         return None
 
     def prove(self, tables: Tables, mistakes: int = 1) -> Proof | None:
+        """The host's offset was read off the model's tables, and under these its first row may be another position."""
+        offsets = dict.fromkeys((self.offset, position_offset([self.view], tables)))
+        readings = (replace(self, offset=offset) for offset in offsets if offset is not None or self.offset is None)
+        proofs = (reading._prove_at_offset(tables, mistakes) for reading in readings)
+        return max(filter(None, proofs), key=lambda proof: proof.strength, default=None)
+
+    def _prove_at_offset(self, tables: Tables, mistakes: int) -> Proof | None:
         """Tables that only fit at other positions need that as a second mistake."""
         if (positions := self.positions(tables)) is None:
             return None

@@ -75,6 +75,15 @@ def test_a_pad_rows_logits(diagnose, name):
     assert (found.cause, found.confirmed, found.step, found.shard, found.tensor) == ("logits-row", True, 1, 2, "logits")
 
 
+@pytest.mark.parametrize(("factor", "offset"), [(3, 3), (2, 8), (4, 1)])
+def test_a_valid_offset_under_wrong_scaling_is_no_second_fault(diagnose, factor, offset):
+    def scaled(call):
+        call.frequencies = call.frequencies / factor
+
+    [found] = diagnose(on_positions=scaled, offset=offset).findings
+    assert (found.cause, found.values["factor"]) == ("rope-scaling", pytest.approx(factor, rel=1e-3))
+
+
 def test_two_mistakes_in_one_table(diagnose):
     def both(call):
         theta(10000)(call)
