@@ -4,11 +4,11 @@ from android_push.failures import explain_failure, recent_logcat
 from android_push.net_run import NetRunBackend
 from android_push.phone import RUNTIME, WORKER, Phone, with_runtime
 from android_push.sdk import NET_RUN
-from context_bins.bundle import Bundle
-from context_bins.child import Child
-from context_bins.contract import Binary, Graph
+from context_bins.bundles.bundle import Bundle
+from context_bins.bundles.socs import Soc
+from context_bins.contract.graphs import Binary, Graph
 from context_bins.findings import QnnRunnerError
-from context_bins.socs import Soc
+from context_bins.system.child import Child
 from qnn_runner.backends.protocol import Backend
 from qnn_runner.backends.remote import RemoteBackend
 

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 from android_push.phone import RUNTIME, Phone, bundle_files
 from android_push.sdk import version_of
-from context_bins.bundle import Bundle
-from context_bins.contract import Binary
+from context_bins.bundles.bundle import Bundle
+from context_bins.bundles.genie import find_genie_config
+from context_bins.bundles.socs import find_soc
+from context_bins.contract.graphs import Binary
 from context_bins.findings import Finding
-from context_bins.genie import find_genie_config
-from context_bins.socs import find_soc
 
 _MAX_CONTEXT_BYTES = 4e9
 _SHARED_STORAGE = re.compile(r"/(sdcard|storage|mnt/sdcard|data/media)/")

@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass
 
 from android_push.adb import QUICK, Adb, attached
+from context_bins.bundles.socs import find_soc
 from context_bins.findings import QnnRunnerError
-from context_bins.socs import find_soc
 
 SCRATCH = "/data/local/tmp"
 

@@ -11,10 +11,10 @@ import numpy as np
 from android_push.failures import explain_failure, recent_logcat
 from android_push.phone import HOME, RUNTIME, Phone, with_runtime
 from android_push.sdk import NET_RUN
-from context_bins.contract import Binary, Graph
+from context_bins.bundles.socs import Soc
+from context_bins.contract.graphs import Binary, Graph
+from context_bins.contract.tensors import Array, TensorSpec, plain_name
 from context_bins.findings import QnnRunnerError
-from context_bins.socs import Soc
-from context_bins.tensors import Array, TensorSpec, plain_name
 from qnn_runner.backends.host import HostBackend
 from qnn_runner.backends.protocol import Call, independent_batches
 

@@ -10,14 +10,14 @@ from pathlib import Path, PurePosixPath
 from android_push.adb import Adb
 from android_push.device import SCRATCH, Device, free_space, read_device
 from android_push.sdk import find_sdk
-from context_bins.binaries import compiled_graph
-from context_bins.bundle import Bundle
-from context_bins.child import DEFAULT_TIMEOUT
-from context_bins.contract import Binary, Graph
-from context_bins.files import require_file, sha256
+from context_bins.bundles.bundle import Bundle
+from context_bins.bundles.socs import DEFAULT_SOC, Soc, find_soc, require_soc
+from context_bins.compiling.binaries import compiled_graph
+from context_bins.contract.graphs import Binary, Graph
 from context_bins.findings import QnnRunnerError
-from context_bins.progress import log
-from context_bins.socs import DEFAULT_SOC, Soc, find_soc, require_soc
+from context_bins.system.child import DEFAULT_TIMEOUT
+from context_bins.system.files import require_file, sha256
+from context_bins.system.progress import log
 
 HOME = f"{SCRATCH}/qnn-runner"
 RUNTIME = f"{HOME}/runtime"

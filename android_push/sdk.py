@@ -5,8 +5,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from context_bins.files import read_text
 from context_bins.findings import QnnRunnerError
+from context_bins.system.files import read_text
 
 NET_RUN = "qnn-net-run"
 

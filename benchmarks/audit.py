@@ -13,8 +13,8 @@ import transformers
 from torch import nn
 
 from parity import Auditor
-from parity.causes.rope_pairing import rotate_adjacent_pairs
-from parity.noise import round_weights
+from parity.causes.positions.rope_pairing import rotate_adjacent_pairs
+from parity.reference.noise import round_weights
 from qnn_runner.templates import FORMATS
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

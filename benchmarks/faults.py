@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.processes import measured
-from context_bins import qnn
-from context_bins.checkpoint import find_checkpoint
+from context_bins.compiling import qnn
+from context_bins.model.checkpoint import find_checkpoint
 from graph_split import export
 from parity import check_dump, check_run
 from qnn_runner import HtpBackend, OrtBackend, open_bundle

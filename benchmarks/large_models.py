@@ -16,7 +16,7 @@ import transformers
 from onnx.external_data_helper import ExternalDataInfo
 
 from benchmarks.processes import measured
-from context_bins.limits import check_space
+from context_bins.system.limits import check_space
 
 FAULTY = "model.layers.20.mlp.down_proj.weight"
 

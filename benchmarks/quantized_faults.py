@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from onnx import numpy_helper
 
-from context_bins.contract import Pipeline
+from context_bins.contract.graphs import Pipeline
 from graph_split import export
 from parity import check_dump
 from tests.support import faults, graph_faults

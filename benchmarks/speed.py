@@ -12,7 +12,7 @@ import numpy as np
 
 from benchmarks.processes import measured
 from benchmarks.rivals import Genai, PlainRead, Transformers
-from context_bins.checkpoint import find_checkpoint
+from context_bins.model.checkpoint import find_checkpoint
 from graph_split import export
 from qnn_runner import OrtBackend, Scheduler, open_bundle
 

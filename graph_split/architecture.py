@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from context_bins.checkpoint import Checkpoint
-from context_bins.files import validate
 from context_bins.findings import QnnRunnerError
+from context_bins.model.checkpoint import Checkpoint
+from context_bins.system.files import validate
 from graph_split.families import FAMILIES, Family
 
 ACTIVATIONS = ("silu", "swish", "gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh", "relu")

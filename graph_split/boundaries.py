@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import onnx
 
-from context_bins.topology import downstream, upstream
+from context_bins.graph_files.topology import downstream, upstream
 
 _ATTENTION = {"Softmax", "Attention", "GroupQueryAttention", "MultiHeadAttention"}
 

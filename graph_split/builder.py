@@ -11,9 +11,9 @@ from typing import Literal
 import numpy as np
 import onnx
 
-from context_bins.checkpoint import Checkpoint
+from context_bins.contract.tensors import Array
 from context_bins.findings import QnnRunnerError
-from context_bins.tensors import Array
+from context_bins.model.checkpoint import Checkpoint
 from graph_split.architecture import Architecture
 from graph_split.writer import GraphWriter, WeightsFile, transposed
 

@@ -5,12 +5,12 @@ from functools import partial
 
 import numpy as np
 
-from context_bins.bundle import Bundle
-from context_bins.contract import Graph
+from context_bins.bundles.bundle import Bundle
+from context_bins.contract.graphs import Graph
 from context_bins.findings import QnnRunnerError
-from context_bins.onnx_files import keep_only, load_model
-from context_bins.progress import log, track
-from context_bins.topology import downstream
+from context_bins.graph_files.onnx_files import keep_only, load_model
+from context_bins.graph_files.topology import downstream
+from context_bins.system.progress import log, track
 from qnn_runner.backends.ort import OrtBackend, cpu_session
 from qnn_runner.scheduler import Scheduler
 from qnn_runner.tokenizer import load_tokenizer, sample_prose

@@ -11,15 +11,15 @@ from typing import Literal
 
 import onnx
 
-from context_bins.checkpoint import Checkpoint, copy_text_files, find_checkpoint
-from context_bins.files import write_json
+from context_bins.bundles.manifest import MANIFEST, MAX_SHARDS, GraphEntry, Manifest, check_lengths, write_manifest
+from context_bins.bundles.reader import open_bundle
 from context_bins.findings import QnnRunnerError
-from context_bins.limits import check_memory, check_space
-from context_bins.manifest import MANIFEST, MAX_SHARDS, GraphEntry, Manifest, check_lengths, write_manifest
-from context_bins.output import check_output, staged
-from context_bins.progress import track
-from context_bins.reader import open_bundle
-from context_bins.settings import model_settings
+from context_bins.model.checkpoint import Checkpoint, copy_text_files, find_checkpoint
+from context_bins.model.settings import model_settings
+from context_bins.system.files import write_json
+from context_bins.system.limits import check_memory, check_space
+from context_bins.system.output import check_output, staged
+from context_bins.system.progress import track
 from graph_split.architecture import Architecture, read_architecture
 from graph_split.builder import Norm, ShardBuilder, ShardPlan
 from graph_split.calibration import calibrate, calibration_windows

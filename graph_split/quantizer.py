@@ -12,13 +12,13 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from context_bins.bundle import Bundle
-from context_bins.contract import Graph
+from context_bins.bundles.bundle import Bundle
+from context_bins.contract.graphs import Graph
 from context_bins.findings import QnnRunnerError
-from context_bins.onnx_files import constants, load_model
-from context_bins.progress import track
-from context_bins.qdq import DEQUANTIZE, QUANTIZE, make_edges_native
-from context_bins.topology import producers
+from context_bins.graph_files.onnx_files import constants, load_model
+from context_bins.graph_files.qdq import DEQUANTIZE, QUANTIZE, make_edges_native
+from context_bins.graph_files.topology import producers
+from context_bins.system.progress import track
 from graph_split.calibration import Ranges
 from graph_split.writer import WeightsFile
 

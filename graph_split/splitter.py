@@ -7,19 +7,19 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from context_bins import roles
-from context_bins.aimet_qdq import open_with_encodings
-from context_bins.checkpoint import copy_text_files, find_checkpoint
-from context_bins.contract import Signature
+from context_bins.bundles.manifest import GraphEntry, Manifest, check_lengths, write_manifest
+from context_bins.contract import roles
+from context_bins.contract.graphs import Signature
+from context_bins.contract.tensors import DYNAMIC, Array, TensorSpec
 from context_bins.findings import QnnRunnerError
-from context_bins.limits import check_space
-from context_bins.manifest import GraphEntry, Manifest, check_lengths, write_manifest
-from context_bins.onnx_files import set_edges, weight_files
-from context_bins.output import staged
-from context_bins.progress import track
-from context_bins.settings import Settings
-from context_bins.tensors import DYNAMIC, Array, TensorSpec
-from context_bins.topology import downstream, producers, rename, upstream
+from context_bins.graph_files.aimet_qdq import open_with_encodings
+from context_bins.graph_files.onnx_files import set_edges, weight_files
+from context_bins.graph_files.topology import downstream, producers, rename, upstream
+from context_bins.model.checkpoint import copy_text_files, find_checkpoint
+from context_bins.model.settings import Settings
+from context_bins.system.limits import check_space
+from context_bins.system.output import staged
+from context_bins.system.progress import track
 from graph_split.boundaries import layer_starts, waists
 from graph_split.exporter import spread
 from graph_split.writer import WeightsFile

@@ -9,8 +9,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from context_bins.onnx_files import raw_bytes, value_info
-from context_bins.tensors import Array, TensorSpec
+from context_bins.contract.tensors import Array, TensorSpec
+from context_bins.graph_files.onnx_files import raw_bytes, value_info
 
 OPSET = 23  # the first with RMSNormalization
 _PAGE = 4096  # ONNX Runtime maps aligned weights in place of copying them

@@ -7,20 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from context_bins.bundle import Bundle
+from context_bins.bundles.bundle import Bundle
+from context_bins.contract.tensors import Array, TensorSpec
 from context_bins.findings import Finding, QnnRunnerError, Verdict, findings_json, verdict_of
-from context_bins.tensors import Array, TensorSpec
-from parity.batches import Batching, read_shards
-from parity.coverage import unchecked
-from parity.diagnosis import in_order
-from parity.forward import Tap
-from parity.host_diagnosis import SYMPTOMS, explain_mismatches
-from parity.inputs import check_entry
-from parity.ladder import ran_in_float32
+from parity.compare.coverage import unchecked
+from parity.compare.inputs.batches import Batching, read_shards
+from parity.compare.inputs.entries import check_entry
+from parity.compare.outputs.ladder import ran_in_float32
+from parity.diagnosis.search import in_order
+from parity.diagnosis.wrong_inputs import SYMPTOMS, explain_mismatches
+from parity.history.shard_view import KINDS, ShardView, tap_specs
+from parity.history.timeline import UNKNOWN, Conversation, conversations, fed_ids
 from parity.measure import decibels, relative_error, scale_of
-from parity.rotary import Rotary
-from parity.timeline import UNKNOWN, Conversation, conversations, fed_ids
-from parity.view import KINDS, ShardView, tap_specs
+from parity.reference.forward import Tap
+from parity.reference.rotary import Rotary
 from qnn_runner.dump_reader import read_dump
 from qnn_runner.feeds import Step
 

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from context_bins.bundle import Bundle
+from context_bins.bundles.bundle import Bundle
 from context_bins.findings import Finding, QnnRunnerError
-from parity.judge import Judge, Judgement, open_reference
-from parity.ladder import ladder_for_dump
+from parity.compare.comparison import Judge, Judgement, open_reference
+from parity.compare.outputs.ladder import ladder_for_dump
+from parity.history.missing_inputs import recovered_ids
 from parity.measure import decibels
-from parity.report import Outcome, Repair, Report
+from parity.report.data import Outcome, Repair, Report
 from parity.runs import MAX_KL, build_report, check_prompt, outcome
-from parity.unseen import recovered_ids
 from qnn_runner.dump_reader import read_dump
 from qnn_runner.trace import Trace
 

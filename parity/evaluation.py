@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from context_bins.bundle import Bundle
+from context_bins.bundles.bundle import Bundle
+from context_bins.contract.tensors import Array
 from context_bins.findings import REPORT_FORMAT, QnnRunnerError
-from context_bins.progress import track
-from context_bins.tensors import Array
-from parity.forward import FreeRun
-from parity.judge import open_reference
+from context_bins.system.progress import track
+from parity.compare.comparison import open_reference
 from parity.measure import kl_divergence, log_softmax
+from parity.reference.forward import FreeRun
 from qnn_runner.backends.protocol import Backend
 from qnn_runner.scheduler import Scheduler
 from qnn_runner.tokenizer import load_tokenizer

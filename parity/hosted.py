@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from context_bins.bundle import Bundle
+from context_bins.bundles.bundle import Bundle
 from context_bins.findings import Finding
-from parity.judge import Judge, Results, open_reference
-from parity.ladder import ladder_for_run
-from parity.repair import WithPyTorch
-from parity.report import DeviceSummary, Report
+from parity.compare.comparison import Judge, Results, open_reference
+from parity.compare.outputs.ladder import ladder_for_run
+from parity.repair.rerun import WithPyTorch
+from parity.report.data import DeviceSummary, Report
 from parity.runs import DEFAULT_PROMPT, MAX_KL, build_report, check_prompt, check_shard
 from qnn_runner.backends.ort import OrtBackend
 from qnn_runner.backends.protocol import Backend, Call, Slice

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from context_bins.tensors import Array
+from context_bins.contract.tensors import Array
 
 FACTOR = 2.5  # an error counts as a divergence above this many times its noise floor
 _TOTAL = 10.0  # the error given to a row that holds NaN or infinity

@@ -4,18 +4,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from context_bins.bundle import Bundle
+from context_bins.bundles.bundle import Bundle
 from context_bins.findings import Finding, QnnRunnerError
-from parity import texts, tokens
-from parity.coverage import unused_graphs
-from parity.degradation import with_loss
-from parity.intermediates import list_intermediates
-from parity.judge import Judge, Judgement, open_reference
-from parity.ladder import ladder_for_run
-from parity.prompts import against_habits, against_text, past_the_stop, true_tokenizer
-from parity.repair import repair_run
-from parity.report import Outcome, Report
-from parity.thorough import extra_runs
+from parity.compare.comparison import Judge, Judgement, open_reference
+from parity.compare.coverage import unused_graphs
+from parity.compare.outputs.ladder import ladder_for_run
+from parity.compare.prompts import against_habits, against_text, past_the_stop, true_tokenizer
+from parity.diagnosis.loss import with_loss
+from parity.drive import texts, tokens
+from parity.drive.thorough import extra_runs
+from parity.locate.intermediates import list_intermediates
+from parity.repair.rerun import repair_run
+from parity.report.data import Outcome, Report
 from qnn_runner.backends.fit import Fit
 from qnn_runner.backends.protocol import Backend
 from qnn_runner.chat import Chat, stop_ids

@@ -14,8 +14,8 @@ app = Typer(
 @app.command()
 def info(as_json: Json = False) -> None:
     """Show the cache's folder, size and limit."""
-    from context_bins import cache
-    from context_bins.limits import size_in_words
+    from context_bins.system import cache
+    from context_bins.system.limits import size_in_words
     from qnn_cli.terminal import say, say_json, say_table
 
     usage = cache.usage()
@@ -28,8 +28,8 @@ def info(as_json: Json = False) -> None:
 @app.command()
 def clear() -> None:
     """Delete all that no running command is using."""
-    from context_bins import cache
-    from context_bins.limits import size_in_words
+    from context_bins.system import cache
+    from context_bins.system.limits import size_in_words
     from qnn_cli.terminal import say
 
     before = sum(cache.usage().sizes.values())

@@ -39,7 +39,7 @@ def finish(findings: Sequence["Finding"]) -> NoReturn:
 @grouped
 def inspect(bundle: BundleFlags, as_json: Json = False) -> None:
     """Show a bundle's shards, contract and encodings, and check it without running it."""
-    from context_bins.inspection import inspect_bundle
+    from context_bins.inspection.inspector import inspect_bundle
     from qnn_cli import render
     from qnn_cli.terminal import say_json
 
@@ -119,7 +119,7 @@ def parity(
     as_json: Json = False,
 ) -> None:
     """Compare every call with PyTorch, and find where and why they first differ."""
-    from context_bins.output import staged
+    from context_bins.system.output import staged
     from qnn_cli import render
     from qnn_cli.terminal import say, say_json
 

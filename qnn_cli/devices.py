@@ -83,7 +83,7 @@ def worker(out: Out) -> None:
     """Write the resident worker's source. Then `sh DIR/build.sh FOLDER` builds it, for --worker FOLDER."""
     from importlib.resources import files
 
-    from context_bins.output import staged
+    from context_bins.system.output import staged
     from qnn_cli.terminal import say
 
     with staged(out, "device worker") as stage:

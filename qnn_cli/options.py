@@ -13,7 +13,7 @@ from typer import Argument, Option
 
 if TYPE_CHECKING:
     from android_push import Phone
-    from context_bins.bundle import Bundle, Options
+    from context_bins.bundles.bundle import Bundle, Options
     from qnn_runner import Backend
 
 Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
@@ -81,7 +81,7 @@ class BundleFlags:
     no_verify: Annotated[bool, Option("--no-verify", help="Accept files that were edited on purpose.")] = False
 
     def options(self) -> "Options":
-        from context_bins.bundle import Options
+        from context_bins.bundles.bundle import Options
 
         pairs = [pair.rpartition("=") for pair in self.rename or ()]
         if not all(old and new for old, _, new in pairs):
@@ -99,7 +99,7 @@ class BundleFlags:
         )
 
     def open(self) -> "Bundle":
-        from context_bins.reader import whole_bundle
+        from context_bins.bundles.reader import whole_bundle
 
         return whole_bundle(self.path, self.options())
 
@@ -187,7 +187,7 @@ class PromptFlags:
 
 def read_typed(path: Path, keep_newline: bool = False, errors: str = "strict") -> str:
     """An editor's final newline is no part of a message, but it is part of a template typed out in full."""
-    from context_bins.files import read_text
+    from context_bins.system.files import read_text
 
     return read_text(path, errors).removesuffix("" if keep_newline else "\n")
 

@@ -9,7 +9,7 @@ from qnn_cli.terminal import say, say_table
 
 if TYPE_CHECKING:
     from parity.audit.auditor import Audit
-    from parity.report import Generation, Report
+    from parity.report.data import Generation, Report
     from qnn_runner.timing import Timing
 
 _COLOURS = {"match": "bold green", "degraded": "bold yellow", "diverged": "bold red"}

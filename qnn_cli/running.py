@@ -40,7 +40,7 @@ class RecordFlags:
 
     @contextmanager
     def around(self, backend: "Backend", bundle: "Bundle") -> Iterator["Backend"]:
-        from context_bins.output import staged
+        from context_bins.system.output import staged
         from qnn_runner.dump_writer import write_dump
         from qnn_runner.trace import Recorder
 

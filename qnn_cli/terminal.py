@@ -12,8 +12,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from context_bins.files import json_text
-from context_bins.progress import log
+from context_bins.system.files import json_text
+from context_bins.system.progress import log
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _QUIET_SECONDS = 5  # between progress lines in a log file

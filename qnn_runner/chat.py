@@ -3,9 +3,9 @@
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 
-from context_bins.bundle import Bundle
+from context_bins.bundles.bundle import Bundle
+from context_bins.contract.tensors import Array
 from context_bins.findings import QnnRunnerError
-from context_bins.tensors import Array
 from qnn_runner.backends.protocol import Backend
 from qnn_runner.sampling import greedy
 from qnn_runner.scheduler import Scheduler, Stop

@@ -9,13 +9,13 @@ from pathlib import Path
 import numpy as np
 from pydantic import BaseModel
 
-from context_bins.bundle import Bundle
-from context_bins.contract import Graph, Pipeline
-from context_bins.files import read_json
+from context_bins.bundles.bundle import Bundle
+from context_bins.contract.graphs import Graph, Pipeline
+from context_bins.contract.tensors import Array, TensorSpec, plain_name
 from context_bins.findings import Finding, QnnRunnerError
-from context_bins.output import UNFINISHED
-from context_bins.progress import track
-from context_bins.tensors import Array, TensorSpec, plain_name
+from context_bins.system.files import read_json
+from context_bins.system.output import UNFINISHED
+from context_bins.system.progress import track
 from qnn_runner.trace import TracedCall
 
 DUMP_FORMAT = 1

@@ -3,13 +3,12 @@
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
-from context_bins.bundle import Bundle
-from context_bins.contract import Pipeline
-from context_bins.files import write_json
-from context_bins.inspection import input_roles, output_roles
-from context_bins.limits import check_space
-from context_bins.progress import track
-from context_bins.tensors import Array, TensorSpec
+from context_bins.bundles.bundle import Bundle
+from context_bins.contract.graphs import Pipeline, input_roles, output_roles
+from context_bins.contract.tensors import Array, TensorSpec
+from context_bins.system.files import write_json
+from context_bins.system.limits import check_space
+from context_bins.system.progress import track
 from qnn_runner.dump_reader import CONTRACT_PAGE, DUMP_FORMAT, DUMP_INFO, file_stem
 from qnn_runner.feeds import BLOCKED
 from qnn_runner.trace import Trace, TracedCall

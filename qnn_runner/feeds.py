@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from context_bins.contract import Pipeline
-from context_bins.settings import Rope
-from context_bins.tensors import Array
+from context_bins.contract.graphs import Pipeline
+from context_bins.contract.tensors import Array
+from context_bins.model.settings import Rope
 
 # Encoding turns this into a quantized or fp16 mask's lowest value. -100 is too weak for models with large scores.
 BLOCKED = -1e9

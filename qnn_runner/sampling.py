@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from context_bins.contract.tensors import Array
 from context_bins.findings import QnnRunnerError
-from context_bins.tensors import Array
 
 
 def greedy(logits: Array) -> int:

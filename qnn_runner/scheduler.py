@@ -6,11 +6,11 @@ from typing import Literal
 
 import numpy as np
 
-from context_bins.bundle import Bundle
-from context_bins.contract import Graph, Pipeline
+from context_bins.bundles.bundle import Bundle
+from context_bins.contract.graphs import Graph, Pipeline
+from context_bins.contract.tensors import Array, TensorSpec
 from context_bins.findings import QnnRunnerError
-from context_bins.progress import log, track
-from context_bins.tensors import Array, TensorSpec
+from context_bins.system.progress import log, track
 from qnn_runner import feeds
 from qnn_runner.backends.fit import Fit
 from qnn_runner.backends.protocol import Backend, Call, Slice

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from context_bins.files import read_text
 from context_bins.findings import QnnRunnerError
+from context_bins.system.files import read_text
 
 DOLLY_END = "### End"
 _TASK = "Below is an instruction that describes a task. Write a response that appropriately completes the request.\n\n"

@@ -10,9 +10,9 @@ from functools import partial
 import numpy as np
 import psutil
 
-from context_bins.bundle import Bundle
+from context_bins.bundles.bundle import Bundle
 from context_bins.findings import QnnRunnerError
-from context_bins.progress import track
+from context_bins.system.progress import track
 from qnn_runner.backends.fit import Fit
 from qnn_runner.backends.protocol import Backend, Call
 from qnn_runner.backends.wrapper import BackendWrapper

@@ -15,9 +15,9 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from pydantic import BaseModel
 
-from context_bins.bundle import Bundle
-from context_bins.files import read_json, read_text
+from context_bins.bundles.bundle import Bundle
 from context_bins.findings import QnnRunnerError
+from context_bins.system.files import read_json, read_text
 from qnn_runner.templates import DOLLY_END, named_template
 
 Message = Mapping[str, str]

@@ -7,8 +7,8 @@ from functools import partial
 
 import numpy as np
 
-from context_bins.contract import Graph
-from context_bins.tensors import Array, TensorSpec
+from context_bins.contract.graphs import Graph
+from context_bins.contract.tensors import Array, TensorSpec
 from qnn_runner.backends.host import empty
 from qnn_runner.backends.protocol import Backend, Call, Slice
 from qnn_runner.backends.wrapper import BackendWrapper

@@ -8,7 +8,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from context_bins import qnn
+from context_bins.compiling import qnn
 from graph_split import export
 from qnn_cli import main
 from tests.support.foreign import legacy_bundle, with_quantized_edges

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from context_bins.checkpoint import find_checkpoint
 from context_bins.findings import Finding, QnnRunnerError, Verdict, findings_json, verdict_of
-from context_bins.progress import track
+from context_bins.model.checkpoint import find_checkpoint
+from context_bins.system.progress import track
 from parity.audit.output import find_loop, mended, with_hidden_stop
 from parity.audit.scoring import WORST_SURPRISE, Scorer, Scores
 from parity.audit.suspects import Suspect, suspects
-from parity.devices import torch_device
-from parity.prompts import past_the_stop, true_tokenizer
+from parity.compare.prompts import past_the_stop, true_tokenizer
+from parity.reference.devices import torch_device
 from qnn_runner.templates import named_template
 
 MAX_TOKENS = 2048

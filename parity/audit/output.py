@@ -8,7 +8,7 @@ import numpy as np
 
 from context_bins.findings import Finding
 from parity.audit.scoring import Scorer
-from parity.prompts import TrueTokenizer
+from parity.compare.prompts import TrueTokenizer
 
 _PIECES = {
     "\N{LATIN CAPITAL LETTER G WITH DOT ABOVE}": " ",

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 import transformers
 
-from context_bins.checkpoint import Checkpoint
+from context_bins.contract.tensors import Array
 from context_bins.findings import QnnRunnerError
-from context_bins.limits import check_memory, memory_budget
-from context_bins.progress import log
-from context_bins.tensors import Array
-from parity.devices import memory_on
+from context_bins.model.checkpoint import Checkpoint
+from context_bins.system.limits import check_memory, memory_budget
+from context_bins.system.progress import log
+from parity.reference.devices import memory_on
 
 # Healthy 4-bit models sample tokens this far below the top one, so no single token may count for more.
 WORST_SURPRISE = 14.0

@@ -12,8 +12,8 @@ import torch
 
 from context_bins.findings import Origin
 from parity.audit.scoring import Mistake
-from parity.causes.rope_pairing import rotate_adjacent_pairs
-from parity.prompts import TrueTokenizer
+from parity.causes.positions.rope_pairing import rotate_adjacent_pairs
+from parity.compare.prompts import TrueTokenizer
 from qnn_runner.templates import FORMATS
 
 _USUAL_THETAS = (10000, 500000, 1000000)

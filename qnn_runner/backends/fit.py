@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
 
-from context_bins.contract import Graph
-from context_bins.limits import check_memory, memory_budget
+from context_bins.contract.graphs import Graph
+from context_bins.system.limits import check_memory, memory_budget
 
 
 class Fit(Enum):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from context_bins.tensors import Array, TensorSpec
+from context_bins.contract.tensors import Array, TensorSpec
 from qnn_runner.backends.protocol import Backend, Slice
 
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from context_bins import qnn
-from context_bins.binaries import compiled_graph
-from context_bins.child import DEFAULT_TIMEOUT, Child, python_module
-from context_bins.contract import Binary, Graph
+from context_bins.bundles.socs import DEFAULT_SOC, require_soc
+from context_bins.compiling import qnn
+from context_bins.compiling.binaries import compiled_graph
+from context_bins.contract.graphs import Binary, Graph
 from context_bins.findings import QnnRunnerError
-from context_bins.socs import DEFAULT_SOC, require_soc
+from context_bins.system.child import DEFAULT_TIMEOUT, Child, python_module
 from qnn_runner.backends.fit import Fit, fit_here
 from qnn_runner.backends.remote import RemoteBackend
 

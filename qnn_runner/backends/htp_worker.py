@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from onnx import helper
 
-from context_bins.child import private_stdout
-from context_bins.qnn import htp_session
-from context_bins.tensors import Array
+from context_bins.compiling.qnn import htp_session
+from context_bins.contract.tensors import Array
+from context_bins.system.child import private_stdout
 from qnn_runner.backends import wire
 from qnn_runner.backends.wire import Fields, Op
 

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from context_bins.binaries import graph_name
-from context_bins.contract import Graph
+from context_bins.compiling.binaries import graph_name
+from context_bins.compiling.hub import Confirm, Hub, binary_upload, dataset_upload
+from context_bins.compiling.hub_compiler import described, paired
+from context_bins.contract.graphs import Graph
+from context_bins.contract.tensors import Array, TensorSpec, plain_name
 from context_bins.findings import QnnRunnerError
-from context_bins.hub import Confirm, Hub, binary_upload, dataset_upload
-from context_bins.hub_compiler import described, paired
-from context_bins.tensors import Array, TensorSpec, plain_name
 from qnn_runner.backends.host import HostBackend
 from qnn_runner.backends.protocol import Call, Slice, independent_batches
 

@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from context_bins.contract import Graph, Source
+from context_bins.compiling.qnn import DATA_FOLDER
+from context_bins.contract.graphs import Graph, Source
+from context_bins.contract.tensors import TensorSpec
 from context_bins.findings import QnnRunnerError
-from context_bins.limits import memory_budget
-from context_bins.onnx_files import load_model
-from context_bins.progress import log
-from context_bins.qnn import DATA_FOLDER
-from context_bins.tensors import TensorSpec
+from context_bins.graph_files.onnx_files import load_model
+from context_bins.system.limits import memory_budget
+from context_bins.system.progress import log
 from qnn_runner.backends.fit import Fit, fit_here
 from qnn_runner.backends.host import HostBackend
 from qnn_runner.backends.protocol import Call

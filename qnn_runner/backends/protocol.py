@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, Self
 
-from context_bins.contract import Graph
-from context_bins.tensors import Array, TensorSpec
+from context_bins.contract.graphs import Graph
+from context_bins.contract.tensors import Array, TensorSpec
 from qnn_runner.backends.fit import Fit
 
 InnerPrecision = Literal["float32", "float16"]

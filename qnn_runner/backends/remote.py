@@ -7,12 +7,12 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from onnx import helper
 
-from context_bins import qnn
-from context_bins.child import Child
-from context_bins.contract import Binary, Graph
+from context_bins.compiling import qnn
+from context_bins.contract.graphs import Binary, Graph
+from context_bins.contract.tensors import Array, TensorSpec
 from context_bins.findings import QnnRunnerError
-from context_bins.progress import log
-from context_bins.tensors import Array, TensorSpec
+from context_bins.system.child import Child
+from context_bins.system.progress import log
 from qnn_runner.backends import wire
 from qnn_runner.backends.protocol import Backend, Call, Slice
 from qnn_runner.backends.wire import Op

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from context_bins.contract import Graph
-from context_bins.tensors import Array, TensorSpec
+from context_bins.contract.graphs import Graph
+from context_bins.contract.tensors import Array, TensorSpec
 from qnn_runner.backends.fit import Fit
 from qnn_runner.backends.protocol import Backend, Call, Slice
 

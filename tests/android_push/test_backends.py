@@ -9,8 +9,8 @@ import pytest
 from onnx import helper
 
 from android_push import Phone, open_adb_backend
-from context_bins import qnn
-from context_bins.child import Child
+from context_bins.compiling import qnn
+from context_bins.system.child import Child
 from qnn_runner import HtpBackend, QnnRunnerError, Scheduler, open_bundle
 from qnn_runner.backends.protocol import Call, Slice, run_alone
 from qnn_runner.trace import Recorder

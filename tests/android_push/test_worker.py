@@ -5,7 +5,8 @@ import subprocess
 
 import pytest
 
-from context_bins import open_bundle, qnn
+from context_bins import open_bundle
+from context_bins.compiling import qnn
 from qnn_runner.backends.wire import Op, pack
 from tests.support.phone import compile_worker
 

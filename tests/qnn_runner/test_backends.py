@@ -5,8 +5,9 @@ import signal
 import psutil
 import pytest
 
-from context_bins import compile_bundle, qnn
-from context_bins.cache import entry_path
+from context_bins import compile_bundle
+from context_bins.compiling import qnn
+from context_bins.system.cache import entry_path
 from qnn_runner import HtpBackend, OrtBackend, QnnRunnerError, Scheduler, open_bundle
 from tests.support.backend_contract import BackendContract
 from tests.support.graph_faults import edited_copy

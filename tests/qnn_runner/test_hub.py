@@ -5,7 +5,7 @@ import pytest
 import qai_hub
 
 from context_bins import compile_bundle
-from context_bins.cache import entry_path
+from context_bins.system.cache import entry_path
 from qnn_runner import HubBackend, open_bundle
 from tests.support.backend_contract import BackendContract
 from tests.support.foreign import bare_binaries

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from context_bins.tensors import Encoding, TensorSpec
+from context_bins.contract.tensors import Encoding, TensorSpec
 from qnn_runner import Scheduler
 from qnn_runner.backends.protocol import Slice
 from tests.support.models import some_ids, true_logits

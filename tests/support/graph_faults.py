@@ -8,7 +8,7 @@ import onnx
 from onnx import helper, numpy_helper
 from onnx.external_data_helper import load_external_data_for_tensor, uses_external_data
 
-from context_bins.onnx_files import edited
+from context_bins.graph_files.onnx_files import edited
 from qnn_runner import OrtBackend
 from qnn_runner.backends.protocol import Call
 

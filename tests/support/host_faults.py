@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from context_bins.settings import model_settings
+from context_bins.model.settings import model_settings
 
 
 def _spread(random, low, high):

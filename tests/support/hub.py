@@ -15,11 +15,11 @@ from qai_hub.client import CompileJob, InferenceJob, JobStatus, _determine_model
 from qai_hub.public_rest_api import TensorSpec
 from qai_hub.util.dataset_entries_converters import dataset_entries_to_h5, h5_to_dataset_entries
 
-from context_bins import roles
-from context_bins.binaries import compile_graphs
-from context_bins.contract import Binary
-from context_bins.files import sha256
-from context_bins.onnx_files import open_onnx
+from context_bins.compiling.binaries import compile_graphs
+from context_bins.contract import roles
+from context_bins.contract.graphs import Binary
+from context_bins.graph_files.onnx_files import open_onnx
+from context_bins.system.files import sha256
 from qnn_runner import HtpBackend
 from qnn_runner.backends.protocol import run_alone
 

@@ -1,0 +1,1 @@
+"""Reading a folder as a bundle, in our layout or somebody else's."""

@@ -1,0 +1,82 @@
+"""A bundle: the pipelines of one model, with what the host needs to drive them."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from context_bins.bundles.manifest import Verify
+from context_bins.contract.graphs import Graph, Pipeline
+from context_bins.findings import Finding, QnnRunnerError
+from context_bins.model.checkpoint import Checkpoint, ModelRef, find_checkpoint
+from context_bins.model.settings import Rope, Settings
+
+
+@dataclass(frozen=True)
+class Options:
+    """What the user says about a bundle. It counts for more than anything in the folder."""
+
+    model: str | Path | None = None
+    chunk: int | None = None
+    context: int | None = None
+    rope_theta: float | None = None
+    rename: Mapping[str, str] = field(default_factory=dict)
+    verify: Verify = "hashes"
+    precision: str | None = None
+    template: str | None = None
+    assume_shapes: bool = False  # for looking only: dynamic shapes get any size that fits
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """What `open_bundle` gives. Pipelines are ordered by context, and within it from widest to narrowest."""
+
+    folder: Path
+    pipelines: tuple[Pipeline, ...]
+    settings: Settings
+    model: ModelRef | None
+    text_folders: tuple[Path, ...]  # where config and tokenizer files are looked for, in order
+    options: Options
+    precision: str | None = None
+    notes: tuple[Finding, ...] = ()
+
+    @property
+    def graphs(self) -> list[Graph]:
+        return [graph for pipeline in self.pipelines for graph in pipeline.graphs]
+
+    @property
+    def shards(self) -> int:
+        return max(graph.shard for graph in self.graphs)
+
+    @property
+    def context(self) -> int:
+        return self.pipelines[-1].context
+
+    @property
+    def vocabulary(self) -> int:
+        return self.pipelines[0].graphs[-1].exit.shape[-1]
+
+    @property
+    def weight_bits(self) -> int | None:
+        """The fewest bits of any weight, if the bundle says that it is quantized."""
+        found = re.match(r"w(\d+)", self.precision or "")
+        return int(found[1]) if found else None
+
+    @property
+    def rope(self) -> Rope:
+        if self.settings.rope is None:
+            raise QnnRunnerError(
+                f"{self.folder} does not say how to compute position_ids_cos and position_ids_sin. "
+                "Pass --model MODEL, or --rope-theta."
+            )
+        return self.settings.rope
+
+    def text_file(self, name: str) -> Path | None:
+        return next((folder / name for folder in self.text_folders if (folder / name).exists()), None)
+
+    def checkpoint(self) -> Checkpoint:
+        if self.model is None:
+            raise QnnRunnerError(f"{self.folder} does not say which model it came from. Pass --model MODEL.")
+        if Path(self.model.name).is_absolute() and not Path(self.model.name).exists():
+            raise QnnRunnerError(f"The model's folder, {self.model.name}, is gone. Pass --model MODEL.")
+        return find_checkpoint(self.model)

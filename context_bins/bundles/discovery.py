@@ -1,0 +1,92 @@
+"""Finding the shards in somebody else's folder, and the number of each from its name."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from context_bins.bundles.descriptions import describe_binary, shard_number, undescribed, wrapped_binaries
+from context_bins.bundles.manifest import MAX_SHARDS
+from context_bins.contract.graphs import Signature
+from context_bins.findings import Finding, QnnRunnerError
+from context_bins.graph_files.aimet_qdq import open_with_encodings
+
+_NOT_A_SHARD = re.compile(r"\..*|pytorch_model.*|training_args.*")
+
+
+@dataclass(frozen=True)
+class Found:
+    signatures: list[tuple[int, Signature]]  # each with its shard
+    sources: list[tuple[int, Signature]]  # ONNX graphs that lie beside binaries
+    notes: list[Finding]
+
+
+def discover(folder: Path, only: Path | None = None, strict: bool = True) -> Found:
+    """All the graphs of a folder, or those of one file in it."""
+    entries = [path for path in sorted(folder.iterdir()) if not _NOT_A_SHARD.fullmatch(path.name)]
+    opened = {entry: open_with_encodings(file, strict) for entry in entries if (file := _onnx_file(entry))}
+    wrapped = [each for signature, model in opened.values() for each in wrapped_binaries(signature, model)]
+    wrappers = {
+        entry for entry, (_, model) in opened.items() if any(n.op_type == "EPContext" for n in model.graph.node)
+    }
+    graphs = {entry: [signature] for entry, (signature, _) in opened.items() if entry not in wrappers}
+    wrapped = [_counted(each, wrapped) for each in wrapped]
+    files = [entry for entry in entries if entry.suffix.lower() == ".bin" and entry.is_file()]
+    if only:
+        files = [file for file in files if only == file or only in wrappers]
+        graphs = {entry: found for entry, found in graphs.items() if entry == only}
+    kept = _without_strays([*graphs, *files])
+    notes = [
+        Finding(f"{path.name} has no shard number in its name, and was ignored.")
+        for path in (*graphs, *files)
+        if path not in kept
+    ]
+    graphs = {entry: found for entry, found in graphs.items() if entry in kept}
+    binaries = {
+        file: [each for each in wrapped if each.path == file] or describe_binary(file) for file in files if file in kept
+    }
+    if missing := next((file for file, found in binaries.items() if not found), None):
+        if not graphs:
+            raise undescribed(missing)
+        return Found(
+            _numbered(graphs), [], [*notes, Finding(f"Nothing describes {missing.name}, so the ONNX files are used.")]
+        )
+    return Found(_numbered(binaries or graphs), _numbered(graphs) if binaries else [], notes)
+
+
+def _onnx_file(entry: Path) -> Path | None:
+    """A model file, or the one inside an `X.onnx` or `X.aimet` folder."""
+    if entry.suffix.lower() not in (".onnx", ".aimet"):
+        return None
+    if not entry.is_dir():
+        return entry
+    files = [path for path in entry.iterdir() if path.suffix.lower() == ".onnx" and not path.name.startswith(".")]
+    if len(files) != 1:
+        raise QnnRunnerError(f"{entry} holds {len(files)} .onnx files. A part's folder must hold exactly one.")
+    return files[0]
+
+
+def _counted(signature: Signature, wrapped: Sequence[Signature]) -> Signature:
+    """Several wrappers of one file are graphs that share its weights."""
+    count = sum(each.path == signature.path for each in wrapped)
+    return replace(
+        signature, binary=signature.binary and replace(signature.binary, graph_count=count, shares_weights=count > 1)
+    )
+
+
+def _without_strays(paths: Sequence[Path]) -> list[Path]:
+    return [path for path in paths if shard_number(path.stem) is not None] or list(paths)
+
+
+def _numbered(files: dict[Path, list[Signature]]) -> list[tuple[int, Signature]]:
+    numbers = {path: shard_number(path.stem) for path in files}
+    if None in numbers.values():  # no name says "part": take the last number that differs between the names
+        columns = zip(*([int(n) for n in re.findall(r"\d+", path.stem)][::-1] for path in files), strict=False)
+        varying = next((c for c in columns if len(set(c)) > 1 and max(c) <= len(files) + 1), [1] * len(files))
+        numbers = dict(zip(files, varying, strict=True))
+    shift = int(0 in numbers.values())
+    numbered = [((numbers[path] or 0) + shift, signature) for path, found in files.items() for signature in found]
+    for shard, signature in numbered:
+        if shard > MAX_SHARDS:
+            raise QnnRunnerError(f"{signature.path} reads as shard {shard}, over the limit of {MAX_SHARDS}. Rename it.")
+    return numbered

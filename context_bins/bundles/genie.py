@@ -1,0 +1,119 @@
+"""Genie's configuration files."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import AliasChoices, AliasPath, BaseModel, Field
+
+from context_bins.bundles.socs import Soc
+from context_bins.model.settings import Rope, Settings, id_list
+from context_bins.system.files import read_json, validate, write_json
+
+GENIE_CONFIG = "genie_config.json"
+HTP_CONFIG = "htp_backend_ext_config.json"
+
+_HTP = ("engine", "backend", "QnnHtp")
+_ROPE = ("engine", "model", "positional-encoding")
+_SCALING_KEYS = {
+    "linear": ("factor",),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
+    "longrope": ("factor", "original_max_position_embeddings", "short_factor", "long_factor"),
+}
+
+
+def _at(*paths: tuple[str, ...]) -> Any:
+    return Field(None, validation_alias=AliasChoices(*(AliasPath(*path) for path in paths)))
+
+
+class Dialog(BaseModel):
+    size: int | None = _at(("context", "size"))
+    vocabulary: int | None = _at(("context", "n-vocab"))
+    bos: int | None = _at(("context", "bos-token"))
+    eos: int | list[int] | None = _at(("context", "eos-token"))
+    eot: int | list[int] | None = _at(("context", "eot-token"))
+    pad: int | None = _at(("context", "pad-token"))
+    head_size: int | None = _at((*_HTP, "kv-dim"))
+    rope_pairs: int | None = _at((*_ROPE, "rope-dim"), (*_HTP, "pos-id-dim"))
+    theta: float | None = _at((*_ROPE, "rope-theta"), (*_HTP, "rope-theta"))
+    files: list[str] | None = _at(("engine", "model", "binary", "ctx-bins"))
+    scaling: dict[str, Any] | None = _at((*_ROPE, "rope-scaling"))
+
+
+class _File(BaseModel):
+    dialog: Dialog = Field(validation_alias=AliasChoices("dialog", "text-generator"))
+
+
+@dataclass(frozen=True)
+class GenieConfig:
+    path: Path
+    dialog: Dialog
+    settings: Settings
+
+
+def find_genie_config(folder: Path) -> GenieConfig | None:
+    named = [path for path in folder.iterdir() if path.name.lower() == GENIE_CONFIG]
+    found = named or [path for path in folder.glob("[!.]*.json") if "genie" in path.name.lower()]
+    return read_genie_config(found[0]) if len(found) == 1 else None
+
+
+def read_genie_config(path: Path) -> GenieConfig:
+    dialog = read_json(path, _File).dialog
+    scaling = {key.replace("-", "_"): value for key, value in (dialog.scaling or {}).items()}
+    settings = Settings(
+        rope=validate(scaling | {"rope_theta": dialog.theta or 10000}, Rope, path),  # Genie's default base
+        stop_ids=tuple(id_list(dialog.eos) + id_list(dialog.eot)) or None,
+        bos_id=next(iter(id_list(dialog.bos)), None),
+        pad_id=next(iter(id_list(dialog.pad)), None),
+        context=dialog.size,
+    )
+    return GenieConfig(path, dialog, settings)
+
+
+@dataclass(frozen=True)
+class GenieSizes:
+    context: int
+    vocabulary: int
+    head_size: int
+    rope_pairs: int
+
+
+def write_genie_config(folder: Path, files: list[str], sizes: GenieSizes, settings: Settings, soc: Soc) -> None:
+    """Greedy, and adding no BOS, since a chat template writes its own."""
+    context = {
+        "size": sizes.context,
+        "n-vocab": sizes.vocabulary,
+        "bos-token": -1,
+        "eos-token": list(settings.stop_ids or [-1]),
+    }
+    htp = {"use-mmap": True, "spill-fill-bufsize": 0, "mmap-budget": 0, "poll": True, "cpu-mask": "0xe0"}
+    backend = {
+        "type": "QnnHtp",
+        "QnnHtp": _v1(htp | {"kv-dim": sizes.head_size, "allow-async-init": False}),
+        "extensions": HTP_CONFIG,
+    }
+    model = {"type": "binary", "binary": _v1({"ctx-bins": files})}
+    if settings.rope and sizes.rope_pairs:
+        model["positional-encoding"] = _positional_encoding(settings.rope, sizes.rope_pairs)
+    dialog = {
+        "type": "basic",
+        "context": _v1(context),
+        "sampler": _v1({"seed": 42, "temp": 0.0, "top-k": 1, "top-p": 1.0, "greedy": True}),
+        "tokenizer": _v1({"path": "tokenizer.json"}),
+        "engine": _v1({"n-threads": 3, "backend": _v1(backend), "model": _v1(model)}),
+    }
+    write_json(folder / GENIE_CONFIG, {"dialog": _v1(dialog)})
+    core = {"core_id": 0, "perf_profile": "burst", "rpc_control_latency": 100}
+    device = {"soc_model": soc.model, "dsp_arch": f"v{soc.hexagon}", "cores": [core]}
+    write_json(folder / HTP_CONFIG, {"devices": [device], "memory": {"mem_type": "shared_buffer"}})
+
+
+def _v1(section: dict[str, Any]) -> dict[str, Any]:
+    return {"version": 1} | section
+
+
+def _positional_encoding(rope: Rope, pairs: int) -> dict[str, Any]:
+    encoding: dict[str, Any] = {"type": "rope", "rope-dim": pairs, "rope-theta": rope.rope_theta}
+    if keys := _SCALING_KEYS.get(rope.rope_type):
+        encoding["rope-scaling"] = {key.replace("_", "-"): asdict(rope)[key] for key in ("rope_type", *keys)}
+    return encoding

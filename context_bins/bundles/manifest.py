@@ -1,0 +1,103 @@
+"""bundle.json: what our own bundles hold, where they came from, and how to tell that they are whole."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+from context_bins.contract.tensors import TensorSpec
+from context_bins.findings import QnnRunnerError
+from context_bins.model.checkpoint import ModelRef
+from context_bins.model.settings import Settings
+from context_bins.system.files import inside, read_json, require_file, sha256, write_json
+from context_bins.system.progress import track
+
+MANIFEST = "bundle.json"
+BUNDLE_FORMAT = 1
+MAX_SHARDS = 256
+MAX_CONTEXT = 131072
+
+Verify = Literal["hashes", "sizes", "nothing"]
+
+
+class FileEntry(BaseModel):
+    size: int
+    sha256: str
+
+
+class GraphEntry(BaseModel):
+    """An ONNX file describes itself; a binary's graph is described here."""
+
+    shard: int = Field(ge=1, le=MAX_SHARDS)
+    file: str
+    name: str | None = None
+    inputs: tuple[TensorSpec, ...] = ()
+    outputs: tuple[TensorSpec, ...] = ()
+    aliases: dict[str, str] = {}  # for outputs that the compiler renamed
+
+
+class Compiled(BaseModel):
+    soc_model: int | None
+    compiler: str | None
+    shares_weights: bool
+    source: str  # the folder of the ONNX bundle
+    source_files: dict[str, FileEntry]
+    chunk: int | None = None  # these three say how the source was opened
+    context: int | None = None
+    rename: dict[str, str] = {}
+
+
+class Manifest(BaseModel):
+    format: int = BUNDLE_FORMAT
+    model: ModelRef | None
+    precision: str | None = None
+    settings: Settings
+    graphs: list[GraphEntry] = Field(min_length=1)
+    compiled: Compiled | None = None
+    files: dict[str, FileEntry] = {}
+
+
+class _Version(BaseModel):
+    format: int
+
+
+def read_manifest(folder: Path, verify: Verify) -> Manifest:
+    path = folder / MANIFEST
+    if (version := read_json(path, _Version).format) > BUNDLE_FORMAT:
+        raise QnnRunnerError(f"{path} has format {version}, from a later release. Upgrade qnn-runner.")
+    manifest = read_json(path, Manifest)
+    verify_files(folder, manifest.files, verify)
+    return manifest
+
+
+def verify_files(folder: Path, files: Mapping[str, FileEntry], verify: Verify) -> None:
+    for name in track(files, "Verifying files"):
+        path, expected = require_file(inside(folder, name, folder / MANIFEST)), files[name]
+        if verify != "nothing" and (size := path.stat().st_size) != expected.size:
+            problem = f"is cut or altered: it has {size} bytes, not {expected.size}"
+        elif verify == "hashes" and sha256(path) != expected.sha256:
+            problem = f"is altered: its hash is not the one in {MANIFEST}"
+        else:
+            continue
+        raise QnnRunnerError(f"{path} {problem}. Copy it again, or pass --no-verify if you edited it on purpose.")
+
+
+def file_entries(folder: Path, paths: list[Path]) -> dict[str, FileEntry]:
+    return {
+        path.relative_to(folder).as_posix(): FileEntry(size=path.stat().st_size, sha256=sha256(path))
+        for path in track(sorted(set(paths)), "Hashing files")
+    }
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    """Write the manifest, with the size and hash of every file that is in the folder by now."""
+    files = file_entries(folder, [path for path in folder.iterdir() if not path.name.startswith(".")])
+    write_json(folder / MANIFEST, manifest.model_copy(update={"files": files}).model_dump(mode="json"))
+
+
+def check_lengths(chunk: int, context: int) -> None:
+    if context > MAX_CONTEXT:
+        raise QnnRunnerError(f"A context of {context} is over the limit of {MAX_CONTEXT}. Lower --context.")
+    if not 1 <= chunk < context:
+        raise QnnRunnerError(f"--chunk is {chunk}, but must be at least 1 and less than the context, {context}.")

@@ -1,0 +1,247 @@
+"""Opening a folder as a bundle."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import combinations
+from pathlib import Path
+
+from context_bins.bundles.bundle import Bundle, Options
+from context_bins.bundles.descriptions import read_metadata
+from context_bins.bundles.discovery import Found, discover
+from context_bins.bundles.genie import find_genie_config
+from context_bins.bundles.manifest import (
+    MANIFEST,
+    MAX_CONTEXT,
+    Compiled,
+    Manifest,
+    check_lengths,
+    read_manifest,
+    verify_files,
+)
+from context_bins.contract import chain, roles
+from context_bins.contract.graphs import Binary, Graph, Pipeline, Signature
+from context_bins.contract.tensors import DYNAMIC
+from context_bins.findings import Finding, QnnRunnerError
+from context_bins.graph_files.onnx_files import edited, open_onnx, set_edges
+from context_bins.model.checkpoint import find_checkpoint
+from context_bins.model.settings import Rope, Settings, model_settings
+from context_bins.system.files import inside
+from context_bins.system.output import UNFINISHED
+
+
+def open_bundle(
+    folder: str | Path,
+    *,
+    model: str | Path | None = None,
+    chunk: int | None = None,
+    context: int | None = None,
+    rope_theta: float | None = None,
+    rename: Mapping[str, str] | None = None,
+    precision: str | None = None,
+    template: str | None = None,
+    verify: bool = True,
+) -> Bundle:
+    """Read a folder of shards and work out what each tensor means.
+
+    `model` supplies the reference and whatever the folder lacks. `chunk` and `context` fix dynamic shapes or
+    choose among static ones. `rename` says what a tensor is whose name is not recognised. `precision`
+    (float, w8a16 or w4a16) says what is inside binaries that do not say. `template` is a built-in chat
+    template's name or a Jinja file.
+    """
+    options = Options(
+        model, chunk, context, rope_theta, rename or {}, "hashes" if verify else "nothing", precision, template
+    )
+    return whole_bundle(Path(folder), options)
+
+
+def whole_bundle(folder: Path, options: Options) -> Bundle:
+    bundle = read_bundle(folder, options)
+    for gap in chain.gaps(bundle.pipelines, None):
+        raise QnnRunnerError(f"{folder}: {gap.message} {gap.fix}")
+    return bundle
+
+
+def read_bundle(folder: Path, options: Options) -> Bundle:
+    """The bundle as it is, gaps included."""
+    if not folder.is_dir():
+        raise QnnRunnerError(f"{folder} is not a folder. Give the folder that holds the shards.")
+    if (folder / UNFINISHED).exists():
+        raise QnnRunnerError(f"{folder} is what an interrupted command left. Delete it and run that again.")
+    manifest = read_manifest(folder, options.verify) if (folder / MANIFEST).exists() else None
+    found = (
+        Found(_listed(folder, manifest), [], []) if manifest else discover(folder, strict=options.verify != "nothing")
+    )
+    if not found.signatures:
+        raise QnnRunnerError(f"{folder} holds no .onnx or .bin shards. If it is a checkpoint, `export` it first.")
+    given = find_checkpoint(options.model, weights=False) if options.model else None
+    text_folders = (folder, given.folder) if given else (folder,)
+    settings = _settings(text_folders, manifest, options)
+    bundle = Bundle(
+        folder=folder,
+        pipelines=_pipelines(folder, found.signatures, options, settings),
+        settings=settings,
+        model=given.ref if given else manifest.model if manifest else None,
+        text_folders=text_folders,
+        options=options,
+        precision=options.precision or _precision(folder, manifest, found),
+        notes=(
+            *found.notes,
+            *(note for _, each in found.signatures for note in each.notes),
+            *_assumed_shapes(found, options, settings),
+        ),
+    )
+    if found.sources:
+        return _with_sources(
+            bundle, [g for shard, each in found.sources for g in _graphs(each, shard, _shapes_of(bundle), settings)]
+        )
+    return _with_remembered_source(bundle, manifest.compiled) if manifest and manifest.compiled else bundle
+
+
+def read_file(path: Path, options: Options) -> list[Graph]:
+    """The graphs of one shard's file."""
+    folder = path.parent
+    if (folder / MANIFEST).exists():
+        return [graph for graph in read_bundle(folder, options).graphs if _file_of(graph) == path]
+    signatures = discover(folder, path).signatures if path.exists() else []
+    if not signatures:
+        raise QnnRunnerError(f"{path} is not a shard. Give a bundle's folder, a .bin or .onnx file, or a Genie config.")
+    return [graph for shard, signature in signatures for graph in _graphs(signature, shard, options, Settings())]
+
+
+def _precision(folder: Path, manifest: Manifest | None, found: Found) -> str | None:
+    sources = [each.source for _, each in (*found.signatures, *found.sources) if each.source]
+    if bits := min((source.weight_bits for source in sources if source.weight_bits), default=None):
+        return f"w{bits}a16"
+    return manifest.precision if manifest else read_metadata(folder)[1].precision
+
+
+def _file_of(graph: Graph) -> Path | None:
+    holder = graph.binary or graph.source
+    return holder.path if holder else None
+
+
+def _settings(text_folders: Sequence[Path], manifest: Manifest | None, options: Options) -> Settings:
+    """Flags, then bundle.json, then Genie's config, then config.json: a wrong value that ships must show."""
+    settings = Settings()
+    for folder in reversed(text_folders):
+        settings = model_settings(folder).over(settings)
+    if genie := find_genie_config(text_folders[0]):
+        settings = genie.settings.over(settings)
+    if manifest:
+        settings = manifest.settings.over(settings)
+    if options.rope_theta is not None:
+        if not 1 < options.rope_theta < 1e15:
+            raise QnnRunnerError(f"--rope-theta is {options.rope_theta}. Give a number from 1 to 1e15, such as 10000.")
+        settings = replace(settings, rope=replace(settings.rope or Rope(), rope_theta=options.rope_theta))
+    return settings
+
+
+def _listed(folder: Path, manifest: Manifest) -> list[tuple[int, Signature]]:
+    signatures = []
+    for entry in manifest.graphs:
+        path = inside(folder, entry.file, folder / MANIFEST)
+        if built := manifest.compiled:
+            names = [other.name for other in manifest.graphs if other.file == entry.file]
+            place = names.index(entry.name), len(names), built.shares_weights and len(names) > 1
+            binary = Binary(path, entry.name or "", *place, built.soc_model, built.compiler)
+            signatures.append(
+                (
+                    entry.shard,
+                    Signature(path, entry.inputs, entry.outputs, binary=binary, aliases=built.rename | entry.aliases),
+                )
+            )
+        else:
+            signatures.append((entry.shard, open_onnx(path)[0]))
+    return signatures
+
+
+def _pipelines(
+    folder: Path, signatures: list[tuple[int, Signature]], options: Options, settings: Settings
+) -> tuple[Pipeline, ...]:
+    graphs = [graph for shard, signature in signatures for graph in _graphs(signature, shard, options, settings)]
+    for a, b in combinations(graphs, 2):
+        if a.mask and (a.shard, a.width, a.context) == (b.shard, b.width, b.context):
+            raise QnnRunnerError(
+                f"{_file_of(a)} and {_file_of(b)} both read as {a.label}. Move one, or number them _1_of_N."
+            )
+    pipelines = chain.link(graphs)
+    if not pipelines:
+        raise QnnRunnerError(f"No graph in {folder} takes an attention mask. Give the folder with every part.")
+    chosen = tuple(
+        pipeline
+        for pipeline in pipelines
+        if options.context in (None, pipeline.context)
+        and (options.chunk is None or pipeline.width in (1, options.chunk))
+    )
+    if not chosen or (options.chunk and options.chunk not in {pipeline.width for pipeline in chosen}):
+        have = ", ".join(f"chunk {pipeline.width} at context {pipeline.context}" for pipeline in pipelines)
+        raise QnnRunnerError(f"{folder} has only these static shapes: {have}. Change or drop --chunk and --context.")
+    return chosen
+
+
+def _graphs(signature: Signature, shard: int, options: Options, settings: Settings) -> list[Graph]:
+    """One graph from a static signature; a prompt and a token graph from a dynamic one."""
+    signature = replace(signature, aliases={**signature.aliases, **options.rename})
+    roles.refuse_unsupported(signature)
+    if signature.stands_for_many:
+        one = roles.infer_graph(signature, shard)
+        signature = roles.as_dynamic(signature, one)
+        settings = Settings(
+            chunk=one.width if one.width > 1 else None, context=one.context if one.mask else MAX_CONTEXT
+        )
+    if (dynamic := _dynamic_input(signature)) is None:
+        return [roles.infer_graph(signature, shard)]
+    chunk, context = _lengths(options, settings)
+    if chunk is None or context is None:
+        flags = " and ".join(flag for flag, value in (("--chunk", chunk), ("--context", context)) if value is None)
+        raise QnnRunnerError(f"{signature.path}: the shape of `{dynamic}` is not fixed. Fix it with {flags}.")
+    check_lengths(chunk, context)
+    graphs = [roles.infer_graph(roles.with_shapes(signature, width, context), shard) for width in {chunk, 1}]
+    return [edited(g, partial(set_edges, g.inputs, g.outputs)) if g.source else g for g in graphs]
+
+
+def _dynamic_input(signature: Signature) -> str | None:
+    return next((spec.name for spec in signature.inputs if DYNAMIC in spec.shape), None)
+
+
+def _lengths(options: Options, settings: Settings) -> tuple[int | None, int | None]:
+    chunk, context = options.chunk or settings.chunk, options.context or settings.context
+    if options.assume_shapes:
+        context = context or 4096
+        chunk = chunk or min(128, context // 2)
+    return chunk, context
+
+
+def _assumed_shapes(found: Found, options: Options, settings: Settings) -> list[Finding]:
+    given = _lengths(replace(options, assume_shapes=False), settings)
+    if None in given and any(_dynamic_input(signature) for _, signature in found.signatures):
+        message = "Shapes are dynamic, and are shown for chunk {} and context {}.".format(*_lengths(options, settings))
+        return [Finding(message, fix="Running needs --chunk and --context.")]
+    return []
+
+
+def _shapes_of(bundle: Bundle) -> Options:
+    return replace(bundle.options, chunk=max(pipeline.width for pipeline in bundle.pipelines), context=bundle.context)
+
+
+def _with_remembered_source(bundle: Bundle, compiled: Compiled) -> Bundle:
+    """Attach the ONNX graphs that the binaries were made from, provided that they are still the same files."""
+    folder = Path(compiled.source)
+    try:
+        verify_files(folder, compiled.source_files, "sizes" if bundle.options.verify == "sizes" else "hashes")
+        source = read_bundle(folder, Options(None, compiled.chunk, compiled.context, None, compiled.rename, "nothing"))
+    except QnnRunnerError:
+        message = f"The ONNX source, {folder}, is gone or has changed since it was compiled, so it is not used."
+        return replace(bundle, notes=(*bundle.notes, Finding(message)))
+    return _with_sources(bundle, source.graphs)
+
+
+def _with_sources(bundle: Bundle, graphs: Sequence[Graph]) -> Bundle:
+    """Give each binary's graph the ONNX source that has the same shard and tensors."""
+    sources = {(graph.shard, frozenset(graph.inputs), frozenset(graph.outputs)): graph.source for graph in graphs}
+
+    def attached(graph: Graph) -> Graph:
+        return replace(graph, source=sources.get((graph.shard, frozenset(graph.inputs), frozenset(graph.outputs))))
+
+    return replace(bundle, pipelines=tuple(Pipeline(tuple(map(attached, each.graphs))) for each in bundle.pipelines))

@@ -1,0 +1,1 @@
+"""From ONNX graphs to context binaries, with Qualcomm's compiler or on AI Hub."""

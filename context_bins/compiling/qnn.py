@@ -1,0 +1,92 @@
+"""QNN through ONNX Runtime's plugin. Sessions are only ever made in a child process."""
+
+import importlib.util
+import platform
+import re
+import sys
+from functools import cache
+from typing import Any
+
+import onnx
+from onnx import helper
+
+from context_bins.contract.graphs import Binary, Graph
+from context_bins.findings import QnnRunnerError
+from context_bins.graph_files.onnx_files import value_info
+
+PROVIDER = "QNNExecutionProvider"
+DATA_FOLDER = "session.model_external_initializers_file_folder_path"
+
+
+def available() -> bool:
+    return importlib.util.find_spec("onnxruntime_qnn") is not None
+
+
+def is_emulated() -> bool:
+    return platform.machine().lower() in ("x86_64", "amd64")
+
+
+def require_qnn() -> None:
+    if not available():
+        raise QnnRunnerError(
+            f"onnxruntime-qnn is not installed ({sys.platform} {platform.machine()}). It has wheels for Linux and "
+            "for Windows on Snapdragon: `pip install onnxruntime-qnn` there, or use --backend ort."
+        )
+
+
+def qairt_version() -> str:
+    from onnxruntime_qnn import build_and_package_info
+
+    return str(build_and_package_info.qnn_version)
+
+
+@cache
+def _devices(registered_as: str) -> list[Any]:
+    import onnxruntime as ort
+    import onnxruntime_qnn
+
+    ort.register_execution_provider_library(registered_as, onnxruntime_qnn.get_library_path())
+    return [device for device in ort.get_ep_devices() if device.ep_name == registered_as]
+
+
+def htp_session(model: bytes, entries: dict[str, str], soc_model: int = 0, name: str = PROVIDER) -> Any:
+    """A session that runs wholly on HTP or fails. A compiled graph's name starts with `name`."""
+    import onnxruntime as ort
+    import onnxruntime_qnn
+
+    options = ort.SessionOptions()
+    options.log_severity_level = 2
+    for key, value in {"session.disable_cpu_ep_fallback": "1", **entries}.items():
+        options.add_session_config_entry(key, value)
+    provider = {"backend_path": onnxruntime_qnn.get_qnn_htp_path(), "offload_graph_io_quantization": "0"}
+    if soc_model:
+        provider["soc_model"] = str(soc_model)
+    options.add_provider_for_devices(_devices(name), provider)
+    session = ort.InferenceSession(model, options, enable_fallback=False)
+    session.disable_fallback()
+    return session
+
+
+def wrapper(graph: Graph, binary: Binary) -> onnx.ModelProto:
+    """The one-node model through which ONNX Runtime runs a context binary that lies beside it."""
+    node = helper.make_node(
+        "EPContext",
+        [spec.name for spec in graph.inputs],
+        [spec.name for spec in graph.outputs],
+        name=binary.graph_name,
+        domain="com.microsoft",
+        embed_mode=0,
+        main_context=1,
+        source=PROVIDER,
+        ep_cache_context=binary.path.name,
+    )
+    inputs, outputs = [[value_info(spec) for spec in specs] for specs in (graph.inputs, graph.outputs)]
+    opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
+    return helper.make_model(helper.make_graph([node], "wrapper", inputs, outputs), opset_imports=opsets, ir_version=10)
+
+
+def first_complaint(log: str) -> str:
+    """QNN's first error line. The exception that follows it is often a misleading CPU-fallback error."""
+    lines = re.sub(r"\x1b\[[0-9;]*m", "", log).splitlines()
+    found = next((line for line in lines if re.search(r"ERROR|\[E:|[Ff]ailed|not supported", line)), "")
+    return found.strip()[-300:]

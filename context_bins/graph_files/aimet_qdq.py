@@ -1,0 +1,157 @@
+"""An AIMET checkpoint as a QDQ graph, made at load time. ONNX Runtime folds the weights' Q nodes."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from context_bins.contract.graphs import Signature, Source
+from context_bins.contract.tensors import Array
+from context_bins.findings import Finding, QnnRunnerError
+from context_bins.graph_files.aimet import AimetEncoding, encodings_beside, read_encodings
+from context_bins.graph_files.onnx_files import constants, open_onnx
+from context_bins.graph_files.qdq import DEQUANTIZE, QUANTIZE, make_edges_native
+from context_bins.graph_files.topology import producers
+
+_QDQ_OPSET = 21  # the first with 4-bit and 16-bit codes, and blocks
+_MOVES = ("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "Split", "Gather", "Identity", "Expand", "Flatten")
+_PRODUCTS = ("MatMul", "Gemm", "Conv")
+
+
+def open_with_encodings(path: Path, strict: bool = True) -> tuple[Signature, onnx.ModelProto]:
+    """The model, quantized if AIMET's encodings lie beside it. An empty encodings file means float."""
+    signature, model = open_onnx(path)
+    if (file := encodings_beside(path)) is None or not (encodings := read_encodings(file)):
+        return signature, model
+    tensors = {*constants(model.graph), *producers(model.graph), *(value.name for value in model.graph.input)}
+    strays = [each.name for each in encodings if each.name not in tensors]
+    if strays and (strict or len(strays) == len(encodings)):
+        raise QnnRunnerError(
+            f"{file} has encodings for {_some(strays)}, which {path.name} does not have. Use the encodings that were "
+            "exported with this file, or pass --no-verify to ignore those."
+        )
+    notes = []
+    if missing := _unencoded(model.graph, encodings):
+        notes.append(Finding(f"{file} has no encoding for {_some(missing)}. Those stay float.", tensor=missing[0]))
+    signature, model = open_onnx(path, Source(path, (partial(_quantize, encodings, file),), encodings=file))
+    return replace(signature, notes=tuple(notes)), model
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(f"`{name}`" for name in names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+
+
+def _unencoded(graph: onnx.GraphProto, encodings: Sequence[AimetEncoding]) -> list[str]:
+    """Weights, and where activations are quantized the results of products and the float inputs."""
+    named, weights = {each.name for each in encodings}, constants(graph)
+    products = [node for node in graph.node if node.op_type in _PRODUCTS]
+    wanted = [node.input[1] for node in products if node.input[1] in weights]
+    if any(each.scale is not None and each.name not in weights for each in encodings):
+        biased = {
+            name
+            for node in graph.node
+            if node.op_type == "Add" and weights.keys() & {*node.input}
+            for name in node.input
+        }
+        wanted += [node.output[0] for node in products if node.output[0] not in biased]
+        wanted += [value.name for value in graph.input if value.type.tensor_type.elem_type == onnx.TensorProto.FLOAT]
+    return [name for name in wanted if name not in named]
+
+
+def _quantize(encodings: Sequence[AimetEncoding], file: Path, model: onnx.ModelProto) -> None:
+    _raise_opset(model)
+    graph, weights = model.graph, constants(model.graph)
+    by_name = {each.name: each for each in encodings if each.scale is not None and each.bits <= 16}
+    readers = {name: node for node in graph.node for name in node.input}
+    for node in graph.node:  # AIMET gives no encoding to a tensor that only moves values, but HTP wants one
+        if (
+            node.op_type in _MOVES
+            and (inherited := by_name.get(node.input[0]))
+            and np.asarray(inherited.scale).size == 1
+        ):
+            by_name |= {name: replace(inherited, name=name) for name in node.output if name not in by_name}
+    given = [
+        name
+        for name in (*(value.name for value in graph.input), *(t.name for t in graph.initializer))
+        if name in by_name
+    ]
+    nodes = []
+    for name in dict.fromkeys(given):
+        shaped = (
+            _for_weight(by_name[name], weights[name].dims, readers.get(name), file)
+            if name in weights
+            else by_name[name]
+        )
+        nodes += _pair(graph, shaped, name, f"{name}/dequantized", name in weights)
+    for node in graph.node:
+        node.input[:] = [f"{name}/dequantized" if name in given else name for name in node.input]
+        encoded = [name for name in node.output if name in by_name]
+        node.output[:] = [f"{name}/float" if name in encoded else name for name in node.output]
+        nodes += [
+            node,
+            *(each for name in encoded for each in _pair(graph, by_name[name], f"{name}/float", name, False)),
+        ]
+    graph.CopyFrom(helper.make_graph(nodes, graph.name, graph.input, graph.output, graph.initializer))
+    make_edges_native(model)
+
+
+def _raise_opset(model: onnx.ModelProto) -> None:
+    def standard() -> onnx.OperatorSetIdProto:
+        return next(each for each in model.opset_import if each.domain in ("", "ai.onnx"))
+
+    if standard().version < 18:  # from 18 to 21, no operator of a language model changed
+        model.CopyFrom(onnx.version_converter.convert_version(model, 18))
+    standard().version, model.ir_version = max(standard().version, _QDQ_OPSET), max(model.ir_version, 10)
+
+
+def _for_weight(
+    encoding: AimetEncoding, shape: Sequence[int], reader: onnx.NodeProto | None, file: Path
+) -> AimetEncoding:
+    """Before 2.0.0, scales are a flat list: by output channel, and within that by block."""
+    scale, zero_point = np.asarray(encoding.scale), np.asarray(encoding.zero_point)
+    if scale.size == 1 or encoding.axis is not None:
+        return encoding
+    transposed = reader is not None and any(each.name == "transB" and each.i for each in reader.attribute)
+    channels = len(shape) - 1 if reader and reader.op_type in ("MatMul", "Gemm") and not transposed else 0
+    blocks = -(-shape[1 - channels] // encoding.block_size) if encoding.block_size else 1
+    if scale.size != shape[channels] * blocks:
+        raise QnnRunnerError(
+            f"{file}: `{encoding.name}` has {scale.size} scales for a weight of {list(shape)}. Export both again."
+        )
+    if not encoding.block_size:
+        return replace(encoding, axis=channels)
+
+    def arranged(flat: Array) -> Array:
+        by_channel = flat.reshape(shape[channels], blocks)
+        return by_channel.T if channels else by_channel.reshape(*by_channel.shape, *shape[2:])
+
+    return replace(encoding, scale=arranged(scale), zero_point=arranged(zero_point), axis=1 - channels)
+
+
+def _pair(
+    graph: onnx.GraphProto, encoding: AimetEncoding, source: str, target: str, is_weight: bool
+) -> list[onnx.NodeProto]:
+    """HTP takes unsigned activations, and signed weights where they are symmetric."""
+    middle, name = 2 ** (encoding.bits - 1), encoding.name
+    unsigned = np.asarray(encoding.zero_point) + middle * encoding.signed
+    signed = is_weight and bool((unsigned == middle).all()) and encoding.bits < 16
+    if not hasattr(onnx.TensorProto, type_name := f"{'' if signed else 'U'}INT{encoding.bits}"):
+        raise QnnRunnerError(
+            f"`{name}` has a {encoding.bits}-bit encoding, which is not supported. Use 4, 8 or 16 bits."
+        )
+    scale, zero_point = np.asarray(encoding.scale), unsigned - middle * signed
+    layout: dict[str, Any] = {"axis": encoding.axis} | (
+        {"block_size": encoding.block_size} if encoding.block_size else {}
+    )
+    if scale.size == 1:
+        scale, zero_point, layout = scale.reshape(()), zero_point.reshape(()), {}
+    dtype = helper.tensor_dtype_to_np_dtype(getattr(onnx.TensorProto, type_name))
+    values = {f"{name}/scale": scale, f"{name}/zero_point": zero_point.astype(dtype)}
+    graph.initializer.extend(numpy_helper.from_array(np.array(value, order="C"), key) for key, value in values.items())
+    steps = ((QUANTIZE, source, f"{name}/codes"), (DEQUANTIZE, f"{name}/codes", target))
+    return [helper.make_node(op, [before, *values], [after], f"{name}/{op}", **layout) for op, before, after in steps]

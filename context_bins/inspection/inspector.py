@@ -1,0 +1,104 @@
+"""`inspect`: what a bundle holds, and what is wrong with it that shows without running it."""
+
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from context_bins.bundles.bundle import Bundle, Options
+from context_bins.bundles.genie import GenieConfig, find_genie_config, read_genie_config
+from context_bins.bundles.manifest import MANIFEST
+from context_bins.bundles.reader import read_bundle, read_file
+from context_bins.bundles.socs import find_soc
+from context_bins.contract import chain
+from context_bins.contract.graphs import Graph, input_roles, output_roles
+from context_bins.findings import Finding, QnnRunnerError, findings_json
+from context_bins.inspection import static_checks
+from context_bins.model.checkpoint import find_checkpoint
+from context_bins.model.settings import ModelConfig, Rope, model_settings
+from context_bins.system.files import read_json
+
+
+@dataclass(frozen=True)
+class Inspection:
+    graphs: list[Graph]
+    findings: list[Finding]
+    notes: list[Finding]
+    bundle: Bundle | None = None  # None for a single file
+
+    def to_json(self) -> dict[str, Any]:
+        bundle = self.bundle
+        return findings_json(self.findings, self.notes) | {
+            "model": asdict(bundle.model) if bundle and bundle.model else None,
+            "precision": bundle and bundle.precision,
+            "shards": len({graph.shard for graph in self.graphs}),
+            "settings": bundle and asdict(bundle.settings),
+            "graphs": [_graph_json(graph) for graph in sorted(self.graphs, key=lambda graph: graph.shard)],
+        }
+
+
+def inspect_bundle(path: Path, options: Options) -> Inspection:
+    """`path` is a bundle, one shard's file or folder, or a Genie config."""
+    options = replace(options, verify="nothing" if options.verify == "nothing" else "sizes", assume_shapes=True)
+    if path.suffix.lower() == ".json" and path.name != MANIFEST:
+        return Inspection([], _against_model(read_genie_config(path), [], None, path.parent, options), [])
+    if path.name != MANIFEST and (path.is_file() or path.suffix.lower() in (".onnx", ".aimet")):
+        graphs = read_file(path, options)
+        findings, notes = static_checks.mask_ranges(graphs)
+        return Inspection(graphs, findings, [*notes, *_shared_weights(graphs)])
+    bundle = read_bundle(path.parent if path.is_file() else path, options)
+    graphs, (findings, notes) = bundle.graphs, static_checks.mask_ranges(bundle.graphs)
+    config = bundle.text_file("config.json")
+    gaps = chain.gaps(bundle.pipelines, read_json(config, ModelConfig).num_hidden_layers if config else None)
+    settings = _against_model(find_genie_config(bundle.folder), graphs, bundle.settings.rope, bundle.folder, options)
+    notes += [
+        *bundle.notes,
+        *_shared_weights(graphs),
+        *static_checks.encoding_notes(bundle),
+        *static_checks.genie_notes(bundle),
+    ]
+    return Inspection(graphs, [*gaps, *findings, *settings], notes, bundle)
+
+
+def _against_model(
+    genie: GenieConfig | None, graphs: list[Graph], rope: Rope | None, folder: Path, options: Options
+) -> list[Finding]:
+    """Genie's config, and the RoPE that `run` would use, against the graphs and config.json."""
+    folder = find_checkpoint(options.model, weights=False).folder if options.model else folder
+    model = model_settings(folder)
+    config = read_json(folder / "config.json", ModelConfig) if model.rope else None
+    if not (graphs or config):
+        raise QnnRunnerError("There is nothing to check that file against. Pass --model MODEL, or give its bundle.")
+    stated = genie.dialog.rope_pairs or 64 if genie and not graphs else 0
+    pairs = next((graph.cos.shape[-1] for graph in graphs if graph.cos), stated)
+    context = max((graph.context for graph in graphs), default=genie and genie.dialog.size) or 1
+    findings: list[Finding] = []
+    if genie:
+        findings += static_checks.rope_against_model(genie.settings.rope, genie.path.name, model, pairs, context)
+        findings += [*static_checks.genie_sizes(genie, graphs, config), *static_checks.genie_stop_ids(genie, model)]
+    if not findings or (genie and rope != genie.settings.rope):
+        findings += static_checks.rope_against_model(
+            rope, "--rope-theta" if options.rope_theta else MANIFEST, model, pairs, context
+        )
+    return findings
+
+
+def _shared_weights(graphs: list[Graph]) -> list[Finding]:
+    if not any(graph.binary and graph.binary.shares_weights for graph in graphs):
+        return []
+    fix = "Run them on the phone, or give your app's tensors to `parity --dump`."
+    return [Finding("The binaries share weights between graphs, so the x86 emulator cannot run them.", fix=fix)]
+
+
+def _graph_json(graph: Graph) -> dict[str, Any]:
+    binary, soc = graph.binary, find_soc(graph.binary.soc_model) if graph.binary else None
+    return {
+        "shard": graph.shard,
+        "graph": graph.kind,
+        "chunk": graph.width,
+        "context": graph.context,
+        "layers": [graph.layers[0], graph.layers[-1]] if graph.layers else None,
+        "binary": binary and {**asdict(binary), "path": str(binary.path), "soc": soc and soc.name},
+        "source": graph.source and str(graph.source.path),
+        "inputs": [asdict(spec) | {"role": role} for role, spec in input_roles(graph)],
+        "outputs": [asdict(spec) | {"role": role} for role, spec in output_roles(graph)],
+    }

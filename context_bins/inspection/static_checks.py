@@ -1,0 +1,117 @@
+"""Faults that show without running anything. What a correct host can handle is a note, not a finding."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import pairwise
+
+import numpy as np
+
+from context_bins.bundles.bundle import Bundle
+from context_bins.bundles.genie import GenieConfig
+from context_bins.contract.graphs import Graph
+from context_bins.findings import Finding
+from context_bins.model.settings import ModelConfig, Rope, Settings
+
+# With 4096 empty slots, a mask of -20 leaks 1e-5 of the attention even when all scores are equal. AI Hub ships -50.
+_LEAKING_MASK, _USUAL_MASK = -20, -99
+
+
+def encoding_notes(bundle: Bundle) -> Iterator[Finding]:
+    fix = "The host must requantize there, as qnn-runner does; copying the bytes gives wrong values."
+    cuts = [(a.exit, b.entry, b) for pipeline in bundle.pipelines for a, b in pairwise(pipeline.graphs)]
+    for shard in range(1, bundle.shards + 1):
+        graphs = [graph for graph in bundle.graphs if graph.shard == shard]
+        rows = [
+            (giving.new, taking.past, target)
+            for source in graphs
+            for target in graphs
+            for giving, taking in zip(source.cache, target.cache, strict=False)
+            if taking.past
+        ]
+        for pairs in ([cut for cut in cuts if cut[2].shard == shard], rows):
+            if differing := [(sent, wanted, graph) for sent, wanted, graph in pairs if sent.storage != wanted.storage]:
+                sent, wanted, graph = differing[0]
+                message = (
+                    f"`{sent.name}` comes out as {sent.describe()}, but {graph.label} takes it in `{wanted.name}` as "
+                    f"{wanted.describe()} ({len(differing)} such hand-over(s))."
+                )
+                yield Finding(
+                    message, "host", "encoding-mismatch", graph=graph.kind, shard=shard, tensor=wanted.name, fix=fix
+                )
+
+
+def genie_notes(bundle: Bundle) -> Iterator[Finding]:
+    # Measured with Genie of QAIRT 2.51: the first token is right and the rest is garbage.
+    for context in (pipeline.context for pipeline in bundle.pipelines if pipeline.width == pipeline.slots > 1):
+        message = (
+            f"The context of {context} is exactly twice the chunk. qnn-runner runs that, but Genie decodes "
+            f"garbage from it."
+        )
+        yield Finding(message, fix="For Genie, export with another --chunk.")
+
+
+def mask_ranges(graphs: Sequence[Graph]) -> tuple[list[Finding], list[Finding]]:
+    """The finding and the note, at most one in all, for the shallowest mask."""
+    depths = [
+        (graph.mask.limits[0] - min(graph.mask.limits[1], 0), graph.mask.name, graph) for graph in graphs if graph.mask
+    ]
+    depth, name, graph = max(depths, key=lambda each: each[0], default=(-np.inf, "", None))
+    if graph is None or depth <= _USUAL_MASK:
+        return [], []
+    leaks = depth > _LEAKING_MASK
+    effect = "too little to hide padding and empty slots" if leaks else "which some models' attention scores outweigh"
+    finding = Finding(
+        f"`{name}` of {graph.label} only reaches {depth:.4g}, {effect}.",
+        origin="graph",
+        cause="mask-weak",
+        confirmed=leaks,
+        graph=graph.kind,
+        shard=graph.shard,
+        tensor=name,
+        fix="Calibrate with a mask of -100 or lower." if leaks else "`parity` measures whether it matters.",
+    )
+    return ([finding], []) if leaks else ([], [finding])
+
+
+def rope_against_model(rope: Rope | None, where: str, model: Settings, pairs: int, context: int) -> Iterator[Finding]:
+    if rope is None or model.rope is None or not pairs:
+        return
+    wanted = model.rope
+    if not np.isclose(rope.rope_theta, wanted.rope_theta, rtol=1e-6):
+        message = f"{where} has RoPE theta {rope.rope_theta:.10g}, and the model's is {wanted.rope_theta:.10g}."
+        yield Finding(message, "host", "rope-theta", True, fix=f"Set the theta in {where} to {wanted.rope_theta:.10g}.")
+    rescaled = replace(rope, rope_theta=wanted.rope_theta)
+    if not np.allclose(rescaled.frequencies(pairs, context), wanted.frequencies(pairs, context), rtol=1e-4, atol=0):
+        message = f"{where} has {rope.scaling_in_words}, and the model has {wanted.scaling_in_words}."
+        yield Finding(
+            message, "host", "rope-scaling", True, fix=f"Copy rope_scaling from the model's config.json to {where}."
+        )
+
+
+def genie_sizes(genie: GenieConfig, graphs: Sequence[Graph], config: ModelConfig | None) -> Iterator[Finding]:
+    """Against the graphs, or against the model where no graph says."""
+    dialog, config = genie.dialog, config or ModelConfig()
+    by_config = config.hidden_size and config.num_attention_heads and config.hidden_size // config.num_attention_heads
+    sizes = {
+        "n-vocab": (dialog.vocabulary, [graph.exit.shape[-1] for graph in graphs if graph.predicts], config.vocab_size),
+        "kv-dim": (
+            dialog.head_size,
+            [graph.cache[0].head_size for graph in graphs if graph.cache],
+            config.head_dim or by_config,
+        ),
+        "rope-dim (or pos-id-dim)": (dialog.rope_pairs, [graph.cos.shape[-1] for graph in graphs if graph.cos], None),
+    }
+    if dialog.size and graphs and dialog.size > (largest := max(graph.context for graph in graphs)):
+        sizes["context size"] = (dialog.size, [largest] if any(graph.mask for graph in graphs) else [], None)
+    for key, (said, in_graphs, in_model) in sizes.items():
+        if said is not None and (wanted := in_graphs[0] if in_graphs else in_model) and said != wanted:
+            message = (
+                f"{genie.path.name} has {key} {said}, and the {'graphs have' if in_graphs else 'model has'} {wanted}."
+            )
+            yield Finding(message, "host", fix=f"Set {key} to {wanted}.")
+
+
+def genie_stop_ids(genie: GenieConfig, model: Settings) -> Iterator[Finding]:
+    if missing := [token for token in model.stop_ids or () if token not in (genie.settings.stop_ids or ())]:
+        message = f"{genie.path.name} does not stop at {missing}, which the model ends with."
+        yield Finding(message, "prompt", "stop-token", True, fix=f"Add {missing} to eos-token.")

@@ -1,0 +1,137 @@
+"""Finding a Hugging Face checkpoint, and reading its tensors one at a time."""
+
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import ml_dtypes  # noqa: F401  Teaches numpy bfloat16, which most checkpoints are stored in.
+from pydantic import BaseModel
+from safetensors import SafetensorError, safe_open
+
+from context_bins.contract.tensors import Array
+from context_bins.findings import QnnRunnerError
+from context_bins.model.settings import ModelConfig
+from context_bins.system.files import inside, read_json, require_file, sha256
+from context_bins.system.progress import log, track
+
+TEXT_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+)
+_SLOW_TOKENIZER = ("vocab.json", "merges.txt", "tokenizer.model")
+_INDEX = "model.safetensors.index.json"
+
+
+@dataclass(frozen=True)
+class ModelRef:
+    """A Hugging Face id with its revision, or a folder."""
+
+    name: str
+    revision: str | None = None
+
+
+class _Index(BaseModel):
+    weight_map: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    ref: ModelRef
+    folder: Path
+
+    @cached_property
+    def config(self) -> ModelConfig:
+        return read_json(self.folder / "config.json", ModelConfig)
+
+    @cached_property
+    def _files(self) -> dict[str, Path]:
+        index = self.folder / _INDEX
+        if index.exists():
+            names = sorted(set(read_json(index, _Index).weight_map.values()))
+        elif (self.folder / "model.safetensors").exists():
+            names = ["model.safetensors"]
+        else:
+            raise QnnRunnerError(
+                f"{self.ref.name} has no model.safetensors. Pickled weights (.bin, .pt) can run code and are "
+                "never loaded: convert them to safetensors."
+            )
+        paths = [require_file(inside(self.folder, name, index)) for name in names]
+        return {name: path for path in paths for name in _open(path).offset_keys()}
+
+    @cached_property
+    def digest(self) -> str:
+        """The hashes of the config and the weights."""
+        files = [self.folder / "config.json", *sorted(set(self._files.values()))]
+        return " ".join(map(sha256, track(files, "Hashing the checkpoint")))
+
+    @property
+    def names(self) -> Sequence[str]:
+        return list(self._files)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._files
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return tuple(_open(self.file_of(name)).get_slice(name).get_shape())
+
+    def tensor(self, name: str) -> Array:
+        """The tensor in its stored type. The file is mapped afresh each time, so that memory stays bounded."""
+        tensor: Array = _open(self.file_of(name)).get_tensor(name)
+        return tensor
+
+    def file_of(self, name: str) -> Path:
+        if name not in self._files:
+            raise QnnRunnerError(f"{self.ref.name} has no tensor {name}. Check that config.json is this model's.")
+        return self._files[name]
+
+
+def _open(path: Path) -> safe_open:
+    try:
+        return safe_open(path, framework="np")
+    except SafetensorError as error:
+        raise QnnRunnerError(f"{path} is cut or damaged ({error}). Download or copy it again.") from error
+
+
+def find_checkpoint(model: str | Path | ModelRef, weights: bool = True) -> Checkpoint:
+    """A folder as it is, or a Hugging Face id, downloaded (without its weights unless they are needed)."""
+    ref = model if isinstance(model, ModelRef) else ModelRef(str(model))
+    if Path(ref.name).is_dir():
+        folder = Path(ref.name).resolve()
+        require_file(folder / "config.json")
+        return Checkpoint(ModelRef(str(folder)), folder)
+    if Path(ref.name).exists() or Path(ref.name).is_absolute() or ref.name.startswith("."):
+        raise QnnRunnerError(f"The model {ref.name} is not a folder. Give the checkpoint's folder or its id.")
+    folder = _download(ref, [*TEXT_FILES, *(["model*.safetensors", _INDEX, *_SLOW_TOKENIZER] if weights else [])])
+    return Checkpoint(ModelRef(ref.name, folder.name), folder)
+
+
+def _download(ref: ModelRef, patterns: list[str]) -> Path:
+    from huggingface_hub import errors, snapshot_download
+
+    log.debug("Fetching %s", ref.name)
+    try:
+        return Path(snapshot_download(ref.name, revision=ref.revision, allow_patterns=patterns))
+    except errors.GatedRepoError as error:
+        raise QnnRunnerError(
+            f"The model {ref.name} is gated. Accept its licence on huggingface.co and run `hf auth login`, "
+            "or give a local folder."
+        ) from error
+    except (OSError, ValueError, errors.HfHubHTTPError) as error:
+        raise QnnRunnerError(
+            f"The model {ref.name} is not a folder and could not be fetched from Hugging Face "
+            f"({type(error).__name__}). Check the name and the network; "
+            "for a gated or private model, run `hf auth login`."
+        ) from error
+
+
+def copy_text_files(folders: Sequence[Path], out: Path) -> None:
+    """Copy config and tokenizer files, each from the first folder that has it."""
+    for name in TEXT_FILES:
+        if found := next((folder / name for folder in folders if (folder / name).exists()), None):
+            shutil.copyfile(require_file(found), out / name)

@@ -1,0 +1,1 @@
+"""Plumbing: files, the cache on disk, limits, progress and child processes."""

@@ -1,0 +1,100 @@
+"""Reading input files with errors that name them, and remembering their hashes."""
+
+import hashlib
+import json
+from contextlib import suppress
+from pathlib import Path, PureWindowsPath
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+
+from context_bins.findings import QnnRunnerError
+from context_bins.system.cache import entry_path
+
+T = TypeVar("T")
+
+MAX_JSON_BYTES = 64 << 20
+MAX_JSON_DEPTH = 100
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def require_file(path: Path, limit: int | None = None) -> Path:
+    if not path.is_file():
+        raise QnnRunnerError(f"{path} is missing. Check the path, or copy the file again.")
+    with path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise QnnRunnerError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+    if limit is not None and path.stat().st_size > limit:
+        raise QnnRunnerError(f"{path} is over the limit of {limit >> 20} MiB. Check that it is the right file.")
+    return path
+
+
+def inside(folder: Path, name: str, named_by: Path) -> Path:
+    """The file `name` of `folder`, refusing a name that leads out of it."""
+    either_platform = PureWindowsPath(name)
+    if either_platform.anchor or ".." in either_platform.parts:
+        raise QnnRunnerError(f"{named_by} names {name!r}, which is outside its folder. Use a path inside it.")
+    return folder / name
+
+
+def read_text(path: Path, errors: str = "strict") -> str:
+    try:
+        return require_file(path, MAX_JSON_BYTES).read_text(encoding="utf-8-sig", errors=errors)
+    except UnicodeDecodeError as error:
+        raise QnnRunnerError(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from error
+
+
+def read_json(path: Path, shape: type[T], limit: int = MAX_JSON_BYTES) -> T:
+    try:
+        data = json.loads(require_file(path, limit).read_bytes())
+        _limit_depth(data)
+    except RecursionError as error:
+        raise QnnRunnerError(
+            f"{path} is nested too deeply: the limit is {MAX_JSON_DEPTH} levels. Check that it is the right file."
+        ) from error
+    except ValueError as error:
+        raise QnnRunnerError(f"{path} is not valid JSON ({error}). Correct it or copy it again.") from error
+    return validate(data, shape, path)
+
+
+def _limit_depth(data: Any) -> None:
+    level = [data] if isinstance(data, dict | list) else []
+    for _ in range(MAX_JSON_DEPTH):
+        members = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [member for each in members for member in each if isinstance(member, (dict, list))]
+    if level:
+        raise RecursionError
+
+
+def validate(data: Any, shape: type[T], path: Path) -> T:
+    try:
+        return TypeAdapter(shape).validate_python(data)
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"])) or "the top level"
+        raise QnnRunnerError(f"{path}: {where}: {first['msg']}. Correct it or copy the file again.") from error
+
+
+def json_text(data: Any, ascii_only: bool = False) -> str:
+    """JSON has no NaN or infinity, so they become null."""
+    plain = json.loads(json.dumps(data), parse_constant=lambda _: None)
+    return json.dumps(plain, indent=2, ensure_ascii=ascii_only) + "\n"
+
+
+def write_json(path: Path, data: Any) -> None:
+    path.write_text(json_text(data), encoding="utf-8", errors="backslashreplace")
+
+
+def sha256(path: Path) -> str:
+    """The file's hash, remembered for as long as the file system says that it is unchanged."""
+    stat = path.stat()
+    identity = f"{stat.st_dev} {stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
+    memo = entry_path("hashes", hashlib.sha256(identity.encode()).hexdigest())
+    with suppress(FileNotFoundError):
+        if len(digest := memo.read_text()) == 64:
+            return digest
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    if stat.st_size > 1 << 20:
+        memo.write_text(digest)
+    return digest

@@ -1,0 +1,1 @@
+"""Numbers that a backend or a precision gets wrong."""

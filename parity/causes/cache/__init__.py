@@ -1,0 +1,1 @@
+"""Mistakes in keeping keys and values."""

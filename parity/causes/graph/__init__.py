@@ -1,0 +1,1 @@
+"""Weights and maths in a graph that are not the model's."""

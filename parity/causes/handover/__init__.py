@@ -1,0 +1,1 @@
+"""Mistakes in passing ids, hidden states and logits on."""

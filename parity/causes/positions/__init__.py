@@ -1,0 +1,1 @@
+"""Mistakes in RoPE and in counting positions."""

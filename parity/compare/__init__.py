@@ -1,0 +1,1 @@
+"""The three questions for every call, and what they covered."""

@@ -1,0 +1,1 @@
+"""From symptoms to findings: place one, test the causes, grant the mistake, and look again."""

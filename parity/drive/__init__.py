@@ -1,0 +1,1 @@
+"""Making a trace: running the shards on chosen tokens."""

@@ -1,0 +1,1 @@
+"""From a trace to what the host did: which token each row and slot holds."""

@@ -1,0 +1,121 @@
+"""Reading a module's weights out of an ONNX graph, whatever they are called and however they are cut."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+import onnx
+from torch import nn
+
+from context_bins.contract.tensors import Array
+from context_bins.graph_files.onnx_files import constants, keep_only, load_model
+from context_bins.graph_files.topology import downstream, node_label
+from parity.locate.inside import Inside
+from parity.locate.pairing import Piece
+from parity.locate.probes import Point
+from parity.measure import relative_error
+from qnn_runner.backends.ort import cpu_session
+
+_SAME = 1e-7
+_RELATED = 0.7
+
+Matrix = tuple[Array, str]  # [outputs, inputs], and its node
+
+
+def distance(held: Array, right: Array) -> float:
+    with np.errstate(all="ignore"):
+        return float(np.nan_to_num(np.linalg.norm(held - right) / (np.linalg.norm(right) + 1e-30), nan=10, posinf=10))
+
+
+class GraphWeights:
+    def __init__(self, inside: Inside) -> None:
+        self._inside, self._reference = inside, inside.check.reference
+        self._graph = load_model(inside.source).graph
+        self._varying = {*inside.inputs, *downstream(self._graph, inside.inputs)}
+
+    def differing(self, module: str) -> Iterator[tuple[str, Array, str]]:
+        """Candidates for what the graph holds in place of one of the module's parameters: name, values, node."""
+        skeleton = self._reference.skeleton(module)
+        for parameter, _ in skeleton.named_parameters(recurse=False):
+            right = self._reference.weight(f"{module}.{parameter}")
+            if isinstance(skeleton, nn.Linear) and right.ndim == 2:
+                candidates = self._assembled(module, right)
+            else:
+                candidates = self._same_size(right, "Gather" if right.ndim == 2 else None)
+            ranked = sorted(candidates, key=lambda each: distance(each[0], right))
+            if ranked and distance(ranked[0][0], right) > _SAME:
+                yield from ((parameter, np.ascontiguousarray(held), node) for held, node in ranked)
+
+    def _same_size(self, right: Array, op: str | None) -> list[Matrix]:
+        sizes = {name: int(np.prod(tensor.dims)) for name, tensor in constants(self._graph).items()}
+        users: dict[str, onnx.NodeProto] = {}
+        for node in self._graph.node:
+            if self._varying.isdisjoint(node.input):  # dequantizing or reshaping a constant keeps its size
+                sizes |= {name: sizes[node.input[0]] for name in node.output if node.input and node.input[0] in sizes}
+            elif op in (None, node.op_type):
+                users |= {name: node for name in node.input if sizes.get(name) == right.size}
+        return [
+            (held.reshape(right.shape), node_label(users[name])) for name, held in self._values(list(users)).items()
+        ]
+
+    def _assembled(self, module: str, right: Array) -> list[Matrix]:
+        """The graph's matrices that read this module's input, less those of its siblings, put on its blocks of rows."""
+        fed = self._inside.expected[Point(module, "in")]
+        siblings = [
+            p.module for p, rows in self._inside.expected.items() if p.side == "in" and np.array_equal(rows, fed)
+        ]
+        weights = {name: self._reference.weight(f"{name}.weight") for name in siblings}
+        found: dict[tuple[str, int], Matrix] = {}
+        matrices = [(_nearest_block(matrix[0], weights), matrix) for matrix in self._reading(fed)]
+        for (error, owner, start), matrix in sorted(matrices, key=lambda each: each[0][0]):
+            if error < _RELATED:
+                found.setdefault((owner, start), matrix)
+        strays = [matrix for _, matrix in matrices if not any(matrix is each for each in found.values())]
+        blocks = {start: matrix for (owner, start), matrix in found.items() if owner == module}
+        size = max((len(held) for held, _ in blocks.values() or strays if len(right) % len(held) == 0), default=0)
+        return list(_fillings(right, size, blocks, [each for each in strays if len(each[0]) == size])) if size else []
+
+    def _reading(self, fed: Array) -> list[Matrix]:
+        products = (node for node in self._graph.node if node.op_type in ("MatMul", "Gemm", "Conv"))
+        nodes = [node for node in products if node.input[1] not in self._varying and self._holds(node.input[0], fed)]
+        values = self._values([node.input[1] for node in nodes])
+        return [(by_output(node, values[node.input[1]]), node_label(node)) for node in nodes]
+
+    def _holds(self, tensor: str, fed: Array) -> bool:
+        values, width = self._inside.values, self._inside.batch.graph.width
+        if tensor not in values or values[tensor].size != width * fed.shape[1]:
+            return False
+        pieces = (Piece(tensor, axis) for axis, size in enumerate(values[tensor].shape) if size == width)
+        return any(
+            np.median(relative_error(piece.rows(values, width, self._inside.rows), fed)) < 0.2 for piece in pieces
+        )
+
+    def _values(self, names: list[str]) -> dict[str, Array]:
+        if not (names := list(dict.fromkeys(names))):
+            return {}
+        source = self._inside.source.edited(partial(keep_only, (), names))
+        results = cpu_session(source, as_written=True).run(names, {})
+        return {name: values.astype(np.float32) for name, values in zip(names, results, strict=True)}
+
+
+def by_output(node: onnx.NodeProto, weight: Array) -> Array:
+    stored_so = node.op_type == "Conv" or any(each.name == "transB" and each.i for each in node.attribute)
+    return weight.reshape(len(weight), -1) if stored_so else weight.reshape(weight.shape[-2:]).T
+
+
+def _nearest_block(matrix: Array, weights: dict[str, Array]) -> tuple[float, str, int]:
+    fitting = ((name, weight) for name, weight in weights.items() if len(weight) % len(matrix) == 0)
+    blocks = ((name, weight, start) for name, weight in fitting for start in range(0, len(weight), len(matrix)))
+    return min(
+        ((distance(matrix, weight[start : start + len(matrix)]), name, start) for name, weight, start in blocks),
+        default=(10, "", 0),
+    )
+
+
+def _fillings(right: Array, size: int, blocks: dict[int, Matrix], strays: list[Matrix]) -> Iterator[Matrix]:
+    """The blocks that were recognised, with the holes filled by a run of the unrecognised matrices."""
+    holes = [start for start in range(0, len(right), size) if start not in blocks]
+    for first in range(len(strays) - len(holes) + 1 if holes else 1):
+        filled = blocks | dict(zip(holes, strays[first:], strict=False))
+        worst = max(filled, key=lambda start: distance(filled[start][0], right[start : start + size]))
+        yield np.concatenate([filled[start][0] for start in sorted(filled)]), filled[worst][1]

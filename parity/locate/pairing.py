@@ -1,0 +1,63 @@
+"""Pairing a graph's inner tensors with PyTorch's modules by value, so that their names do not matter.
+
+An exporter may keep a module's output whole or cut it by head, and may put the token axis anywhere.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from context_bins.contract.tensors import Array
+from parity.measure import relative_error, scale_of
+
+
+@dataclass(frozen=True)
+class Piece:
+    tensor: str
+    token_axis: int
+
+    def rows(self, values: Mapping[str, Array], width: int, rows: Array) -> Array:
+        return np.moveaxis(values[self.tensor], self.token_axis, 0).reshape(width, -1)[rows].astype(np.float32)
+
+
+def join(pieces: tuple[Piece, ...], values: Mapping[str, Array], width: int, rows: Array) -> Array:
+    return np.concatenate([piece.rows(values, width, rows) for piece in pieces], axis=1)
+
+
+class Pieces:
+    """Some rows of every inner tensor, grouped by their number of channels."""
+
+    def __init__(self, values: Mapping[str, Array], width: int, rows: Array, narrowest: int) -> None:
+        self._values, self._width, self._rows = values, width, rows
+        by_size: dict[int, list[Piece]] = defaultdict(list)
+        for name, value in values.items():
+            axes = [axis for axis, size in enumerate(value.shape) if size == width]
+            if value.size >= narrowest * width:
+                by_size[value.size // width] += [Piece(name, axis) for axis in (axes[:1] if width == 1 else axes)]
+        self._groups = {
+            size: (pieces, np.stack([piece.rows(values, width, rows) for piece in pieces]).astype(np.float64))
+            for size, pieces in sorted(by_size.items(), reverse=True)
+            if pieces
+        }
+
+    def nearest(self, expected: Array) -> tuple[Piece, ...]:
+        """The pieces that, side by side, come nearest to `expected` [rows, channels]. None if no size fits."""
+        covers = [self._cover(expected, size) for size in self._groups if expected.shape[1] % size == 0]
+        errors = [float(self.error(cover, expected).max()) for cover in covers]
+        # Narrow pieces have more ways to fit by chance, so a wider cover wins unless it is clearly worse.
+        return next((cover for cover, error in zip(covers, errors, strict=True) if error <= 1.5 * min(errors)), ())
+
+    def error(self, cover: tuple[Piece, ...], expected: Array) -> Array:
+        return relative_error(join(cover, self._values, self._width, self._rows), expected)
+
+    def _cover(self, expected: Array, size: int) -> tuple[Piece, ...]:
+        pieces, stacked = self._groups[size]  # [pieces, rows, size]
+        weights = 1 / scale_of(expected)[:, None]
+        blocks = (expected * weights).reshape(len(expected), -1, size).swapaxes(0, 1).reshape(-1, len(expected) * size)
+        candidates = np.nan_to_num(stacked * weights, nan=1e30, posinf=1e30, neginf=1e30).reshape(len(pieces), -1)
+        distances = (candidates**2).sum(axis=1) - 2 * blocks @ candidates.T
+        # Among copies of one value, the first is the one that computed it.
+        first_best = (distances <= distances.min(axis=1, keepdims=True) + 1e-14).argmax(axis=1)
+        return tuple(pieces[index] for index in first_best)

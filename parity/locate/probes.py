@@ -1,0 +1,86 @@
+"""Reading what goes on inside: the reference's modules, and the inner tensors of an ONNX graph."""
+
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Literal, NamedTuple
+
+import numpy as np
+import onnx
+from torch import Tensor, nn
+
+from context_bins.contract.graphs import Graph, Source
+from context_bins.contract.tensors import Array
+from context_bins.findings import QnnRunnerError
+from context_bins.graph_files.topology import downstream
+from parity.reference.forward import Batch, as_fed
+from parity.reference.model import Reference, Tweak
+from qnn_runner.backends.ort import cpu_session
+
+
+class Point(NamedTuple):
+    """The output of a PyTorch module, or the input of a linear one."""
+
+    module: str
+    side: Literal["in", "out"] = "out"
+
+
+def module_values(reference: Reference, batch: Batch, tweaks: Sequence[Tweak], until: int | None) -> dict[Point, Array]:
+    """Every point's real rows as [rows, channels], in execution order."""
+    values: dict[Point, Array] = {}
+
+    def keep(point: Point, tensor: Tensor) -> None:
+        rows = tensor.numpy(force=True)[0]
+        if point.module in (reference.final_norm, reference.head):
+            values[point] = rows
+        elif len(rows) == len(batch.entry):
+            values[point] = rows[batch.real.start : batch.real.stop].reshape(len(batch.real), -1)
+
+    def watch(name: str, stage: nn.Module, _: ExitStack) -> None:
+        for path, module in stage.named_modules(prefix=name):
+            if isinstance(module, nn.Linear):
+                module.register_forward_pre_hook(lambda _, inputs, at=path: keep(Point(at, "in"), inputs[0]))
+            if module is stage or not (list(module.children()) or isinstance(module, nn.Dropout)):
+                module.register_forward_hook(lambda _, __, output, at=path: keep(Point(at), output))
+
+    as_fed(reference, [batch], [*tweaks, watch], until)
+    return values
+
+
+def spoiling(point: Point) -> Tweak:
+    """Turns one point into NaN, which shows what depends on it."""
+
+    def tweak(name: str, stage: nn.Module, _: ExitStack) -> None:
+        module = dict(stage.named_modules(prefix=name)).get(point.module)
+        if module and point.side == "in":
+            module.register_forward_pre_hook(lambda _, inputs: (inputs[0] * math.nan,))
+        elif module:
+            module.register_forward_hook(lambda _, __, output: output * math.nan)
+
+    return tweak
+
+
+def graph_values(graph: Graph, source: Source, inputs: Mapping[str, Array], widest: int) -> dict[str, Array]:
+    """The graph run on the host, node by node: each float tensor of up to `widest` channels a row, in order."""
+    names: list[str] = []
+    session = cpu_session(source.edited(partial(_expose, graph, widest, names)), as_written=True)
+    try:
+        results = session.run(names, {value.name: inputs[value.name] for value in session.get_inputs()})
+    except Exception as error:  # ONNX Runtime's exceptions share no base class.
+        raise QnnRunnerError(f"ONNX Runtime failed in {graph.label}: {error} Export it again.") from error
+    found = {graph.entry.name: inputs[graph.entry.name], **dict(zip(names, results, strict=True))}
+    return {name: value for name, value in found.items() if np.asarray(value).dtype.kind == "f"}
+
+
+def _expose(graph: Graph, widest: int, names: list[str], model: onnx.ModelProto) -> None:
+    # Attention scores are as wide as the context, and would take gigabytes.
+    inferred = onnx.shape_inference.infer_shapes(model, data_prop=True).graph.value_info
+    sizes = {value.name: math.prod(dim.dim_value for dim in value.type.tensor_type.shape.dim) for value in inferred}
+    names += [
+        name
+        for name in downstream(model.graph, [graph.entry.name])
+        if name and sizes.get(name, 0) <= widest * graph.width
+    ]
+    outputs = {value.name for value in model.graph.output}
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names if name not in outputs)

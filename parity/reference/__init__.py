@@ -1,0 +1,1 @@
+"""transformers' own model, a layer at a time, checked against itself; and noise floors."""

@@ -1,0 +1,89 @@
+"""The reference's results, kept on disk under the hash of all that went into them."""
+
+import hashlib
+import io
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+
+from context_bins.contract.graphs import Graph
+from context_bins.contract.tensors import Array
+from context_bins.system import cache as disk
+from parity.reference.forward import Batch, FreeRun, Tap, Taps, as_fed
+from parity.reference.model import Reference, Tweak
+
+MIN_WEIGHTS = 10_000_000  # a smaller model is run again in less time than a file takes
+
+
+def remembered_free_run(reference: Reference, graph: Graph, entry: Array) -> Taps:
+    return _remembered(reference, graph, ["free", entry], lambda: FreeRun(reference).shard(graph, entry))
+
+
+def remembered_as_fed(
+    reference: Reference, batches: Sequence[Batch], tweaks: Sequence[Tweak], described: Sequence[object]
+) -> Taps:
+    """`described` must hold all that the tweaks depend on, as arrays or things with a full repr."""
+    return _remembered(
+        reference, batches[0].graph, _inputs(batches, described), lambda: as_fed(reference, batches, tweaks)
+    )
+
+
+def _inputs(batches: Sequence[Batch], described: Sequence[object]) -> Iterator[object]:
+    yield from ("as fed", len(described), *described)
+    for batch in batches:
+        yield from (batch.real, batch.entry, batch.cos, batch.sin, batch.mask())
+        yield from map(batch.past, batch.graph.layers)
+
+
+def _remembered(reference: Reference, graph: Graph, facts: Iterable[object], compute: Callable[[], Taps]) -> Taps:
+    if reference.weights < MIN_WEIGHTS:
+        return compute()
+    model = reference.checkpoint.digest, reference.device, reference.rotary.frequencies, reference.rotary.amplitude
+    key = _digest((_software(), *model, graph.layers, graph.embeds, graph.predicts), facts)
+    path = disk.entry_path("reference", key)
+    if (taps := _load(path)) is None:
+        taps = compute()
+        with suppress(OSError):  # a full disk must not cost the result
+            _store(path, taps)
+    return taps
+
+
+def _store(path: Path, taps: Taps) -> None:
+    """The hash of an .npz file, and then that file."""
+    np.savez(
+        packed := io.BytesIO(), allow_pickle=False, **{f"{tap.layer} {tap.kind}": rows for tap, rows in taps.items()}
+    )
+    with disk.writing(path) as scratch, scratch.open("wb") as file:
+        file.writelines((hashlib.sha256(packed.getbuffer()).digest(), packed.getbuffer()))
+
+
+def _load(path: Path) -> Taps | None:
+    with suppress(OSError), path.open("rb") as file:
+        os.utime(path)  # counts as used
+        if file.read(32) == hashlib.sha256(packed := file.read()).digest():
+            arrays = np.load(io.BytesIO(packed))
+            return {Tap(int(name.split()[0]), name.split()[1]): arrays[name] for name in arrays.files}
+    return None
+
+
+def _digest(*groups: Iterable[object]) -> str:
+    digest = hashlib.sha256()
+    for fact in (fact for group in groups for fact in group):
+        if isinstance(fact, np.ndarray):
+            digest.update(f"{fact.dtype}{fact.shape}".encode())
+            digest.update(fact.tobytes())
+        else:
+            digest.update(f"{fact!r}\n".encode())
+    return digest.hexdigest()
+
+
+@cache
+def _software() -> str:
+    sources = [path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))]
+    return _digest([torch.__version__, transformers.__version__, np.__version__, *sources])

@@ -1,0 +1,1 @@
+"""Applying a fix and running again, to measure what it recovers."""

@@ -1,0 +1,1 @@
+"""The result as plain data, and its renderings."""

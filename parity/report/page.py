@@ -1,0 +1,86 @@
+"""report.html: one file, with no scripts and nothing to fetch."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import Path
+
+import jinja2
+import numpy as np
+
+from context_bins.system.files import write_json
+from parity.measure import FACTOR
+from parity.report.data import REPRODUCTION, Report, TapSummary
+
+_COLUMNS = 96  # beyond this, a cell stands for the worst of several tokens
+_LOCAL_BANDS = (1, FACTOR, 10, 100)  # times the noise floor
+_ACCUMULATED_BANDS = (60, 40, 20, 10)  # dB
+
+
+@dataclass(frozen=True)
+class _Cell:
+    band: int | None  # 0 is best
+    title: str
+
+
+@dataclass(frozen=True)
+class _HeatRow:
+    label: str
+    shard: int
+    cells: list[_Cell]
+
+
+def render_page(report: Report) -> str:
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    template = environment.from_string((files("parity.report") / "page.html").read_text(encoding="utf-8"))
+    theirs = report.reference.ids if report.reference else []
+    pairs = enumerate(zip(report.generated.ids, theirs, strict=False))
+    return template.render(
+        report=report,
+        style=(files("parity.report") / "page.css").read_text(encoding="utf-8"),
+        first_difference=next((index for index, (a, b) in pairs if a != b), None),
+        guilty={finding.shard for finding in report.findings},
+        factor=FACTOR,
+        local=_heat(report, lambda tap: tap.excess_by_token, _LOCAL_BANDS, 1, "{:.3g} x the floor"),
+        accumulated=_heat(report, lambda tap: tap.accumulated_by_token, _ACCUMULATED_BANDS, -1, "{:.0f} dB"),
+        tokens=max((len(tap.excess_by_token) for shard in report.shards for tap in shard.outputs), default=0),
+    )
+
+
+def _heat(
+    report: Report, values: Callable[[TapSummary], list[float | None]], bands: Sequence[float], worse: int, unit: str
+) -> list[_HeatRow]:
+    """A row for each layer's cache outputs and for each shard's exit. `worse` is the sign of a worse value."""
+    rows: dict[tuple[int, str], list[list[float | None]]] = {}
+    for shard in report.shards:
+        for tap in shard.outputs:
+            label = f"shard {shard.shard} out" if tap.kind == "exit" else f"layer {tap.layer}"
+            rows.setdefault((shard.shard, label), []).append(values(tap))
+
+    def cell(tokens: Sequence[int], series: list[list[float | None]], label: str) -> _Cell:
+        known = [value for each in series for token in tokens if (value := each[token]) is not None]
+        if not known:
+            return _Cell(None, f"{label}, token {tokens[0]}: not checked")
+        worst = max(known, key=lambda value: worse * value)
+        return _Cell(
+            sum(worse * worst > worse * band for band in bands), f"{label}, token {tokens[0]}: {unit.format(worst)}"
+        )
+
+    def columns(count: int) -> list[list[int]]:
+        return [part.tolist() for part in np.array_split(np.arange(count), min(count, _COLUMNS))]
+
+    return [
+        _HeatRow(label, shard, [cell(part, series, label) for part in columns(len(series[0]))])
+        for (shard, label), series in rows.items()
+    ]
+
+
+def write_report(report: Report, folder: str | Path) -> None:
+    """report.json, report.html and any reproduction, into an existing folder."""
+    folder = Path(folder)
+    write_json(folder / "report.json", report.to_json())
+    (folder / "report.html").write_text(render_page(report), encoding="utf-8", errors="backslashreplace")
+    if report.reproduction:
+        report.reproduction.write(folder / REPRODUCTION, report.versions, report.backend)
