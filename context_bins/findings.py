@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 Origin = Literal["prompt", "host", "graph", "quantization", "backend", "unknown"]
-Verdict = Literal["match", "degraded", "diverged"]
+Verdict = Literal["match", "degraded", "diverged", "inconclusive"]
 
 REPORT_FORMAT = 1
 
@@ -61,6 +61,7 @@ class Finding:
 
 
 def verdict_of(findings: Sequence[Finding]) -> Verdict:
+    """As far as findings go. Whether a run with none has earned `match` depends on what was compared."""
     if not findings:
         return "match"
     return "degraded" if all(finding.origin == "quantization" for finding in findings) else "diverged"

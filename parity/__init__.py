@@ -1,12 +1,38 @@
-"""Comparing a run with PyTorch: where it first goes wrong, and why."""
+"""Comparing a run with PyTorch: where it first goes wrong, and why. docs/architecture.md has the map."""
 
-from parity.audit.auditor import Auditor
-from parity.diff import diff_dumps
-from parity.dumps import check_dump
-from parity.evaluation import evaluate
-from parity.hosted import check_hosted
-from parity.report.data import Report
-from parity.report.page import write_report
-from parity.runs import check_run
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from parity.audit.auditor import Auditor
+    from parity.diff import diff_dumps
+    from parity.dumps import check_dump
+    from parity.evaluation import evaluate
+    from parity.hosted import check_hosted
+    from parity.report.data import Report
+    from parity.report.page import write_report
+    from parity.runs import check_run
 
 __all__ = ["Auditor", "Report", "check_dump", "check_hosted", "check_run", "diff_dumps", "evaluate", "write_report"]
+
+# Each name is imported when it is first used: torch takes seconds, and `diff_dumps` has no need of it.
+_MODULES = {
+    "Auditor": "parity.audit.auditor",
+    "Report": "parity.report.data",
+    "check_dump": "parity.dumps",
+    "check_hosted": "parity.hosted",
+    "check_run": "parity.runs",
+    "diff_dumps": "parity.diff",
+    "evaluate": "parity.evaluation",
+    "write_report": "parity.report.page",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'parity' has no attribute {name!r}")
+    return getattr(importlib.import_module(_MODULES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,31 +1,33 @@
-"""`diff`: two dumps of one bundle against each other, in token order, with no checkpoint."""
+"""`diff`: two dumps of one bundle against each other, in token order, with no checkpoint and no PyTorch."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from context_bins.bundles.bundle import Bundle
-from context_bins.contract.tensors import Array, TensorSpec
-from context_bins.findings import Finding, QnnRunnerError, Verdict, findings_json, verdict_of
-from parity.compare.coverage import unchecked
-from parity.compare.inputs.batches import Batching, read_shards
+from context_bins.contract.tensors import Array
+from context_bins.findings import Finding, Verdict, findings_json
+from parity import policy
+from parity.causes.registry import WITHOUT_PYTORCH, catalogue
+from parity.compare.inputs.batches import batch_shards
 from parity.compare.inputs.entries import check_entry
-from parity.compare.outputs.ladder import ran_in_float32
-from parity.diagnosis.search import in_order
-from parity.diagnosis.wrong_inputs import SYMPTOMS, explain_mismatches
-from parity.history.shard_view import KINDS, ShardView, tap_specs
-from parity.history.timeline import UNKNOWN, Conversation, conversations, fed_ids
-from parity.measure import decibels, relative_error, scale_of
-from parity.reference.forward import Tap
+from parity.compare.outputs.dead import first_dead_output
+from parity.compare.outputs.ladder import hides_its_weights, ran_in_float32
+from parity.compare.two_dumps import Pair, pair_up
+from parity.diagnosis.order import in_order, is_before
+from parity.diagnosis.wrong_inputs import explain_mismatches
+from parity.history.fed import fed_ids
+from parity.history.omissions import omissions
+from parity.history.shard_view import ShardView, view_shards
+from parity.history.timeline import UNKNOWN, read_timeline
+from parity.measure import decibels, error_of
 from parity.reference.rotary import Rotary
-from qnn_runner.dump_reader import read_dump
-from qnn_runner.feeds import Step
-
-# With no reference there is no floor to measure. These lie below what healthy SmolLM2 runs accumulate.
-_TOLERANCES = {"float32": 70.0, "float16": 25.0, "quantized": 5.0}
+from parity.report.coverage import Coverage, Gap, unread_files, verdict
+from parity.report.words import numbered
+from qnn_runner.dump_reader import Dump, read_dump
 
 
 @dataclass(frozen=True)
@@ -35,168 +37,138 @@ class Difference:
     tolerance: float
     tokens: int  # how many were compared
     worst: dict[int, float]  # dB, by shard
+    coverage: Coverage = field(default_factory=Coverage)
 
     @property
     def verdict(self) -> Verdict:
-        return verdict_of(self.findings)
+        return verdict(self.findings, self.coverage)
 
     def to_json(self) -> dict[str, Any]:
-        shards = [{"shard": shard, "worst": worst} for shard, worst in self.worst.items()]
         return findings_json(self.findings, self.notes) | {
+            "verdict": self.verdict,
+            "coverage": self.coverage.to_json(),
             "tolerance": self.tolerance,
             "tokens": self.tokens,
-            "shards": shards,
+            "shards": [{"shard": shard, "worst": worst} for shard, worst in self.worst.items()],
         }
+
+
+@dataclass(frozen=True)
+class _Side:
+    """One dump, and what is wrong with it in itself."""
+
+    conversations: list[list[ShardView]]
+    findings: list[Finding]
+    notes: list[Finding]
+    gaps: list[Gap]
+
+
+@dataclass(frozen=True)
+class _Shared:
+    """One conversation, for as long as both dumps feed the same ids."""
+
+    pairs: list[Pair]
+    tokens: int
+    parting: Finding | None  # where the ids differ
 
 
 def diff_dumps(bundle: Bundle, first: str | Path, second: str | Path, *, tolerance: float | None = None) -> Difference:
     """`tolerance` is the signal to noise in dB below which outputs differ. By default it follows the precision."""
-    dumps = [read_dump(Path(folder), bundle) for folder in (first, second)]
-    if tolerance is None:
-        floats = "float32" if all(ran_in_float32(dump.trace) for dump in dumps) else "float16"
-        tolerance = _TOLERANCES["quantized" if bundle.weight_bits else floats]
-    comparison = _Comparison(bundle, (str(first), str(second)), 10 ** (-tolerance / 20))
+    dumps = {name: read_dump(Path(name), bundle) for name in (str(first), str(second))}
+    same, different = _tolerances(bundle, list(dumps.values())) if tolerance is None else (tolerance, tolerance)
+    ids = {call.step: fed for dump in dumps.values() for call in dump.trace if (fed := fed_ids(call)) is not None}
+    a, b = (_read_side(bundle, name, dumps[name], ids) for name in (str(first), str(second)))
+    shared = [_share(*views) for views in zip(a.conversations, b.conversations, strict=False)]
+    pairs = [pair for each in shared for pair in each.pairs]
+    partings = [each.parting for each in shared if each.parting]
+    findings = [*a.findings, *b.findings, *(each for each in partings if each.origin == "prompt")]
+    findings += _first_difference(pairs, error_of(different), findings)
+    gaps = [*a.gaps, *b.gaps, *(() if findings else _doubts(pairs, same))]
+    notes = [*a.notes, *b.notes, *(each for each in partings if each.origin != "prompt")]
+    if len(a.conversations) != len(b.conversations):
+        notes.append(Finding("Not checked: one dump has more conversations than the other."))
+    tokens = sum(each.tokens for each in shared)
+    coverage = _coverage(bundle, pairs, error_of(same), gaps, has_parted=bool(partings))
+    return Difference(in_order(findings), notes, same, tokens, _worst_by_shard(pairs), coverage)
+
+
+def _tolerances(bundle: Bundle, dumps: Sequence[Dump]) -> tuple[float, float]:
+    """The dB from which outputs are the same, and the dB below which they differ."""
+    if bundle.weight_bits or hides_its_weights(bundle):
+        return policy.SAME_DECIBELS["float16"], policy.QUANTIZED_DECIBELS
+    floats = "float32" if all(ran_in_float32(dump.trace) for dump in dumps) else "float16"
+    return policy.SAME_DECIBELS[floats], policy.SAME_DECIBELS[floats]
+
+
+def _read_side(bundle: Bundle, name: str, dump: Dump, ids: Mapping[int, Array]) -> _Side:
+    """Each dump must at least agree with itself: its inputs follow from its own outputs, and those are numbers."""
     # A dump of outputs alone does not show its padding, and is taken to have the other's.
-    ids = {call.step: fed for dump in dumps for call in dump.trace if (fed := fed_ids(call)) is not None}
-    talks = [
-        conversations(bundle, dump.trace, {} if any(call.inputs for call in dump.trace) else ids) for dump in dumps
-    ]
-    for a, b in zip(*talks, strict=False):
-        comparison.add(a, b)
-    if not comparison.worst and not comparison.findings:
-        raise QnnRunnerError(f"{first} and {second} have no tensors of the same tokens. Record the same steps in both.")
-    if len(talks[0]) != len(talks[1]):
-        comparison.notes.append(Finding("Not checked: one dump has more conversations than the other."))
-    notes = [*(note for dump in dumps for note in dump.notes), *comparison.notes]
-    return Difference(in_order(comparison.findings), notes, tolerance, comparison.tokens, comparison.worst)
+    timeline = read_timeline(bundle, dump.trace, {} if any(call.inputs for call in dump.trace) else ids)
+    conversations = [view_shards(conversation, _any_rotary(bundle)) for conversation in timeline.conversations]
+    findings, notes = list[Finding](), list(omissions(bundle, dump.trace))
+    for views in conversations:
+        shards = batch_shards(bundle, views, bundle.settings.window)
+        mismatches = [each for shard in shards for each in (*check_entry(shard.view, views), *shard.mismatches)]
+        explained = explain_mismatches(mismatches, shards, catalogue(WITHOUT_PYTORCH))
+        findings += explained.findings
+        notes += explained.notes
+    dead = first_dead_output(dump.trace, timeline)
+    if dead and not any(is_before(finding, dead) for finding in findings):
+        findings.append(dead)
+    gaps = list(unread_files(dump.unread))
+    if timeline.unplaced:
+        steps = numbered("step", timeline.unplaced)
+        gaps.append(Gap(f"{name}: nothing shows which tokens {steps} fed.", "Dump the mask too, or every step."))
+
+    def named(found: Sequence[Finding]) -> list[Finding]:
+        return [replace(each, message=f"{name}: {each.message}") for each in found]
+
+    return _Side(conversations, named(findings), [*dump.notes, *named(notes)], gaps)
 
 
-class _Comparison:
-    def __init__(self, bundle: Bundle, names: tuple[str, str], tolerance: float) -> None:
-        self._bundle, self._names, self._tolerance = bundle, names, tolerance
-        self.findings: list[Finding] = []
-        self.notes: list[Finding] = []
-        self.worst: dict[int, float] = {}
-        self.tokens = 0
-
-    def add(self, a: Conversation, b: Conversation) -> None:
-        count = self._same_ids(a, b)
-        sides = [self._read(each, name) for each, name in zip((a, b), self._names, strict=True)]
-        views = [(x.view, y.view) for x, y in zip(*sides, strict=True) if count]
-        differences = in_order([found for pair in views for found in self._differences(*pair, count)])
-        # What comes after a wrong input or output differs as a matter of course.
-        if differences and in_order([*self.findings, differences[0]])[0] is differences[0]:
-            self.findings.append(differences[0])
-        self.tokens += count
-
-    def _read(self, conversation: Conversation, name: str) -> list[Batching]:
-        """Each dump must at least agree with itself: its inputs follow from its own outputs."""
-        layered = next(graph for graph in self._bundle.graphs if graph.cache)
-        unit = Rotary(np.zeros(layered.cos.shape[-1]) if layered.cos else np.array([1.0, 1e-3]))
-        shards = read_shards(self._bundle, conversation, unit, self._bundle.settings.window)
-        views = [shard.view for shard in shards]
-        mismatches = [m for view in views for m in check_entry(view, views)]
-        for finding in explain_mismatches(
-            [*mismatches, *(m for shard in shards for m in shard.mismatches)], shards, SYMPTOMS
-        ):
-            self.findings.append(replace(finding, message=f"{name}: {finding.message}"))
-        self.notes += [replace(note, message=f"{name}: {note.message}") for note in unchecked(shards)]
-        return shards
-
-    def _same_ids(self, a: Conversation, b: Conversation) -> int:
-        count = min(len(a.ids), len(b.ids))
-        differing = np.flatnonzero(
-            (a.ids[:count] != b.ids[:count]) & (a.ids[:count] != UNKNOWN) & (b.ids[:count] != UNKNOWN)
-        )
-        if not len(differing):
-            return count
-        token = int(differing[0])
-        message = f"Token {token} is {a.ids[token]} in one dump and {b.ids[token]} in the other. Comparing ends there."
-        if token < min(a.prompt_length, b.prompt_length):
-            graph, fix = a.step_of(token).pipeline.graphs[0], "Feed both the same prompt, template and tokenizer."
-            self.findings.append(
-                Finding(
-                    message,
-                    "prompt",
-                    step=a.step_of(token).index,
-                    graph=graph.kind,
-                    shard=1,
-                    tensor=graph.entry.name,
-                    fix=fix,
-                )
-            )
-        else:
-            self.notes.append(Finding(f"{message} Two correct programs that sample do differ."))
-        return token
-
-    def _differences(self, a: ShardView, b: ShardView, count: int) -> Iterator[Finding]:
-        """Each tensor's first difference, in execution order."""
-        shard = a.graph.shard
-        for pair in (pair for pair in _pairs(a, b, count) if pair.known.any()):
-            steps = np.array([spec.encoding.scale if spec.encoding else 0 for spec in pair.specs])
-            # Requantizing moves a value by a step or two, however small the value is.
-            edge = 2 * steps * np.sqrt(pair.first.shape[-1]) / scale_of(pair.first)
-            error = np.where(pair.known, relative_error(pair.second, pair.first), 0)
-            self.worst[shard] = min(self.worst.get(shard, 200), decibels(error.max()))
-            for token, head in np.argwhere(error > edge + (self._tolerance if pair.tap else 1e-3))[:1]:
-                how_far = f"only {decibels(error[token, head])} dB at token {token}"
-                yield _finding(a, a.conversation.step_of(token), pair.tap, pair.specs[head], how_far)
+def _any_rotary(bundle: Bundle) -> Rotary:
+    """Turns position ids into tables. With no model, any frequencies will do."""
+    layered = next(graph for graph in bundle.graphs if graph.cache)
+    return Rotary(np.zeros(layered.cos.shape[-1]) if layered.cos else np.array([1.0, 1e-3]))
 
 
-@dataclass(frozen=True)
-class _Pair:
-    """One tensor in both dumps, as [tokens, heads, channels]."""
-
-    tap: Tap | None  # None for an input
-    specs: list[TensorSpec]  # by head
-    first: Array
-    second: Array
-    known: Array
-
-
-def _pairs(a: ShardView, b: ShardView, count: int) -> Iterator[_Pair]:
-    graph, turns = a.graph, [_turns(view, count) for view in (a, b)]
-    fed = _has_positions(a, count) & _has_positions(b, count)
-    # One host may add a constant to all positions, which turns every table and key alike.
-    shift = turns[0][fed.argmax()] / turns[1][fed.argmax()]
-    shift = shift / np.abs(shift) if fed.any() and _is_offset(shift) else np.ones_like(shift)
-    for spec, part in ((graph.cos or graph.positions, np.real), (graph.sin, np.imag)):
-        if spec:  # the column of ones makes the error absolute where a table is near zero
-            first, second = (np.append(part(z), np.ones((count, 1)), 1)[:, None] for z in (turns[0], turns[1] * shift))
-            yield _Pair(None, [spec], first, second, fed[:, None])
-    for tap in [*(Tap(layer, kind) for layer in graph.layers for kind in KINDS), Tap(graph.layers.stop, "exit")]:
-        (first, known_a), (second, known_b) = ([rows[:count] for rows in view.tap(tap)] for view in (a, b))
-        second = _turned(second, shift) if tap.kind == "key" and graph.cos else second
-        yield _Pair(tap, tap_specs(graph, tap), first, second, known_a & known_b)
+def _share(first: Sequence[ShardView], second: Sequence[ShardView]) -> _Shared:
+    a, b = first[0].conversation, second[0].conversation
+    count = min(len(a.ids), len(b.ids))
+    ids = a.ids[:count], b.ids[:count]
+    differing = np.flatnonzero((ids[0] != ids[1]) & (ids[0] != UNKNOWN) & (ids[1] != UNKNOWN))
+    parting = None
+    if differing.size:
+        count = int(differing[0])
+        step = a.step_of(count)
+        message = f"Token {count} is {a.ids[count]} in one dump and {b.ids[count]} in the other. Comparing ends there."
+        parting = Finding(f"{message} Two correct programs that sample do differ.")
+        if count < min(a.prompt_length, b.prompt_length):
+            graph, fix = step.pipeline.graphs[0], "Feed both the same prompt, template and tokenizer."
+            tensor = graph.entry.name
+            parting = Finding(message, "prompt", step=step.index, graph=graph.kind, shard=1, tensor=tensor, fix=fix)
+    pairs = [pair for views in zip(first, second, strict=True) for pair in pair_up(*views, count)] if count else []
+    return _Shared([pair for pair in pairs if pair.known.any()], count, parting)
 
 
-def _turns(view: ShardView, count: int) -> Array:
-    return np.asarray(view.cos[:count] + 1j * view.sin[:count] + 1e-30)
+def _beyond(pair: Pair, tolerance: float) -> Array:
+    """Each token and head at which the dumps differ."""
+    return np.argwhere(pair.error > pair.requantizing + (tolerance if pair.tap else policy.SAME_TABLES))
 
 
-def _is_offset(shift: Array) -> bool:
-    """An offset hardly turns the slowest pair. Exchanging cos and sin turns it by a right angle."""
-    return bool(np.isfinite(shift).all() and abs(shift[-1] - 1) < 1)
+def _first_difference(pairs: Sequence[Pair], tolerance: float, others: Sequence[Finding]) -> list[Finding]:
+    """What comes after a wrong input or output differs as a matter of course."""
+    differences = [_difference(pair, *where) for pair in pairs for where in _beyond(pair, tolerance)[:1]]
+    return [first for first in in_order(differences)[:1] if not any(is_before(other, first) for other in others)]
 
 
-def _turned(keys: Array, shift: Array) -> Array:
-    pairs = len(shift)
-    turned = (keys[..., :pairs] + 1j * keys[..., pairs : 2 * pairs]) * shift
-    return np.concatenate((turned.real, turned.imag, keys[..., 2 * pairs :]), axis=-1)
-
-
-def _has_positions(view: ShardView, count: int) -> Array:
-    fed = np.zeros(len(view.entry), bool)
-    for step, call in view.calls():
-        fed[step.tokens] = any(spec and spec.name in call.inputs for spec in (call.graph.cos, call.graph.positions))
-    return fed[:count]
-
-
-def _finding(view: ShardView, step: Step, tap: Tap | None, spec: TensorSpec, how_far: str) -> Finding:
-    graph = view.call(step).graph
+def _difference(pair: Pair, token: int, head: int) -> Finding:
+    step, spec, tap = pair.view.conversation.step_of(token), pair.specs[head], pair.tap
+    graph = pair.view.call(step).graph
     layers = graph.layers
     return Finding(
-        f"The dumps first differ in `{spec.name}` of shard {graph.shard}: they agree to {how_far}.",
+        f"The dumps first differ in `{spec.name}` of shard {graph.shard}: they agree to only "
+        f"{decibels(pair.error[token, head])} dB at token {token}.",
         origin="unknown" if tap else "host",
         step=step.index,
         graph=graph.kind,
@@ -204,4 +176,43 @@ def _finding(view: ShardView, step: Step, tap: Tap | None, spec: TensorSpec, how
         layers=(max(tap.layer - 1, layers.start), min(tap.layer, layers[-1])) if tap and layers else None,
         tensor=spec.name,
         fix="`parity --dump` on each says which one is wrong, and why.",
+    )
+
+
+def _doubts(pairs: Sequence[Pair], same: float) -> Iterator[Gap]:
+    if not any(pair.tap and pair.tap.kind == "exit" for pair in pairs):
+        yield Gap("No shard's result is in both dumps.", "Dump the outputs of the same steps in both.")
+    apart = [pair.error.max() for pair in pairs if _beyond(pair, error_of(same)).size]
+    if apart:
+        yield Gap(
+            f"The outputs agree to only {decibels(max(apart))} dB. Two healthy runs of quantized graphs can be that "
+            "far apart, and so can a broken one.",
+            "`parity --dump` on each measures the noise. If you know it, give --tolerance.",
+        )
+
+
+def _worst_by_shard(pairs: Sequence[Pair]) -> dict[int, float]:
+    worst: dict[int, float] = {}
+    for pair in (pair for pair in pairs if pair.tap):
+        shard, signal = pair.view.graph.shard, decibels(pair.error.max())
+        worst[shard] = min(worst.get(shard, signal), signal)
+    return worst
+
+
+def _coverage(
+    bundle: Bundle, pairs: Sequence[Pair], tolerance: float, gaps: Sequence[Gap], has_parted: bool
+) -> Coverage:
+    outputs = [pair for pair in pairs if pair.tap]
+    results = [pair for pair in outputs if pair.tap and pair.tap.kind == "exit"]
+    tokens = set()
+    for pair in outputs:
+        tokens |= {(pair.view.conversation, token) for token in np.flatnonzero(pair.known.any(axis=1)).tolist()}
+    return Coverage(
+        shard_count=bundle.shards,
+        shards=tuple(sorted({pair.view.graph.shard for pair in results})),
+        steps=len({conversation.step_of(token).index for conversation, token in tokens}),
+        tokens=len(tokens),
+        sensitivity=max((tolerance + float(pair.requantizing[pair.known].max()) for pair in outputs), default=None),
+        limits=(f"only the {len(tokens)} tokens before their ids part",) if has_parted else (),
+        gaps=tuple(gaps),
     )

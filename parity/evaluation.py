@@ -11,9 +11,9 @@ from context_bins.bundles.bundle import Bundle
 from context_bins.contract.tensors import Array
 from context_bins.findings import REPORT_FORMAT, QnnRunnerError
 from context_bins.system.progress import track
-from parity.compare.comparison import open_reference
 from parity.measure import kl_divergence, log_softmax
 from parity.reference.forward import FreeRun
+from parity.reference.opening import open_reference
 from qnn_runner.backends.protocol import Backend
 from qnn_runner.scheduler import Scheduler
 from qnn_runner.tokenizer import load_tokenizer
@@ -42,27 +42,26 @@ def evaluate(
 ) -> Evaluation:
     """Score up to `limit` tokens of the text, cut into windows of the context that each start afresh."""
     windows = _windows(bundle, text, limit)
-    reference, scheduler, rows = open_reference(bundle, reference_device), Scheduler(bundle, backend), []
+    reference, scheduler = open_reference(bundle, reference_device), Scheduler(bundle, backend)
+    rows = []
     for window in track(windows, "Scoring windows"):
         scheduler.rewind()
         free, done = FreeRun(reference), 0
         for logits in _logits(scheduler, window[:-1], at_once=not reference.fits_in_memory):
             if not np.isfinite(logits).all():
                 raise QnnRunnerError("The shards give NaN or infinite logits. `parity` finds where they start.")
-            expected = free.through(bundle.pipelines[0].graphs, window[done : done + len(logits)])
+            expected = free.logits(window[done : done + len(logits)])
             rows.append(_scores(expected, logits, window[done + 1 : done + 1 + len(logits)]))
             done += len(logits)
     kl, top1, loss, reference_loss = (_mean_and_error(column) for column in np.concatenate(rows, axis=1))
-    return Evaluation(
-        sum(len(window) - 1 for window in windows), *kl, *top1, *_perplexity(*loss), *_perplexity(*reference_loss)
-    )
+    tokens = sum(len(window) - 1 for window in windows)
+    return Evaluation(tokens, *kl, *top1, *_perplexity(*loss), *_perplexity(*reference_loss))
 
 
 def _logits(scheduler: Scheduler, ids: list[int], at_once: bool) -> Iterator[Array]:
     """Step by step, or `at_once` for a reference that reads its weights again each time it is called."""
-    prompt = (
-        1 if scheduler.bundle.pipelines[0].pads_left else len(ids)
-    )  # with last-row logits, only decoding scores all
+    has_last_row_only = scheduler.bundle.pipelines[0].pads_left  # then only decoding scores every token
+    prompt = 1 if has_last_row_only else len(ids)
     steps = scheduler.replay(ids[:prompt], ids[prompt:])
     if at_once:
         steps = iter([np.concatenate(list(steps))])
@@ -71,11 +70,13 @@ def _logits(scheduler: Scheduler, ids: list[int], at_once: bool) -> Iterator[Arr
 
 
 def _windows(bundle: Bundle, text: str, limit: int | None) -> list[list[int]]:
-    if (tokenizer := load_tokenizer(bundle)) is None:
+    tokenizer = load_tokenizer(bundle)
+    if tokenizer is None:
         raise QnnRunnerError(f"{bundle.folder} has no tokenizer.json. Pass --model MODEL.")
     start, ids = tokenizer.encode(""), tokenizer.encode(text, add_special=False)[:limit]
     size = max(each.slots for each in bundle.pipelines) + 1 - len(start)
-    windows = [window for first in range(0, len(ids), size) if len(window := start + ids[first : first + size]) > 1]
+    windows = [start + ids[first : first + size] for first in range(0, len(ids), size)]
+    windows = [window for window in windows if len(window) > 1]
     if not windows:
         raise QnnRunnerError(f"The text has {len(ids)} token(s), which leaves nothing to predict. Give a longer one.")
     return windows

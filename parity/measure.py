@@ -6,9 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from context_bins.contract.tensors import Array
-
-FACTOR = 2.5  # an error counts as a divergence above this many times its noise floor
-_TOTAL = 10.0  # the error given to a row that holds NaN or infinity
+from parity import policy
 
 
 def lengths(rows: Array) -> Array:
@@ -24,14 +22,27 @@ def scale_of(expected: Array) -> Array:
 
 def relative_error(observed: Array, expected: Array, scale: Array | None = None) -> Array:
     """[rows, heads, channels] -> [rows, heads]"""
+    if scale is None:
+        scale = scale_of(expected)
     with np.errstate(invalid="ignore", over="ignore"):
-        error = lengths(observed - expected) / (scale_of(expected) if scale is None else scale)
-    return np.asarray(np.where(np.isfinite(error), error, _TOTAL))
+        error = lengths(observed - expected) / scale
+    return np.asarray(np.where(np.isfinite(error), error, policy.NAN_ERROR))
+
+
+def distance(held: Array, right: Array) -> float:
+    """The error of a whole weight."""
+    with np.errstate(all="ignore"):
+        error = float(np.linalg.norm(held - right) / (np.linalg.norm(right) + 1e-30))
+    return error if math.isfinite(error) else policy.NAN_ERROR
 
 
 def decibels(error: float) -> float:
     """Signal to noise, up to 200 dB for an exact match."""
     return round(-20 * math.log10(max(error, 1e-10)), 1) + 0.0
+
+
+def error_of(signal_to_noise: float) -> float:
+    return float(10 ** (-signal_to_noise / 20))
 
 
 def log_softmax(logits: Array) -> Array:
@@ -42,8 +53,11 @@ def log_softmax(logits: Array) -> Array:
 
 def kl_divergence(expected: Array, observed: Array) -> Array:
     """KL(reference || shards) in nats, for each row of logits."""
-    pairs = ((log_softmax(a), log_softmax(b)) for a, b in zip(expected, observed, strict=True))
-    return np.array([max(float(np.exp(p) @ (p - q)), 0) for p, q in pairs])
+    divergences = []
+    for expected_row, observed_row in zip(expected, observed, strict=True):
+        p, q = log_softmax(expected_row), log_softmax(observed_row)
+        divergences.append(max(float(np.exp(p) @ (p - q)), 0))
+    return np.array(divergences)
 
 
 @dataclass(frozen=True)

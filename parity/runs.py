@@ -1,30 +1,33 @@
 """`parity` on a run of our own scheduler."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
 from context_bins.bundles.bundle import Bundle
 from context_bins.findings import Finding, QnnRunnerError
-from parity.compare.comparison import Judge, Judgement, open_reference
-from parity.compare.coverage import unused_graphs
+from parity import policy
+from parity.causes.symptoms.prompt import Ending
+from parity.compare.comparison import Comparison, compare
+from parity.compare.invariants import check_invariants, extra_check
 from parity.compare.outputs.ladder import ladder_for_run
-from parity.compare.prompts import against_habits, against_text, past_the_stop, true_tokenizer
-from parity.diagnosis.loss import with_loss
-from parity.drive import texts, tokens
-from parity.drive.thorough import extra_runs
-from parity.locate.intermediates import list_intermediates
+from parity.diagnosis.prompt import all_that_fit, check_prompt
+from parity.diagnosis.stages import diagnose
+from parity.drive import further_runs, tokens
+from parity.drive.tokens import Driven
+from parity.history.reading import read_history
+from parity.reference.model import Reference
+from parity.reference.opening import open_reference
 from parity.repair.rerun import repair_run
-from parity.report.data import Outcome, Report
+from parity.report.data import Report
+from parity.summary.assembly import Told, summarize, with_intermediates
 from qnn_runner.backends.fit import Fit
 from qnn_runner.backends.protocol import Backend
-from qnn_runner.chat import Chat, stop_ids
+from qnn_runner.chat import Chat
 from qnn_runner.scheduler import Scheduler
-from qnn_runner.tokenizer import load_tokenizer
-from qnn_runner.trace import Recorder
 
 DEFAULT_PROMPT = "What is gravity?"
-MAX_KL = 0.2
 
 _NO_REPAIR = Finding("No repair was tried: it would read the model from disk again for every token.")
 
@@ -37,7 +40,7 @@ def check_run(
     *,
     raw: bool = False,
     shard: int | None = None,
-    max_kl: float = MAX_KL,
+    max_kl: float = policy.MAX_KL,
     thorough: bool = False,
     intermediates: bool = False,
     continuation: str | Sequence[int] | None = None,
@@ -51,25 +54,29 @@ def check_run(
     check_shard(bundle, shard)
     if shard and thorough:
         raise QnnRunnerError("--thorough runs the whole pipeline. Leave --shard out.")
-    prompt_ids, planner = Chat(bundle, backend).prompt_ids(prompt, raw), Scheduler(bundle, backend)
-    given = tokens.continuation_ids(bundle, continuation, planner.fit, limit)
-    given = given and given[: max(bundle.context - len(prompt_ids), 0)]
-    widths = [step.pipeline.width for step in planner.plan(prompt_ids, given or [])] + [1] * (limit - 1) * (
-        given is None
+    fit = Scheduler(bundle, backend).fit
+    plan = tokens.plan_tokens(bundle, Chat(bundle, backend).prompt_ids(prompt, raw), continuation, fit, limit)
+    reference = open_reference(bundle, reference_device)
+    tokens.announce(bundle, backend, plan, reference.weights / (bundle.shards if shard else 1))
+    driven = tokens.one_shard(bundle, backend, reference, shard, plan) if shard else tokens.drive(bundle, backend, plan)
+    comparison = compare(
+        read_history(bundle, reference, driven.trace, driven.known_ids), ladder_for_run(bundle, backend)
     )
-    judge = Judge(bundle, open_reference(bundle, reference_device), ladder_for_run(bundle, backend))
-    tokens.announce(bundle, backend, planner.fit, judge.reference.weights / (bundle.shards if shard else 1), widths)
-    ids, judged = _judged_run(judge, backend, prompt_ids, given, limit, shard)
-    wrong_prompt, notes = check_prompt(judge, prompt_ids, ids, prompt if isinstance(prompt, str) and not raw else None)
-    judged.notes += notes
-    to_repair = [] if shard else judge.diagnosis.faults
-    checks = extra_runs(judge, backend) if thorough else []
-    report = build_report(judge, judged, prompt_ids, ids, max_kl, intermediates)
-    report = replace(report, findings=[*report.findings, *wrong_prompt], checks=checks)
-    if to_repair and planner.fit is Fit.FROM_DISK:
+    further = _compare_further_runs(comparison, backend) if thorough else {}
+    # One shard's KL is not the bundle's, which is what the limit is for.
+    diagnosis = diagnose(comparison, math.inf if shard else max_kl, further)
+    told = told_by(driven, bundle, reference, prompt if isinstance(prompt, str) and not raw else None)
+    report = summarize([comparison, *further.values()], diagnosis, told)
+    if thorough:
+        report = _with_extra_checks(report, comparison, further, backend)
+    if intermediates:
+        report = with_intermediates(report, comparison.conversations[0])
+    if shard or comparison.is_clean or not diagnosis.faults:
+        return report
+    if fit is Fit.FROM_DISK:
         return replace(report, notes=[*report.notes, _NO_REPAIR])
-    drive = partial(tokens.drive, prompt=prompt_ids, given=given, limit=limit)
-    return replace(report, repairs=repair_run(bundle, backend, judge.reference, to_repair, drive, outcome(report)))
+    drive = partial(tokens.drive, plan=plan)
+    return replace(report, repairs=repair_run(bundle, backend, reference, diagnosis.faults, drive, report.outcome))
 
 
 def check_shard(bundle: Bundle, shard: int | None) -> None:
@@ -77,66 +84,29 @@ def check_shard(bundle: Bundle, shard: int | None) -> None:
         raise QnnRunnerError(f"There is no shard {shard}. Choose --shard from 1 to {bundle.shards}.")
 
 
-def _judged_run(
-    judge: Judge, backend: Backend, prompt: list[int], given: list[int] | None, limit: int, shard: int | None
-) -> tuple[list[int], Judgement]:
-    bundle, recorder = judge.bundle, Recorder(backend)
-    if shard:
-        driven = tokens.one_shard(bundle, recorder, judge.reference, shard, prompt, given, limit)
-    else:
-        driven = tokens.drive(bundle, recorder, prompt, given, limit)
-    recorder.release()
-    judged = judge.trace(recorder.trace, driven.known_ids)[0]
-    judged.notes = driven.notes if shard else [*judged.notes, *driven.notes]
-    return driven.ids, judged
-
-
-def check_prompt(
-    judge: Judge, prompt: list[int], generated: list[int], text: str | None
-) -> tuple[list[Finding], list[Finding]]:
-    """Findings and notes. Ids that were given as they are may be meant, so there it is all notes."""
-    bundle, ours = judge.bundle, load_tokenizer(judge.bundle)
-    if not prompt or (theirs := true_tokenizer(judge.reference.checkpoint)) is None:
-        return [], []
-    if ours and (bundle.options.template or not theirs.template):
-        theirs = replace(theirs, template=ours.template)
-    went_on = list(past_the_stop(theirs.stop_ids, generated))
-    return (
-        ([], [*against_habits(theirs, prompt), *went_on])
-        if text is None
-        else ([*against_text(theirs, text, prompt), *went_on], [])
+def told_by(driven: Driven, bundle: Bundle, reference: Reference, text: str | None) -> Told:
+    """`text` is what the prompt's ids were made of."""
+    prompt = check_prompt(bundle, reference.checkpoint, driven.prompt, driven.ids, text)
+    ending = Ending(
+        f"Generation stopped at {driven.cut_off_by}.",
+        fix="",
+        evidence="The last token is no stop token.",
+        model_was_done=driven.cut_off_by is None,
     )
+    return Told(driven.prompt, driven.ids, prompt.findings, [*driven.notes, *all_that_fit(ending), *prompt.notes])
 
 
-def outcome(report: Report) -> Outcome:
-    return Outcome(report.shards[-1].accumulated, report.logits.kl if report.logits else None, report.generated)
+def _compare_further_runs(main: Comparison, backend: Backend) -> dict[str, Comparison]:
+    bundle, reference = main.history.bundle, main.history.reference
+    traces = further_runs.traces(bundle, backend)
+    return {name: compare(read_history(bundle, reference, trace), main.ladder) for name, trace in traces}
 
 
-def build_report(
-    judge: Judge, judged: Judgement, prompt: list[int], ids: list[int], max_kl: float, inner: bool
-) -> Report:
-    bundle, tokenizer = judge.bundle, load_tokenizer(judge.bundle)
-    stops = stop_ids(bundle, tokenizer)
-    findings, notes, ranking = with_loss(judge, judged, max_kl)
-    expected = texts.reference_ids(judge.reference, bundle, prompt, ids, judged.best_next, stops)
-    return Report(
-        findings=findings,
-        notes=[
-            *bundle.notes,
-            *judged.notes,
-            *unused_graphs(bundle, judge.pipelines_seen),
-            *judge.diagnosis.notes.values(),
-            *notes,
-        ],
-        ranking=ranking,
-        backend=judge.ladder.name,
-        precision=str(judge.ladder.precision),
-        shards=judged.shards,
-        logits=judged.logits,
-        prompt_ids=prompt,
-        prompt=tokenizer.decode(prompt, special=True) if tokenizer else None,
-        generated=texts.generation(ids, tokenizer, stops),
-        reference=texts.generation(expected, tokenizer, stops) if expected else None,
-        intermediates=[row for check in judged.checks if inner for row in list_intermediates(check, judge.ladder)],
-        reproduction=next((fault.reproduction for fault in judge.diagnosis.faults if fault.reproduction), None),
-    )
+def _with_extra_checks(report: Report, main: Comparison, further: dict[str, Comparison], backend: Backend) -> Report:
+    invariants = check_invariants(main, further_runs.invariants(main.history.bundle, backend))
+    checks = [extra_check(name, comparison) for name, comparison in further.items()]
+    checks += [invariant.check for invariant in invariants]
+    broken = [invariant.finding for invariant in invariants if not invariant.check.passed]
+    # A fault that has been found breaks them as a matter of course.
+    findings = report.findings if report.verdict == "diverged" else [*broken[:1], *report.findings]
+    return replace(report, checks=checks, findings=findings)

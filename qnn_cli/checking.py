@@ -1,7 +1,6 @@
 """Commands that end in a verdict."""
 
 import shlex
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -28,12 +27,12 @@ from qnn_cli.options import (
 )
 
 if TYPE_CHECKING:
-    from context_bins import Bundle, Finding
+    from context_bins import Bundle
     from parity import Report
 
 
-def finish(findings: Sequence["Finding"]) -> NoReturn:
-    raise Exit(1 if findings else 0)
+def finish(verdict: str) -> NoReturn:
+    raise Exit(0 if verdict == "match" else 1)
 
 
 @grouped
@@ -47,10 +46,10 @@ def inspect(bundle: BundleFlags, as_json: Json = False) -> None:
     if as_json:
         say_json(inspection.to_json())
     else:
-        render.show_findings(inspection.findings)
+        render.show_inspection(inspection.findings)
         render.show_notes(inspection.notes)
         render.show_graphs(inspection.to_json()["graphs"])
-    finish(inspection.findings)
+    finish(inspection.verdict)
 
 
 @dataclass(frozen=True)
@@ -136,7 +135,7 @@ def parity(
     else:
         render.show_report(report)
         say(f"\nReport: {out / 'report.html'}")
-    finish(report.findings)
+    finish(report.verdict)
 
 
 @grouped
@@ -158,11 +157,11 @@ def diff(
     if as_json:
         say_json(difference.to_json())
     else:
-        render.show_findings(difference.findings)
+        render.show_verdict(difference.verdict, difference.findings, difference.coverage)
         say(f"\nCompared {difference.tokens} tokens, with a tolerance of {difference.tolerance:g} dB:")
         say_table(("Shard", "Worst dB"), list(difference.worst.items()))
         render.show_notes(difference.notes)
-    finish(difference.findings)
+    finish(difference.verdict)
 
 
 @grouped
@@ -220,4 +219,4 @@ def audit(
         say_json(result.to_json())
     else:
         render.show_audit(result)
-    finish(result.findings)
+    finish(result.verdict)

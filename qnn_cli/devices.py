@@ -45,7 +45,7 @@ def _gb(size: int | None) -> str:
 def check(bundle: BundleFlags, phone: PhoneFlags, as_json: Json = False) -> None:
     """Check that a bundle can run on the phone, without sending it."""
     from android_push import check_device
-    from context_bins.findings import findings_json
+    from context_bins.findings import findings_json, verdict_of
     from qnn_cli import render
     from qnn_cli.terminal import say_json
 
@@ -55,7 +55,7 @@ def check(bundle: BundleFlags, phone: PhoneFlags, as_json: Json = False) -> None
     else:
         render.show_findings(findings)
         render.show_notes(notes)
-    finish(findings)
+    finish(verdict_of(findings))
 
 
 @app.command()

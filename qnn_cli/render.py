@@ -4,19 +4,44 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
-from context_bins.findings import Finding, verdict_of
+from context_bins.findings import Finding, Verdict, verdict_of
 from qnn_cli.terminal import say, say_table
 
 if TYPE_CHECKING:
     from parity.audit.auditor import Audit
+    from parity.report.coverage import Coverage
     from parity.report.data import Generation, Report
     from qnn_runner.timing import Timing
 
-_COLOURS = {"match": "bold green", "degraded": "bold yellow", "diverged": "bold red"}
+_COLOURS = {"match": "bold green", "degraded": "bold yellow", "inconclusive": "bold yellow", "diverged": "bold red"}
+
+
+def show_verdict(verdict: Verdict, findings: Sequence[Finding], coverage: "Coverage") -> None:
+    """A fault stands whatever else was compared. Any other verdict reaches only as far as its scope."""
+    scope = "" if verdict == "diverged" else f" ({coverage.scope})"
+    say(f"Verdict: {verdict}{scope}", _COLOURS[verdict])
+    _list_findings(findings)
+    if coverage.gaps:
+        say()
+    for gap in coverage.gaps:
+        say(f"Not shown: {gap.message} {gap.fix}")
 
 
 def show_findings(findings: Sequence[Finding]) -> None:
-    say(f"Verdict: {verdict_of(findings)}", _COLOURS[verdict_of(findings)])
+    """For a check that compares no tensors, and so has no coverage."""
+    verdict = verdict_of(findings)
+    say(f"Verdict: {verdict}", _COLOURS[verdict])
+    _list_findings(findings)
+
+
+def show_inspection(findings: Sequence[Finding]) -> None:
+    verdict = verdict_of(findings)
+    say(f"Verdict: {verdict}" if findings else "No fault shows in the files.", _COLOURS[verdict])
+    say("Nothing was run, so this says nothing about the numbers. `qnn-runner parity` checks those.")
+    _list_findings(findings)
+
+
+def _list_findings(findings: Sequence[Finding]) -> None:
     for number, finding in enumerate(findings, 1):
         say(f"\n{number}. {finding.message}", "bold")
         say(f"   Origin: {finding.origin}. Cause: {finding.cause_in_words}.")
@@ -36,7 +61,7 @@ def show_notes(notes: Sequence[Finding]) -> None:
 
 
 def show_report(report: "Report") -> None:
-    show_findings(report.findings)
+    show_verdict(report.verdict, report.findings, report.coverage)
     _show_texts(report)
     _show_shards(report)
     for headings, rows in _further_tables(report):
@@ -52,7 +77,7 @@ def _show_texts(report: "Report") -> None:
         if generation and generation.ids:
             say(f"{label:>9}: {_words(generation)}")
     for repair in report.repairs:
-        say(f"\nFinding {', '.join(str(index + 1) for index in repair.findings)} repaired. {repair.action}")
+        say(f"\n{repair.headline}. {repair.action}")
         for label, outcome in (("before", repair.before), ("after", repair.after)):
             kl = "" if outcome.kl is None else f", KL {outcome.kl:.3g}"
             say(f"{label:>9}: {_words(outcome.generated)} ({'?' if outcome.error is None else outcome.error} dB{kl})")

@@ -11,7 +11,7 @@ from context_bins.bundles.reader import read_bundle, read_file
 from context_bins.bundles.socs import find_soc
 from context_bins.contract import chain
 from context_bins.contract.graphs import Graph, input_roles, output_roles
-from context_bins.findings import Finding, QnnRunnerError, findings_json
+from context_bins.findings import Finding, QnnRunnerError, Verdict, findings_json, verdict_of
 from context_bins.inspection import static_checks
 from context_bins.model.checkpoint import find_checkpoint
 from context_bins.model.settings import ModelConfig, Rope, model_settings
@@ -24,6 +24,10 @@ class Inspection:
     findings: list[Finding]
     notes: list[Finding]
     bundle: Bundle | None = None  # None for a single file
+
+    @property
+    def verdict(self) -> Verdict:
+        return verdict_of(self.findings)
 
     def to_json(self) -> dict[str, Any]:
         bundle = self.bundle

@@ -15,10 +15,8 @@ from context_bins.findings import QnnRunnerError
 from context_bins.model.checkpoint import Checkpoint
 from context_bins.system.limits import check_memory, memory_budget
 from context_bins.system.progress import log
+from parity import policy
 from parity.reference.devices import memory_on
-
-# Healthy 4-bit models sample tokens this far below the top one, so no single token may count for more.
-WORST_SURPRISE = 14.0
 
 Mistake = Callable[[Any, ExitStack], None]
 
@@ -39,13 +37,10 @@ class Scorer:
         transformers.logging.disable_progress_bar()
         self._device, dtype = device, _widest_that_fits(checkpoint, device)
         try:
-            self.model = (
-                transformers.AutoModelForCausalLM.from_pretrained(
-                    checkpoint.folder, dtype=dtype, use_safetensors=True, trust_remote_code=False
-                )
-                .eval()
-                .to(device)
+            model = transformers.AutoModelForCausalLM.from_pretrained(
+                checkpoint.folder, dtype=dtype, use_safetensors=True, trust_remote_code=False
             )
+            self.model = model.eval().to(device)
         except Exception as error:  # transformers reports a bad model with many exception types.
             reason = str(error).strip().partition("\n")[0]
             raise QnnRunnerError(
@@ -59,16 +54,15 @@ class Scorer:
         with torch.no_grad(), ExitStack() as stack:
             if mistake:
                 mistake(self.model, stack)
-            logits = self.model(
-                torch.tensor([[*prompt, *output]], device=self._device), logits_to_keep=len(output) + 1
-            ).logits
+            ids = torch.tensor([[*prompt, *output]], device=self._device)
+            logits = self.model(ids, logits_to_keep=len(output) + 1).logits
         if logits.isnan().any():
             raise QnnRunnerError("The model itself gives NaN logits in PyTorch. Check its weights.")
         logs = logits[0, -len(output) - 1 :].float().cpu().log_softmax(-1)
         chosen = logs[torch.arange(len(output)), torch.tensor(list(output), dtype=torch.long)]
         entropy = torch.special.entr(logs.exp()).sum(-1)
         return Scores(
-            np.minimum(-chosen.numpy(), WORST_SURPRISE),
+            np.minimum(-chosen.numpy(), policy.WORST_SURPRISE),
             entropy.numpy(),
             logs.argmax(-1).numpy(),
             logs[:, self._stop_ids].logsumexp(-1).numpy(),

@@ -1,107 +1,97 @@
-"""Causes as hypotheses with tests, and the rule for when one counts as confirmed."""
+"""This room's entry: every cause, as a hypothesis with a test, and the rule for choosing among those that fit."""
 
 import importlib
 import pkgutil
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, TypeVar
 
-from context_bins.contract.graphs import Edit
 from context_bins.findings import Finding, Origin
-from parity.reference.model import Tweak
+from context_bins.system.progress import log
+from parity.causes.explanation import Explanation
 
 S = TypeVar("S")
+Test = Callable[[S], Iterable[Explanation]]
+
+WITHOUT_PYTORCH = ("cache", "handover", "mask")
+ALL_FOLDERS = (*WITHOUT_PYTORCH, "arithmetic", "graph", "positions", "prompt")
 
 
 @dataclass(frozen=True)
-class Proof:
-    """That a mistake reproduces what was observed. Of several proofs, only the strongest compete."""
-
-    evidence: str
-    strength: tuple[float, ...] = ()
-    also: tuple["Explanation", ...] = ()  # further mistakes without which it does not
-
-
-@dataclass(frozen=True)
-class Explanation:
-    message: str
-    fix: str
-    proof: Proof
-    values: Mapping[str, Any] = field(default_factory=dict)
-    certain: bool = True  # False where a mistake that is not in the catalogue would look the same
-    preferred: bool = False  # among rivals that cannot be told apart
-    module: str | None = None
-    node: str | None = None
-    tweak: Tweak | None = None  # makes the reference commit the mistake
-    edit: Edit | None = None  # cures the ONNX graphs of it
-    cause: str = ""
-    origin: Origin = "unknown"
-
-
-@dataclass(frozen=True)
-class _Cause:
+class Cause:
     name: str
     origin: Origin
     symptom: type
-    test: Callable[[Any], Iterable[Explanation]]
+    test: Test[Any]
     order: int
 
 
-_CAUSES: list[_Cause] = []
+_REGISTERED: list[Cause] = []
 
 
-def explains(
-    symptom: type[S], name: str, origin: Origin = "host", order: int = 1
-) -> Callable[[Callable[[S], Iterable[Explanation]]], Callable[[S], Iterable[Explanation]]]:
+def explains(symptom: type[S], name: str, origin: Origin, order: int = 1) -> Callable[[Test[S]], Test[S]]:
     """Register a test of a cause. A cause of a later `order` is tried only if none of an earlier one fits."""
 
-    def register(test: Callable[[S], Iterable[Explanation]]) -> Callable[[S], Iterable[Explanation]]:
-        _CAUSES.append(_Cause(name, origin, symptom, test, order))
+    def register(test: Test[S]) -> Test[S]:
+        _REGISTERED.append(Cause(name, origin, symptom, test, order))
         return test
 
     return register
 
 
+@dataclass(frozen=True)
+class Tried:
+    """What came of testing the causes against one symptom."""
+
+    fitting: list[Explanation]
+    notes: list[Finding]  # on the tests that failed to run
+
+    @property
+    def best(self) -> Explanation | None:
+        """It stays confirmed only if no rival fits as well."""
+        if not self.fitting:
+            return None
+        best = max(self.fitting, key=lambda each: (each.support.strength, each.preferred, each.is_confirmed))
+        as_strong = [each for each in self.fitting if each.support.strength == best.support.strength]
+        rivals = {each.cause: each for each in as_strong if each.cause != best.cause}
+        if not rivals:
+            return best
+        return best.in_doubt(" ".join(f"{each.cause} fits as well: {each.message}" for each in rivals.values()))
+
+
+@dataclass(frozen=True)
+class Catalogue:
+    causes: Sequence[Cause]
+
+    def explain(self, symptom: object, ruled_out: Origin | None = None) -> Tried:
+        causes = [cause for cause in self.causes if isinstance(symptom, cause.symptom) and cause.origin != ruled_out]
+        fitting, notes = list[Explanation](), list[Finding]()
+        for order in sorted({cause.order for cause in causes}):
+            for tried in (_try(cause, symptom) for cause in causes if cause.order == order):
+                fitting += tried.fitting
+                notes += tried.notes
+            if fitting:
+                break
+        return Tried(fitting, notes)
+
+
+def _try(cause: Cause, symptom: object) -> Tried:
+    try:
+        return Tried([replace(each, cause=cause.name, origin=cause.origin) for each in cause.test(symptom)], [])
+    except Exception as error:  # A test meets models and graphs that it was not written for. The report must stand.
+        log.debug("The test for %s raised", cause.name, exc_info=True)
+        return Tried([], [Finding(f"The test for {cause.name} could not be run: {error!r:.200}")])
+
+
 @cache
-def _catalogue() -> list[_Cause]:
-    package = importlib.import_module("parity.causes")
-    for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
-        importlib.import_module(module.name)
-    return _CAUSES
-
-
-def explain(symptom: object) -> Explanation | None:
-    """The cause that reproduces the symptom. It stays certain only if no rival does so as well."""
-    causes = [cause for cause in _catalogue() if isinstance(symptom, cause.symptom)]
-    for order in sorted({cause.order for cause in causes}):
-        tried = (cause for cause in causes if cause.order == order)
-        if found := [replace(each, cause=c.name, origin=c.origin) for c in tried for each in c.test(symptom)]:
-            return _strongest(found)
-    return None
-
-
-def _strongest(found: list[Explanation]) -> Explanation:
-    best = max(found, key=lambda each: (each.proof.strength, each.preferred, each.certain))
-    rivals = {
-        each.cause: each for each in found if each.proof.strength == best.proof.strength and each.cause != best.cause
-    }
-    if not rivals:
-        return best
-    others = " ".join(f"{each.cause} fits as well: {each.message}" for each in rivals.values())
-    return replace(best, certain=False, proof=replace(best.proof, evidence=f"{best.proof.evidence} {others}"))
-
-
-def with_cause(place: Finding, explanation: Explanation) -> Finding:
-    return replace(
-        place,
-        message=explanation.message,
-        origin=explanation.origin,
-        cause=explanation.cause,
-        confirmed=explanation.certain,
-        module=explanation.module or place.module,
-        node=explanation.node or place.node,
-        fix=explanation.fix,
-        evidence=(*place.evidence, explanation.proof.evidence),
-        values=explanation.values,
-    )
+def catalogue(folders: tuple[str, ...] = ALL_FOLDERS) -> Catalogue:
+    """Each module in those folders is imported, so a new cause is listed nowhere."""
+    modules = []
+    for folder in folders:
+        package = importlib.import_module(f"parity.causes.{folder}")
+        modules += [module.name for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}.")]
+    for module in modules:
+        importlib.import_module(module)
+    causes = [cause for cause in _REGISTERED if cause.test.__module__ in modules]
+    return Catalogue(sorted(causes, key=lambda cause: cause.test.__module__))

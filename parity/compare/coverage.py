@@ -1,60 +1,140 @@
-"""Saying what a partial dump or a short run left unchecked."""
+"""What the comparisons covered, and what stands in the way of `match`."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
-from context_bins.bundles.bundle import Bundle
-from context_bins.contract.graphs import Pipeline, input_roles, output_roles
-from context_bins.findings import Finding
-from parity.compare.inputs.batches import Batching
+import numpy as np
 
+from context_bins.contract.graphs import Graph
+from parity.compare.comparison import Answers, Comparison
+from parity.compare.outputs.chain import unbatched_outputs
+from parity.compare.outputs.sensitivity import Sensitivity, chain_sensitivity, local_sensitivity
+from parity.history.fed import fed_ids
+from parity.reference.batch import Tap, exit_tap
+from parity.report.coverage import Coverage, Gap
+from parity.report.words import numbered
 
-def unchecked(batchings: Sequence[Batching]) -> Iterator[Finding]:
-    conversation = batchings[0].view.conversation
-    present = {step.index for step in conversation.steps}
-    if absent := [
-        index
-        for index in range(0 if conversation.steps[0].start else min(present), max(present))
-        if index not in present
-    ][:10000]:
-        yield Finding(f"Not checked: step(s) {spans(absent)} are not in the dump, nor what later steps took from them.")
-    if shards := [each.view.graph.shard for each in batchings if sum(1 for _ in each.view.calls()) < len(present)]:
-        yield Finding(f"Not checked: shard(s) {spans(shards)} are missing from some or all steps.")
-    for side, lacking in _missing_tensors(batchings).items():
-        if lacking:
-            steps, roles = spans(step for step, _ in lacking), ", ".join(sorted({role for _, role in lacking}))
-            assumed = " They were taken to be right." if side == "inputs" else ""
-            yield Finding(f"Not checked: the dump lacks {side} ({roles}) in step(s) {steps}.{assumed}")
-    if skipped := [
-        step.index for each in batchings for step in each.skipped if not any(m.step is step for m in each.mismatches)
-    ]:
-        yield Finding(f"Not checked: outputs in step(s) {spans(skipped)}, whose inputs are not all known.")
+_NOTHING = Gap(
+    "No shard's result could be compared with PyTorch.",
+    "Dump the outputs too, with the ids from step 0 on or with all of each call's inputs.",
+)
 
 
-def unused_graphs(bundle: Bundle, seen: Collection[Pipeline]) -> Iterator[Finding]:
-    if unused := [
-        f"{each.graphs[0].kind} graphs of context {each.context}" for each in bundle.pipelines if each not in seen
-    ]:
-        yield Finding(
-            f"Not checked: no step used the {', the '.join(unused)}.", fix="A run with --thorough reaches them."
+def measure_coverage(comparisons: Sequence[Comparison], known_gaps: Sequence[Gap], has_fault: bool) -> Coverage:
+    """`known_gaps` are the caller's, such as files that were not read."""
+    conversations = [answers for comparison in comparisons for answers in comparison.conversations]
+    results = [_compared_results(answers) for answers in conversations]
+    shards = sorted({shard for compared in results for _, shard in compared})
+    steps = [{step for step, _ in compared} for compared in results]
+    sensitivities = [_sensitivities(answers) for answers in conversations]
+    # A fault stands whatever was covered, and what follows from it is left uncompared as a matter of course.
+    faint = [] if has_fault else _faint_layers(sensitivities)
+    gaps = [] if has_fault else list(_gaps(comparisons, shards, faint))
+    limits = []
+    if sum(map(len, results)) < len(shards) * sum(map(len, steps)):
+        limits.append("not each shard in each step")
+    if any(answers.drift.in_another_basis for answers in conversations):
+        limits.append("logits only")
+    return Coverage(
+        shard_count=comparisons[0].history.bundle.shards,
+        shards=tuple(shards),
+        steps=sum(map(len, steps)),
+        tokens=sum(map(_tokens_in, conversations, steps)),
+        sensitivity=max((each.smallest_fault for found in sensitivities for each in found), default=None),
+        faint_layers=tuple(faint),
+        limits=tuple(limits),
+        gaps=(*known_gaps, *gaps),
+    )
+
+
+def _compared_results(answers: Answers) -> set[tuple[int, int]]:
+    """The calls, by step and shard, whose result was compared: itself, or through a later shard's outputs."""
+    conversation, compared = answers.viewed.conversation, set()
+    for check in answers.backend_checks or answers.checks:
+        graph = check.view.graph
+        rows = np.flatnonzero(check.errors[exit_tap(graph)].known).tolist()
+        compared |= {(check.step_at(row).index, graph.shard) for row in rows}
+    for tap, error in answers.chain.errors.items() if answers.chain else ():
+        before = [view.graph.shard for view in answers.viewed.views if _leads_to(view.graph, tap)]
+        steps = {conversation.step_of(token).index for token in np.flatnonzero(error.known.any(axis=1)).tolist()}
+        compared |= {(step, shard) for step in steps for shard in before}
+    return compared
+
+
+def _leads_to(graph: Graph, tap: Tap) -> bool:
+    return exit_tap(graph) == tap or (graph.layers.stop <= tap.layer and not graph.predicts)
+
+
+def _tokens_in(answers: Answers, steps: set[int]) -> int:
+    return sum(len(step.rows) for step in answers.viewed.conversation.steps if step.index in steps)
+
+
+def _sensitivities(answers: Answers) -> list[Sensitivity]:
+    local = [local_sensitivity(check) for check in (*answers.checks, *answers.backend_checks)]
+    return [*local, chain_sensitivity(answers.chain)] if answers.chain else local
+
+
+def _faint_layers(by_conversation: Sequence[Sequence[Sensitivity]]) -> list[int]:
+    """One conversation in which a dead layer would show is enough."""
+    tested, vouched = set[int](), set[int]()
+    for sensitivities in by_conversation:
+        layers = {layer for each in sensitivities for layer in each.layers}
+        tested |= layers
+        if not layers <= vouched:
+            vouched |= layers.difference(*(each.faint_layers() for each in sensitivities))
+    return sorted(tested - vouched)
+
+
+def _gaps(comparisons: Sequence[Comparison], shards: Sequence[int], faint: Sequence[int]) -> Iterator[Gap]:
+    if not shards:
+        yield _NOTHING
+        return
+    for comparison in comparisons:
+        yield from _gaps_of(comparison)
+    if faint:
+        yield Gap(
+            f"The noise floor is too high to vouch for {numbered('layer', faint)}: a dead one would pass.",
+            "Feed more tokens (--thorough), or supply the ONNX source and each call's inputs.",
         )
 
 
-def _missing_tensors(batchings: Sequence[Batching]) -> dict[str, set[tuple[int, str]]]:
-    missing: dict[str, set[tuple[int, str]]] = {"inputs": set(), "outputs": set()}
-    for batching in batchings:
-        for step, call in batching.view.calls():
-            for side, roles, tensors in (("inputs", input_roles, call.inputs), ("outputs", output_roles, call.outputs)):
-                absent = {role for role, spec in roles(call.graph) if spec.name not in tensors}
-                missing[side] |= {(step.index, "cache" if role in ("key", "value") else role) for role in absent}
-    return missing
+def _gaps_of(comparison: Comparison) -> Iterator[Gap]:
+    history = comparison.history
+    left_over = {call.step for call in history.trace if call.outputs and call.step in history.timeline.unplaced}
+    for answers in comparison.conversations:
+        left_over |= _steps_left_over(answers)
+        last = answers.viewed.conversation.steps[-1]
+        if last.index in history.chosen and last.pipeline.width > 1:
+            yield Gap(
+                f"Step {last.index} is right only if some of its rows are padding, and nothing says that they are.",
+                "Dump its mask, or the next step.",
+            )
+        if _starts_with_zeros(answers):
+            yield Gap(
+                "Every id of the prompt is 0. That is what int32 ids become when they are read as float32.",
+                "Check how the ids are written, and dump a run with a real prompt.",
+            )
+    if left_over:
+        yield Gap(
+            f"Outputs of {numbered('step', left_over)} could not be compared, because their inputs are not all known.",
+            "Dump those steps with all their inputs, the mask and the cache too, or the ids of every step from 0 on.",
+        )
 
 
-def spans(numbers: Iterable[int]) -> str:
-    """[0, 1, 2, 5] -> "0-2, 5" """
-    runs: list[list[int]] = []
-    for number in sorted(set(numbers)):
-        if runs and runs[-1][1] == number - 1:
-            runs[-1][1] = number
-        else:
-            runs.append([number, number])
-    return ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
+def _steps_left_over(answers: Answers) -> set[int]:
+    """In another basis, the scope says that only the logits were meant to be compared."""
+    reached = len(answers.chain.ids) if answers.chain else 0
+    logits = exit_tap(answers.shards[-1].view.graph)
+    tokens: set[int] = set()
+    for tap, is_unbatched in unbatched_outputs(answers.shards):
+        if tap == logits or not answers.drift.in_another_basis:
+            tokens.update(token for token in np.flatnonzero(is_unbatched).tolist() if token >= reached)
+    return {answers.viewed.conversation.step_of(token).index for token in tokens}
+
+
+def _starts_with_zeros(answers: Answers) -> bool:
+    """In a dump. Our own runs feed what they were asked to."""
+    for step, call in answers.viewed.views[0].calls():
+        ids = fed_ids(call)
+        if step.start == 0 and call.rows is None and ids is not None and len(step.rows) > 2:
+            return not ids[step.rows].any()
+    return False

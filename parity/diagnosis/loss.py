@@ -1,55 +1,91 @@
 """Loss with no fault: when it is a finding, and what to say about it."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
 from context_bins.findings import Finding
-from parity.compare.comparison import Judge, Judgement
+from parity import policy
+from parity.causes.registry import catalogue
+from parity.causes.symptoms.loss import Loss
+from parity.compare.comparison import Answers, Comparison
 from parity.compare.outputs.quantized_weights import GraphsOwnWeights, RoundedWeights
-from parity.locate.loss_ranking import rank_loss
+from parity.locate.clipping import find_clipping
+from parity.locate.loss_ranking import Simulation
 from parity.reference.model import Tweak
+from parity.report.coverage import Gap
 from parity.report.data import Recovery
 from qnn_runner.tokenizer import load_tokenizer, sample_prose
 
-_GRAVE_CLIPPING = 0.5  # of a token's values: a finding even where this prompt's logits get away with it
 _RANKING_TOKENS = 256  # a short run alone would make the advice fit only that run
 
 
-def with_loss(judge: Judge, judged: Judgement, max_kl: float) -> tuple[list[Finding], list[Finding], list[Recovery]]:
-    """The findings, further notes, and the ranking of where the loss comes from."""
-    faults, clipping, kl = judge.diagnosis.findings, judged.clipping, judged.logits.kl if judged.logits else 0.0
-    if faults:  # wrong values leave their ranges as a matter of course
-        return faults, [], []
-    if clipping and (kl > max_kl or clipping.values["loss"] > _GRAVE_CLIPPING):
-        return [clipping], [], []
-    if kl <= max_kl:
-        return [], [clipping] if clipping else [], []
-    if _is_unaccounted(judge, judged):
-        message = f"The logits are far from PyTorch's (mean KL {kl:.3g}), and nothing that could be checked says why."
-        return (
-            [Finding(message, fix="Dump every shard's inputs and outputs, from step 0 on.", values={"kl": kl})],
-            [],
-            [],
-        )
-    message = f"No fault was found, but the mean KL from PyTorch is {kl:.3g}, over the limit of {max_kl:g}."
-    fix = f"{judge.ladder.precision}, or the encoding of the edges, is too coarse for this model: use more bits."
-    finding = Finding(message, "quantization", fix=fix, values={"kl": kl})
-    if not (bits := judge.ladder.precision.weight_bits):
-        return [finding], [], []
-    own: list[Tweak] = [each for check in judged.checks for each in check.base if isinstance(each, GraphsOwnWeights)]
-    weights = own or [RoundedWeights(judge.reference, bits)]
-    finding, ranking = rank_loss(judge.reference, judge.bundle, weights, _ranking_ids(judge, judged), finding)
-    return [finding], [], ranking
+@dataclass(frozen=True)
+class Losses:
+    findings: Sequence[Finding] = ()
+    notes: Sequence[Finding] = ()
+    gaps: Sequence[Gap] = ()
+    ranking: Sequence[Recovery] = ()
 
 
-def _is_unaccounted(judge: Judge, judged: Judgement) -> bool:
-    """Loss is only put down to precision where every shard was checked and something is coarser than float32."""
-    exact = str(judge.ladder.precision) == "float32" and all(
-        graph.exit.dtype == "float32" for graph in judge.bundle.graphs
+def assess_loss(comparison: Comparison, max_kl: float) -> Losses:
+    """Of a trace with no fault. With one, wrong values leave their ranges as a matter of course."""
+    if not comparison.conversations:
+        return Losses()
+    worst = max(comparison.conversations, key=lambda answers: answers.kl)
+    clipping = next(filter(None, map(_first_clipping, comparison.conversations)), None)
+    if clipping and (worst.kl > max_kl or clipping.values["loss"] > policy.GRAVE_CLIPPING):
+        return Losses([clipping])
+    if worst.kl <= max_kl:
+        return Losses(notes=[clipping] if clipping else [])
+    return _too_far(comparison, worst, max_kl)
+
+
+def _first_clipping(answers: Answers) -> Finding | None:
+    for check in (check for check in answers.checks if check.view.graph.exit.encoding):
+        shard = answers.shards[check.view.graph.shard - 1]
+        for call in find_clipping(check, shard, answers.ladder.simulates):
+            if explanation := catalogue().explain(call).best:
+                graph = call.graph
+                layers = (graph.layers[0], graph.layers[-1]) if graph.layers else None
+                return explanation.at(
+                    Finding("", step=call.step.index, graph=graph.kind, shard=graph.shard, layers=layers)
+                )
+    return None
+
+
+def _too_far(comparison: Comparison, answers: Answers, max_kl: float) -> Losses:
+    """The KL is put down to precision where a simulation gives it, or every shard was cleared of faults."""
+    precision, kl = answers.ladder.precision, answers.kl
+    finding = Finding(
+        f"No fault was found, but the mean KL from PyTorch is {kl:.3g}, over the limit of {max_kl:g}.",
+        "quantization",
+        fix=f"{precision}, or the encoding of the edges, is too coarse for this model: use more bits.",
+        values={"kl": kl},
     )
-    return (len(judged.checks) < judge.bundle.shards and not judged.in_another_basis) or (
-        exact and judged.logits is not None and judged.logits.kl > 1e-3
-    )
+    ranking: Sequence[Recovery] = ()
+    if precision.weight_bits:
+        loss = Loss(kl, precision.weight_bits, _simulation(comparison, answers, precision.weight_bits))
+        ranking = loss.simulation.ranking
+        if explanation := catalogue().explain(loss).best:
+            told = replace(explanation, message=f"{finding.message} {explanation.message}")
+            return Losses([told.at(finding)], ranking=ranking)
+        finding = replace(finding, evidence=(loss.evidence, "That is too little to account for the loss."))
+    if len(answers.checks) == len(answers.shards) and _precision_could_give(comparison, answers):
+        return Losses([finding], ranking=ranking)
+    message = f"The logits are far from PyTorch's (mean KL {kl:.3g}), and nothing that could be checked says why."
+    return Losses(gaps=[Gap(message, "Dump every shard's inputs and outputs, from step 0 on.")])
 
 
-def _ranking_ids(judge: Judge, judged: Judgement) -> list[int]:
-    ids, tokenizer = judged.conversation.ids[: judged.conversation.unbroken].tolist(), load_tokenizer(judge.bundle)
+def _precision_could_give(comparison: Comparison, answers: Answers) -> bool:
+    has_coarse_edges = any(graph.exit.dtype != "float32" for graph in comparison.history.bundle.graphs)
+    return has_coarse_edges or str(answers.ladder.precision) != "float32" or answers.kl <= policy.FLOAT32_KL
+
+
+def _simulation(comparison: Comparison, answers: Answers, bits: int) -> Simulation:
+    bundle, reference = comparison.history.bundle, comparison.history.reference
+    own: list[Tweak] = [each for check in answers.checks for each in check.base if isinstance(each, GraphsOwnWeights)]
+    conversation, tokenizer = answers.viewed.conversation, load_tokenizer(bundle)
+    fed = conversation.ids[: min(conversation.unbroken, _RANKING_TOKENS // 2)].tolist()
     prose = tokenizer.encode(sample_prose(), add_special=False) if tokenizer else []
-    return [*ids[: _RANKING_TOKENS // 2], *prose][:_RANKING_TOKENS]
+    ids = [*fed, *prose][:_RANKING_TOKENS]
+    return Simulation(reference, bundle.pipelines[0].graphs, own or [RoundedWeights(reference, bits)], ids)

@@ -1,18 +1,20 @@
 """From wrong inputs to findings. A mistake that every shard and step repeats is told once."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from context_bins.findings import Finding
-from parity.causes.registry import explain, with_cause
+from parity.causes.registry import Catalogue
 from parity.causes.symptoms.cache import WrongCache
 from parity.causes.symptoms.inputs import WrongHidden, WrongIds, WrongInput, WrongMask, WrongToken
 from parity.compare.inputs.batches import Batching
-from parity.compare.inputs.entries import Mismatch, Role
+from parity.compare.inputs.mismatch import Mismatch, Role
+from parity.report.words import numbered
 
-Symptom = Callable[[list[Mismatch], list[Batching]], WrongInput]
+Symptom = Callable[[list[Mismatch], Sequence[Batching]], WrongInput]
 
-SYMPTOMS: dict[Role, Symptom] = {
+_SYMPTOMS: Mapping[Role, Symptom] = {
     "ids": WrongIds,
     "hidden": WrongHidden,
     "mask": WrongMask,
@@ -20,42 +22,51 @@ SYMPTOMS: dict[Role, Symptom] = {
     "logits": WrongToken,
     "poison": WrongInput,
 }
-
 _FIX = "Compare that tensor with the one that `run --record` writes for the same ids."
+_ONLY_THE_FIRST = "It does not reproduce the later steps, so something else may be wrong as well."
+
+
+@dataclass(frozen=True)
+class Explained:
+    findings: list[Finding]
+    notes: list[Finding]
 
 
 def explain_mismatches(
-    mismatches: list[Mismatch], shards: list[Batching], symptoms: dict[Role, Symptom]
-) -> list[Finding]:
-    findings: list[Finding] = []
-    for role, symptom in symptoms.items():
-        by_shard: dict[int, list[Mismatch]] = {}
-        for mismatch in sorted(
-            (m for m in mismatches if m.role == role), key=lambda m: (m.step.index, m.view.graph.shard)
-        ):
-            by_shard.setdefault(mismatch.view.graph.shard, []).append(mismatch)
-        by_cause: dict[str | None, list[Finding]] = {}
-        for finding in (each for group in by_shard.values() for each in _findings(group, shards, symptom)):
-            by_cause.setdefault(finding.cause, []).append(finding)
-        findings += map(_told_once, by_cause.values())
-    return findings
+    mismatches: Sequence[Mismatch], shards: Sequence[Batching], catalogue: Catalogue, positions: Symptom = WrongInput
+) -> Explained:
+    """`positions` makes the symptom for wrong tables, which takes a model."""
+    groups: dict[tuple[Role, int], list[Mismatch]] = defaultdict(list)
+    for mismatch in sorted(mismatches, key=lambda each: (each.step.index, each.view.graph.shard)):
+        groups[mismatch.role, mismatch.view.graph.shard].append(mismatch)
+    alike: dict[tuple[Role, str | None], list[Finding]] = defaultdict(list)
+    notes = []
+    for role, symptom in {"positions": positions, **_SYMPTOMS}.items():
+        for group in (group for group in groups.values() if group[0].role == role):
+            explained = _explain_one_shard(group, shards, symptom, catalogue)
+            notes += explained.notes
+            for finding in explained.findings:
+                alike[group[0].role, finding.cause].append(finding)
+    return Explained([_told_once(findings) for findings in alike.values()], notes)
 
 
-def _findings(mismatches: list[Mismatch], shards: list[Batching], symptom: Symptom) -> Iterator[Finding]:
+def _explain_one_shard(
+    mismatches: list[Mismatch], shards: Sequence[Batching], symptom: Symptom, catalogue: Catalogue
+) -> Explained:
     place = _place(mismatches[0])
-    explanation = explain(symptom(mismatches, shards))
-    if explanation is None and len(mismatches) > 1 and (first := explain(symptom(mismatches[:1], shards))):
-        beyond = " It does not reproduce the later steps, so something else may be wrong as well."
-        explanation = replace(first, certain=False, proof=replace(first.proof, evidence=first.proof.evidence + beyond))
+    tried = catalogue.explain(symptom(mismatches, shards))
+    explanation = tried.best
+    if explanation is None and len(mismatches) > 1:
+        of_the_first = catalogue.explain(symptom(mismatches[:1], shards)).best
+        explanation = of_the_first.in_doubt(_ONLY_THE_FIRST) if of_the_first else None
     if explanation is None:
-        yield replace(place, message=place.evidence[0], evidence=("No known cause reproduces it.",), fix=_FIX)
-        return
-    yield with_cause(place, explanation)
-    for further in explanation.proof.also:
-        step = mismatches[0].view.conversation.step_of(further.values["first_token"])
-        yield with_cause(
-            _place(next(m for m in mismatches if m.step is step)), replace(further, certain=explanation.certain)
-        )
+        unexplained = replace(place, message=place.evidence[0], evidence=("No known cause reproduces it.",), fix=_FIX)
+        return Explained([unexplained], tried.notes)
+    findings = [explanation.at(place)]
+    for further in explanation.also:
+        first = next(each for each in mismatches if further.values["first_token"] in each.step.tokens)
+        findings.append(further.at(_place(first)))
+    return Explained(findings, tried.notes)
 
 
 def _place(mismatch: Mismatch) -> Finding:
@@ -75,5 +86,7 @@ def _place(mismatch: Mismatch) -> Finding:
 
 def _told_once(findings: list[Finding]) -> Finding:
     first, *more = findings
-    shards = ", ".join(str(finding.shard) for finding in more)
-    return replace(first, evidence=(*first.evidence, f"That input is wrong in shard {shards} too.")) if more else first
+    if not more:
+        return first
+    shards = numbered("shard", [finding.shard or 0 for finding in more])
+    return replace(first, evidence=(*first.evidence, f"That input is wrong in {shards} too."))

@@ -1,20 +1,18 @@
 """One shard's calls in token order, without padding: what went in and what came out."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from context_bins.contract.graphs import CachePort, Graph, Kind
-from context_bins.contract.tensors import Array, TensorSpec
+from context_bins.contract.graphs import Graph
+from context_bins.contract.tensors import Array
+from parity.history.fed import KINDS, cache_shape, fed_rows, stacked_at
 from parity.history.timeline import UNKNOWN, Conversation
-from parity.reference.forward import Tap
+from parity.reference.batch import Tap
 from parity.reference.rotary import Rotary
 from qnn_runner.feeds import Step
 from qnn_runner.trace import TracedCall
-
-KINDS: tuple[Kind, Kind] = ("key", "value")
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,98 +45,92 @@ class ShardView:
         at = tap.layer - self.graph.layers.start, KINDS.index(tap.kind)
         return self.cache[at].swapaxes(0, 1), self.cache_known[at].T
 
+    @property
+    def has_output(self) -> Array:
+        """[T]"""
+        return np.asarray(self.exit_known | self.cache_known.any(axis=(0, 1, 2)))
 
-def place(graph: Graph, port: CachePort) -> tuple[int, int, slice]:
-    """Where a port lies on the first three axes of a shard's stacked cache."""
-    return port.layer - graph.layers.start, KINDS.index(port.kind), slice(port.heads.start, port.heads.stop)
-
-
-def cache_shape(graph: Graph, time: int) -> tuple[int, int, int, int, int]:
-    heads = max((port.heads.stop for port in graph.cache), default=0)
-    return len(graph.layers), 2, heads, time, graph.cache[0].head_size if graph.cache else 0
-
-
-def tap_specs(graph: Graph, tap: Tap) -> list[TensorSpec]:
-    """The output that holds each head of the tap."""
-    if tap.kind == "exit":
-        return [graph.exit]
-    return [port.new for port in graph.cache if (port.layer, port.kind) == tap for _ in port.heads]
+    def with_outputs(self, outputs: Mapping[int, Mapping[str, Array]]) -> "ShardView":
+        """The same inputs, with the native outputs that something else gave for them, by step."""
+        blank = {name: np.zeros_like(getattr(self, name)) for name in ("cache", "cache_known", "exit", "exit_known")}
+        view = replace(self, **blank)
+        for step, call in view.calls():
+            _read_outputs(view, step, replace(call, outputs=outputs.get(step.index, {})))
+        return view
 
 
-def real(spec: TensorSpec, native: Array, step: Step) -> Array:
-    """A tensor with a row for each token -> [real rows, channels]."""
-    return spec.decode(native.reshape(step.pipeline.width, -1)[step.rows.start : step.rows.stop])
-
-
-def fed_past(call: TracedCall, slots: Any = slice(None), layer: int | None = None) -> Array:
-    """The cache inputs at these slots, [layers, 2, H, slots, D], or one layer of them."""
-    graph = call.graph
-    layers, *rest = cache_shape(graph, len(np.arange(graph.slots)[slots]))
-    past = np.zeros((layers if layer is None else 1, *rest), np.float32)
-    for port in graph.cache:
-        if port.past and layer in (None, port.layer):
-            index, *within = place(graph, port)
-            past[index if layer is None else 0][tuple(within)] = port.past.decode(
-                port.to_rows(call.inputs[port.past.name])[:, slots]
-            )
-    return past if layer is None else past[0]
-
-
-def has_past(call: TracedCall) -> bool:
-    return all(port.past.name in call.inputs for port in call.graph.cache if port.past)
-
-
-def view_shards(conversation: Conversation, rotary: Rotary) -> list[ShardView]:
+def view_shards(conversation: Conversation, rotary: Rotary, offset: int = 0) -> list[ShardView]:
+    """Tables that the trace lacks are the model's, with `offset` added to each position."""
     views: list[ShardView] = []
     for graph in conversation.steps[0].pipeline.graphs:
-        view = _blank(conversation, graph, views[-1] if views else None, rotary)
+        tables = rotary.tables(np.arange(len(conversation.ids)) + offset)
+        view = _blank(conversation, graph, views[-1] if views else None, tables)
         for step, call in view.calls():
-            _read_inputs(view, step, call, rotary)
-            read_outputs(view, step, call)
+            _read_entry(view, step, call)
+            _read_tables(view, step, call, rotary)
+            _read_outputs(view, step, call)
         views.append(view)
     return views
 
 
-def _blank(conversation: Conversation, graph: Graph, before: ShardView | None, rotary: Rotary) -> ShardView:
-    ids, count = conversation.ids, len(conversation.ids)
-    entry, known = (before.exit.copy(), before.exit_known.copy()) if before else (ids.clip(0), ids != UNKNOWN)
-    shape = cache_shape(graph, count)
-    cos, sin = rotary.tables(np.arange(count))
-    cache, exit = np.zeros(shape, np.float32), np.zeros((count, graph.exit.shape[-1]), np.float32)
+def _blank(
+    conversation: Conversation, graph: Graph, before: ShardView | None, tables: tuple[Array, Array]
+) -> ShardView:
+    ids = conversation.ids
+    shape = cache_shape(graph, len(ids))
     return ShardView(
-        conversation, graph, entry, known, cos, sin, cache, np.zeros(shape[:4], bool), exit, np.zeros(count, bool)
+        conversation,
+        graph,
+        entry=before.exit.copy() if before else ids.clip(0),
+        entry_known=before.exit_known.copy() if before else ids != UNKNOWN,
+        cos=tables[0],
+        sin=tables[1],
+        cache=np.zeros(shape, np.float32),
+        cache_known=np.zeros(shape[:4], bool),
+        exit=np.zeros((len(ids), graph.exit.shape[-1]), np.float32),
+        exit_known=np.zeros(len(ids), bool),
     )
 
 
-def _read_inputs(view: ShardView, step: Step, call: TracedCall, rotary: Rotary) -> None:
-    graph, tokens = call.graph, slice(step.start, step.tokens.stop)
-    if not graph.embeds and graph.entry.name in call.inputs:
-        view.entry[tokens] = real(graph.entry, call.inputs[graph.entry.name], step)
-        view.entry_known[tokens] = np.isfinite(view.entry[tokens]).all()
-    elif not graph.embeds:
-        view.entry[tokens] = graph.entry.decode(graph.entry.encode(view.entry[tokens]))
-    if graph.positions and graph.positions.name in call.inputs:
-        view.cos[tokens], view.sin[tokens] = rotary.tables(
-            real(graph.positions, call.inputs[graph.positions.name], step)[:, 0]
-        )
-    for spec, table in ((graph.cos, view.cos), (graph.sin, view.sin)):
-        if spec and spec.name in call.inputs:
-            table[tokens] = real(spec, call.inputs[spec.name], step)
+def _read_entry(view: ShardView, step: Step, call: TracedCall) -> None:
+    if call.graph.embeds:
+        return
+    spec, tokens = call.graph.entry, step.tokens
+    fed = fed_rows(call, spec)
+    if fed is None:
+        view.entry[tokens] = spec.decode(spec.encode(view.entry[tokens]))
+    else:
+        view.entry[tokens] = fed[step.rows]
+        view.entry_known[tokens] = True
+    view.entry_known[tokens] &= np.isfinite(view.entry[tokens]).all()
 
 
-def read_outputs(view: ShardView, step: Step, call: TracedCall) -> None:
-    graph, tokens = call.graph, slice(step.start, step.tokens.stop)
+def _read_tables(view: ShardView, step: Step, call: TracedCall, rotary: Rotary) -> None:
+    positions = fed_rows(call, call.graph.positions)
+    if positions is not None:
+        view.cos[step.tokens], view.sin[step.tokens] = rotary.tables(positions[step.rows, 0])
+    for spec, table in ((call.graph.cos, view.cos), (call.graph.sin, view.sin)):
+        fed = fed_rows(call, spec)
+        if fed is not None:
+            table[step.tokens] = fed[step.rows]
+        elif spec:
+            table[step.tokens] = spec.decode(spec.encode(table[step.tokens]))
+
+
+def _read_outputs(view: ShardView, step: Step, call: TracedCall) -> None:
+    graph = call.graph
+    tokens, rows = slice(step.start, step.tokens.stop), slice(step.rows.start, step.rows.stop)
     for port in graph.cache:
         if port.new.name in call.outputs:
-            at = (*place(graph, port), tokens)
-            view.cache[at] = port.new.decode(
-                port.to_rows(call.outputs[port.new.name])[:, step.rows.start : step.rows.stop]
-            )
+            at = (*stacked_at(graph, port), tokens)
+            view.cache[at] = port.new.decode(port.to_rows(call.outputs[port.new.name])[:, rows])
             view.cache_known[at] = True
     if graph.exit.name not in call.outputs:
         return
+    native = call.outputs[graph.exit.name].reshape(graph.exit_rows, -1)
     if graph.exit_rows == graph.width:
-        view.exit[tokens], view.exit_known[tokens] = (real(graph.exit, call.outputs[graph.exit.name], step), True)
+        view.exit[tokens] = graph.exit.decode(native[rows])
+        view.exit_known[tokens] = True
     elif step.rows.stop == graph.width:
-        view.exit[step.tokens[-1]] = graph.exit.decode(call.outputs[graph.exit.name]).reshape(-1)
+        view.exit[step.tokens[-1]] = graph.exit.decode(native[0])
         view.exit_known[step.tokens[-1]] = True

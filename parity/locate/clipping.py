@@ -1,32 +1,30 @@
-"""Clipping: values beyond the range that calibration gave their tensor."""
+"""Finding values beyond the range that calibration gave their tensor."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
 from context_bins.contract.graphs import Graph, Source
-from context_bins.contract.tensors import Array
-from context_bins.findings import Finding
+from context_bins.contract.tensors import Array, TensorSpec
 from context_bins.graph_files.onnx_files import edited, load_model
 from context_bins.graph_files.qdq import Quantizer, quantizers, with_float_activations
+from parity import policy
 from parity.compare.inputs.batches import Batching
 from parity.compare.outputs.local import LocalCheck
-from parity.compare.outputs.quantized import as_taps, checked_steps, rerun
-from parity.history.shard_view import tap_specs
+from parity.compare.outputs.quantized import as_taps, rerun
+from parity.history.fed import tap_specs
 from parity.locate.probes import graph_values
-from parity.measure import FACTOR, decibels, relative_error
-from parity.reference.forward import Taps
+from parity.measure import relative_error
+from parity.reference.batch import Taps
 from qnn_runner.feeds import Step
 
-_NOTABLE = 0.15  # of a row, lost to the limits; less is what any calibration leaves on new text
-_FIX = (
-    "Calibrate on whole conversations like this one: the first token, decoding with a filled cache, and each language."
-)
+_WIDEST = 1 << 16  # channels a row, of the tensors that are looked at
 
 
 @dataclass(frozen=True)
-class _Clipped:
+class Clipped:
     tensor: str
     peak: float
     low: float
@@ -34,110 +32,95 @@ class _Clipped:
     loss: float  # of the worst real row
 
 
-def find_clipping(check: LocalCheck, shard: Batching, has_source: bool) -> Finding | None:
-    """`check` holds what the shard should give, and `shard` what it gave."""
-    steps = checked_steps(shard, shard.batches)
-    firsts, lasts = ({step.pipeline: step for step in order} for order in (steps[::-1], steps))
+@dataclass(frozen=True, eq=False)
+class ClippedCall:
+    shard: Batching
+    step: Step
+
+    @property
+    def graph(self) -> Graph:
+        return self.shard.view.call(self.step).graph
+
+
+@dataclass(frozen=True, eq=False)
+class ClippedInside(ClippedCall):
+    """With float activations, these tensors of the graph leave their ranges."""
+
+    clipped: list[Clipped]  # in execution order
+    quantizers: list[Quantizer]  # all of the graph's
+
+    def quantized(self) -> Taps:
+        return as_taps(self.shard, [self.step], rerun(self.shard, [self.step]))
+
+    def with_limits(self, kept: Sequence[Quantizer]) -> Taps:
+        """The graph with no rounding at all, and only these limits."""
+        edit = partial(with_float_activations, clipped=kept)
+        return as_taps(self.shard, [self.step], rerun(self.shard, [self.step], lambda graph: edited(graph, edit)))
+
+
+@dataclass(frozen=True, eq=False)
+class ClippedOutput(ClippedCall):
+    """PyTorch's values for an output lie beyond its range."""
+
+    clipped: Clipped
+    observed: Array  # at those values
+    limits: Array  # the limit that each of them lies beyond
+
+
+def find_clipping(check: LocalCheck, shard: Batching, has_source: bool) -> Iterator[ClippedCall]:
+    """In the first and last call of each graph. `check` holds what the shard should give, and `shard` what it gave."""
+    steps = shard.steps_of(shard.batches)
+    firsts = {step.pipeline: step for step in reversed(steps)}
+    lasts = {step.pipeline: step for step in steps}
     for step in sorted({*firsts.values(), *lasts.values()}, key=lambda step: step.index):
-        graph = shard.view.call(step).graph
-        if found := (has_source and graph.source and _inside(shard, step, graph, graph.source)) or _at_outputs(
-            check, shard, step, graph
-        ):
-            return found
-    return None
+        source = shard.view.call(step).graph.source
+        if has_source and source:
+            yield from _inside(shard, step, source)
+        yield from _at_outputs(check, shard, step)
 
 
-def _inside(shard: Batching, step: Step, graph: Graph, source: Source) -> Finding | None:
-    """Confirmed if the float graph, with those limits and no rounding at all, gives the quantized graph's error."""
+def _inside(shard: Batching, step: Step, source: Source) -> Iterator[ClippedInside]:
+    graph = shard.view.call(step).graph
     plain = source.edited(with_float_activations)
-    values = graph_values(graph, plain, shard.full_inputs(step), max(graph.exit.shape[-1], 1 << 16))
+    values = graph_values(graph, plain, shard.full_inputs(step), max(graph.exit.shape[-1], _WIDEST))
     every = list(quantizers(load_model(source), source.path.parent))
-    clipped = [
-        found for each in every if each.tensor in values and (found := _clipped(each, values[each.tensor], step))
-    ]
-    if not clipped:
-        return None
-
-    def run(limits: list[Quantizer]) -> Taps:
-        return as_taps(
-            shard, [step], rerun(shard, [step], lambda g: edited(g, partial(with_float_activations, clipped=limits)))
-        )
-
-    quantized, unlimited = as_taps(shard, [step], rerun(shard, [step], lambda g: g)), run([])
-    error, left = _worst(quantized, unlimited), _worst(quantized, run(every))
-    if error < max(FACTOR * left, _NOTABLE):
-        return None
-    by_name = {each.tensor: each for each in every}
-    first = next(
-        (each for each in clipped[:8] if _worst(run([by_name[each.tensor]]), unlimited) > min(error / 4, _NOTABLE)),
-        clipped[0],
-    )
-    evidence = (
-        f"{len(clipped)} tensor(s) of the graph are clipped. With their limits alone, and no rounding, the float "
-        f"graph comes from {decibels(error)} dB to {decibels(left)} dB of the quantized one."
-    )
-    return _finding(first, step, graph, evidence)
+    measured = [_clipped(each, values[each.tensor], step) for each in every if each.tensor in values]
+    clipped = [each for each in measured if each and each.loss > policy.NOTABLE_CLIPPING]
+    if clipped:
+        yield ClippedInside(shard, step, clipped, every)
 
 
-def _clipped(quantizer: Quantizer, values: Array, step: Step) -> _Clipped | None:
-    width = step.pipeline.width
+def _clipped(quantizer: Quantizer, values: Array, step: Step) -> Clipped | None:
     if not values.size or (quantizer.low <= values.min() and values.max() <= quantizer.high):
         return None
     # Padding may clip as it likes. Where several axes could be the tokens', take the one that shows least.
-    views = [
-        np.moveaxis(values, axis, 0).reshape(width, -1)[step.rows]
-        for axis, size in enumerate(values.shape)
-        if size == width
-    ]
-    losses = [(float(relative_error(rows.clip(quantizer.low, quantizer.high), rows).max()), rows) for rows in views]
-    loss, rows = min(losses, key=lambda each: each[0], default=(0.0, values))
-    peak = rows.flat[np.maximum(rows - quantizer.high, quantizer.low - rows).argmax()]
-    return _Clipped(quantizer.tensor, float(peak), quantizer.low, quantizer.high, loss) if loss > _NOTABLE else None
+    width = step.pipeline.width
+    axes = [axis for axis, size in enumerate(values.shape) if size == width]
+    readings = [np.moveaxis(values, axis, 0).reshape(width, -1)[step.rows] for axis in axes]
+    found = [_measure(quantizer.tensor, rows, quantizer.low, quantizer.high) for rows in readings]
+    return min(found, key=lambda each: each.loss, default=None)
 
 
-def _at_outputs(check: LocalCheck, shard: Batching, step: Step, graph: Graph) -> Finding | None:
-    """Direct evidence: an output sits at its limit just where PyTorch's value lies beyond it."""
-    rows = np.isin(check.tokens, step.tokens)
+def _measure(tensor: str, rows: Array, low: float, high: float) -> Clipped:
+    limited = rows.clip(low, high)
+    peak = rows.flat[np.abs(rows - limited).argmax()]
+    return Clipped(tensor, float(peak), low, high, float(relative_error(limited, rows).max()))
+
+
+def _at_outputs(check: LocalCheck, shard: Batching, step: Step) -> Iterator[ClippedOutput]:
+    graph, rows = shard.view.call(step).graph, np.isin(check.tokens, step.tokens)
     for tap, expected in check.expected.items():
         observed, known = (each[step.tokens] for each in shard.view.tap(tap))
         for head, spec in enumerate(tap_specs(graph, tap)):
-            right = expected[rows][known[:, head], head]
-            if not (spec.encoding and right.size) or (
-                graph.predicts and tap.kind == "exit" and right.max() <= spec.limits[1]
-            ):
+            right, seen = (values[known[:, head], head] for values in (expected[rows], observed))
+            if not (spec.encoding and right.size) or _only_low_logits(graph, spec, right):
                 continue
-            limited = right.clip(*spec.limits)
-            loss, beyond = float(relative_error(limited, right).max()), limited != right
-            if loss > _NOTABLE and np.mean(observed[known[:, head], head][beyond] == limited[beyond]) > 0.5:
-                clipped = _Clipped(spec.name, float(right.flat[np.abs(right - limited).argmax()]), *spec.limits, loss)
-                return _finding(
-                    clipped,
-                    step,
-                    graph,
-                    f"The codes are piled at the limits, where {beyond.sum()} value(s) lie beyond them.",
-                )
-    return None
+            clipped, limited = _measure(spec.name, right, *spec.limits), right.clip(*spec.limits)
+            if clipped.loss > policy.NOTABLE_CLIPPING:
+                beyond = limited != right
+                yield ClippedOutput(shard, step, clipped, seen[beyond], limited[beyond])
 
 
-def _worst(taps: Taps, expected: Taps) -> float:
-    return max(float(relative_error(taps[tap], rows).max()) for tap, rows in expected.items())
-
-
-def _finding(clipped: _Clipped, step: Step, graph: Graph, evidence: str) -> Finding:
-    # Quantizers rename the tensor that they take, and put the old name on what they give.
-    tensor = clipped.tensor.removesuffix("/float").removesuffix("/16").removesuffix("_QuantizeLinear_Input")
-    return Finding(
-        f"`{tensor}` reaches {clipped.peak:.4g}, but its encoding ends at {clipped.low:.4g} and {clipped.high:.4g}: "
-        f"{clipped.loss:.0%} of a token's values is cut off.",
-        origin="quantization",
-        cause="clipping",
-        confirmed=True,
-        step=step.index,
-        graph=graph.kind,
-        shard=graph.shard,
-        layers=(graph.layers[0], graph.layers[-1]) if graph.layers else None,
-        tensor=tensor,
-        fix=_FIX,
-        evidence=(evidence,),
-        values={"peak": clipped.peak, "low": clipped.low, "high": clipped.high, "loss": clipped.loss},
-    )
+def _only_low_logits(graph: Graph, spec: TensorSpec, right: Array) -> bool:
+    """Those are never chosen, however low they should be."""
+    return graph.predicts and spec == graph.exit and right.max() <= spec.limits[1]

@@ -1,30 +1,22 @@
 """Reading a module's weights out of an ONNX graph, whatever they are called and however they are cut."""
 
 from collections.abc import Iterator
-from functools import partial
 
 import numpy as np
 import onnx
 from torch import nn
 
 from context_bins.contract.tensors import Array
-from context_bins.graph_files.onnx_files import constants, keep_only, load_model
+from context_bins.graph_files.onnx_files import constants, load_model
 from context_bins.graph_files.topology import downstream, node_label
+from parity import policy
+from parity.compare.outputs.quantized_weights import PRODUCTS, by_output, constant_values
 from parity.locate.inside import Inside
 from parity.locate.pairing import Piece
 from parity.locate.probes import Point
-from parity.measure import relative_error
-from qnn_runner.backends.ort import cpu_session
-
-_SAME = 1e-7
-_RELATED = 0.7
+from parity.measure import distance, relative_error
 
 Matrix = tuple[Array, str]  # [outputs, inputs], and its node
-
-
-def distance(held: Array, right: Array) -> float:
-    with np.errstate(all="ignore"):
-        return float(np.nan_to_num(np.linalg.norm(held - right) / (np.linalg.norm(right) + 1e-30), nan=10, posinf=10))
 
 
 class GraphWeights:
@@ -43,7 +35,7 @@ class GraphWeights:
             else:
                 candidates = self._same_size(right, "Gather" if right.ndim == 2 else None)
             ranked = sorted(candidates, key=lambda each: distance(each[0], right))
-            if ranked and distance(ranked[0][0], right) > _SAME:
+            if ranked and distance(ranked[0][0], right) > policy.SAME_WEIGHT:
                 yield from ((parameter, np.ascontiguousarray(held), node) for held, node in ranked)
 
     def _same_size(self, right: Array, op: str | None) -> list[Matrix]:
@@ -68,15 +60,18 @@ class GraphWeights:
         found: dict[tuple[str, int], Matrix] = {}
         matrices = [(_nearest_block(matrix[0], weights), matrix) for matrix in self._reading(fed)]
         for (error, owner, start), matrix in sorted(matrices, key=lambda each: each[0][0]):
-            if error < _RELATED:
+            if error < policy.UNRELATED:
                 found.setdefault((owner, start), matrix)
         strays = [matrix for _, matrix in matrices if not any(matrix is each for each in found.values())]
         blocks = {start: matrix for (owner, start), matrix in found.items() if owner == module}
-        size = max((len(held) for held, _ in blocks.values() or strays if len(right) % len(held) == 0), default=0)
-        return list(_fillings(right, size, blocks, [each for each in strays if len(each[0]) == size])) if size else []
+        sizes = [len(held) for held, _ in blocks.values() or strays if len(right) % len(held) == 0]
+        if not sizes:
+            return []
+        of_that_size = [matrix for matrix in strays if len(matrix[0]) == max(sizes)]
+        return list(_fillings(right, max(sizes), blocks, of_that_size))
 
     def _reading(self, fed: Array) -> list[Matrix]:
-        products = (node for node in self._graph.node if node.op_type in ("MatMul", "Gemm", "Conv"))
+        products = (node for node in self._graph.node if node.op_type in PRODUCTS)
         nodes = [node for node in products if node.input[1] not in self._varying and self._holds(node.input[0], fed)]
         values = self._values([node.input[1] for node in nodes])
         return [(by_output(node, values[node.input[1]]), node_label(node)) for node in nodes]
@@ -85,31 +80,22 @@ class GraphWeights:
         values, width = self._inside.values, self._inside.batch.graph.width
         if tensor not in values or values[tensor].size != width * fed.shape[1]:
             return False
-        pieces = (Piece(tensor, axis) for axis, size in enumerate(values[tensor].shape) if size == width)
-        return any(
-            np.median(relative_error(piece.rows(values, width, self._inside.rows), fed)) < 0.2 for piece in pieces
-        )
+        pieces = [Piece(tensor, axis) for axis, size in enumerate(values[tensor].shape) if size == width]
+        errors = (relative_error(piece.rows(values, width, self._inside.rows), fed) for piece in pieces)
+        return any(np.median(error) < policy.SAME_INPUT for error in errors)
 
     def _values(self, names: list[str]) -> dict[str, Array]:
-        if not (names := list(dict.fromkeys(names))):
-            return {}
-        source = self._inside.source.edited(partial(keep_only, (), names))
-        results = cpu_session(source, as_written=True).run(names, {})
-        return {name: values.astype(np.float32) for name, values in zip(names, results, strict=True)}
-
-
-def by_output(node: onnx.NodeProto, weight: Array) -> Array:
-    stored_so = node.op_type == "Conv" or any(each.name == "transB" and each.i for each in node.attribute)
-    return weight.reshape(len(weight), -1) if stored_so else weight.reshape(weight.shape[-2:]).T
+        return constant_values(self._inside.source, list(dict.fromkeys(names)))
 
 
 def _nearest_block(matrix: Array, weights: dict[str, Array]) -> tuple[float, str, int]:
-    fitting = ((name, weight) for name, weight in weights.items() if len(weight) % len(matrix) == 0)
-    blocks = ((name, weight, start) for name, weight in fitting for start in range(0, len(weight), len(matrix)))
-    return min(
-        ((distance(matrix, weight[start : start + len(matrix)]), name, start) for name, weight, start in blocks),
-        default=(10, "", 0),
-    )
+    """The distance to the nearest block of rows among these weights, its owner and its first row."""
+    blocks = [(policy.NAN_ERROR, "", 0)]
+    for name, weight in weights.items():
+        if len(weight) % len(matrix) == 0:
+            for start in range(0, len(weight), len(matrix)):
+                blocks.append((distance(matrix, weight[start : start + len(matrix)]), name, start))
+    return min(blocks)
 
 
 def _fillings(right: Array, size: int, blocks: dict[int, Matrix], strays: list[Matrix]) -> Iterator[Matrix]:

@@ -3,25 +3,27 @@
 The parts are switched in a PyTorch simulation of the shards, whose own KL is stated beside the measured one.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property, partial
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from context_bins.bundles.bundle import Bundle
+from context_bins.contract.graphs import Graph
 from context_bins.contract.tensors import Array
-from context_bins.findings import Finding
 from context_bins.system.progress import track
-from parity.compare.inputs.attention import leeway
+from parity.compare.inputs.leeway import leeway
 from parity.compare.outputs.local import cache_steps
 from parity.measure import kl_divergence
-from parity.reference.forward import FreeRun, causal_mask
-from parity.reference.model import Reference, Tweak, layer_forward
-from parity.reference.noise import cache_rounding, quantized_activations, round_weights
+from parity.reference.batch import causal_mask
+from parity.reference.forward import FreeRun
+from parity.reference.layers import layer_forward
+from parity.reference.model import Reference, Tweak
+from parity.reference.noise import quantized_activations, quantized_cache, round_weights
+from parity.reference.tweaks import set_parameter
 from parity.report.data import Recovery
 
 _BUDGET = 0.25  # of the layers' weights, for the advice
@@ -29,158 +31,122 @@ _LISTED_MODULES = 8
 _CLASSES = ("weights", "head", "activations", "cache")
 
 
-@dataclass(frozen=True)
-class _Simulation:
+@dataclass(frozen=True, eq=False)
+class Simulation:
     reference: Reference
-    bundle: Bundle
-    weights: Sequence[Tweak]
+    graphs: Sequence[Graph]
+    weights: Sequence[Tweak]  # that quantize the reference's
     ids: Sequence[int]
-    exact: Array
 
-    def tweak(self, is_float: Callable[[str, str], bool]) -> Tweak:
-        """`is_float` gets a class of tensors and a stage's name."""
-        graphs = self.bundle.pipelines[0].graphs
-        steps = {name: each for g in graphs for name, each in cache_steps(self.reference, leeway(g, [g]), g).items()}
+    @cached_property
+    def exact(self) -> Array:
+        return FreeRun(self.reference).logits(self.ids)
 
-        def tweak(name: str, stage: nn.Module, stack: ExitStack) -> None:
-            parts = {
-                "head" if name == self.reference.head else "weights": self.weights,
-                "activations": [quantized_activations()],
-                "cache": [cache_rounding(steps, new_rows=True)],
-            }
-            for each in (each for kind, tweaks in parts.items() if not is_float(kind, name) for each in tweaks):
-                each(name, stage, stack)
-
-        return tweak
+    @cached_property
+    def whole_kl(self) -> float:
+        return self.kl()
 
     def kl(
-        self, is_float: Callable[[str, str], bool] = lambda *_: False, kept: Mapping[str, int | None] | None = None
+        self,
+        float_class: str | None = None,
+        float_stages: Collection[str] = (),
+        kept: Mapping[str, int | None] | None = None,
     ) -> float:
         """`kept` are modules with the checkpoint's weights, at so many bits or in float."""
+        tweaks = [partial(self._quantize, float_class, float_stages), partial(self._restore, kept or {})]
+        return float(kl_divergence(self.exact, FreeRun(self.reference, tweaks).logits(self.ids)).mean())
 
-        def restore(name: str, stage: nn.Module, _: ExitStack) -> None:
-            for path, module in stage.named_modules(prefix=name):
-                if kept and path in kept:
-                    weight, bits = torch.from_numpy(self.reference.weight(f"{path}.weight")), kept[path]
-                    module.weight = nn.Parameter(round_weights(weight, bits) if bits else weight, requires_grad=False)
+    @cached_property
+    def ranking(self) -> list[Recovery]:
+        """Classes of tensors first, then modules and shards, each from the costliest down."""
+        trials: dict[tuple[str, str], Callable[[], float]] = {}
+        for kind in _CLASSES:
+            trials["class", kind] = partial(self.kl, float_class=kind)
+        for graph in self.graphs:
+            stages = set(self.reference.stages_of(graph)) - {self.reference.embedding}
+            trials["shard", str(graph.shard)] = partial(self.kl, float_stages=stages)
+        for module in sorted(self._shares, key=lambda name: -self._shares[name])[:_LISTED_MODULES]:
+            trials["module", module] = partial(self.kl, kept={module: None})
+        ranking = [
+            Recovery(*key, self.whole_kl - trials[key]()) for key in track(trials, "Ranking the sources of loss")
+        ]
+        return sorted(ranking, key=lambda each: (each.kind, -each.recovered))
 
-        logits = FreeRun(self.reference, [self.tweak(is_float), restore]).through(
-            self.bundle.pipelines[0].graphs, self.ids
-        )
-        return float(kl_divergence(self.exact, logits).mean())
+    def worth_eight_bits(self) -> list[str]:
+        """The matrices that give most back for their size, within the budget."""
+        shares = self._shares
+        sizes = {name: sum(each.numel() for each in self.reference.skeleton(name).parameters()) for name in shares}
+        room, kept = _BUDGET * sum(sizes.values()), set()
+        for name in sorted(shares, key=lambda name: -shares[name] / sizes[name]):
+            if sizes[name] <= room and shares[name] > 0:
+                kept.add(name)
+                room -= sizes[name]
+        return [name for name in shares if name in kept]
 
+    @cached_property
+    def _cache(self) -> Tweak:
+        steps: dict[str, Array] = {}
+        for graph in self.graphs:
+            steps |= cache_steps(self.reference, leeway(graph, [graph]), graph)
+        return quantized_cache(steps)
 
-def rank_loss(
-    reference: Reference, bundle: Bundle, weights: Sequence[Tweak], ids: Sequence[int], finding: Finding
-) -> tuple[Finding, list[Recovery]]:
-    """The finding with a cause and advice, and the ranking. `weights` are tweaks that quantize the reference's."""
-    graphs = bundle.pipelines[0].graphs
-    simulation = _Simulation(reference, bundle, weights, ids, FreeRun(reference).through(graphs, ids))
-    whole, shares = simulation.kl(), _module_shares(simulation)
-    trials: dict[tuple[str, str], Callable[[], float]] = {
-        ("class", kind): partial(simulation.kl, partial(_is_class, kind)) for kind in _CLASSES
-    }
-    for graph in graphs:
-        stages = {
-            *(reference.layers[layer] for layer in graph.layers),
-            *[reference.head, reference.final_norm] * graph.predicts,
+    def _quantize(
+        self, float_class: str | None, float_stages: Collection[str], name: str, stage: nn.Module, stack: ExitStack
+    ) -> None:
+        by_class = {
+            "head" if name == self.reference.head else "weights": self.weights,
+            "activations": [quantized_activations()],
+            "cache": [self._cache],
         }
-        trials["shard", str(graph.shard)] = partial(simulation.kl, partial(_is_in, stages))
-    for module in sorted(shares, key=lambda name: -shares[name])[:_LISTED_MODULES]:
-        trials["module", module] = partial(simulation.kl, kept={module: None})
-    ranking = [Recovery(*key, whole - trials[key]()) for key in track(trials, "Ranking the sources of loss")]
-    ranking.sort(key=lambda each: (each.kind, -each.recovered))
-    return _advised(finding, simulation, whole, ranking[0], shares), ranking
+        for kind, tweaks in by_class.items():
+            if kind != float_class and name not in float_stages:
+                for tweak in tweaks:
+                    tweak(name, stage, stack)
 
+    def _restore(self, kept: Mapping[str, int | None], name: str, stage: nn.Module, _: ExitStack) -> None:
+        for path, module in stage.named_modules(prefix=name):
+            if path in kept:
+                weight, bits = torch.from_numpy(self.reference.weight(f"{path}.weight")), kept[path]
+                set_parameter(module, "weight", round_weights(weight, bits) if bits else weight)
 
-def _is_class(wanted: str, kind: str, _: str) -> bool:
-    return kind == wanted
+    @cached_property
+    def _shares(self) -> dict[str, float]:
+        """For each matrix of the layers, the KL's gradient along its rounding error: one backward pass, a layer at a
+        time, in place of a forward pass for each."""
+        reference = self.reference
+        names = [reference.embedding, *reference.layers, reference.final_norm, reference.head]
+        rows, inputs = torch.tensor([self.ids], device=reference.device), {}
+        for name in names:
+            inputs[name] = rows
+            with reference.stage(name, self.weights) as stage:
+                rows = self._forward(name, stage, rows)
+        exact = torch.from_numpy(self.exact).to(reference.device)
+        gradient = (rows.softmax(-1) - exact.softmax(-1)) / len(self.ids)
+        shares: dict[str, float] = {}
+        for name in reversed(names[1:]):
+            gradient, own = self._backward(name, inputs[name], gradient)
+            shares = own | shares
+        return shares
 
-
-def _is_in(stages: set[str], _: str, name: str) -> bool:
-    return name in stages
-
-
-def _advised(
-    finding: Finding, simulation: _Simulation, whole: float, worst: Recovery, shares: Mapping[str, float]
-) -> Finding:
-    measured, bits = finding.values["kl"], simulation.bundle.weight_bits
-    evidence = (
-        f"Rounding alone, simulated in PyTorch on {len(simulation.ids)} tokens, gives a KL of {whole:.3g}; "
-        f"with the {worst.name} in float, {whole - worst.recovered:.3g}."
-    )
-    if not measured / 3 < whole:
-        return replace(finding, evidence=(*finding.evidence, evidence, "That is too little to account for the loss."))
-    values, fix = dict(finding.values), f"Give the {worst.name} more bits or narrower ranges."
-    if worst.name == "weights" and bits and bits < 8:
-        kept = _best_value(simulation.reference, shares)
-        after = simulation.kl(kept=dict.fromkeys(kept, 8))
-        values |= {"keep_8bit": kept, "simulated_kl": whole, "simulated_kl_after": after}
-        fix = (
-            f"Use --precision w8a16, or, for a simulated KL of {after:.3g} with at most a quarter of the weights "
-            f"at 8 bits: --keep-8bit {' '.join(kept)}"
-        )
-    message = f"{finding.message} Most of it comes from too few bits for the {worst.name}."
-    return replace(
-        finding,
-        message=message,
-        cause="resolution",
-        confirmed=True,
-        fix=fix,
-        evidence=(*finding.evidence, evidence),
-        values=values,
-    )
-
-
-def _best_value(reference: Reference, shares: Mapping[str, float]) -> list[str]:
-    sizes = {name: sum(each.numel() for each in reference.skeleton(name).parameters()) for name in shares}
-    room, kept = _BUDGET * sum(sizes.values()), set()
-    for name in sorted(shares, key=lambda name: -shares[name] / sizes[name]):
-        if sizes[name] <= room and shares[name] > 0:
-            kept.add(name)
-            room -= sizes[name]
-    return [name for name in shares if name in kept]
-
-
-def _module_shares(simulation: _Simulation) -> dict[str, float]:
-    """For each matrix of the layers, the KL's gradient along its rounding error: one backward pass, a layer at a
-    time, in place of a forward pass for each."""
-    reference, tweaks, tokens = simulation.reference, simulation.weights, range(len(simulation.ids))
-    tables = reference.rotary.tables(np.array(tokens))
-
-    def forward(name: str, stage: nn.Module, rows: Tensor) -> Tensor:
+    def _forward(self, name: str, stage: nn.Module, rows: Tensor) -> Tensor:
+        reference, tokens = self.reference, range(len(self.ids))
         if name not in reference.layers:
             return torch.as_tensor(stage(rows))
         mask = causal_mask(tokens, np.zeros(len(tokens), int), 0, reference.windows[reference.layers.index(name)])
-        return layer_forward(stage, rows, *tables, mask, None)[0]
+        return layer_forward(stage, rows, *reference.rotary.tables(np.array(tokens)), mask, None)[0]
 
-    names, inputs = (
-        [reference.embedding, *reference.layers, reference.final_norm, reference.head],
-        [torch.tensor([simulation.ids], device=reference.device)],
-    )
-    for name in names:
-        with reference.stage(name, tweaks) as stage:
-            inputs.append(forward(name, stage, inputs[-1]))
-    gradient = (inputs.pop().softmax(-1) - torch.from_numpy(simulation.exact).to(reference.device).softmax(-1)) / len(
-        tokens
-    )
-    shares: dict[str, float] = {}
-    for name, rows in zip(names[:0:-1], inputs[:0:-1], strict=True):
-        with reference.stage(name, tweaks) as stage, torch.enable_grad():
-            linear = {
-                path: each
-                for path, each in stage.named_modules(prefix=name)
-                if isinstance(each, nn.Linear) and name in reference.layers
-            }
+    def _backward(self, name: str, rows: Tensor, gradient: Tensor) -> tuple[Tensor, dict[str, float]]:
+        reference = self.reference
+        with reference.stage(name, self.weights) as stage, torch.enable_grad():
+            modules = stage.named_modules(prefix=name) if name in reference.layers else []
+            linear = {path: module for path, module in modules if isinstance(module, nn.Linear)}
             for module in linear.values():
                 module.weight = nn.Parameter(module.weight)
-            leaves = [rows.detach().requires_grad_(), *(module.weight for module in linear.values())]
-            gradient, *slopes = torch.autograd.grad(forward(name, stage, leaves[0]), leaves, gradient)
-        errors = {
-            path: module.weight.detach() - torch.from_numpy(reference.weight(f"{path}.weight")).to(reference.device)
-            for path, module in linear.items()
-        }
-        shares = {
-            path: float((error * slope).sum()) for (path, error), slope in zip(errors.items(), slopes, strict=True)
-        } | shares
-    return shares
+            rows = rows.detach().requires_grad_()
+            leaves = [rows, *(module.weight for module in linear.values())]
+            gradient, *slopes = torch.autograd.grad(self._forward(name, stage, rows), leaves, gradient)
+        shares = {}
+        for (path, module), slope in zip(linear.items(), slopes, strict=True):
+            right = torch.from_numpy(reference.weight(f"{path}.weight")).to(reference.device)
+            shares[path] = float(((module.weight.detach() - right) * slope).sum())
+        return gradient, shares

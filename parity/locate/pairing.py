@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from context_bins.contract.tensors import Array
+from parity import policy
 from parity.measure import relative_error, scale_of
 
 
@@ -43,11 +44,11 @@ class Pieces:
         }
 
     def nearest(self, expected: Array) -> tuple[Piece, ...]:
-        """The pieces that, side by side, come nearest to `expected` [rows, channels]. None if no size fits."""
+        """The pieces that, side by side, come nearest to `expected` [rows, channels]. Empty if no size fits."""
         covers = [self._cover(expected, size) for size in self._groups if expected.shape[1] % size == 0]
         errors = [float(self.error(cover, expected).max()) for cover in covers]
-        # Narrow pieces have more ways to fit by chance, so a wider cover wins unless it is clearly worse.
-        return next((cover for cover, error in zip(covers, errors, strict=True) if error <= 1.5 * min(errors)), ())
+        allowed = policy.WIDER_PIECE_ALLOWANCE * min(errors, default=0)
+        return next((cover for cover, error in zip(covers, errors, strict=True) if error <= allowed), ())
 
     def error(self, cover: tuple[Piece, ...], expected: Array) -> Array:
         return relative_error(join(cover, self._values, self._width, self._rows), expected)

@@ -14,7 +14,8 @@ from context_bins.contract.graphs import Graph, Source
 from context_bins.contract.tensors import Array
 from context_bins.findings import QnnRunnerError
 from context_bins.graph_files.topology import downstream
-from parity.reference.forward import Batch, as_fed
+from parity.reference.batch import Batch
+from parity.reference.forward import as_fed
 from parity.reference.model import Reference, Tweak
 from qnn_runner.backends.ort import cpu_session
 
@@ -41,7 +42,8 @@ def module_values(reference: Reference, batch: Batch, tweaks: Sequence[Tweak], u
         for path, module in stage.named_modules(prefix=name):
             if isinstance(module, nn.Linear):
                 module.register_forward_pre_hook(lambda _, inputs, at=path: keep(Point(at, "in"), inputs[0]))
-            if module is stage or not (list(module.children()) or isinstance(module, nn.Dropout)):
+            is_leaf = not list(module.children()) and not isinstance(module, nn.Dropout)
+            if module is stage or is_leaf:
                 module.register_forward_hook(lambda _, __, output, at=path: keep(Point(at), output))
 
     as_fed(reference, [batch], [*tweaks, watch], until)

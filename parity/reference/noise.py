@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,12 +9,12 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from context_bins.contract.tensors import Array
-from parity.reference.model import Tweak, past_of
+from parity import policy
+from parity.reference.batch import Precision
+from parity.reference.layers import past_of
+from parity.reference.model import Tweak
+from parity.reference.tweaks import is_norm, set_parameter
 
-# Bits of mantissa that are kept. Kernels sum in other orders and approximate exp and rsqrt, so healthy backends
-# are a little worse than their format (23 and 10 bits); docs/figures.md has the margin that these leave.
-_MANTISSA = {"float32": 19, "float16": 8}
-_HEADROOM = 2  # a calibration's ranges are wider than those of one short run
 _MOVES_DATA = {
     "view",
     "reshape",
@@ -34,18 +33,7 @@ _MOVES_DATA = {
     "__get__",
 }
 
-
-@dataclass(frozen=True)
-class Precision:
-    """The arithmetic inside a graph. With `weight_bits`, activations are 16-bit integers."""
-
-    floats: str = "float32"
-    weight_bits: int | None = None
-    weights_given: bool = False  # the reference has the quantized weights already, so they add no noise
-    hidden_step: float = 0.0  # the residual stream is at least this coarse
-
-    def __str__(self) -> str:
-        return f"w{self.weight_bits}a16" if self.weight_bits else self.floats
+CacheSteps = Mapping[str, Array]  # by a layer's name, the step of its keys' and values' encodings: [2, H]
 
 
 class EveryResult(TorchFunctionMode):
@@ -57,27 +45,28 @@ class EveryResult(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        computed = getattr(func, "__name__", "") not in _MOVES_DATA
-        return (
-            self._change(result) if computed and isinstance(result, Tensor) and result.is_floating_point() else result
-        )
+        is_computed = getattr(func, "__name__", "") not in _MOVES_DATA
+        if is_computed and isinstance(result, Tensor) and result.is_floating_point():
+            return self._change(result)
+        return result
 
 
 def rounding(precision: Precision, seed: int = 0) -> Tweak:
     """Each seed shifts the grid that values are rounded to, which gives another sample of the same noise."""
+    bits = policy.MANTISSA_BITS[precision.floats]
     shift = 1 + 0.381966 * seed % 1
+    stretch = 1 + seed / 20
 
     def to_grid(tensor: Tensor) -> Tensor:
-        bits = _MANTISSA[precision.floats]
         return _round_mantissa(tensor * shift, bits) / shift if seed else _round_mantissa(tensor, bits)
 
     def tweak(name: str, stage: nn.Module, stack: ExitStack) -> None:
         for module in stage.modules():
             if isinstance(module, nn.Linear) and precision.weight_bits and not precision.weights_given:
-                module.weight = nn.Parameter(round_weights(module.weight, precision.weight_bits), requires_grad=False)
+                set_parameter(module, "weight", round_weights(module.weight, precision.weight_bits))
         if precision.weight_bits:
-            grid = 1 + seed / 20
-            quantized_activations(_HEADROOM * grid, precision.hidden_step * grid)(name, stage, stack)
+            activations = quantized_activations(policy.CALIBRATION_HEADROOM * stretch, precision.hidden_step * stretch)
+            activations(name, stage, stack)
         stack.enter_context(EveryResult(to_grid))
 
     return tweak
@@ -92,27 +81,43 @@ def round_weights(weight: Tensor, bits: int, slack: float = 0.5) -> Tensor:
     return rounded
 
 
-def cache_rounding(steps: Mapping[str, Array], new_rows: bool) -> Tweak:
-    """Uncertainty of up to one step in a past that was not seen, and with `new_rows` a cache that is quantized
-    before attention reads it. `steps` is [2, H] for each layer's name."""
+def quantized_cache(steps: CacheSteps) -> Tweak:
+    """New keys and values are quantized before attention reads them."""
 
+    def change(step: Tensor, arguments: dict[str, Any]) -> None:
+        random = torch.Generator().manual_seed(0)
+        past_of(arguments).store = lambda kind, rows: rows + _within_half(step[kind], rows, random)
+
+    return _before_each_layer(steps, change)
+
+
+def unseen_past(steps: CacheSteps) -> Tweak:
+    """A past that is not in the trace may have been requantized on its way, by truncating, or kept in fp16."""
+
+    def change(step: Tensor, arguments: dict[str, Any]) -> None:
+        past, random = past_of(arguments), torch.Generator().manual_seed(0)
+
+        def disturbed(kind: int, rows: Tensor) -> Tensor:
+            requantizing = _within_half(2 * step[kind], rows, random)
+            return rows + requantizing + rows * _within_half(torch.tensor(2 * policy.FP16_ROUNDING), rows, random)
+
+        if past.keys.numel():
+            past.keys, past.values = disturbed(0, past.keys), disturbed(1, past.values)
+
+    return _before_each_layer(steps, change)
+
+
+def _before_each_layer(steps: CacheSteps, change: Callable[[Tensor, dict[str, Any]], None]) -> Tweak:
     def tweak(name: str, stage: nn.Module, _: ExitStack) -> None:
-        def disturb(_: nn.Module, __: Any, arguments: dict[str, Any]) -> None:
-            past, step = past_of(arguments), torch.from_numpy(steps[name])[:, None, :, None, None]
-            random = torch.Generator().manual_seed(0)
-
-            def noisy(kind: int, rows: Tensor) -> Tensor:
-                return rows + (step[kind] * (torch.rand(rows.shape, generator=random) - 0.5)).to(rows.device)
-
-            if new_rows:
-                past.store = noisy
-            else:
-                past.keys, past.values = noisy(0, noisy(0, past.keys)), noisy(1, noisy(1, past.values))
-
         if name in steps:
-            stage.register_forward_pre_hook(disturb, with_kwargs=True)
+            step = torch.from_numpy(steps[name])[:, None, :, None, None]  # [2, 1, H, 1, 1]
+            stage.register_forward_pre_hook(lambda _, __, arguments: change(step, arguments), with_kwargs=True)
 
     return tweak
+
+
+def _within_half(step: Tensor, like: Tensor, random: torch.Generator) -> Tensor:
+    return (step * (torch.rand(like.shape, generator=random) - 0.5)).to(like.device)
 
 
 def _round_mantissa(tensor: Tensor, bits: int) -> Tensor:
@@ -131,13 +136,17 @@ def quantized_activations(headroom: float = 1.0, hidden_step: float = 0.0) -> Tw
         def quantized(module: nn.Module, side: str, tensor: Tensor) -> Tensor:
             if not tensor.is_floating_point():
                 return tensor
-            peaks[module, side] = peak = max(peaks.get((module, side), 1e-30), float(tensor.abs().max()))
-            is_residual = side == "in" and type(module).__name__.endswith("Norm") and tensor.ndim == 3
-            step = max(2 * peak * headroom / 65535, hidden_step * is_residual)
+            peak = max(peaks.get((module, side), 1e-30), float(tensor.abs().max()))
+            peaks[module, side] = peak
+            step = 2 * peak * headroom / 65535
+            is_residual = side == "in" and is_norm("", module) and tensor.ndim == 3
+            if is_residual:
+                step = max(step, hidden_step)
             return (tensor / step).round() * step
 
-        for module in (module for module in stage.modules() if module is stage or not list(module.children())):
-            module.register_forward_pre_hook(lambda module, inputs: (quantized(module, "in", inputs[0]), *inputs[1:]))
-            module.register_forward_hook(lambda module, _, output: quantized(module, "out", output))
+        for module in stage.modules():
+            if module is stage or not list(module.children()):
+                module.register_forward_pre_hook(lambda at, inputs: (quantized(at, "in", inputs[0]), *inputs[1:]))
+                module.register_forward_hook(lambda at, _, output: quantized(at, "out", output))
 
     return tweak

@@ -15,7 +15,8 @@ import transformers
 from context_bins.contract.graphs import Graph
 from context_bins.contract.tensors import Array
 from context_bins.system import cache as disk
-from parity.reference.forward import Batch, FreeRun, Tap, Taps, as_fed
+from parity.reference.batch import Batch, Tap, Taps
+from parity.reference.forward import FreeRun, as_fed
 from parity.reference.model import Reference, Tweak
 
 MIN_WEIGHTS = 10_000_000  # a smaller model is run again in less time than a file takes
@@ -47,7 +48,8 @@ def _remembered(reference: Reference, graph: Graph, facts: Iterable[object], com
     model = reference.checkpoint.digest, reference.device, reference.rotary.frequencies, reference.rotary.amplitude
     key = _digest((_software(), *model, graph.layers, graph.embeds, graph.predicts), facts)
     path = disk.entry_path("reference", key)
-    if (taps := _load(path)) is None:
+    taps = _load(path)
+    if taps is None:
         taps = compute()
         with suppress(OSError):  # a full disk must not cost the result
             _store(path, taps)
@@ -56,9 +58,8 @@ def _remembered(reference: Reference, graph: Graph, facts: Iterable[object], com
 
 def _store(path: Path, taps: Taps) -> None:
     """The hash of an .npz file, and then that file."""
-    np.savez(
-        packed := io.BytesIO(), allow_pickle=False, **{f"{tap.layer} {tap.kind}": rows for tap, rows in taps.items()}
-    )
+    packed = io.BytesIO()
+    np.savez(packed, allow_pickle=False, **{f"{tap.layer} {tap.kind}": rows for tap, rows in taps.items()})
     with disk.writing(path) as scratch, scratch.open("wb") as file:
         file.writelines((hashlib.sha256(packed.getbuffer()).digest(), packed.getbuffer()))
 
@@ -66,7 +67,8 @@ def _store(path: Path, taps: Taps) -> None:
 def _load(path: Path) -> Taps | None:
     with suppress(OSError), path.open("rb") as file:
         os.utime(path)  # counts as used
-        if file.read(32) == hashlib.sha256(packed := file.read()).digest():
+        digest, packed = file.read(32), file.read()
+        if digest == hashlib.sha256(packed).digest():
             arrays = np.load(io.BytesIO(packed))
             return {Tap(int(name.split()[0]), name.split()[1]): arrays[name] for name in arrays.files}
     return None
@@ -85,5 +87,6 @@ def _digest(*groups: Iterable[object]) -> str:
 
 @cache
 def _software() -> str:
+    """Results depend on other rooms too, such as the policy's numbers and the tweaks that `compare` chooses."""
     sources = [path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))]
     return _digest([torch.__version__, transformers.__version__, np.__version__, *sources])

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from context_bins.contract.tensors import Array
+from parity import policy
 
 Tables = Callable[[Array], tuple[Array, Array]]  # positions -> cos, sin
 
@@ -14,19 +15,32 @@ Tables = Callable[[Array], tuple[Array, Array]]  # positions -> cos, sin
 class Rotary:
     frequencies: Array  # [pairs], radians per position
     amplitude: float = 1.0
-    offset: int = 0  # added to every position
 
     def tables(self, positions: Array) -> tuple[Array, Array]:
         """cos and sin, each [positions, pairs]."""
-        angles = (positions + self.offset).astype(np.float32)[:, None] * self.frequencies.astype(np.float32)
+        angles = positions.astype(np.float32)[:, None] * self.frequencies.astype(np.float32)
         return np.cos(angles) * np.float32(self.amplitude), np.sin(angles) * np.float32(self.amplitude)
 
 
-def nearest_positions(tables: Tables, cos: Array, sin: Array, context: int) -> tuple[Array, Array]:
-    """For each row, the position whose tables are nearest, and whether they are the same tables."""
+def as_pairs(keys: Array, pairs: int) -> Array:
+    """[..., D] -> [..., pairs], each pair of channels that RoPE turns as one complex number."""
+    return np.asarray(keys[..., :pairs] + 1j * keys[..., pairs : 2 * pairs])
+
+
+def turned(keys: Array, turn: Array) -> Array:
+    """[..., D] keys, with each pair multiplied by its entry of the complex `turn`."""
+    pairs = turn.shape[-1]
+    result = as_pairs(keys, pairs) * turn
+    return np.concatenate((result.real, result.imag, keys[..., 2 * pairs :]), axis=-1).astype(np.float32)
+
+
+def nearest_positions(tables: Tables, cos: Array | None, sin: Array | None, context: int) -> tuple[Array, Array]:
+    """For each row, the position whose tables are nearest, and whether they are the same tables. One table will do."""
     positions = np.arange(-context, 4 * context + 4096)
-    known = np.concatenate(tables(positions), axis=1).astype(np.float64)
-    fed = np.nan_to_num(np.concatenate((cos, sin), axis=1)).clip(-2, 2)
-    # Slow pairs hardly tell far positions apart, and then the one nearer to zero is meant.
-    best = (fed @ known.T - (known**2).sum(axis=1) / 2 - 1e-8 * np.abs(positions)).argmax(axis=1)
-    return positions[best], np.abs(fed - known[best]).max(axis=1) < 0.02
+    given = [(fed, right) for fed, right in zip((cos, sin), tables(positions), strict=True) if fed is not None]
+    fed = np.nan_to_num(np.concatenate([fed for fed, _ in given], axis=1)).clip(-2, 2)
+    known = np.concatenate([right for _, right in given], axis=1).astype(np.float64)
+    nearness = fed @ known.T - (known**2).sum(axis=1) / 2
+    # Slow pairs hardly tell far positions apart, nor cos alone p from -p. Then the small, positive one is meant.
+    best = (nearness - 1e-8 * np.abs(positions - 0.25)).argmax(axis=1)
+    return positions[best], np.abs(fed - known[best]).max(axis=1) < policy.SAME_POSITION

@@ -5,9 +5,12 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from context_bins.findings import Finding, Verdict, findings_json, verdict_of
-from parity.locate.shrinking import Reproduction
+from context_bins.findings import Finding, Verdict, findings_json
+from parity import policy
 from parity.measure import LogitsScore
+from parity.report.coverage import Coverage, verdict
+from parity.report.reproduction import Reproduction
+from parity.report.words import numbered
 
 REPRODUCTION = "reproduction"  # the folder beside report.json
 
@@ -69,6 +72,22 @@ class Repair:
     before: Outcome
     after: Outcome
 
+    @property
+    def helped(self) -> bool:
+        """Measured better, by the worst error or by the KL. It proves no cause: the right tensor cures every fault."""
+        before, after = self.before, self.after
+        gain = None if before.error is None or after.error is None else after.error - before.error
+        if gain is not None and gain >= policy.HELPFUL_DECIBELS:
+            return True
+        if before.kl is None or after.kl is None:
+            return False
+        return before.kl > policy.FLOAT32_KL and after.kl <= policy.HELPFUL_KL_SHARE * before.kl
+
+    @property
+    def headline(self) -> str:
+        which = numbered("finding", [index + 1 for index in self.findings])
+        return f"{which.capitalize()} repaired" if self.helped else f"Repairing {which} did not help"
+
 
 @dataclass(frozen=True)
 class Recovery:
@@ -120,14 +139,23 @@ class Report:
     command: str | None = None
     versions: Mapping[str, str] = field(default_factory=lambda: _versions())
     reproduction: Reproduction | None = None
+    coverage: Coverage = field(default_factory=Coverage)
 
     @property
     def verdict(self) -> Verdict:
-        return verdict_of(self.findings)
+        return verdict(self.findings, self.coverage)
+
+    @property
+    def outcome(self) -> Outcome:
+        """As it is before any repair."""
+        error = self.shards[-1].accumulated if self.shards else None
+        return Outcome(error, self.logits.kl if self.logits else None, self.generated)
 
     def to_json(self) -> dict[str, Any]:
-        head, body = findings_json(self.findings, self.notes), asdict(replace(self, reproduction=None))
-        body["reproduction"] = self.reproduction and REPRODUCTION
+        head = findings_json(self.findings, self.notes) | {"verdict": self.verdict, "coverage": self.coverage.to_json()}
+        body = asdict(replace(self, reproduction=None))
+        body["reproduction"] = REPRODUCTION if self.reproduction else None
+        body["repairs"] = [asdict(repair) | {"helped": repair.helped} for repair in self.repairs]
         return head | {"ids": self.generated.ids, "text": self.generated.text} | body | head
 
 

@@ -9,11 +9,11 @@ import jinja2
 import numpy as np
 
 from context_bins.system.files import write_json
-from parity.measure import FACTOR
+from parity import policy
 from parity.report.data import REPRODUCTION, Report, TapSummary
 
 _COLUMNS = 96  # beyond this, a cell stands for the worst of several tokens
-_LOCAL_BANDS = (1, FACTOR, 10, 100)  # times the noise floor
+_LOCAL_BANDS = (1, policy.FACTOR, 10, 100)  # times the noise floor
 _ACCUMULATED_BANDS = (60, 40, 20, 10)  # dB
 
 
@@ -42,7 +42,7 @@ def render_page(report: Report) -> str:
         style=(files("parity.report") / "page.css").read_text(encoding="utf-8"),
         first_difference=next((index for index, (a, b) in pairs if a != b), None),
         guilty={finding.shard for finding in report.findings},
-        factor=FACTOR,
+        factor=policy.FACTOR,
         local=_heat(report, lambda tap: tap.excess_by_token, _LOCAL_BANDS, 1, "{:.3g} x the floor"),
         accumulated=_heat(report, lambda tap: tap.accumulated_by_token, _ACCUMULATED_BANDS, -1, "{:.0f} dB"),
         tokens=max((len(tap.excess_by_token) for shard in report.shards for tap in shard.outputs), default=0),

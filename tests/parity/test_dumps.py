@@ -26,23 +26,12 @@ CONVENTIONS = st.fixed_dictionaries(
 )
 
 
-@pytest.fixture(scope="module")
-def dumped(layout, checkpoint, tmp_path_factory):
-    def make(name="current", length=11, count=4, write=None, bundle=None, **habits):
-        app = App(bundle or layout(name), checkpoint(), **habits)
-        app.generate(some_ids(length), count)
-        folder = app.write(tmp_path_factory.mktemp("dump"), **(write or {}))
-        return open_bundle(bundle or layout(name), model=checkpoint(), verify=False), folder
-
-    return make
-
-
 @settings(max_examples=60)
 @given(name=st.sampled_from(LAYOUTS), length=st.integers(1, 24), habits=CONVENTIONS)
 def test_every_valid_convention_matches(dumped, name, length, habits):
     report = check_dump(*dumped(name, length, **habits))
     assert (report.findings, [note for note in report.notes if note.origin != "prompt"]) == ([], [])
-    assert report.prompt_ids == some_ids(length)
+    assert (report.verdict, report.prompt_ids) == ("match", some_ids(length))
 
 
 def spoil(tensor, step, shard=2):
@@ -258,7 +247,7 @@ def test_a_sliding_window_without_ids(exported, checkpoint, tmp_path, pad_left):
 
 def test_logits_alone(cli, dumped):
     bundle, dump = dumped(write={"keep": lambda call, side, name: name == "logits"})
-    assert cli("parity", bundle.folder, "--dump", dump).refused("Nothing")
+    assert cli("parity", bundle.folder, "--dump", dump, "--json").json["verdict"] == "inconclusive"
     assert diff_dumps(bundle, dumped()[1], dump).findings == []
     bundle, dump = dumped(write={"keep": lambda call, side, name: name in ("logits", "input_ids")})
     for path in dump.rglob("logits.raw"):

@@ -59,11 +59,15 @@ def load_part(path, _changed):
 
 
 @lru_cache
-def model_frequencies(checkpoint):
+def model_rotary(checkpoint):
     config = transformers.AutoConfig.from_pretrained(checkpoint)
     with torch.device("meta"):
         rotary = type(transformers.AutoModelForCausalLM.from_config(config).base_model.rotary_emb)
-    return rotary(config).inv_freq.numpy().astype(np.float64)
+    return rotary(config)
+
+
+def model_frequencies(checkpoint):
+    return model_rotary(checkpoint).inv_freq.numpy().astype(np.float64)
 
 
 def cache_key(name):
@@ -175,7 +179,8 @@ class App:
         call.frequencies = model_frequencies(self.checkpoint)
         self.on_positions(call)
         angles = np.outer(call.positions, call.frequencies)
-        call.cos, call.sin = np.cos(angles), np.sin(angles)
+        amplitude = model_rotary(self.checkpoint).attention_scaling
+        call.cos, call.sin = amplitude * np.cos(angles), amplitude * np.sin(angles)
 
     def add_mask(self, call):
         width = call.part.width

@@ -1,6 +1,8 @@
 """Tiny random checkpoints from transformers' own classes, and what transformers makes of them."""
 
 import copy
+import json
+import shutil
 import string
 from functools import cache
 
@@ -14,6 +16,7 @@ TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role[0] }} {{ m.content }}<|im_end|>{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>a {% endif %}"
 )
+WEIGHTS = "model.safetensors"
 VOCABULARY = 384
 SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_hidden_layers": 4}
 LLAMA3 = {
@@ -66,12 +69,30 @@ KINDS = {
     "neox": ("gpt_neox", {"rotary_pct": 0.5, "rotary_emb_base": 2000}),
     "neox-serial": ("gpt_neox", {"use_parallel_residual": False, "hidden_act": "gelu_new"}),
 }
+# The exporter has no entry for these. They are references for graphs that were exported as something else.
+_GEMMA = {"num_key_value_heads": 2, "head_dim": 16, "sliding_window": 6}
+YARN = {"rope_type": "yarn", "rope_theta": 10000.0, "factor": 4.0, "original_max_position_embeddings": 16}
+REFERENCE_KINDS = {
+    "granite": (
+        "granite",
+        {
+            "num_key_value_heads": 2,
+            "rope_theta": 500000.0,
+            "attention_multiplier": 0.25,
+            "embedding_multiplier": 3.0,
+            "logits_scaling": 4.0,
+        },
+    ),
+    "gemma2": ("gemma2", {**_GEMMA, "final_logit_softcapping": 2.0, "attn_logit_softcapping": 1.0}),
+    "gemma3": ("gemma3_text", {**_GEMMA, "layer_types": ["sliding_attention", "full_attention"] * 2}),
+    "yarn": ("llama", {"num_key_value_heads": 2, "rope_parameters": YARN, "max_position_embeddings": 64}),
+}
 
 transformers.logging.disable_progress_bar()
 
 
 def make_checkpoint(folder, kind="llama", seed=0, ascii_only=False, **settings):
-    model_type, defaults = KINDS[kind]
+    model_type, defaults = (KINDS | REFERENCE_KINDS)[kind]
     ids = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None, "vocab_size": VOCABULARY}
     config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy({**SIZES, **ids, **defaults, **settings}))
     torch.manual_seed(seed)
@@ -89,10 +110,22 @@ def make_checkpoint(folder, kind="llama", seed=0, ascii_only=False, **settings):
 
 def with_massive_activation(folder, layer, gain):
     """From that layer's MLP on, one channel of the residual stream is huge, as in real models."""
-    weights = safetensors.torch.load_file(folder / "model.safetensors")
+    weights = safetensors.torch.load_file(folder / WEIGHTS)
     weights[f"model.layers.{layer}.mlp.down_proj.weight"][5] *= gain
-    safetensors.torch.save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    safetensors.torch.save_file(weights, folder / WEIGHTS, {"format": "pt"})
     return folder
+
+
+def altered_checkpoint(folder, out, weights=None, **settings):
+    """A copy with other settings. `weights` gets each name and tensor, and gives the new tensor, or None to drop it."""
+    shutil.copytree(folder, out)
+    config = json.loads((out / "config.json").read_text())
+    (out / "config.json").write_text(json.dumps(config | settings))
+    if weights:
+        changed = {name: weights(name, old) for name, old in safetensors.torch.load_file(out / WEIGHTS).items()}
+        kept = {name: new.contiguous() for name, new in changed.items() if new is not None}
+        safetensors.torch.save_file(kept, out / WEIGHTS, {"format": "pt"})
+    return out
 
 
 def make_tokenizer(ascii_only):

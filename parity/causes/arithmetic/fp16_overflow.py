@@ -1,113 +1,113 @@
 """A value that leaves fp16's range."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, get_args
 
-import onnx
 import torch
-from onnx import helper, numpy_helper
-from onnx.external_data_helper import uses_external_data
 from torch import Tensor, nn
 
-from context_bins.graph_files.onnx_files import constants
-from context_bins.graph_files.qdq import prune
-from context_bins.graph_files.topology import producers
-from parity.causes.registry import Explanation, explains
-from parity.causes.symptoms.outputs import WrongOutputs, epsilon_name, is_norm
+from context_bins.graph_files.norms import fuse_norms
+from parity import policy
+from parity.causes.explanation import Explanation
+from parity.causes.proof import Proof
+from parity.causes.registry import explains
+from parity.causes.symptoms.outputs import WrongOutputs
 from parity.reference.noise import EveryResult
+from parity.reference.tweaks import epsilon_name, is_norm
 
-# HTP has no infinity and uses its exponent for one more doubling. IEEE hardware saturates, or gives infinity.
+Place = Literal["square", "sum", "elsewhere"]  # the first two are in the norms
+
+# Each limit, and what a value beyond it becomes. HTP has no infinity and uses its exponent for one more doubling.
+# IEEE hardware saturates, or gives infinity.
 _RANGES = ((131008.0, 131008.0), (65504.0, 65504.0), (65504.0, math.inf))
+_NORM_FIX = (
+    "Export each norm as one node (RMSNormalization; `export --norm fused`), which HTP computes without overflow."
+)
+_FIX = "Scale the values down before that operation, or quantize the model to 16-bit integers."
 
 
 @dataclass
 class _Overflow:
-    """A tweak that limits values, and notes the first module where that made a difference."""
+    """A tweak that limits values, and notes the modules where that made a difference."""
 
     limit: float
     beyond: float
-    where: str  # "square" or "sum" in the norms, or "anywhere" else
+    place: Place
     peaks: dict[str, float] = field(default_factory=dict)
 
     def __call__(self, name: str, stage: nn.Module, stack: ExitStack) -> None:
-        running = [name]
+        if self.place == "elsewhere":
+            self._limit_all_but_norms(name, stage, stack)
+            return
         for path, module in stage.named_modules(prefix=name):
-            module.register_forward_pre_hook(lambda *_, path=path: running.append(path))
-            if self.where != "anywhere" and is_norm(path, module):
-                module.register_forward_hook(lambda norm, inputs, _, path=path: self._norm(path, norm, inputs[0]))
-            module.register_forward_hook(lambda *_: running.__delitem__(-1))
-        if self.where == "anywhere":
-            stack.enter_context(
-                EveryResult(lambda values: values if "norm" in running[-1] else self._limited(running[-1], values))
-            )
+            if is_norm(path, module):
+                module.register_forward_hook(
+                    lambda norm, inputs, result, at=path: self._norm(at, norm, inputs[0], result)
+                )
 
-    def _norm(self, path: str, norm: Any, rows: Tensor) -> Tensor:
-        bias = getattr(norm, "bias", None)
-        rows = rows if bias is None else rows - rows.mean(-1, keepdim=True)
+    def _limit_all_but_norms(self, name: str, stage: nn.Module, stack: ExitStack) -> None:
+        running = [name]  # the modules that are being called, the innermost last
+
+        def leave(*_: Any) -> None:
+            running.pop()
+
+        def limit(values: Tensor) -> Tensor:
+            return values if "norm" in running[-1] else self._limited(running[-1], values)
+
+        for path, module in stage.named_modules(prefix=name):
+            module.register_forward_pre_hook(lambda *_, at=path: running.append(at))
+            module.register_forward_hook(leave)
+        stack.enter_context(EveryResult(limit))
+
+    def _norm(self, path: str, norm: Any, rows: Tensor, result: Tensor) -> Tensor:
+        """The norm's own result, rescaled to what the limited mean square gives."""
+        bias, epsilon = getattr(norm, "bias", None), getattr(norm, epsilon_name(norm))
+        if isinstance(norm, nn.LayerNorm):
+            rows = rows - rows.mean(-1, keepdim=True)
         total = self._limited(path, rows * rows).sum(-1, keepdim=True)
-        mean = (self._limited(path, total) if self.where == "sum" else total) / rows.shape[-1]
-        normed: Tensor = rows / torch.sqrt(mean + getattr(norm, epsilon_name(norm))) * norm.weight
-        return normed if bias is None else normed + bias
+        if self.place == "sum":
+            total = self._limited(path, total)
+        right_mean, limited_mean = (rows * rows).mean(-1, keepdim=True), total / rows.shape[-1]
+        factor = torch.sqrt((right_mean + epsilon) / (limited_mean + epsilon))
+        rescaled: Tensor = result * factor if bias is None else (result - bias) * factor + bias
+        return rescaled
 
     def _limited(self, path: str, values: Tensor) -> Tensor:
-        over = (values.abs() > self.limit) & (values > -1e8)  # a blocked score is meant to be that low
-        if not over.any():
+        is_over = (values.abs() > self.limit) & (values > policy.BLOCKED_SCORE)
+        if not is_over.any():
             return values
-        self.peaks.setdefault(path, float(values[over].abs().max()))
-        return torch.where(over, values.sign() * self.beyond, values)
+        self.peaks.setdefault(path, float(values[is_over].abs().max()))
+        return torch.where(is_over, values.sign() * self.beyond, values)
 
 
 @explains(WrongOutputs, "fp16-overflow", "backend")
 def saturated(symptom: WrongOutputs) -> Iterator[Explanation]:
-    if symptom.ladder.precision.floats != "float16" or symptom.found.finding.origin == "graph":
+    if symptom.ladder.precision.floats != "float16":
         return
-    for where in ("square", "sum", "anywhere"):
+    for place in get_args(Place):
         for limit, beyond in _RANGES:
-            if proof := symptom.prove(overflow := _Overflow(limit, beyond, where)):
-                module, peak = next(iter(overflow.peaks.items()))
-                what, fix, edit = _advice(where, peak)
-                message = f"In {module}, {what} {peak:.3g}. fp16 ends at {limit:.0f} there, so the result is wrong."
-                yield Explanation(
-                    message, fix, proof, {"peak": peak, "limit": limit}, module=module, tweak=overflow, edit=edit
-                )
+            overflow = _Overflow(limit, beyond, place)
+            if proof := symptom.prove(overflow):
+                yield _explanation(overflow, proof)
 
 
-def _advice(where: str, peak: float) -> tuple[str, str, Callable[[onnx.ModelProto], None] | None]:
-    if where == "anywhere":
-        return (
-            "a value reaches",
-            "Scale the values down before that operation, or quantize the model to 16-bit integers.",
-            None,
-        )
-    fix = "Export each norm as one node (RMSNormalization; `export --norm fused`), which HTP computes without overflow."
-    what = f"an input of {math.sqrt(peak):.0f} is squared to" if where == "square" else "the squares add up to"
-    return what, fix, _fuse_norms
-
-
-def _fuse_norms(model: onnx.ModelProto) -> None:
-    """Mul(Div(x, Sqrt(Add(ReduceMean(square of x), epsilon))), weight) -> one node."""
-    made_by, known = producers(model.graph), constants(model.graph)
-
-    def operand(node: onnx.NodeProto | None, op: str) -> onnx.NodeProto | None:
-        return (
-            next((made_by[name] for name in node.input if name in made_by and made_by[name].op_type == op), None)
-            if node
-            else None
-        )
-
-    for node in (node for node in model.graph.node if node.op_type == "Mul"):
-        divide = operand(node, "Div")
-        add = operand(operand(divide, "Sqrt"), "Add")
-        weight, epsilon = ([name for name in each.input if name in known] if each else [] for each in (node, add))
-        if divide and operand(add, "ReduceMean") and weight and epsilon and not uses_external_data(known[epsilon[0]]):
-            settings = {"epsilon": numpy_helper.to_array(known[epsilon[0]]).item(), "axis": -1}
-            # ONNX Runtime's spelling of RMSNormalization, which needs no newer opset.
-            node.CopyFrom(
-                helper.make_node(
-                    "SimplifiedLayerNormalization", [divide.input[0], *weight], node.output, node.name, **settings
-                )
-            )
-    prune(model)
+def _explanation(overflow: _Overflow, proof: Proof) -> Explanation:
+    module, peak = next(iter(overflow.peaks.items()))
+    what = {
+        "square": f"an input of {math.sqrt(peak):.0f} is squared to",
+        "sum": "the squares add up to",
+        "elsewhere": "a value reaches",
+    }[overflow.place]
+    in_a_norm = overflow.place != "elsewhere"
+    return Explanation(
+        f"In {module}, {what} {peak:.3g}. fp16 ends at {overflow.limit:.0f} there, so the result is wrong.",
+        _NORM_FIX if in_a_norm else _FIX,
+        proof,
+        {"peak": peak, "limit": overflow.limit},
+        module=module,
+        tweak=overflow,
+        edit=fuse_norms if in_a_norm else None,
+    )

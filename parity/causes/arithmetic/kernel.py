@@ -2,24 +2,30 @@
 
 from collections.abc import Iterator
 
-from parity.causes.registry import Explanation, Proof, explains
+import numpy as np
+
+from parity.causes.explanation import Explanation
+from parity.causes.proof import prove
+from parity.causes.registry import explains
 from parity.causes.symptoms.outputs import WrongOutputs
 from parity.measure import decibels
-
-_FP16_MAX = 65504
 
 
 @explains(WrongOutputs, "kernel", "backend", order=2)
 def one_node(symptom: WrongOutputs) -> Iterator[Explanation]:
-    """Direct evidence: the node alone, on the CPU's inputs and within fp16's range, is still wrong."""
+    """The node alone, on the CPU's inputs and within the precision's range, is still wrong."""
     alone = symptom.found.reproduction
-    if alone and alone.node and (alone.peak < _FP16_MAX or symptom.ladder.precision.floats == "float32"):
+    if alone is None or alone.node is None:
+        return
+    proof = prove(
+        f"Run alone on the same inputs, its result is {decibels(alone.error)} dB from ONNX Runtime's on the CPU.",
+        mistake_fits=alone.peak < float(np.finfo(symptom.ladder.precision.floats).max),
+        healthy_fits=alone.error <= alone.limit,
+    )
+    if proof:
         yield Explanation(
             f"{symptom.ladder.name} computes the node {alone.node} wrongly.",
             "Write that operation another way, or try another QNN release. Send the report's reproduction upstream.",
-            Proof(
-                f"Run alone on the same inputs, its result is {decibels(alone.error)} dB from ONNX "
-                f"Runtime's on the CPU."
-            ),
+            proof,
             node=alone.node,
         )

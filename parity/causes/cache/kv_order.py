@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 
-from parity.causes.registry import Explanation, explains
+from parity.causes.explanation import Explanation
+from parity.causes.registry import explains
 from parity.causes.symptoms.cache import WrongCache
 
 
-@explains(WrongCache, "kv-order")
+@explains(WrongCache, "kv-order", "host")
 def mixed_up(symptom: WrongCache) -> Iterator[Explanation]:
-    if proof := symptom.prove_routes(lambda route: route.source._replace(kind=route.target.kind) != route.target):
+    if proof := symptom.prove_routes(lambda route: route.source not in (route.target, route.target.twin)):
         route = symptom.routes[0]
         yield Explanation(
             f"The cache is mixed up: the input for {route.target} holds {route.source}.",

@@ -5,65 +5,84 @@ from collections.abc import Iterator
 import numpy as np
 
 from context_bins.contract.tensors import Array
+from parity import policy
 from parity.causes.cache.kv_stale import is_frozen
-from parity.causes.registry import Explanation, Proof, explains
+from parity.causes.explanation import Explanation
+from parity.causes.registry import explains
 from parity.causes.symptoms.cache import WrongCache, WrongHead
+from parity.compare.inputs.mismatch import Mismatch
 
 _FIX = "Write token n to the slot that the mask opens for it, along the time axis, leaving pad rows out."
 
 
-@explains(WrongCache, "kv-shifted", order=2)
+@explains(WrongCache, "kv-shifted", "host", order=2)
 def wrong_slots(symptom: WrongCache) -> Iterator[Explanation]:
     """Some row is in a slot that is not its own, and the same row is there in every head."""
-    moves = []
-    for mismatch in symptom.sample:
-        heads = [wrong for wrong in symptom.heads if wrong.mismatch is mismatch]
-        displaced = np.all([wrong.found_at & wrong.wrong[:, None] for wrong in heads], axis=0)
-        if displaced.any() and not is_frozen(symptom, heads[0]) and all(map(_holds_only_rows, heads)):
-            moves.append((heads[0], np.argwhere(displaced)[0]))
-    if len(moves) >= len(symptom.sample) - 1 and moves:  # the first step may only show a row that is missing
-        wrong, (row, slot) = moves[0]
-        shift = int(slot - wrong.slots[row])
+    moves = {mismatch: _moves(symptom, mismatch) for mismatch in symptom.sample}
+    showing = [mismatch for mismatch in moves if len(moves[mismatch])]
+    # One step, such as the first, may only show a row that is missing.
+    fits = bool(showing) and len(showing) >= len(moves) - 1
+    if proof := symptom.prove_heads("The displaced rows are exactly the earlier outputs", fits):
+        wrong = symptom.heads_of(showing[0])[0]
+        row, slot = moves[showing[0]][0]
         yield Explanation(
             f"Cached rows are in the wrong slots: token {wrong.tokens[row]} is in slot {slot}, and the mask "
             f"expects it in {wrong.slots[row]}.",
             _FIX,
-            symptom.proof("The displaced rows are exactly the earlier outputs"),
-            {"shift": shift},
+            proof,
+            {"shift": int(slot - wrong.slots[row])},
         )
+
+
+def _moves(symptom: WrongCache, mismatch: Mismatch) -> Array:
+    """Each displaced row, and the slot that it is in."""
+    heads = symptom.heads_of(mismatch)
+    if is_frozen(symptom, heads[0]) or not all(map(_holds_only_rows, heads)):
+        return np.empty((0, 2), int)
+    return np.argwhere(np.all([wrong.found_at & wrong.wrong[:, None] for wrong in heads], axis=0))
 
 
 def _holds_only_rows(wrong: WrongHead) -> bool:
     """A misplaced write loses a row at an edge, or overwrites one. It leaves no row half right."""
-    matching = wrong.close(wrong.fed[wrong.slots], wrong.sent).mean(axis=1)[wrong.wrong & ~wrong.found_at.any(axis=1)]
-    return bool((matching < 0.9).all())
+    share_right = wrong.close(wrong.fed[wrong.slots], wrong.sent).mean(axis=1)
+    return bool((share_right[wrong.lost] < policy.MOSTLY_RIGHT).all())
 
 
-@explains(WrongCache, "kv-shifted", order=3)
-def wrong_axis_or_stride(symptom: WrongCache) -> Iterator[Explanation]:
-    """A move by a few elements or a copy with another buffer's stride, which cuts across the rows."""
-    heads = [wrong for wrong in symptom.heads if wrong.mismatch is symptom.first]
-    graphs = symptom.shards[symptom.view.graph.shard - 1].leeways
-    size, slots = heads[0].fed.shape[::-1]
+@explains(WrongCache, "kv-shifted", "host", order=3)
+def wrong_axis(symptom: WrongCache) -> Iterator[Explanation]:
+    """A move by a few elements, which cuts across the rows."""
+    heads = symptom.heads_of(symptom.first)
+    size = heads[0].fed.shape[1]
     for shift in sorted(range(-size + 1, size), key=abs)[1:]:
-        if all(_share(wrong, np.roll(wrong.fed, -shift, axis=1)) > 0.9 - abs(shift) / size > 0.6 for wrong in heads):
-            message = f"The cache was shifted along the wrong axis: each row's channels have moved by {shift:+}."
-            yield Explanation(
-                message, _FIX, Proof(f"Moving them back restores {len(heads)} head(s)."), {"channel_shift": shift}
-            )
+        needed = policy.MOSTLY_RIGHT - abs(shift) / size  # the channels that left the row are lost
+        if needed <= policy.LEAST_RESTORED:
             return
-    first_heads = [wrong for wrong in heads if wrong.head.head == 0 and wrong.head.kind == "key"]
-    for stride in {length for graph in graphs for length in (graph.slots, graph.width, graph.context)} - {slots, 0}:
-        if first_heads and all(_share(wrong, _restrided(wrong.fed, stride)) > 0.9 for wrong in first_heads):
-            message = (
+        fits = [_share_right(wrong, np.roll(wrong.fed, -shift, axis=1)) > needed for wrong in heads]
+        if proof := symptom.prove(f"Moving them back restores {len(heads)} head(s).", fits):
+            message = f"The cache was shifted along the wrong axis: each row's channels have moved by {shift:+}."
+            yield Explanation(message, _FIX, proof, {"channel_shift": shift})
+            return
+
+
+@explains(WrongCache, "kv-shifted", "host", order=4)
+def wrong_stride(symptom: WrongCache) -> Iterator[Explanation]:
+    """Transposed keys copied as one block from a buffer of another length."""
+    heads = [wrong for wrong in symptom.heads_of(symptom.first) if (wrong.head.kind, wrong.head.head) == ("key", 0)]
+    graphs, slots = symptom.shards[symptom.view.graph.shard - 1].leeways, symptom.call.graph.slots
+    lengths = {length for graph in graphs for length in (graph.slots, graph.width, graph.context)}
+    for stride in lengths - {slots, 0}:
+        fits = [_share_right(wrong, _restrided(wrong.fed, stride)) > policy.MOSTLY_RIGHT for wrong in heads]
+        if proof := symptom.prove(f"Reading them with a stride of {stride} restores {len(heads)} head(s).", fits):
+            yield Explanation(
                 f"Keys were copied from a buffer of {stride} slots to one of {slots} as one block, so channels "
-                f"slid along time."
+                "slid along time.",
+                "Copy transposed keys one channel at a time.",
+                proof,
+                {"stride": stride},
             )
-            proof = Proof(f"Reading them with a stride of {stride} restores {len(first_heads)} head(s).")
-            yield Explanation(message, "Copy transposed keys one channel at a time.", proof, {"stride": stride})
 
 
-def _share(wrong: WrongHead, restored: Array) -> float:
+def _share_right(wrong: WrongHead, restored: Array) -> float:
     rows = wrong.wrong & (wrong.slots < len(restored))
     return float(wrong.close(restored[wrong.slots[rows]], wrong.sent[rows]).mean()) if rows.any() else 0.0
 

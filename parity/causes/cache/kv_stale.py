@@ -5,26 +5,26 @@ from collections.abc import Iterator
 import numpy as np
 
 from context_bins.contract.tensors import Array
-from parity.causes.registry import Explanation, Proof, explains
+from parity.causes.explanation import Explanation
+from parity.causes.registry import explains
 from parity.causes.symptoms.cache import WrongCache, WrongHead
 from parity.causes.symptoms.inputs import WrongMask
 from parity.causes.symptoms.positions import WrongPositions
-from parity.compare.coverage import spans
-from parity.history.shard_view import fed_past, has_past
-from parity.history.timeline import open_columns
+from parity.history.fed import fed_past, has_past, open_columns
+from parity.report.words import spans
 
 _RESET = "Start a new conversation with no cached tokens: reset the count, the mask and the positions together."
 
 
-@explains(WrongCache, "kv-stale", order=2)
+@explains(WrongCache, "kv-stale", "host", order=2)
 def never_written(symptom: WrongCache) -> Iterator[Explanation]:
-    if all(is_frozen(symptom, wrong) or _rows_are_missing(symptom, wrong) for wrong in symptom.heads):
+    fits = all(is_frozen(symptom, wrong) or _rows_are_missing(symptom, wrong) for wrong in symptom.heads)
+    if proof := symptom.prove_heads("Those slots are empty, or hold what they held before", fits):
         first = symptom.heads[0]
-        lost = first.tokens[first.wrong & ~first.found_at.any(axis=1)]
         yield Explanation(
-            f"The cache was not updated: {first.head} lack token(s) {spans(lost)}.",
+            f"The cache was not updated: {first.head} lack token(s) {spans(first.tokens[first.lost])}.",
             "After every call, copy the new keys and values into the cache inputs, of the token graphs too.",
-            symptom.proof("Those slots are empty, or hold what they held before"),
+            proof,
         )
 
 
@@ -40,10 +40,11 @@ def _rows_are_missing(symptom: WrongCache, wrong: WrongHead) -> bool:
         return False
     for token, slot in zip(wrong.tokens[wrong.wrong], wrong.slots[wrong.wrong], strict=True):
         row = wrong.fed[slot]
-        if not (row == 0).all() and not (row == wrong.spec.limits[0]).all():
-            earlier = _fed_before(symptom, wrong, symptom.view.conversation.step_of(token).index + 1)
-            if earlier is None or not np.array_equal(earlier[slot], row):
-                return False
+        if (row == 0).all() or (row == wrong.spec.limits[0]).all():
+            continue
+        earlier = _fed_before(symptom, wrong, symptom.view.conversation.step_of(token).index + 1)
+        if earlier is None or not np.array_equal(earlier[slot], row):
+            return False
     return True
 
 
@@ -53,34 +54,35 @@ def _fed_before(symptom: WrongCache, wrong: WrongHead, step: int) -> Array | Non
     return wrong.head.fed(calls[-1]) if calls and has_past(calls[-1]) else None
 
 
-@explains(WrongMask, "kv-stale")
+@explains(WrongMask, "kv-stale", "host")
 def left_over(symptom: WrongMask) -> Iterator[Explanation]:
     """At the very first step the mask opens some slots, and exactly those are not empty."""
-    call, mask = symptom.call, symptom.masks()[0][0]
-    if symptom.first.step.start == 0 and call.graph.slots and has_past(call):
-        filled = fed_past(call, layer=call.graph.layers.start).any(axis=(0, 1, 3))
-        if filled.any() and not filled.all() and np.array_equal(filled, open_columns(mask)[0, : call.graph.slots]):
-            proof = Proof("The mask opens exactly the slots that are not empty, before any token has been fed.")
-            yield Explanation(
-                f"The conversation starts with {filled.sum()} rows left over in the cache.", _RESET, proof
-            )
+    call = symptom.call
+    if symptom.first.step.start or not call.graph.slots or not has_past(call):
+        return
+    is_filled = fed_past(call, layer=call.graph.layers.start).any(axis=(0, 1, 3))
+    if is_filled.all() or not is_filled.any():
+        return
+    is_open = open_columns(symptom.mask(symptom.first))[0, : call.graph.slots]
+    evidence = "The mask opens exactly the slots that are not empty, before any token has been fed."
+    if proof := symptom.prove(evidence, is_open == is_filled):
+        yield Explanation(f"The conversation starts with {is_filled.sum()} rows left over in the cache.", _RESET, proof)
 
 
-@explains(WrongPositions, "kv-stale")
+@explains(WrongPositions, "kv-stale", "host")
 def only_positions_were_reset(symptom: WrongPositions) -> Iterator[Explanation]:
     """Positions that start again at a later prompt: either they are wrong, or the cache should be empty."""
     step, conversation = symptom.first.step, symptom.view.conversation
-    positions = symptom.positions(symptom.model.tables)
-    if (
-        positions is not None
-        and step.pipeline.width > 1
-        and step.start > conversation.prompt_length
-        and positions[0] == symptom.offset
-    ):
+    is_later_prompt = step.pipeline.width > 1 and step.start > conversation.prompt_length
+    positions = symptom.positions(symptom.model.tables) if is_later_prompt else None
+    if positions is None:
+        return
+    evidence = "The positions are those of a new conversation."
+    if proof := symptom.prove(evidence, positions[0] == symptom.offset, strength=(-1,)):
         yield Explanation(
             f"A new prompt starts at position {positions[0]}, but the {step.start} earlier tokens are still "
-            f"in the cache.",
+            "in the cache.",
             _RESET,
-            Proof("The positions are those of a new conversation.", (-1,)),
+            proof,
             preferred=bool(conversation.ids[step.start] == conversation.ids[0]),
         )

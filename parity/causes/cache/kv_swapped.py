@@ -2,16 +2,14 @@
 
 from collections.abc import Iterator
 
-from parity.causes.registry import Explanation, explains
-from parity.causes.symptoms.cache import Route, WrongCache
+from parity.causes.explanation import Explanation
+from parity.causes.registry import explains
+from parity.causes.symptoms.cache import WrongCache
 
 
-@explains(WrongCache, "kv-swapped")
+@explains(WrongCache, "kv-swapped", "host")
 def swapped(symptom: WrongCache) -> Iterator[Explanation]:
-    def is_twin(route: Route) -> bool:
-        return route.source != route.target and route.source._replace(kind=route.target.kind) == route.target
-
-    if proof := symptom.prove_routes(is_twin):
+    if proof := symptom.prove_routes(lambda route: route.source == route.target.twin):
         route = symptom.routes[0]
         yield Explanation(
             f"Keys and values are exchanged: the input for {route.target} holds that head's {route.source.kind}s.",

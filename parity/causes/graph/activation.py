@@ -2,52 +2,45 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack
+from functools import partial
 
+import numpy as np
 from torch import nn
 from transformers.activations import ACT2FN
 
-from parity.causes.registry import Explanation, explains
+from parity.causes.explanation import Explanation
+from parity.causes.registry import explains
 from parity.causes.symptoms.outputs import WrongOutputs
+from parity.causes.symptoms.scopes import scopes
 
-_KNOWN = (
-    "silu",
-    "gelu",
-    "gelu_pytorch_tanh",
-    "quick_gelu",
-    "relu",
-    "relu2",
-    "leaky_relu",
-    "sigmoid",
-    "tanh",
-    "linear",
-    "mish",
-    "hardswish",
-    "relu6",
-)
+_SMOOTH = ("silu", "gelu", "gelu_pytorch_tanh", "quick_gelu", "mish", "hardswish")
+_OTHERS = ("relu", "relu2", "leaky_relu", "relu6", "sigmoid", "tanh", "linear")
+_CONFIG_KEYS = ("hidden_activation", "hidden_act")
+
+
+@explains(WrongOutputs, "activation", "graph")
+def other_function(symptom: WrongOutputs) -> Iterator[Explanation]:
+    config = symptom.reference.config
+    wanted = next(filter(None, (getattr(config, key, None) for key in _CONFIG_KEYS)), "another")
+    for scope in scopes(symptom, _is_activation):
+        tweaks = {name: scope.tweak(partial(_use, name)) for name in (*_SMOOTH, *_OTHERS)}
+        proofs = {name: proof for name in tweaks if (proof := symptom.prove(tweaks[name]))}
+        if not proofs:
+            continue
+        nearest = min(proofs, key=lambda name: float(np.linalg.norm(symptom.residual(tweaks[name]))))
+        explanation = Explanation(
+            f"The graph's MLP uses {nearest} {scope.words}, and the model's uses {wanted}.",
+            f"Export with {wanted}, as config.json says.",
+            proofs[nearest],
+            {"activation": nearest},
+            tweak=tweaks[nearest],
+        )
+        yield scope.placed(explanation)
 
 
 def _is_activation(path: str, _: nn.Module) -> bool:
     return ".mlp.act" in path
 
 
-@explains(WrongOutputs, "activation", "graph")
-def other_function(symptom: WrongOutputs) -> Iterator[Explanation]:
-    wanted = symptom.reference.config.hidden_act
-    for scope in symptom.scopes(_is_activation):
-        proven = []
-        for name in _KNOWN:
-
-            def change(module: nn.Module, _: ExitStack, name: str = name) -> None:
-                module.register_forward_hook(lambda _, inputs, __: ACT2FN[name](inputs[0]))
-
-            if proof := symptom.prove(tweak := scope.tweak(_is_activation, change)):
-                proven.append((float((symptom.residual(tweak) ** 2).sum()), name, proof, tweak))
-        for _, name, proof, tweak in sorted(proven, key=lambda each: each[0])[:1]:
-            yield Explanation(
-                f"The graph's MLP uses {name} {scope.words}, and the model's uses {wanted}.",
-                f"Export with {wanted}, which is hidden_act in config.json.",
-                proof,
-                {"activation": name},
-                module=scope.module,
-                tweak=tweak,
-            )
+def _use(name: str, module: nn.Module, _: ExitStack) -> None:
+    module.register_forward_hook(lambda _, inputs, __: ACT2FN[name](inputs[0]))

@@ -6,28 +6,32 @@ from typing import Any
 
 import numpy as np
 
-from parity.causes.registry import Explanation, explains
-from parity.causes.symptoms.outputs import Scope, WrongOutputs, is_attention
+from parity.causes.explanation import Explanation
+from parity.causes.registry import explains
+from parity.causes.symptoms.outputs import WrongOutputs
+from parity.causes.symptoms.scopes import Scope, scopes, suspect_modules, unless_weights_could
 from parity.reference.model import Tweak
+from parity.reference.tweaks import is_attention
+
+_STARTS = np.array([0.1, 0.4, 0.95, 2.5, 8])  # times the model's
 
 
 @explains(WrongOutputs, "attention-scale", "graph")
 def other_scale(symptom: WrongOutputs) -> Iterator[Explanation]:
-    def with_scale(scope: Scope, scale: float) -> Tweak:
-        return scope.tweak(is_attention, lambda module, _: setattr(module, "scaling", scale))
-
-    for scope in symptom.scopes(is_attention):
-        attention: Any = next(iter(symptom.modules(is_attention).values()))
+    for scope in scopes(symptom, is_attention):
+        attention: Any = next(iter(suspect_modules(symptom, scope.selects).values()))
         wanted = attention.scaling
-        fitted = symptom.fit(partial(with_scale, scope), wanted * np.array([0.1, 0.4, 0.95, 2.5, 8]))
-        if fitted:
-            scale, proof = fitted
-            yield Explanation(
+        if fitted := symptom.fit(partial(_with_scale, scope), wanted * _STARTS):
+            scale = fitted.value
+            explanation = Explanation(
                 f"The graph scales attention scores by {scale:.4g} {scope.words}, and the model by {wanted:.4g}.",
                 f"Multiply the scores by {wanted:.6g}, once.",
-                proof,
+                unless_weights_could(symptom, scope, fitted.proof),
                 {"scale": scale, "model_scale": wanted},
-                symptom.is_certain(scope),
-                module=scope.module,
-                tweak=with_scale(scope, scale),
+                tweak=_with_scale(scope, scale),
             )
+            yield scope.placed(explanation)
+
+
+def _with_scale(scope: Scope, scale: float) -> Tweak:
+    return scope.tweak(lambda module, _: setattr(module, "scaling", scale))

@@ -1,46 +1,41 @@
 """Query heads that read the wrong key/value head."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import ExitStack
-from unittest import mock
+from functools import partial
 
 import numpy as np
 from torch import nn
 
-from context_bins.contract.tensors import Array
-from parity.causes.registry import Explanation, explains
-from parity.causes.symptoms.outputs import WrongOutputs, is_attention
+from parity.causes.explanation import Explanation
+from parity.causes.registry import explains
+from parity.causes.symptoms.outputs import WrongOutputs
+from parity.causes.symptoms.scopes import scopes
+from parity.reference.tweaks import is_attention, replace_function
 
 
 @explains(WrongOutputs, "head-grouping", "graph")
 def other_groups(symptom: WrongOutputs) -> Iterator[Explanation]:
     config = symptom.reference.config
-    queries, heads = np.arange(config.num_attention_heads), getattr(config, "num_key_value_heads", 1)
-    right = queries // (len(queries) // heads)
-    others = (
-        queries % heads,
-        right[::-1],
-        (right + 1) % heads,
-        (right - 1) % heads,
-        0 * right,
-        np.roll(right, 1),
-        np.roll(right, -1),
-    )
-    for scope in symptom.scopes(is_attention):
-        for groups in (np.array(each) for each in dict.fromkeys(map(tuple, others)) if each != tuple(right)):
+    right, *others = _groupings(config.num_attention_heads, getattr(config, "num_key_value_heads", 1))
+    for scope in scopes(symptom, is_attention):
+        for groups in others:
+            tweak = scope.tweak(partial(_read_heads, groups))
+            if proof := symptom.prove(tweak):
+                message = f"Query heads read the cache heads {groups} {scope.words}, and should read {right}."
+                fix = "Repeat each key/value head in place (repeat_interleave); do not tile them."
+                yield scope.placed(Explanation(message, fix, proof, {"groups": groups}, tweak=tweak))
 
-            def change(module: nn.Module, stack: ExitStack, groups: Array = groups) -> None:
-                source = sys.modules[type(module).__module__]
-                stack.enter_context(mock.patch.object(source, "repeat_kv", lambda rows, _: rows[:, groups]))
 
-            if proof := symptom.prove(tweak := scope.tweak(is_attention, change)):
-                yield Explanation(
-                    f"Query heads read the cache heads {groups.tolist()} {scope.words}, and should read "
-                    f"{right.tolist()}.",
-                    "Repeat each key/value head in place (repeat_interleave); do not tile them.",
-                    proof,
-                    {"groups": groups.tolist()},
-                    module=scope.module,
-                    tweak=tweak,
-                )
+def _groupings(query_heads: int, cache_heads: int) -> list[list[int]]:
+    """The cache head that each query head reads: the right way first, and then the usual wrong ones."""
+    queries = np.arange(query_heads)
+    right = queries // (query_heads // cache_heads)
+    ways = [right, queries % cache_heads, right[::-1], np.zeros_like(right)]
+    for shift in (1, -1):
+        ways += [(right + shift) % cache_heads, np.roll(right, shift)]
+    return [list(way) for way in dict.fromkeys(tuple(way.tolist()) for way in ways)]
+
+
+def _read_heads(groups: list[int], attention: nn.Module, stack: ExitStack) -> None:
+    replace_function(attention, "repeat_kv", lambda rows, _: rows[:, groups], stack)

@@ -4,31 +4,32 @@ from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
-from torch import nn
 
-from parity.causes.registry import Explanation, explains
-from parity.causes.symptoms.outputs import Scope, WrongOutputs, epsilon_name, is_norm
+from parity.causes.explanation import Explanation
+from parity.causes.registry import explains
+from parity.causes.symptoms.outputs import WrongOutputs
+from parity.causes.symptoms.scopes import Scope, scopes, suspect_modules, unless_weights_could
 from parity.reference.model import Tweak
+from parity.reference.tweaks import epsilon_name, is_norm
+
+_STARTS = np.array([1e-3, 0.3, 3, 30, 1e3, 3e4])  # times the model's
 
 
 @explains(WrongOutputs, "norm-epsilon", "graph")
 def other_epsilon(symptom: WrongOutputs) -> Iterator[Explanation]:
-    norm: nn.Module = symptom.reference.skeleton(symptom.reference.final_norm)
-    wanted = getattr(norm, name := epsilon_name(norm))
-
-    def with_epsilon(scope: Scope, epsilon: float) -> Tweak:
-        return scope.tweak(is_norm, lambda module, _: setattr(module, name, epsilon))
-
-    for scope in symptom.scopes(is_norm):
-        fitted = symptom.fit(partial(with_epsilon, scope), wanted * np.array([1e-3, 0.3, 3, 30, 1e3, 3e4]))
-        if fitted:
-            epsilon, proof = fitted
-            yield Explanation(
-                f"The graph's norm uses epsilon {epsilon:.3g} {scope.words}, and the model's is {wanted:g}.",
+    for scope in scopes(symptom, lambda path, module: is_norm(path, module) and hasattr(module, epsilon_name(module))):
+        norm = next(iter(suspect_modules(symptom, scope.selects).values()))
+        wanted = getattr(norm, epsilon_name(norm))
+        if fitted := symptom.fit(partial(_with_epsilon, scope), wanted * _STARTS):
+            explanation = Explanation(
+                f"The graph's norm uses epsilon {fitted.value:.3g} {scope.words}, and the model's is {wanted:g}.",
                 f"Export with epsilon {wanted:g}, from config.json.",
-                proof,
-                {"epsilon": epsilon, "model_epsilon": wanted},
-                symptom.is_certain(scope),
-                module=scope.module,
-                tweak=with_epsilon(scope, epsilon),
+                unless_weights_could(symptom, scope, fitted.proof),
+                {"epsilon": fitted.value, "model_epsilon": wanted},
+                tweak=_with_epsilon(scope, fitted.value),
             )
+            yield scope.placed(explanation)
+
+
+def _with_epsilon(scope: Scope, epsilon: float) -> Tweak:
+    return scope.tweak(lambda norm, _: setattr(norm, epsilon_name(norm), epsilon))

@@ -1,116 +1,187 @@
 """A weight in the graph that is not the checkpoint's."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from itertools import combinations
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from context_bins.contract.tensors import Array
-from parity.causes.registry import Explanation, Proof, explains
+from parity.causes.explanation import WHERE, Explanation
+from parity.causes.proof import Lead, Proof, prove
+from parity.causes.registry import explains
+from parity.causes.slips import Slip, damage_in_words, order_behind, slip_behind, slips_of
+from parity.causes.symptoms.many_weights import ManyWeights
 from parity.causes.symptoms.outputs import WrongOutputs
+from parity.causes.symptoms.scopes import has_role, role_of, scopes, suspect_layers, suspect_modules
 from parity.compare.outputs.quantized_weights import RoundedWeights
-from parity.locate.graph_weights import GraphWeights, distance
+from parity.locate.graph_weights import GraphWeights
+from parity.measure import distance
+from parity.reference.model import Tweak
+from parity.reference.tweaks import changing, is_linear, is_norm, set_parameter, with_weights
+from parity.report.words import listed
 
-_FIX = "Export again from the checkpoint, and compare the file's hash with the original's."
+_DAMAGED_FIX = "Export again from the checkpoint, and compare the file's hash with the original's."
+_SLIP_FIX = "Correct how the exporter reads that weight, and export again."
 
 
 @explains(WrongOutputs, "weights-differ", "graph", order=0)
-def other_weights(symptom: WrongOutputs) -> Iterator[Explanation]:
-    """Direct evidence: the graph holds other numbers, and with them PyTorch gives the graph's inner tensor."""
+def read_from_the_source(symptom: WrongOutputs) -> Iterator[Explanation]:
+    """The graph holds other numbers, and with them PyTorch gives the graph's inner tensor."""
     inside, culprit = symptom.found.inside, symptom.found.culprit
-    if not (inside and culprit) or symptom.found.finding.origin != "graph" or culprit.point.side == "in":
+    if inside is None or culprit is None or culprit.point.side == "in":
         return
     module = culprit.point.module
+    evidence = f"With the graph's own values for it, PyTorch reproduces the wrong output of {module}."
     for parameter, held, node in GraphWeights(inside).differing(module):
-        tweak = partial(_set, module, parameter, torch.from_numpy(held))
-        if inside.reproduces(culprit, tweak):
-            name = f"{module}.{parameter}"
-            right = symptom.reference.weight(name)
-            yield Explanation(
-                f"The graph's {name} is not the checkpoint's: {_how(held, right)}.",
-                _FIX,
-                Proof(f"With the graph's own values for it, PyTorch reproduces the wrong output of {module}."),
-                {"weight": name, "difference": distance(held, right)},
-                node=node,
-                tweak=tweak,
-            )
+        fits = inside.fits(culprit, with_weights({f"{module}.{parameter}": held}))
+        if proof := prove(evidence, mistake_fits=fits, healthy_fits=not culprit.is_wrong):
+            yield replace(_described(symptom, module, parameter, held, proof), node=node)
             return
+
+
+def _described(symptom: WrongOutputs, module: str, parameter: str, held: Array, proof: Proof) -> Explanation:
+    name, layer = f"{module}.{parameter}", symptom.reference.layer_of(module)
+    right = symptom.reference.weight(name)
+    values = {"weight": name, "difference": distance(held, right)}
+    tweak = with_weights({name: held})
+    slip = slip_behind(held, right)
+    how = slip.words if slip else order_behind(held, right)
+    if how is None:
+        message = f"The graph's {name} is not the checkpoint's: it {damage_in_words(held, right)}."
+        return Explanation(message, _DAMAGED_FIX, proof, values, tweak=tweak)
+    message = _slip_message(symptom, module, parameter, how)
+    layers = () if layer is None else (layer,)
+    alone = Explanation(message, _SLIP_FIX, proof, values | {"slip": how}, layers=layers, tweak=tweak)
+    repeated = _repeated(symptom, module, slip) if slip and parameter == "weight" else None
+    return replace(repeated, values=alone.values) if repeated else alone
+
+
+def _slip_message(symptom: WrongOutputs, module: str, parameter: str, how: str) -> str:
+    """The same for every layer, so that a slip which they repeat is one finding."""
+    where = "" if symptom.reference.layer_of(module) is None else f" {WHERE}"
+    return f"The graph's {role_of(symptom, module)}.{parameter} is not the checkpoint's{where}: it {how}."
+
+
+def _repeated(symptom: WrongOutputs, module: str, slip: Slip) -> Explanation | None:
+    """The slip in that module's layer and all later ones of the shard, if that leaves nothing unexplained."""
+    layer = symptom.reference.layer_of(module)
+    layers = range(0) if layer is None else range(layer, symptom.found.graph.layers.stop)
+    explanation = _slipped(symptom, module, slip, layers) if len(layers) > 1 else None
+    return explanation if explanation and symptom.cures_the_shard(explanation.support) else None
+
+
+def _slipped(symptom: WrongOutputs, module: str, slip: Slip, layers: Collection[int]) -> Explanation | None:
+    reference, role = symptom.reference, role_of(symptom, module)
+    rounding = next((tweak for tweak in symptom.found.check.base if isinstance(tweak, RoundedWeights)), None)
+    paths = {f"{reference.layers[layer]}.{role}" for layer in layers} or {module}
+
+    def tweak(name: str, stage: nn.Module, _: ExitStack) -> None:
+        for path, owner in stage.named_modules(prefix=name):
+            if path in paths:
+                values = torch.from_numpy(np.ascontiguousarray(slip.apply(reference.weight(f"{path}.weight"))))
+                is_rounded = rounding is not None and values.ndim == 2
+                set_parameter(owner, "weight", rounding.rounded(name, values) if rounding and is_rounded else values)
+
+    proof = symptom.prove(tweak)
+    if proof is None:
+        return None
+    values = {"weight": f"{module}.weight", "slip": slip.words}
+    message = _slip_message(symptom, module, "weight", slip.words)
+    return Explanation(message, _SLIP_FIX, proof, values, layers=layers, module=module, tweak=tweak)
+
+
+@explains(WrongOutputs, "weights-differ", "graph", order=2)
+def tried_on_each_suspect(symptom: WrongOutputs) -> Iterator[Explanation]:
+    """Where the weights cannot be read, the slips that have no value to fit can still be tried."""
+    for path, module in suspect_modules(symptom, _has_a_weight).items():
+        layer = symptom.reference.layer_of(path)
+        for slip in slips_of(tuple(module.get_parameter("weight").shape)):
+            if alone := _slipped(symptom, path, slip, () if layer is None else (layer,)):
+                yield _repeated(symptom, path, slip) or alone
+
+
+def _has_a_weight(path: str, module: nn.Module) -> bool:
+    return (is_linear(path, module) or is_norm(path, module)) and getattr(module, "weight", None) is not None
+
+
+@explains(WrongOutputs, "weights-differ", "graph")
+def missing_biases(symptom: WrongOutputs) -> Iterator[Explanation]:
+    for roles in _roles_with_biases(symptom):
+        for scope in scopes(symptom, has_role(symptom, *roles)):
+            if scope.module and len(roles) > 1:
+                continue
+            tweak = scope.tweak(lambda module, _: setattr(module, "bias", None))
+            if proof := symptom.prove(tweak):
+                message = f"The biases of {listed(roles)} are missing from the graph {scope.words}."
+                if scope.module:
+                    message = f"The bias of {scope.module} is missing from the graph."
+                values = {"weight": f"{scope.module or roles[0]}.bias", "slip": "is missing"}
+                fix = "Export with code that is written for this model's type, and check that no weight goes unused."
+                yield scope.placed(Explanation(message, fix, proof, values, tweak=tweak))
+
+
+def _roles_with_biases(symptom: WrongOutputs) -> list[tuple[str, ...]]:
+    """Each suspect alone, those that read the same input, those of its block, and all of its layer."""
+    groups: list[Sequence[str]] = []
+    for path in suspect_modules(symptom, _has_a_bias):
+        role, layer = role_of(symptom, path), symptom.reference.layer_of(path)
+        groups.append([role])
+        if layer is not None:
+            modules = symptom.reference.skeleton(symptom.reference.layers[layer]).named_modules()
+            linear = [name for name, module in modules if _has_a_bias(name, module) and is_linear(name, module)]
+            block = [name for name in linear if name.partition(".")[0] == role.partition(".")[0]]
+            groups += [[name for name in block if name.endswith(("q_proj", "k_proj", "v_proj"))], block, linear]
+    return list(dict.fromkeys(tuple(group) for group in groups if group))
+
+
+def _has_a_bias(_: str, module: nn.Module) -> bool:
+    return getattr(module, "bias", None) is not None
 
 
 @explains(WrongOutputs, "weights-differ", "graph")
 def exchanged_matrices(symptom: WrongOutputs) -> Iterator[Explanation]:
-    """Two matrices of one shape in each other's place, such as gate and up. This needs no source."""
-    layers, reference = symptom.found.finding.layers, symptom.reference
-    for layer in reference.layers[layers[0] : layers[1] + 1] if layers else ():
-        shapes = {
-            path: module.weight.shape
-            for path, module in reference.skeleton(layer).named_modules()
-            if isinstance(module, nn.Linear)
-        }
-        for first, second in (pair for pair in combinations(shapes, 2) if shapes[pair[0]] == shapes[pair[1]]):
-            for stages, words in ((reference.layers, "every layer"), ([layer], layer)):
-                if proof := symptom.prove(tweak := partial(_exchange, stages, first, second)):
-                    message, fix = (
-                        f"The weights of {first} and {second} are exchanged in {words}.",
-                        "Export again, pairing weights by name.",
-                    )
+    """Two matrices of one shape in each other's place, such as gate and up."""
+    reference = symptom.reference
+    for layer in suspect_layers(symptom):
+        stage = reference.layers[layer]
+        modules = reference.skeleton(stage).named_modules()
+        shapes = {role: module.weight.shape for role, module in modules if isinstance(module, nn.Linear)}
+        pairs = [(first, second) for first, second in combinations(shapes, 2) if shapes[first] == shapes[second]]
+        for first, second in pairs:
+            for stages, layers in ((reference.layers, symptom.found.graph.layers), ([stage], (layer,))):
+                tweak = _exchanging(stages, first, second)
+                if proof := symptom.prove(tweak):
                     yield Explanation(
-                        message,
-                        fix,
+                        f"The weights of {first} and {second} are exchanged {WHERE}.",
+                        "Export again, pairing weights by name.",
                         proof,
-                        {"weight": f"{layer}.{first}.weight"},
-                        module=f"{layer}.{first}",
+                        {"weight": f"{stage}.{first}.weight", "slip": "is exchanged"},
+                        layers=layers,
+                        module=f"{stage}.{first}",
                         tweak=tweak,
                     )
 
 
-@explains(WrongOutputs, "weights-differ", "graph", order=2)
-def transposed_matrix(symptom: WrongOutputs) -> Iterator[Explanation]:
-    """With no source to read, the one damage that has no parameters can still be tried on each suspect."""
-    rounding = next((tweak for tweak in symptom.found.check.base if isinstance(tweak, RoundedWeights)), None)
-    for module in () if symptom.found.inside else symptom.modules(lambda _, module: isinstance(module, nn.Linear)):
-        right = symptom.reference.weight(f"{module}.weight")
-        for held in (right.T.reshape(right.shape), right.reshape(right.shape[::-1]).T)[
-            : 1 + (len(right) != len(right.T))
-        ]:
-            values = torch.from_numpy(held.copy())
-            if proof := symptom.prove(
-                tweak := partial(_set, module, "weight", rounding.rounded(module, values) if rounding else values)
-            ):
-                message = f"The graph's {module}.weight is not the checkpoint's: it is transposed."
-                yield Explanation(message, _FIX, proof, {"weight": f"{module}.weight"}, module=module, tweak=tweak)
+def _exchanging(stages: Collection[str], first: str, second: str) -> Tweak:
+    return changing(lambda path, _: path in stages, partial(_exchange, first, second))
 
 
-def _set(module: str, parameter: str, values: Tensor, name: str, stage: nn.Module, _: ExitStack) -> None:
-    if owner := dict(stage.named_modules(prefix=name)).get(module):
-        setattr(owner, parameter, nn.Parameter(values, requires_grad=False))
+def _exchange(first: str, second: str, stage: nn.Module, _: ExitStack) -> None:
+    a, b = stage.get_submodule(first), stage.get_submodule(second)
+    a.weight, b.weight = b.weight, a.weight
 
 
-def _exchange(stages: list[str], first: str, second: str, name: str, stage: nn.Module, _: ExitStack) -> None:
-    if name in stages:
-        a, b = stage.get_submodule(first), stage.get_submodule(second)
-        a.weight, b.weight = b.weight, a.weight
-
-
-def _how(held: Array, right: Array) -> str:
-    if not np.isfinite(held).all():
-        return "it holds NaN or infinity"
-    close = 0.3 * distance(held, right)
-    if held.ndim == 2:
-        if (
-            min(distance(held, right.T.reshape(right.shape)), distance(held, right.reshape(right.shape[::-1]).T))
-            < close
-        ):
-            return "it is transposed"
-        for axis, words in enumerate(("output", "input")):
-            if distance(np.sort(held, axis=axis), np.sort(right, axis=axis)) < close / 30:
-                return f"its {words} channels are permuted"
-    scale = float((held * right).sum() / ((right**2).sum() + 1e-30))
-    if distance(held, scale * right) < close / 10:
-        return f"it is scaled by {scale:.4g}"
-    changed = np.mean(np.abs(held - right) > 1e-3 * np.abs(right).mean())
-    return f"it differs by {100 * distance(held, right):.3g}% of its size, in {100 * changed:.3g}% of its values"
+@explains(ManyWeights, "weights-differ", "graph")
+def another_checkpoint(symptom: ManyWeights) -> Iterator[Explanation]:
+    """Only that checkpoint could prove it."""
+    yield Explanation(
+        "The shards seem to have been made from another checkpoint than the reference.",
+        "Give --model the checkpoint and revision that were exported (base or chat?), or export this one.",
+        Lead(symptom.observation),
+        symptom.values,
+    )

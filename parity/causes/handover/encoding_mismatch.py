@@ -4,63 +4,72 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from context_bins.contract.tensors import TensorSpec
+from context_bins.contract.tensors import Array, TensorSpec
+from parity import policy
+from parity.causes.explanation import Explanation
 from parity.causes.fitting import fit_line
-from parity.causes.registry import Explanation, Proof, explains
+from parity.causes.proof import Proof
+from parity.causes.registry import explains
 from parity.causes.symptoms.cache import WrongCache
 from parity.causes.symptoms.inputs import WrongHidden
 from parity.causes.symptoms.positions import WrongPositions
+from parity.compare.inputs.mismatch import Mismatch
+
+Line = tuple[float, float]  # slope, intercept
 
 _FIX = "Decode with the sender's scale and zero point, and encode again with the receiver's: `inspect` lists them."
 
 
-@explains(WrongHidden, "encoding-mismatch")
+@explains(WrongHidden, "encoding-mismatch", "host")
 def hidden_state(symptom: WrongHidden) -> Iterator[Explanation]:
-    lines: dict[TensorSpec, tuple[float, float]] = {}
-    for mismatch in symptom.sample:
-        if (handed := symptom.handed_over(mismatch, symptom.view.graph.shard - 1)) is None or not handed[2].encoding:
-            return
-        fed, sent, spec = handed
-        slope, intercept = lines.setdefault(spec, fit_line(sent, fed, (fed > spec.limits[0]) & (fed < spec.limits[1])))
-        tolerance = 2 * spec.step(fed) + 1e-4 * np.abs(fed)
-        if not (np.abs((slope * sent + intercept).clip(*spec.limits) - fed) <= tolerance).all() or np.ptp(
-            fed
-        ) < 20 * np.max(tolerance):
-            return
-    spec, line = next(iter(lines.items()))
-    yield _explanation(
-        spec, line, Proof(f"That line, fitted to half the values, gives all of them in {symptom.sample_in_words}.")
-    )
+    lines: dict[TensorSpec, Line] = {}  # each graph's is fitted in its first call
+
+    def follows_a_line(mismatch: Mismatch) -> bool:
+        handover = symptom.handover(mismatch, symptom.view.graph.shard - 1)
+        if handover is None or not handover.spec.encoding:
+            return False
+        spec, fed = handover.spec, handover.fed
+        line = lines.setdefault(spec, fit_line(handover.sent, fed, spec.limits))
+        allowed = policy.LINE_HIDDEN_STEPS * spec.step(fed) + policy.LINE_SLACK * np.abs(fed)
+        return _gives(line, handover.sent, fed, spec, allowed)
+
+    if proof := symptom.prove_each("That line, fitted to half the values, gives all of them", follows_a_line):
+        yield _explanation(*next(iter(lines.items())), proof)
 
 
-@explains(WrongCache, "encoding-mismatch")
+@explains(WrongCache, "encoding-mismatch", "host")
 def cache(symptom: WrongCache) -> Iterator[Explanation]:
     proof = symptom.prove_routes(lambda route: route.source == route.target and not route.transposed)
-    if proof and (line := symptom.routes[0].line):
-        yield _explanation(symptom.heads[0].spec, line, proof)
+    if proof and symptom.routes[0].line:
+        yield _explanation(symptom.heads[0].spec, symptom.routes[0].line, proof)
 
 
-@explains(WrongPositions, "encoding-mismatch", order=2)
+@explains(WrongPositions, "encoding-mismatch", "host", order=2)
 def tables(symptom: WrongPositions) -> Iterator[Explanation]:
-    right, spec = np.stack(symptom.model.tables(symptom.tokens + (symptom.offset or 0))), symptom.call.graph.cos
-    if spec and spec.encoding:
-        fed = np.stack(symptom.fed)
-        slope, intercept = fit_line(right, fed, (fed > spec.limits[0]) & (fed < spec.limits[1]))
-        made = (slope * right + intercept).clip(*spec.limits)
-        if np.abs(made - fed).max() <= 3 * spec.encoding.scale < np.ptp(fed) / 20:
-            yield _explanation(
-                spec, (slope, intercept), Proof("That line, fitted to half the values, gives both tables.")
-            )
+    spec = symptom.call.graph.cos
+    if spec is None or spec.encoding is None:
+        return
+    right, fed = np.stack(symptom.model.tables(symptom.tokens + (symptom.offset or 0))), np.stack(symptom.fed)
+    line = fit_line(right, fed, spec.limits)
+    fits = _gives(line, right, fed, spec, policy.LINE_TABLE_STEPS * spec.encoding.scale)
+    if proof := symptom.prove("That line, fitted to half the values, gives both tables.", fits):
+        yield _explanation(spec, line, proof)
 
 
-def _explanation(spec: TensorSpec, line: tuple[float, float], proof: Proof) -> Explanation:
+def _gives(line: Line, sent: Array, fed: Array, spec: TensorSpec, allowed: Array | float) -> bool:
     slope, intercept = line
+    made = (slope * sent + intercept).clip(*spec.limits)
+    varies = np.ptp(fed) >= policy.LINE_SPAN * np.max(allowed)
+    return bool(varies and (np.abs(made - fed) <= allowed).all())
+
+
+def _explanation(spec: TensorSpec, line: Line, proof: Proof) -> Explanation:
+    slope, intercept = line
+    message = f"`{spec.name}` receives {slope:.4g} x the right value {intercept:+.4g}."
     values = {"slope": slope, "intercept": intercept}
-    used = ""
     if spec.encoding and slope:
-        scale, zero = spec.encoding.scale / slope, round(spec.encoding.zero_point + intercept / spec.encoding.scale)
+        scale = spec.encoding.scale / slope
+        zero = round(spec.encoding.zero_point + intercept / spec.encoding.scale)
         values |= {"scale": scale, "zero_point": zero}
-        used = f" Its codes were written for scale {scale:.4g} and zero point {zero}, but it is {spec.describe()}."
-    return Explanation(
-        f"`{spec.name}` receives {slope:.4g} x the right value {intercept:+.4g}.{used}", _FIX, proof, values
-    )
+        message += f" Its codes were written for scale {scale:.4g} and zero point {zero}, but it is {spec.describe()}."
+    return Explanation(message, _FIX, proof, values)

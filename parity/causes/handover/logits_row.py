@@ -2,16 +2,26 @@
 
 from collections.abc import Iterator
 
-from parity.causes.registry import Explanation, Proof, explains
+from parity import policy
+from parity.causes.explanation import Explanation
+from parity.causes.proof import prove
+from parity.causes.registry import explains
 from parity.causes.symptoms.inputs import WrongToken
+from parity.compare.inputs.choice import other_row
 
 
-@explains(WrongToken, "logits-row")
+@explains(WrongToken, "logits-row", "host")
 def wrong_row(symptom: WrongToken) -> Iterator[Explanation]:
-    """Only a token that sampling cannot account for is reported, so that check is this cause's test."""
-    last, graph = symptom.first.step.rows[-1], symptom.call.graph
-    fix = (
-        f"Take the logits of the last real token, row {last}." if graph.exit_rows > 1 else "Pad the prompt on the left."
-    )
-    message = f"The first token was chosen from the logits of another row than the last real token's, row {last}."
-    yield Explanation(message, fix, Proof(f"`{symptom.first.tensor}` {symptom.first.problem}."))
+    step, graph = symptom.first.step, symptom.call.graph
+    evidence, last = f"`{symptom.first.tensor}` {symptom.first.problem}.", step.rows[-1]
+    if graph.exit_rows == 1:
+        fix = "Pad the prompt on the left."
+        proof = symptom.prove(evidence, graph.width - 1 not in step.rows)
+    else:
+        fix = f"Take the logits of the last real token, row {last}."
+        other = other_row(symptom.view, step)
+        may_be_sampled = other is None or other.chance >= policy.BY_CHANCE
+        proof = prove(evidence, mistake_fits=other is not None, healthy_fits=may_be_sampled)
+    if proof:
+        message = f"The first token was chosen from the logits of another row than the last real token's, row {last}."
+        yield Explanation(message, fix, proof)

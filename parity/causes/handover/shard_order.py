@@ -1,48 +1,65 @@
 """Shards run in the wrong order, or one left out."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
+from functools import partial
+from typing import TYPE_CHECKING
 
-from torch import nn
-
-from parity.causes.registry import Explanation, Proof, explains
+from context_bins.contract.graphs import Graph
+from parity.causes.explanation import Explanation
+from parity.causes.registry import explains
 from parity.causes.symptoms.inputs import WrongHidden
 from parity.causes.symptoms.outputs import WrongOutputs
 from parity.compare.inputs.entries import differs
+from parity.compare.inputs.mismatch import Mismatch
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from parity.reference.model import Reference
 
 
-@explains(WrongHidden, "shard-order")
+@explains(WrongHidden, "shard-order", "host")
 def another_cut(symptom: WrongHidden) -> Iterator[Explanation]:
     shard, count = symptom.view.graph.shard, len(symptom.shards)
+
+    def comes_from(giver: int, mismatch: Mismatch) -> bool:
+        handover = symptom.handover(mismatch, giver)
+        return handover is not None and not differs(handover.fed, handover.sent, handover.spec).any()
+
     for giver in set(range(1, count + 1)) - {shard - 1, shard}:
-        handed = [symptom.handed_over(mismatch, giver) for mismatch in symptom.sample]
-        if all(each is not None and not differs(*each).any() for each in handed):
+        if proof := symptom.prove_each("It is exactly that shard's output", partial(comes_from, giver)):
             yield Explanation(
                 f"Shard {shard} is fed the hidden state of shard {giver}, not that of shard {shard - 1}.",
                 f"Run all {count} shards, in the order of their numbers. As text, 10 sorts before 2.",
-                Proof(f"It is exactly that shard's output in {symptom.sample_in_words}."),
+                proof,
                 {"fed_from": giver},
             )
 
 
-@explains(WrongOutputs, "shard-order", order=0)
+@explains(WrongOutputs, "shard-order", "host", order=0)
 def another_shards_layers(symptom: WrongOutputs) -> Iterator[Explanation]:
     """Where layer numbers start again in each shard, two files can be exchanged and still load."""
-    graph, reference = symptom.found.graph, symptom.reference
-    for other in symptom.found.step.pipeline.graphs if symptom.found.tap.layer == graph.layers.start else ():
-        if (
-            other is graph
-            or len(other.layers) != len(graph.layers)
-            or (other.embeds, other.predicts) != (graph.embeds, graph.predicts)
-        ):
+    graph, names = symptom.found.graph, symptom.reference.layers
+    if symptom.found.tap.layer != graph.layers.start:
+        return
+    for other in symptom.found.step.pipeline.graphs:
+        if other is graph or _outline(other) != _outline(graph):
             continue
-        names = {reference.layers[a]: reference.layers[b] for a, b in zip(graph.layers, other.layers, strict=True)}
-
-        def tweak(name: str, stage: nn.Module, _: ExitStack, names: dict[str, str] = names) -> None:
-            if name in names:
-                with reference.stage(names[name]) as donor:
-                    stage.load_state_dict(donor.state_dict(), assign=True)
-
+        donors = {names[own]: names[theirs] for own, theirs in zip(graph.layers, other.layers, strict=True)}
+        tweak = partial(_borrow_weights, symptom.reference, donors)
         if proof := symptom.prove(tweak):
             message = f"What ran as shard {graph.shard} holds the layers of shard {other.shard}."
             yield Explanation(message, "Load and number the files in the order of their layers.", proof, tweak=tweak)
+
+
+def _outline(graph: Graph) -> tuple[int, bool, bool]:
+    return len(graph.layers), graph.embeds, graph.predicts
+
+
+def _borrow_weights(
+    reference: "Reference", donors: Mapping[str, str], name: str, stage: "nn.Module", _: ExitStack
+) -> None:
+    if name in donors:
+        with reference.stage(donors[name]) as donor:
+            stage.load_state_dict(donor.state_dict(), assign=True)

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 
-from parity.causes.registry import Explanation, explains
+from parity.causes.explanation import Explanation
+from parity.causes.registry import explains
 from parity.causes.symptoms.positions import WrongPositions
 
 
-@explains(WrongPositions, "position-offset")
+@explains(WrongPositions, "position-offset", "host")
 def miscounted(symptom: WrongPositions) -> Iterator[Explanation]:
     positions = symptom.positions(symptom.model.tables)
-    if positions is not None and not symptom.counts_rightly(positions):
-        yield symptom.miscounting(positions)
+    miscounting = None if positions is None else symptom.miscounting(symptom.model.tables, positions)
+    if miscounting:
+        yield miscounting

@@ -1,48 +1,60 @@
 """RoPE scaling dropped, added, or with the wrong factor."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from context_bins.contract.tensors import Array
 from context_bins.model.settings import Rope
+from parity.causes.explanation import Explanation
 from parity.causes.fitting import fit_positive, tidiest
-from parity.causes.registry import Explanation, explains
+from parity.causes.registry import explains
 from parity.causes.symptoms.positions import WrongPositions
 
+_FIX = "Compute them with rope_scaling from the model's config.json (`rope-scaling` in a Genie config)."
 
-@explains(WrongPositions, "rope-scaling")
+
+@dataclass(frozen=True)
+class _Variant:
+    rope: Rope
+    words: str | None = None
+    mistakes: int = 1
+
+
+@explains(WrongPositions, "rope-scaling", "host")
 def in_the_tables(symptom: WrongPositions) -> Iterator[Explanation]:
     wanted = symptom.rope
-    for rope, words, mistakes in _variants(symptom):
-        if rope != wanted and (proof := symptom.prove(symptom.tables_of(rope), mistakes)):
+    for variant in _variants(symptom):
+        rope = variant.rope
+        fit = None if rope == wanted else symptom.fit_tables(symptom.tables_of(rope), variant.mistakes)
+        if fit:
+            used = variant.words or rope.scaling_in_words
             yield Explanation(
-                f"The cos and sin tables use {words or rope.scaling_in_words}, and the model has "
-                f"{wanted.scaling_in_words}.",
-                "Compute them with rope_scaling from the model's config.json (`rope-scaling` in a Genie config).",
-                proof,
+                f"The cos and sin tables use {used}, and the model has {wanted.scaling_in_words}.",
+                _FIX,
+                fit.proof,
                 {"rope_type": rope.rope_type, "factor": rope.factor, "model_factor": wanted.factor},
+                also=fit.also,
             )
 
 
-def _variants(symptom: WrongPositions) -> Iterator[tuple[Rope, str, int]]:
+def _variants(symptom: WrongPositions) -> Iterator[_Variant]:
     wanted, plain = symptom.rope, Rope(symptom.rope.rope_theta)
-    yield plain, "", 1
+    yield _Variant(plain)
     if wanted.rope_type == "longrope":
         exchanged = replace(wanted, short_factor=wanted.long_factor, long_factor=wanted.short_factor)
-        yield exchanged, "longrope's factors for the other context length", 1
-        yield replace(wanted, attention_factor=1.0), "longrope without its amplitude", 1
-        yield replace(exchanged, attention_factor=1.0), "longrope's other factors, without its amplitude", 1
+        yield _Variant(exchanged, "longrope's factors for the other context length")
+        yield _Variant(replace(wanted, attention_factor=1.0), "longrope without its amplitude")
+        yield _Variant(replace(exchanged, attention_factor=1.0), "longrope's other factors, without its amplitude")
     if wanted.rope_type == "llama3":
-        yield _with_fitted_factor(symptom, wanted), "", 1
-    yield _with_fitted_factor(symptom, replace(plain, rope_type="linear")), "", 1
+        yield _Variant(_with_fitted_factor(symptom, wanted))
+    yield _Variant(_with_fitted_factor(symptom, replace(plain, rope_type="linear")))
     # With its length free as well, llama3 scaling can mimic other mistakes, so it counts as two.
     llama3 = wanted if wanted.rope_type == "llama3" else replace(plain, rope_type="llama3")
-    lengths = (
-        _with_fitted_factor(symptom, replace(llama3, original_max_position_embeddings=2**n)) for n in range(4, 18)
-    )
-    yield min(lengths, key=lambda rope: float(np.linalg.norm(symptom.frequency_residual(rope)))), "", 2
+    of_each_length = [replace(llama3, original_max_position_embeddings=2**power) for power in range(4, 18)]
+    fitted = [_with_fitted_factor(symptom, rope) for rope in of_each_length]
+    yield _Variant(min(fitted, key=lambda rope: float(np.linalg.norm(symptom.frequency_residual(rope)))), mistakes=2)
 
 
 def _with_fitted_factor(symptom: WrongPositions, rope: Rope) -> Rope:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,37 +11,42 @@ import torch
 from torch import nn
 
 from context_bins.contract.tensors import Array
-from context_bins.model.settings import Rope, model_settings
+from context_bins.model.settings import ROPE_TYPES, Rope, model_settings
+from parity.causes.explanation import Explanation
 from parity.causes.fitting import fit_positive, tidiest
-from parity.causes.registry import Explanation, explains
+from parity.causes.registry import explains
 from parity.causes.symptoms.outputs import WrongOutputs
 from parity.causes.symptoms.positions import WrongPositions
-from parity.reference.model import Tweak
+from parity.reference.model import Reference, Tweak
 from parity.reference.rotary import Rotary, nearest_positions
 
 _STARTS = np.geomspace(10, 1e9, 25)
 
 
-@explains(WrongPositions, "rope-theta")
+@explains(WrongPositions, "rope-theta", "host")
 def in_the_tables(symptom: WrongPositions) -> Iterator[Explanation]:
     wanted = symptom.rope
-    for rope in dict.fromkeys((wanted, Rope(wanted.rope_theta))):  # a host with the wrong base may lack the scaling too
-
-        def residual(theta: float, rope: Rope = rope) -> Array:
-            return symptom.frequency_residual(replace(rope, rope_theta=theta))
-
+    for rope in _with_and_without_scaling(wanted):
+        residual = partial(_frequency_residual, symptom, rope)
         theta = tidiest(fit_positive(residual, _STARTS), residual)
-        unscaled = rope.rope_type != wanted.rope_type
-        tables = symptom.tables_of(replace(rope, rope_theta=theta))
-        if theta != wanted.rope_theta and (proof := symptom.prove(tables, 1 + unscaled)):
-            scaling = f" They also lack its {wanted.scaling_in_words}." * unscaled
-            yield Explanation(
-                f"The cos and sin tables use RoPE theta {theta:.7g}, and the model's is "
-                f"{wanted.rope_theta:.10g}.{scaling}",
-                f"Set RoPE theta to {wanted.rope_theta:.10g} (`rope-theta` in a Genie config).",
-                proof,
-                {"theta": theta, "model_theta": wanted.rope_theta},
-            )
+        lacks_scaling = rope.rope_type != wanted.rope_type
+        fit = symptom.fit_tables(symptom.tables_of(replace(rope, rope_theta=theta)), 2 if lacks_scaling else 1)
+        if fit is None or theta == wanted.rope_theta:
+            continue
+        message = f"The cos and sin tables use RoPE theta {theta:.7g}, and the model's is {wanted.rope_theta:.10g}."
+        if lacks_scaling:
+            message += f" They also lack its {wanted.scaling_in_words}."
+        fix = f"Set RoPE theta to {wanted.rope_theta:.10g} (`rope-theta` in a Genie config)."
+        yield Explanation(message, fix, fit.proof, {"theta": theta, "model_theta": wanted.rope_theta}, also=fit.also)
+
+
+def _with_and_without_scaling(wanted: Rope) -> list[Rope]:
+    """A host with the wrong base may lack the scaling too."""
+    return [rope for rope in dict.fromkeys((wanted, Rope(wanted.rope_theta))) if rope.rope_type in ROPE_TYPES]
+
+
+def _frequency_residual(symptom: WrongPositions, rope: Rope, theta: float) -> Array:
+    return symptom.frequency_residual(replace(rope, rope_theta=theta))
 
 
 @explains(WrongOutputs, "rope-theta", "graph")
@@ -49,7 +55,7 @@ def in_the_graph(symptom: WrongOutputs) -> Iterator[Explanation]:
         yield from _behind_the_keys(symptom, "The graph computes RoPE with", "Export again with")
 
 
-@explains(WrongOutputs, "rope-theta")
+@explains(WrongOutputs, "rope-theta", "host")
 def in_unseen_tables(symptom: WrongOutputs) -> Iterator[Explanation]:
     cos = symptom.found.graph.cos
     if cos and cos.name not in symptom.found.check.view.call(symptom.found.step).inputs:
@@ -57,29 +63,36 @@ def in_unseen_tables(symptom: WrongOutputs) -> Iterator[Explanation]:
 
 
 def _behind_the_keys(symptom: WrongOutputs, subject: str, remedy: str) -> Iterator[Explanation]:
-    wanted, model = model_settings(symptom.reference.checkpoint.folder).rope or Rope(), symptom.reference.rotary
-    context = symptom.found.graph.context
+    reference, context = symptom.reference, symptom.found.graph.context
+    wanted = model_settings(reference.checkpoint.folder).rope or Rope()
+    if symptom.found.tap.kind == "value" or wanted.rope_type not in ROPE_TYPES:
+        return
 
     def with_theta(theta: float) -> Tweak:
-        other = Rotary(replace(wanted, rope_theta=theta).frequencies(len(model.frequencies), context), model.amplitude)
+        frequencies = replace(wanted, rope_theta=theta).frequencies(len(reference.rotary.frequencies), context)
+        return _with_tables(reference, Rotary(frequencies, reference.rotary.amplitude), context)
 
-        def swap_tables(_: nn.Module, __: Any, arguments: dict[str, Any]) -> None:
-            cos, sin = (
-                table[0, :, : len(model.frequencies)].numpy(force=True) for table in arguments["position_embeddings"]
-            )
-            tables = other.tables(nearest_positions(model.tables, cos, sin, context)[0])
-            arguments["position_embeddings"] = tuple(
-                torch.from_numpy(np.tile(table, 2))[None].to(symptom.reference.device) for table in tables
-            )
+    if fitted := symptom.fit(with_theta, _STARTS):
+        yield Explanation(
+            f"{subject} theta {fitted.value:.5g}, and the model's is {wanted.rope_theta:.10g}.",
+            f"{remedy} theta {wanted.rope_theta:.10g}.",
+            fitted.proof,
+            {"theta": fitted.value, "model_theta": wanted.rope_theta},
+            tweak=with_theta(fitted.value),
+        )
 
-        def tweak(name: str, stage: nn.Module, _: ExitStack) -> None:
-            if name in symptom.reference.layers:
-                stage.register_forward_pre_hook(swap_tables, with_kwargs=True)
 
-        return tweak
+def _with_tables(reference: Reference, other: Rotary, context: int) -> Tweak:
+    pairs = len(reference.rotary.frequencies)
 
-    if symptom.found.tap.kind != "value" and (fitted := symptom.fit(with_theta, _STARTS)):
-        theta, proof = fitted
-        message = f"{subject} theta {theta:.5g}, and the model's is {wanted.rope_theta:.10g}."
-        values = {"theta": theta, "model_theta": wanted.rope_theta}
-        yield Explanation(message, f"{remedy} theta {wanted.rope_theta:.10g}.", proof, values, tweak=with_theta(theta))
+    def swap_tables(_: nn.Module, __: Any, arguments: dict[str, Any]) -> None:
+        cos, sin = (table[0, :, :pairs].numpy(force=True) for table in arguments["position_embeddings"])
+        positions, _found = nearest_positions(reference.rotary.tables, cos, sin, context)
+        tables = [torch.from_numpy(np.tile(table, 2))[None] for table in other.tables(positions)]
+        arguments["position_embeddings"] = tuple(table.to(reference.device) for table in tables)
+
+    def tweak(name: str, stage: nn.Module, _: ExitStack) -> None:
+        if name in reference.layers:
+            stage.register_forward_pre_hook(swap_tables, with_kwargs=True)
+
+    return tweak

@@ -7,18 +7,21 @@ from itertools import product
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from context_bins.contract.graphs import CachePort, Graph
 from context_bins.contract.tensors import Array, TensorSpec
+from parity import policy
 from parity.causes.fitting import fit_line
-from parity.causes.registry import Proof
+from parity.causes.proof import Proof
 from parity.causes.symptoms.inputs import WrongInput
-from parity.compare.inputs.attention import port_at
-from parity.compare.inputs.entries import Mismatch
-from parity.history.shard_view import KINDS, ShardView
+from parity.compare.inputs.mismatch import Mismatch
+from parity.history.fed import KINDS, port_at
+from parity.history.shard_view import ShardView
 from qnn_runner.trace import TracedCall
 
 _HEADS = 12  # of each call, spread over the wrong ones
+_SOURCES = 3  # the likeliest other heads that are tried
 
 
 class Head(NamedTuple):
@@ -29,6 +32,10 @@ class Head(NamedTuple):
 
     def __str__(self) -> str:
         return f"the {self.kind}s of layer {self.layer}, head {self.head}"
+
+    @property
+    def twin(self) -> "Head":
+        return self._replace(kind="value" if self.kind == "key" else "key")
 
     def port(self, graph: Graph) -> CachePort:
         return port_at(graph, self.layer, self.kind, self.head)
@@ -54,10 +61,11 @@ class WrongHead:
     wrong: Array  # [tokens]
     slack: float
 
-    def close(self, fed: Array, made: Array, slack: float = 1) -> Array:
+    def close(self, fed: Array, made: Array, steps: float = 1) -> Array:
         made = made.clip(*self.spec.limits)
+        allowed = steps * self.slack + policy.SAME_ROW * np.abs(made) + policy.FLOAT32_SLACK
         with np.errstate(invalid="ignore"):
-            return np.asarray(np.abs(fed - made) <= slack * self.slack + 2.0**-9 * np.abs(made) + 1e-6)
+            return np.asarray(np.abs(fed - made) <= allowed)
 
     @cached_property
     def found_at(self) -> Array:
@@ -65,8 +73,22 @@ class WrongHead:
         with np.errstate(all="ignore"):
             distances = ((self.fed**2).sum(axis=1) - 2 * self.sent @ self.fed.T).astype(np.float64)
         nearest = np.nan_to_num(distances, nan=np.inf).argmin(axis=1)
-        found = np.asarray(self.close(self.fed[nearest], self.sent).all(axis=1))
-        return np.asarray(found[:, None] & np.isclose(distances, distances.min(axis=1, keepdims=True), rtol=1e-5))
+        is_found = np.asarray(self.close(self.fed[nearest], self.sent).all(axis=1))
+        is_as_near = np.isclose(distances, distances.min(axis=1, keepdims=True))
+        return np.asarray(is_found[:, None] & is_as_near)
+
+    @property
+    def lost(self) -> Array:
+        """[tokens]: whose row is in no slot."""
+        return np.asarray(self.wrong & ~self.found_at.any(axis=1))
+
+
+class Way(NamedTuple):
+    """A guess at how rows were copied. To misread is to take [D, time] for [time, D], or the reverse."""
+
+    source: Head
+    misreads_output: bool
+    misreads_buffer: bool
 
 
 @dataclass(frozen=True)
@@ -74,9 +96,16 @@ class Route:
     """How a head's wrong rows got there."""
 
     target: Head
-    source: Head
-    transposed: bool  # [D, time] was read as [time, D], or the reverse
+    way: Way
     line: tuple[float, float] | None  # received = a * sent + b, if the values changed too
+
+    @property
+    def source(self) -> Head:
+        return self.way.source
+
+    @property
+    def transposed(self) -> bool:
+        return self.way.misreads_output or self.way.misreads_buffer
 
 
 class WrongCache(WrongInput):
@@ -84,79 +113,86 @@ class WrongCache(WrongInput):
     def heads(self) -> list[WrongHead]:
         return [head for mismatch in self.sample for head in self._wrong_heads(mismatch)]
 
+    def heads_of(self, mismatch: Mismatch) -> list[WrongHead]:
+        return [wrong for wrong in self.heads if wrong.mismatch is mismatch]
+
     @cached_property
     def routes(self) -> list[Route]:
         """A route for every sampled head, each found in its first call and holding in the others; or none."""
-        routes: dict[Head, tuple[Route, tuple[bool, bool]]] = {}
+        routes: dict[Head, Route] = {}
         for wrong in self.heads:
-            known = routes.get(wrong.head)
-            ways = [(known[0].source, *known[1])] if known else self._likely_ways(wrong)
-            found = next(((route, way[1:]) for way in ways if (route := self._follow(wrong, *way))), None)
-            if found is None:
+            ways = [routes[wrong.head].way] if wrong.head in routes else self._likely_ways(wrong)
+            route = next(filter(None, (self._follow(wrong, way) for way in ways)), None)
+            if route is None:
                 return []
-            routes.setdefault(wrong.head, found)
-        return [route for route, _ in routes.values()]
+            routes.setdefault(wrong.head, route)
+        return list(routes.values())
 
     def prove_routes(self, fits: Callable[[Route], bool]) -> Proof | None:
-        if not self.routes or not all(map(fits, self.routes)):
-            return None
-        return self.proof("Copying the outputs that way gives the wrong rows exactly")
+        claim = "Copying the outputs that way gives the wrong rows exactly"
+        return self.prove_heads(claim, [fits(route) for route in self.routes])
 
-    def proof(self, claim: str) -> Proof:
+    def prove_heads(self, claim: str, mistake_fits: ArrayLike) -> Proof | None:
         count = len({wrong.head for wrong in self.heads})
-        return Proof(f"{claim}, in all {count} head(s) tried, in {self.sample_in_words}.")
+        return self.prove(f"{claim}, in all {count} head(s) tried, in {self.sample_in_words}.", mistake_fits)
 
     def _wrong_heads(self, mismatch: Mismatch) -> Iterator[WrongHead]:
         inputs, slots = self.attention(mismatch), np.asarray(mismatch.slots)
         graph, wrong = inputs.graph, inputs.wrong_rows(slots)
         places = np.argwhere(wrong.any(axis=-1))
-        for layer, kind, index in places[np.unique(np.linspace(0, len(places) - 1, _HEADS).astype(int))].tolist():
-            head, at = Head(graph.shard, layer + graph.layers.start, KINDS[kind], index), (layer, kind, index)
-            port, tokens, slack = head.port(graph), np.array(inputs.in_sight), float(inputs.leeway.slack[at].max())
+        spread = np.unique(np.linspace(0, len(places) - 1, _HEADS).astype(int))
+        for layer, kind, index in places[spread].tolist():
+            at = layer, kind, index
+            head = Head(graph.shard, layer + graph.layers.start, KINDS[kind], index)
+            port = head.port(graph)
             yield WrongHead(
                 head,
                 mismatch,
-                port.past or port.new,
-                head.fed(inputs.call),
-                tokens,
-                slots,
-                inputs.sent[at],
-                wrong[at],
-                slack,
+                spec=port.past or port.new,
+                fed=head.fed(inputs.call),
+                tokens=np.array(inputs.in_sight),
+                slots=slots,
+                sent=inputs.sent[at],
+                wrong=wrong[at],
+                slack=float(inputs.leeway.slack[at].max()),
             )
 
-    def _likely_ways(self, wrong: WrongHead) -> Iterator[tuple[Head, bool, bool]]:
-        """(source, whether its output was misread, whether the whole buffer was), the plainest first."""
-        twin = wrong.head._replace(kind=KINDS[wrong.head.kind == "key"])
-        yield from product((wrong.head, twin), (False, True), (False, True))
+    def _likely_ways(self, wrong: WrongHead) -> Iterator[Way]:
+        """The plainest first."""
+        for way in product((wrong.head, wrong.head.twin), (False, True), (False, True)):
+            yield Way(*way)
         first = int(wrong.wrong.argmax())
-        row, scores = np.nan_to_num(wrong.fed[wrong.slots[first]], posinf=0, neginf=0), {}
+        row = np.nan_to_num(wrong.fed[wrong.slots[first]], posinf=0, neginf=0)
+        likeness = {}
         for view in (shard.view for shard in self.shards if shard.view.graph.cache):
             rows = view.cache[:, :, :, wrong.tokens[first]]
             for (layer, kind, head), score in np.ndenumerate(_correlation(rows, row)):
-                scores[Head(view.graph.shard, layer + view.graph.layers.start, KINDS[kind], head)] = score
-        yield from ((source, False, False) for source in sorted(scores, key=lambda each: -scores[each])[:3])
+                likeness[Head(view.graph.shard, layer + view.graph.layers.start, KINDS[kind], head)] = score
+        for source in sorted(likeness, key=lambda each: -likeness[each])[:_SOURCES]:
+            yield Way(source, False, False)
 
-    def _follow(self, wrong: WrongHead, source: Head, output_misread: bool, buffer_misread: bool) -> Route | None:
-        view, port = self.shards[source.shard - 1].view, wrong.head.port(self.view.call(wrong.mismatch.step).graph)
-        tokens = wrong.tokens[wrong.wrong]
-        fed = (_misread(wrong.fed, port.time_axis) if buffer_misread else wrong.fed)[wrong.slots[wrong.wrong]]
-        if (sent := _produced(view, source, tokens, output_misread)) is None:
+    def _follow(self, wrong: WrongHead, way: Way) -> Route | None:
+        view, tokens = self.shards[way.source.shard - 1].view, wrong.tokens[wrong.wrong]
+        sent = _produced(view, way.source, tokens, way.misreads_output)
+        if sent is None:
             return None
-        route = Route(wrong.head, source, output_misread or buffer_misread, None)
+        port = wrong.head.port(self.view.call(wrong.mismatch.step).graph)
+        buffer = _misread(wrong.fed, port.time_axis) if way.misreads_buffer else wrong.fed
+        fed = buffer[wrong.slots[wrong.wrong]]
         if wrong.close(fed, sent).all():
-            return route
+            return Route(wrong.head, way, None)
         # Bytes that pass between tensors of different encodings change by a line, one for each graph that gave them.
-        widths, lines = np.array([view.conversation.step_of(token).pipeline.width for token in tokens]), []
-        for rows in (widths == width for width in dict.fromkeys(widths)):
-            unclipped = (fed[rows] > wrong.spec.limits[0]) & (fed[rows] < wrong.spec.limits[1])
-            lines.append(line := fit_line(sent[rows], fed[rows], unclipped))
-            varies = np.ptp(fed[rows]) > 6 * wrong.slack
-            if not (
-                wrong.spec.encoding and varies and wrong.close(fed[rows], line[0] * sent[rows] + line[1], 1.5).all()
-            ):
-                return None
-        return Route(route.target, source, route.transposed, lines[0])
+        widths = np.array([view.conversation.step_of(token).pipeline.width for token in tokens])
+        lines = [_line(wrong, sent[widths == width], fed[widths == width]) for width in dict.fromkeys(widths)]
+        return Route(wrong.head, way, lines[0]) if all(lines) else None
+
+
+def _line(wrong: WrongHead, sent: Array, fed: Array) -> tuple[float, float] | None:
+    if not wrong.spec.encoding or np.ptp(fed) <= policy.LINE_CACHE_SPAN * wrong.slack:
+        return None
+    slope, intercept = fit_line(sent, fed, wrong.spec.limits)
+    fits = wrong.close(fed, slope * sent + intercept, policy.LINE_CACHE_STEPS).all()
+    return (slope, intercept) if fits else None
 
 
 def _misread(rows: Array, time_axis: int) -> Array:

@@ -1,17 +1,21 @@
 """Wrong ids, a wrong hidden state, a wrong mask, or a token taken from the wrong logits."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from context_bins.contract.tensors import Array, TensorSpec
+from parity.causes.proof import Proof, Strength, prove
 from parity.compare.inputs.attention import AttentionInputs
 from parity.compare.inputs.batches import Batching
-from parity.compare.inputs.entries import Mismatch
+from parity.compare.inputs.mismatch import Mismatch
 from parity.history.shard_view import ShardView
+from parity.report.words import numbered
 from qnn_runner.trace import TracedCall
 
-_CALLS = 4
+_FIRST_CALLS = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,7 +23,7 @@ class WrongInput:
     """All the mismatches of one kind of input in one shard, in order."""
 
     mismatches: list[Mismatch]
-    shards: list[Batching]
+    shards: Sequence[Batching]
 
     @property
     def first(self) -> Mismatch:
@@ -36,14 +40,23 @@ class WrongInput:
     @property
     def sample(self) -> list[Mismatch]:
         """The calls that a cause has to reproduce: the first few, and the last."""
-        return list(dict.fromkeys([*self.mismatches[: _CALLS - 1], self.mismatches[-1]]))
+        return list(dict.fromkeys([*self.mismatches[:_FIRST_CALLS], self.mismatches[-1]]))
 
     @property
     def sample_in_words(self) -> str:
-        return "step " + ", ".join(str(mismatch.step.index) for mismatch in self.sample)
+        return numbered("step", [mismatch.step.index for mismatch in self.sample])
 
     def attention(self, mismatch: Mismatch) -> AttentionInputs:
         return self.shards[self.view.graph.shard - 1].attention(mismatch.step)
+
+    def prove(self, evidence: str, mistake_fits: ArrayLike, strength: Strength = ()) -> Proof | None:
+        """A mismatch is where the healthy explanation has failed already."""
+        return prove(evidence, mistake_fits=mistake_fits, healthy_fits=False, strength=strength)
+
+    def prove_each(self, claim: str, fits: Callable[[Mismatch], bool | None], strength: Strength = ()) -> Proof | None:
+        """`fits` is tried on every sampled call, and gives None where that one cannot tell."""
+        results = [result for result in map(fits, self.sample) if result is not None]
+        return self.prove(f"{claim} in {self.sample_in_words}.", results, strength)
 
 
 class WrongIds(WrongInput):
@@ -54,21 +67,31 @@ class WrongToken(WrongInput):
     pass
 
 
+@dataclass(frozen=True)
+class Handover:
+    """A hidden state as one shard gave it and another was fed it, each [tokens, E]."""
+
+    sent: Array
+    fed: Array
+    spec: TensorSpec  # that it was fed as
+
+
 class WrongHidden(WrongInput):
-    def handed_over(self, mismatch: Mismatch, shard: int) -> tuple[Array, Array, TensorSpec] | None:
-        """What was fed, what `shard` gave in the same step, and the tensor that it was fed as."""
-        giver, at = self.shards[shard - 1].view, slice(mismatch.step.start, mismatch.step.tokens.stop)
-        if giver.graph.predicts or not giver.exit_known[at].all():
+    def handover(self, mismatch: Mismatch, giver: int) -> Handover | None:
+        """None if that shard's hidden state in the same step is not known."""
+        view, tokens = self.shards[giver - 1].view, mismatch.step.tokens
+        if view.graph.predicts or not view.exit_known[tokens].all():
             return None
-        return self.view.entry[at], giver.exit[at], self.view.call(mismatch.step).graph.entry
+        return Handover(view.exit[tokens], self.view.entry[tokens], self.view.call(mismatch.step).graph.entry)
 
 
 class WrongMask(WrongInput):
-    def masks(self) -> list[tuple[Array, list[Array]]]:
-        """For each sampled call: the mask's real rows, and the patterns that would have been right."""
-        found = []
-        for mismatch in self.sample:
-            inputs = self.attention(mismatch)
-            slots = [np.asarray(mismatch.slots), *([] if inputs.past_is_checkable else inputs.alignments())]
-            found.append((np.asarray(inputs.mask), [inputs.expected_open(each) for each in slots]))
-        return found
+    def mask(self, mismatch: Mismatch) -> Array:
+        """The real rows, [tokens, context]."""
+        return np.asarray(self.attention(mismatch).mask)
+
+    def right_patterns(self, mismatch: Mismatch) -> list[Array]:
+        """Which columns should be open. Where the cache is not seen, it may be filled from either side."""
+        inputs = self.attention(mismatch)
+        other_slots = [] if inputs.past_is_checkable else inputs.alignments()
+        return [inputs.expected_open(slots) for slots in (np.asarray(mismatch.slots), *other_slots)]

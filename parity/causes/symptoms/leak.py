@@ -1,16 +1,19 @@
 """A mask with the right pattern whose values make a difference."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from context_bins.contract.tensors import TensorSpec
-from parity.compare.inputs.batches import is_complete
-from parity.compare.outputs.local import LocalCheck, worst_excess
-from parity.history.timeline import open_columns
-from parity.locate.divergence import first_failure
-from parity.measure import FACTOR
+from parity import policy
+from parity.causes.proof import Proof, prove
+from parity.compare.outputs.errors import worst_excess
+from parity.history.fed import open_columns
 from qnn_runner.feeds import Step
+
+if TYPE_CHECKING:  # `diff` loads the mask's causes, and no PyTorch
+    from parity.compare.outputs.local import LocalCheck
 
 
 @dataclass(frozen=True)
@@ -19,24 +22,29 @@ class Leak:
     spec: TensorSpec
     open_level: float
     blocked_level: float
-    evidence: str
+    proof: Proof
 
 
-def find_leak(check: LocalCheck) -> Leak | None:
+def find_leak(check: "LocalCheck") -> Leak | None:
     """Merged batches block perfectly. If the mask as fed makes PyTorch give something else, it leaks."""
-    step, batching = first_failure(check)[0], check.batching
-    if not is_complete(check.view, step) or any(mismatch.step is step for mismatch in batching.mismatches):
+    step, _ = check.first_failure
+    shard, spec = check.batching, check.batches[0].graph.mask
+    if spec is None or not shard.is_complete(step) or any(mismatch.step is step for mismatch in shard.mismatches):
         return None
-    spec, mask = check.batches[0].graph.mask, np.asarray(batching.attention(step).mask)
+    mask = np.asarray(shard.attention(step).mask)
     blocked = mask[~open_columns(mask)]
-    if spec is None or not blocked.size or blocked.max() < -1e8:
+    if not blocked.size or blocked.max() < policy.BLOCKED_SCORE:
         return None
-    perfect, as_fed = check.of([batching.merged([step])]), check.of([batching.alone(step)])
+    proof = _prove_leak(check.of([shard.merged([step])]), check.of([shard.alone(step)]))
+    return Leak(step, spec, float(mask.max()), float(blocked.max()), proof) if proof else None
+
+
+def _prove_leak(perfect: "LocalCheck", as_fed: "LocalCheck") -> Proof | None:
     effect = worst_excess(perfect.compare(perfect.expected, as_fed.expected))
-    if effect <= FACTOR and not (as_fed.passes and worst_excess(perfect.errors) > 2 * worst_excess(as_fed.errors)):
-        return None
+    is_nearer = as_fed.passes and worst_excess(perfect.errors) > policy.LEAK_GAIN * worst_excess(as_fed.errors)
     result = "reproduces the shard's outputs" if as_fed.passes else "differs too"
-    evidence = (
-        f"PyTorch with this very mask {result}: {effect:.3g} times the noise floor from PyTorch with a perfect one."
+    return prove(
+        f"PyTorch with this very mask {result}: {effect:.3g} times the noise floor from PyTorch with a perfect one.",
+        mistake_fits=effect > policy.FACTOR or is_nearer,
+        healthy_fits=perfect.passes and effect <= policy.FACTOR and not is_nearer,
     )
-    return Leak(step, spec, float(mask.max()), float(blocked.max()), evidence)

@@ -7,12 +7,26 @@ import numpy as np
 
 from context_bins.contract.tensors import Array
 from context_bins.model.settings import Rope
-from parity.causes.registry import Explanation, Proof
+from parity import policy
+from parity.causes.explanation import Explanation
+from parity.causes.proof import Proof
 from parity.causes.symptoms.inputs import WrongInput
-from parity.compare.inputs.entries import position_offset, table_tolerance
+from parity.compare.inputs.positions import table_fits
+from parity.history.offset import fed_offset, first_with_positions
 from parity.reference.rotary import Rotary, Tables, nearest_positions
 
 _ROWS = 256
+_COUNT_FIX = (
+    "Give each token the number of real tokens before it, in prompt chunks and decoding alike. Do not count pads."
+)
+
+
+@dataclass(frozen=True)
+class TablesFit:
+    """Tables that give the fed rows. If they do so only at other positions, `also` has that as a second mistake."""
+
+    proof: Proof
+    also: tuple[Explanation, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,80 +57,80 @@ class WrongPositions(WrongInput):
 
     def positions(self, tables: Tables) -> Array | None:
         """The position that each fed row stands for under these tables, if every row stands for one."""
-        nearest = nearest_positions(tables, *self.fed, self.call.graph.context)[0]
+        nearest, _ = nearest_positions(tables, *self.fed, self.call.graph.context)
         offset = nearest[0] - self.tokens[0] if self.offset is None else self.offset
-        graph = self.call.graph
-        for positions in (self.tokens + offset, nearest):
-            pairs = zip((graph.cos, graph.sin), self.fed, tables(positions), strict=True)
-            if all(
-                _close(fed, made.clip(*spec.limits) if spec else made, table_tolerance(spec, made, positions))
-                for spec, fed, made in pairs
-            ):
-                return positions
-        return None
+        return next((each for each in (self.tokens + offset, nearest) if self._fits(tables, each).all()), None)
 
-    def prove(self, tables: Tables, mistakes: int = 1) -> Proof | None:
+    def fit_tables(self, tables: Tables, mistakes: int = 1) -> TablesFit | None:
         """The host's offset was read off the model's tables, and under these its first row may be another position."""
-        offsets = dict.fromkeys((self.offset, position_offset([self.view], tables)))
-        readings = (replace(self, offset=offset) for offset in offsets if offset is not None or self.offset is None)
-        proofs = (reading._prove_at_offset(tables, mistakes) for reading in readings)
-        return max(filter(None, proofs), key=lambda proof: proof.strength, default=None)
+        offsets = [self.offset]
+        if first := first_with_positions(self.view.calls()):
+            own_offset = fed_offset(*first, tables)
+            offsets += [] if own_offset in (None, self.offset) else [own_offset]
+        fits = [replace(self, offset=offset)._fit_at_offset(tables, mistakes) for offset in offsets]
+        return max(filter(None, fits), key=lambda fit: fit.proof.strength, default=None)
 
-    def _prove_at_offset(self, tables: Tables, mistakes: int) -> Proof | None:
-        """Tables that only fit at other positions need that as a second mistake."""
-        if (positions := self.positions(tables)) is None:
+    def miscounting(self, tables: Tables, positions: Array) -> Explanation | None:
+        """None if these are the right positions."""
+        shifts = positions - self.tokens
+        errors = shifts - (shifts[0] if self.offset is None else self.offset)
+        evidence = f"Each of {len(positions)} fed row(s) is exactly the row of a whole position."
+        proof = self.prove(evidence, self._fits(tables, positions), strength=(-1,))
+        if not (proof and errors.any()):
             return None
-        evidence = f"Tables made that way equal the fed ones in all {self.pairs} pairs of {len(self.tokens)} token(s)."
-        also = () if self.counts_rightly(positions) else (self.miscounting(positions),)
-        return Proof(evidence, (-mistakes - len(also),), also)
-
-    def counts_rightly(self, positions: Array) -> bool:
-        return not self._errors(positions).any()
-
-    def miscounting(self, positions: Array) -> Explanation:
-        errors = self._errors(positions)
         first = int(np.flatnonzero(errors)[0])
         token, fed, error = int(self.tokens[first]), int(positions[first]), int(errors[first])
-        if len(positions[first:]) > 1 and np.ptp(positions[first:]) == 0:
-            how = f"the position is stuck at {fed}"
-        elif np.ptp(errors[first:]) == 0:
-            how = (
-                f"positions "
-                f"{f'start again at {fed}' if fed == positions[first] - error - token else f'are off by {error:+}'}"
-            )
-        else:
-            how = f"positions run {', '.join(map(str, positions[first : first + 6]))}, ..."
+        how = _miscounting_in_words(positions[first:], errors[first:], token)
         return Explanation(
             f"From token {token} on, {how}: that token is fed position {fed} and should have {fed - error}.",
-            "Give each token the number of real tokens before it, in prompt chunks and decoding alike. Do "
-            "not count pads.",
-            Proof(f"Each of {len(positions)} fed row(s) is exactly the row of a whole position.", (-1,)),
+            _COUNT_FIX,
+            proof,
             {"offset": error, "first_token": token},
             cause="position-offset",
             origin="host",
         )
 
-    def _errors(self, positions: Array) -> Array:
-        shifts = positions - self.tokens
-        return np.asarray(shifts - (shifts[0] if self.offset is None else self.offset))
+    def _fits(self, tables: Tables, positions: Array) -> Array:
+        specs = self.call.graph.cos, self.call.graph.sin
+        sides = zip(self.fed, tables(positions), specs, strict=True)
+        return np.array([table_fits(fed, made, spec, positions) for fed, made, spec in sides])
+
+    def _fit_at_offset(self, tables: Tables, mistakes: int) -> TablesFit | None:
+        positions = self.positions(tables)
+        if positions is None:
+            return None
+        miscounting = self.miscounting(tables, positions)
+        also = (miscounting,) if miscounting else ()
+        evidence = f"Tables made that way equal the fed ones in all {self.pairs} pairs of {len(self.tokens)} token(s)."
+        proof = self.prove(evidence, self._fits(tables, positions), strength=(-mistakes - len(also),))
+        return TablesFit(proof, also) if proof else None
 
     @cached_property
     def _frequencies(self) -> Array:
         """Measured: roughly from the turn between neighbouring tokens, then finely from every second row."""
         cos, sin = (np.nan_to_num(table).astype(np.float64) for table in self.fed)
         turns = cos + 1j * sin
-        ticks = np.angle(turns[1:] * turns[:-1].conj())[np.diff(self.tokens) == 1]
-        ticks = ticks[np.abs(ticks[:, 0]) > 1e-3]
-        if len(ticks):
-            rough = np.sort(ticks, axis=0)[np.abs(np.sort(ticks[:, 0]) - self.model.frequencies[0]).argmin()]
-            rough = ticks[np.abs(ticks[:, 0] - rough[0]) < 1e-2].mean(axis=0)
-        else:  # a single row: each pair turns at most as far as the one before it
-            position = max(self.tokens[0] + (self.offset or 0), 1)
-            rough = np.unwrap(np.angle(turns[0])[::-1])[::-1] / position
-        positions = nearest_positions(Rotary(rough).tables, cos, sin, self.call.graph.context)[0][::-2, None]
+        rough = self._rough_frequencies(turns)
+        nearest, _ = nearest_positions(Rotary(rough).tables, cos, sin, self.call.graph.context)
+        positions = nearest[::-2, None]
         left = np.angle(turns[::-2] * np.exp(-1j * positions * rough))
         return np.asarray(rough + (left * positions).sum(axis=0) / max((positions**2).sum(), 1))
 
+    def _rough_frequencies(self, turns: Array) -> Array:
+        ticks = np.angle(turns[1:] * turns[:-1].conj())[np.diff(self.tokens) == 1]
+        ticks = ticks[np.abs(ticks[:, 0]) > policy.SAME_TABLES]
+        if not len(ticks):  # a single row: each pair turns at most as far as the one before it
+            position = max(self.tokens[0] + (self.offset or 0), 1)
+            return np.asarray(np.unwrap(np.angle(turns[0])[::-1])[::-1] / position)
+        fastest = ticks[:, 0]
+        usual = fastest[np.abs(fastest - self.model.frequencies[0]).argmin()]
+        return np.asarray(ticks[np.abs(fastest - usual) < policy.SAME_CLOCK].mean(axis=0))
 
-def _close(fed: Array, made: Array, tolerance: Array) -> bool:
-    return bool((np.abs(fed - made) <= tolerance).all())
+
+def _miscounting_in_words(positions: Array, errors: Array, token: int) -> str:
+    """From the first wrong token on."""
+    if len(positions) > 1 and np.ptp(positions) == 0:
+        return f"the position is stuck at {positions[0]}"
+    if np.ptp(errors):
+        return f"positions run {', '.join(map(str, positions[:6]))}, ..."
+    return f"positions start again at {positions[0]}" if errors[0] == -token else f"positions are off by {errors[0]:+}"

@@ -1,59 +1,26 @@
-"""The first question for the mask and the cache, which only make sense together: do the open columns hold
-exactly the earlier tokens' rows?"""
+"""The mask and the cache, which only make sense together: do the open columns hold exactly the earlier tokens' rows?"""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from context_bins.contract.graphs import CachePort, Graph
-from context_bins.contract.tensors import Array, TensorSpec
-from parity.compare.inputs.entries import Mismatch
-from parity.history.shard_view import KINDS, ShardView, cache_shape, fed_past, has_past, place
-from parity.history.timeline import fed_mask, open_columns
+from context_bins.contract.tensors import Array
+from parity import policy
+from parity.compare.inputs.leeway import Leeway
+from parity.compare.inputs.mismatch import Mismatch
+from parity.history.fed import KINDS, fed_mask, fed_past, has_past, open_columns, port_at
+from parity.history.shard_view import ShardView
 from qnn_runner.feeds import Step
-
-MIN_MASK_DEPTH = 2  # shallower than this is no mask at all; deeper ones are judged by their effect
 
 
 @dataclass(frozen=True)
-class Leeway:
-    """How far a cached value may be from the output that it came from. Each is [layers, 2, H, 1, 1]."""
+class Attended:
+    """`past` is [layers, 2, H, tokens in sight, D] as it was fed, or must have been; None if that is not known."""
 
-    step: Array  # of this graph's input
-    slack: Array  # that, and the coarsest encoding that the value may have passed through on its way
-    relative: float
-    low: Array  # of this graph's input
-    high: Array
-    narrowest: tuple[Array, Array]
-
-    def differs(self, fed: Array, sent: Array) -> Array:
-        expected = sent.clip(self.low, self.high)
-        with np.errstate(invalid="ignore"):
-            allowed = self.slack + self.relative * np.abs(expected)
-            close = (np.abs(fed - expected) <= allowed) | (np.abs(fed - sent.clip(*self.narrowest)) <= allowed)
-        return np.asarray(~close & np.isfinite(sent))
-
-
-def leeway(graph: Graph, siblings: list[Graph]) -> Leeway:
-    """`siblings` are all the graphs of the shard."""
-    step, slack, low, high, floor, ceiling = np.zeros((6, *cache_shape(graph, 1)[:4], 1), np.float32)
-    for port, *alike in zip(graph.cache, *(sibling.cache for sibling in siblings), strict=True):
-        at, wanted = place(graph, port), port.past or port.new
-        inputs = [other.past for other in alike if other.past and other.past.storage != wanted.storage]
-        step[at] = _step(wanted)
-        slack[at] = 1.01 * (_step(wanted) + max(map(_step, inputs), default=0))
-        low[at], high[at] = wanted.limits
-        floor[at], ceiling[at] = (
-            pick(spec.limits[end] for spec in (wanted, *inputs)) for end, pick in enumerate((max, min))
-        )
-    # A host may keep a float cache in fp16.
-    return Leeway(step, slack + 2.0**-24, 2.0**-10, low, high, (floor, ceiling))
-
-
-def _step(spec: TensorSpec) -> float:
-    return spec.encoding.scale if spec.encoding else 0.0
+    mismatches: list[Mismatch]
+    past: Array | None
 
 
 class AttentionInputs:
@@ -66,7 +33,6 @@ class AttentionInputs:
         self.in_sight = range(max(0, step.start + 1 - window) if window else 0, step.start)
         self.sent = view.cache[:, :, :, self.in_sight.start : step.start]  # [layers, 2, H, tokens in sight, D]
         self.known = view.cache_known[:, :, :, self.in_sight.start : step.start]
-        self.past: Array | None = None  # as fed, for the tokens in sight, once it has been found to be right
 
     @cached_property
     def mask(self) -> Array | None:
@@ -74,44 +40,20 @@ class AttentionInputs:
         mask = fed_mask(self.call)
         return None if mask is None else mask[self.step.rows.start : self.step.rows.stop]
 
-    def check(self) -> Iterator[Mismatch]:
-        count = len(self.in_sight)
-        by_mask = None if self.mask is None else np.flatnonzero(open_columns(self.mask)[0, : self.graph.slots])
-        candidates = [by_mask] if by_mask is not None and len(by_mask) == count else []
-        candidates += self.alignments()
-        slots = next((slots for slots in self._orders(candidates) if self._holds_tokens(slots)), None)
-        if slots is None:
-            slots = candidates[0] if len(candidates) == 3 else min(candidates, key=lambda at: self.wrong_rows(at).sum())
-            yield self._cache_mismatch(slots)
-        elif not self.past_is_checkable and by_mask is not None and len(by_mask) != count:
-            slots = max(candidates, key=lambda at: len(np.intersect1d(at, by_mask)))
-        if self.graph.mask and self.mask is not None and (problem := self._mask_problem(self.mask, slots)):
-            suits_count = (
-                len(candidates) == 3 and self.past is not None and not self._mask_problem(self.mask, candidates[0])
-            )
-            otherwise = (
-                self._cache_mismatch(candidates[0]) if suits_count and self.wrong_rows(candidates[0]).any() else None
-            )
-            yield Mismatch("mask", self.view, self.step, self.graph.mask.name, problem, None, otherwise, slots)
+    @property
+    def past_is_checkable(self) -> bool:
+        return has_past(self.call) and bool(self.known.any())
 
-    def poison(self) -> Iterator[Mismatch]:
-        """What no mask can hide: zero times NaN is NaN, and so is the softmax of a row that is all -inf."""
-        if (
-            np.isfinite(self.view.exit[self.step.tokens]).all()
-            and np.isfinite(self.view.cache[:, :, :, self.step.tokens]).all()
-        ):
-            return
-        mask, earlier_fine = fed_mask(self.call), np.isfinite(self.sent).all()
-        if self.graph.mask and mask is not None and np.isneginf(mask).all(axis=1).any():
-            problem = "has a pad row that is all -inf, whose softmax is NaN. Block with a finite value"
-            yield Mismatch("poison", self.view, self.step, self.graph.mask.name, problem)
-        for spec in (port.past for port in self.graph.cache if port.past and port.past.name in self.call.inputs):
-            if earlier_fine and not np.isfinite(self.call.inputs[spec.name]).all():
-                problem = (
-                    "holds NaN or infinity, which spreads even from a masked slot. Fill the cache with zeros first"
-                )
-                yield Mismatch("poison", self.view, self.step, spec.name, problem)
-                return
+    def check(self) -> Attended:
+        slots, past = self._find_tokens()
+        mismatches = []
+        if self.past_is_checkable and past is None:
+            mismatches.append(self._cache_mismatch(slots))
+        if mask_mismatch := self._mask_mismatch(slots, cache_is_right=not mismatches):
+            mismatches.append(mask_mismatch)
+        if past is None and self.known.all():
+            past = self.sent.clip(self.leeway.low, self.leeway.high)
+        return Attended(mismatches or list(self._poison()), past)
 
     def alignments(self) -> list[Array]:
         """The slots of the tokens in sight in a cache that is filled from the left, and from the right."""
@@ -119,6 +61,7 @@ class AttentionInputs:
         return [(tokens + shift).clip(0, max(slots - 1, 0)) for shift in (0, slots - self.step.start)]
 
     def expected_open(self, slots: Array) -> Array:
+        """[tokens, context], if the tokens in sight are in these slots."""
         step, graph = self.step, self.graph
         column_token = np.full(graph.context, np.iinfo(np.int32).max)
         column_token[slots] = self.in_sight
@@ -130,28 +73,48 @@ class AttentionInputs:
         """[layers, 2, H, tokens in sight]"""
         return self._wrong(fed_past(self.call, slots))
 
-    @property
-    def past_is_checkable(self) -> bool:
-        return has_past(self.call) and bool(self.known.any())
+    @cached_property
+    def _opened_slots(self) -> Array | None:
+        return None if self.mask is None else np.flatnonzero(open_columns(self.mask)[0, : self.graph.slots])
 
-    def _wrong(self, past: Array) -> Array:
-        return np.asarray(self.leeway.differs(past, self.sent).any(axis=-1) & self.known)
+    @cached_property
+    def _slots_by_mask(self) -> Array | None:
+        """The open slots, if they are as many as the tokens in sight."""
+        opened = self._opened_slots
+        return opened if opened is not None and len(opened) == len(self.in_sight) else None
 
-    def _holds_tokens(self, slots: Array) -> bool:
-        if not self.in_sight or not has_past(self.call):
-            return True
-        past = fed_past(self.call, slots)
-        self.past = past if np.array_equal(past, self.sent) or not self._wrong(past).any() else None
-        return self.past is not None
+    def _find_tokens(self) -> tuple[Array, Array | None]:
+        """The slots that hold the tokens in sight, and those rows as fed. If none do, the slots that should."""
+        by_mask = self._slots_by_mask
+        if not self.past_is_checkable:
+            is_shown = by_mask is not None and has_past(self.call)
+            return self._slots_nearest_the_mask(), fed_past(self.call, by_mask) if is_shown else None
+        for slots in self._orders():
+            past = fed_past(self.call, slots)
+            if np.array_equal(past, self.sent) or not self._wrong(past).any():
+                return slots, past
+        if by_mask is not None:
+            return by_mask, None
+        return min(self.alignments(), key=lambda slots: self.wrong_rows(slots).sum()), None
 
-    def _orders(self, candidates: list[Array]) -> Iterator[Array]:
-        yield from candidates
+    def _slots_nearest_the_mask(self) -> Array:
+        if self._slots_by_mask is not None:
+            return self._slots_by_mask
+        opened = np.empty(0, int) if self._opened_slots is None else self._opened_slots
+        return max(self.alignments(), key=lambda slots: len(np.intersect1d(slots, opened)))
+
+    def _orders(self) -> Iterator[Array]:
+        usual = self.alignments() if self._slots_by_mask is None else [self._slots_by_mask, *self.alignments()]
+        yield from usual
         # Attention does not care about the order of its columns, so a ring buffer is as good as any.
-        keys = fed_past(self.call, candidates[0], self.graph.layers.start)[0, 0]
+        keys = fed_past(self.call, usual[0], self.graph.layers.start)[0, 0]
         with np.errstate(all="ignore"):
             nearest = ((keys**2).sum(axis=1) - 2 * self.sent[0, 0, 0] @ keys.T).argmin(axis=1)
         if len(set(nearest)) == len(nearest):
-            yield candidates[0][nearest]
+            yield usual[0][nearest]
+
+    def _wrong(self, past: Array) -> Array:
+        return np.asarray(self.leeway.differs(past, self.sent).any(axis=-1) & self.known)
 
     def _cache_mismatch(self, slots: Array) -> Mismatch:
         wrong = self.wrong_rows(slots)
@@ -163,17 +126,50 @@ class AttentionInputs:
         )
         return Mismatch("cache", self.view, self.step, (port.past or port.new).name, problem, port.layer, slots=slots)
 
-    def _mask_problem(self, mask: Array, slots: Array) -> str | None:
+    def _mask_mismatch(self, slots: Array, cache_is_right: bool) -> Mismatch | None:
+        problem = self._mask_problem(slots)
+        if problem is None or self.graph.mask is None:
+            return None
+        mismatch = Mismatch("mask", self.view, self.step, self.graph.mask.name, problem, slots=slots)
+        by_mask = self._slots_by_mask
+        if by_mask is None or not (cache_is_right and self.past_is_checkable):
+            return mismatch
+        # The mask is sound in itself, and the rows lie elsewhere. Other steps will tell which of the two is wrong.
+        is_either = self._mask_problem(by_mask) is None and self.wrong_rows(by_mask).any()
+        return replace(mismatch, otherwise=self._cache_mismatch(by_mask)) if is_either else mismatch
+
+    def _mask_problem(self, slots: Array) -> str | None:
+        mask = self.mask
+        if mask is None:
+            return None
         opened, expected = open_columns(mask), self.expected_open(slots)
         if (opened != expected).any():
             row, column = np.argwhere(opened != expected)[0]
             does = "opens" if opened[row, column] else "blocks"
             counts = f"{opened[row].sum()} columns are open, and {expected[row].sum()} should be"
             return f"wrongly {does} column {column} for token {self.step.start + row} ({counts})"
-        if not expected.all() and mask[expected].min() - mask[~expected].max() < MIN_MASK_DEPTH:
-            return f"holds {mask[expected].min():.6g} for open columns and {mask[~expected].max():.6g} for blocked ones"
+        if expected.all():
+            return None
+        open_level, blocked_level = mask[expected].min(), mask[~expected].max()
+        if open_level - blocked_level < policy.MIN_MASK_DEPTH:
+            return f"holds {open_level:.6g} for open columns and {blocked_level:.6g} for blocked ones"
         return None
 
-
-def port_at(graph: Graph, layer: int, kind: str, head: int) -> CachePort:
-    return next(port for port in graph.cache if (port.layer, port.kind) == (layer, kind) and head in port.heads)
+    def _poison(self) -> Iterator[Mismatch]:
+        """What no mask can hide: zero times NaN is NaN, and so is the softmax of a row that is all -inf."""
+        tokens = self.step.tokens
+        if np.isfinite(self.view.exit[tokens]).all() and np.isfinite(self.view.cache[:, :, :, tokens]).all():
+            return
+        mask = fed_mask(self.call)
+        if self.graph.mask and mask is not None and np.isneginf(mask).all(axis=1).any():
+            problem = "has a pad row that is all -inf, whose softmax is NaN. Block with a finite value"
+            yield Mismatch("poison", self.view, self.step, self.graph.mask.name, problem)
+        if not (self.known.all() and np.isfinite(self.sent).all()):  # the NaN may be an earlier call's own
+            return
+        for port in self.graph.cache:
+            if port.past and not np.isfinite(self.call.inputs.get(port.past.name, 0)).all():
+                problem = (
+                    "holds NaN or infinity, which spreads even from a masked slot. Fill the cache with zeros first"
+                )
+                yield Mismatch("poison", self.view, self.step, port.past.name, problem)
+                return

@@ -1,11 +1,11 @@
-"""Turning a shard's calls into batches for the reference.
+"""Turning a shard's calls into batches for the reference, checking each one's mask and cache on the way.
 
 Calls whose mask and cache were right are merged, since their past is then just the earlier tokens. Any other
 call is a batch of its own, exactly as it was fed.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -14,184 +14,190 @@ from context_bins.bundles.bundle import Bundle
 from context_bins.contract.graphs import Graph
 from context_bins.contract.tensors import Array
 from context_bins.system.progress import track
-from parity.compare.inputs.attention import AttentionInputs, Leeway, leeway
-from parity.compare.inputs.entries import Mismatch
-from parity.history.shard_view import ShardView, fed_past, has_past, read_outputs, view_shards
-from parity.history.timeline import Conversation, fed_mask
-from parity.reference.forward import BATCH_ROWS, Batch, causal_mask
-from parity.reference.rotary import Rotary
+from parity import policy
+from parity.compare.inputs.attention import AttentionInputs
+from parity.compare.inputs.leeway import Leeway, leeway
+from parity.compare.inputs.mismatch import Mismatch
+from parity.history.fed import KINDS, fed_ids, fed_mask, fed_past, fed_rows, has_mask, has_past
+from parity.history.shard_view import ShardView
+from parity.reference.batch import BATCH_ROWS, Batch, causal_mask
 from qnn_runner import feeds
 from qnn_runner.feeds import Step
 
-MAX_EXACT = 6  # calls with a wrong mask or cache that are put to the reference, for each graph
 
-
-@dataclass
-class _Past:
-    """The cache as one graph was fed it, [layers, 2, H, T, D]. The first `settled` tokens have been relied on."""
-
-    rows: Array
-    settled: int = 0
-
-    def agrees(self, tokens: range, fed: Array) -> bool:
-        old = max(min(self.settled, tokens.stop) - tokens.start, 0)
-        if not np.array_equal(self.rows[:, :, :, tokens.start : tokens.start + old], fed[:, :, :, :old]):
-            return False
-        self.rows[:, :, :, tokens.start + old : tokens.stop] = fed[:, :, :, old:]
-        self.settled = max(self.settled, tokens.stop)
-        return True
-
-
-@dataclass
+@dataclass(frozen=True, eq=False)
 class Batching:
     """What came of reading one shard's masks and caches."""
 
     view: ShardView
     window: int | None
-    leeways: dict[Graph, Leeway]
-    mismatches: list[Mismatch] = field(default_factory=list)
-    batches: list[Batch] = field(default_factory=list)
-    skipped: list[Step] = field(default_factory=list)
-    pasts: dict[Graph, _Past] = field(default_factory=dict)
+    leeways: Mapping[Graph, Leeway]  # of each of the shard's graphs
+    pasts: Mapping[Graph, Array]  # the cache as each graph was fed it, [layers, 2, H, T, D]
+    mismatches: Sequence[Mismatch] = ()
+    batches: Sequence[Batch] = ()  # the calls that can be put to the reference
 
     def attention(self, step: Step) -> AttentionInputs:
         return AttentionInputs(self.view, step, self.window, self.leeways[self.view.call(step).graph])
 
+    def steps_of(self, batches: Sequence[Batch]) -> list[Step]:
+        tokens = {token for batch in batches for token in batch.tokens}
+        return [step for step, _ in self.view.calls() if step.start in tokens]
+
     def with_outputs(self, outputs: Mapping[int, Mapping[str, Array]]) -> "Batching":
         """The same inputs, with the native outputs that something else gave for them, by step."""
-        blank = {
-            name: np.zeros_like(getattr(self.view, name)) for name in ("cache", "cache_known", "exit", "exit_known")
-        }
-        view = replace(self.view, **blank)
-        for step, call in view.calls():
-            read_outputs(view, step, replace(call, outputs=outputs.get(step.index, {})))
-        return replace(self, view=view, batches=self.batches if outputs else [])
+        return replace(self, view=self.view.with_outputs(outputs), batches=self.batches if outputs else ())
+
+    def is_complete(self, step: Step) -> bool:
+        call = self.view.call(step)
+        return has_mask(call) and has_past(call)
 
     def alone(self, step: Step) -> Batch:
         """One call, exactly as fed if its mask and cache are in the trace."""
-        return exact_batch(self.view, step) if is_complete(self.view, step) else self.merged([step])
+        return self._exact(step) if self.is_complete(step) else self.merged([step])
 
     def merged(self, steps: Sequence[Step]) -> Batch:
         view, graph = self.view, self.view.call(steps[0]).graph
         tokens, slots = range(steps[0].start, steps[-1].tokens.stop), steps[-1].start
-        starts, at = (np.array([step.start for step in steps for _ in step.rows]), slice(tokens.start, tokens.stop))
-        past = self.pasts[graph].rows if graph in self.pasts else view.cache
-        mask = partial(causal_mask, tokens, starts, slots, self.window)
+        starts = np.array([step.start for step in steps for _ in step.rows])
+        at, past = slice(tokens.start, tokens.stop), self.pasts.get(graph, view.cache)
         return Batch(
             graph,
             tokens,
-            range(len(tokens)),
-            view.entry[at],
-            view.cos[at],
-            view.sin[at],
-            mask,
-            lambda layer: past[layer - graph.layers.start, :, :, :slots],
+            real=range(len(tokens)),
+            entry=view.entry[at],
+            cos=view.cos[at],
+            sin=view.sin[at],
+            mask=partial(causal_mask, tokens, starts, slots, self.window),
+            past=lambda layer: past[layer - graph.layers.start, :, :, :slots],
         )
 
     def full_inputs(self, step: Step) -> dict[str, Array]:
         """Native inputs for running the call again. What the trace lacks is made as our scheduler would."""
         view, call = self.view, self.view.call(step)
-        graph, at = call.graph, slice(step.start, step.tokens.stop)
+        graph = call.graph
         made = [
-            (graph.entry, step.padded(view.entry[at])),
-            (graph.cos, step.padded(view.cos[at])),
-            (graph.sin, step.padded(view.sin[at])),
+            (graph.entry, step.padded(view.entry[step.tokens])),
+            (graph.cos, step.padded(view.cos[step.tokens])),
+            (graph.sin, step.padded(view.sin[step.tokens])),
             (graph.positions, feeds.positions(step)),
         ]
         inputs = {spec.name: spec.encode(rows).reshape(spec.shape) for spec, rows in made if spec}
         inputs |= {name: call.inputs[name] for name in call.inputs}
-        return inputs if is_complete(view, step) else inputs | self._own_attention_inputs(step, graph)
+        return inputs if self.is_complete(step) else inputs | self._own_attention_inputs(step, graph)
+
+    def _exact(self, step: Step) -> Batch:
+        """Pad rows count too, since a wrong mask may show them."""
+        view, call = self.view, self.view.call(step)
+        graph = call.graph
+
+        def padded(fed: Array | None, by_token: Array) -> Array:
+            return step.padded(by_token[step.tokens]) if fed is None else fed
+
+        return Batch(
+            graph,
+            step.tokens,
+            real=step.rows,
+            entry=padded(fed_ids(call) if graph.embeds else fed_rows(call, graph.entry), view.entry),
+            cos=padded(fed_rows(call, graph.cos), view.cos),
+            sin=padded(fed_rows(call, graph.sin), view.sin),
+            mask=lambda: np.asarray(fed_mask(call)),
+            past=lambda layer: fed_past(call, layer=layer),
+        )
 
     def _own_attention_inputs(self, step: Step, graph: Graph) -> dict[str, Array]:
-        inputs, past = {}, self.merged([step]).past
+        inputs, past = {}, self.pasts.get(graph, self.view.cache)
         if graph.mask:
-            inputs[graph.mask.name] = graph.mask.encode(feeds.attention_mask(step, self.window)).reshape(
-                graph.mask.shape
-            )
+            mask = feeds.attention_mask(step, self.window)
+            inputs[graph.mask.name] = graph.mask.encode(mask).reshape(graph.mask.shape)
         for port in graph.cache:
             if port.past:
-                rows = past(port.layer)[int(port.kind == "value"), port.heads.start : port.heads.stop]
-                inputs[port.past.name] = port.past.encode(
-                    port.from_rows(np.pad(rows, ((0, 0), (0, graph.slots - step.start), (0, 0))))
-                )
+                rows = past[port.layer - graph.layers.start, KINDS.index(port.kind), port.heads, : step.start]
+                slots = np.pad(rows, ((0, 0), (0, graph.slots - step.start), (0, 0)))
+                inputs[port.past.name] = port.past.encode(port.from_rows(slots))
         return inputs
 
 
-def is_complete(view: ShardView, step: Step) -> bool:
-    call = view.call(step)
-    return call.graph.mask is not None and call.graph.mask.name in call.inputs and has_past(call)
+def batch_shards(bundle: Bundle, views: Sequence[ShardView], window: int | None) -> list[Batching]:
+    shards = []
+    for view in track(views, "Checking inputs"):
+        siblings = [graph for graph in bundle.graphs if graph.shard == view.graph.shard]
+        shards.append(_batch_calls(view, window, {graph: leeway(graph, siblings) for graph in siblings}))
+    return shards
 
 
-def exact_batch(view: ShardView, step: Step) -> Batch:
-    call, at = view.call(step), slice(step.start, step.tokens.stop)
-    graph = call.graph
-    rows = [step.padded(values[at]) for values in (view.entry, view.cos, view.sin)]
-    for index, spec in enumerate((graph.entry, graph.cos, graph.sin)):
-        if spec and spec.name in call.inputs:  # pad rows count too, since a wrong mask may show them
-            fed = call.inputs[spec.name].reshape(rows[index].shape)
-            rows[index] = fed if index == 0 and graph.embeds else spec.decode(fed)
-    return Batch(
-        graph,
-        step.tokens,
-        step.rows,
-        rows[0],
-        rows[1],
-        rows[2],
-        lambda: np.asarray(fed_mask(call)),
-        lambda layer: fed_past(call, layer=layer),
-    )
+class _FedPasts:
+    """Gathers the cache as each graph was fed it. Calls can be merged for as long as they agree on it."""
+
+    def __init__(self, view: ShardView) -> None:
+        self._view = view
+        self.rows: dict[Graph, Array] = {}
+        self._settled: dict[Graph, int] = {}  # how many tokens have been relied on
+
+    def take(self, graph: Graph, tokens: range, fed: Array) -> bool:
+        if graph not in self.rows:
+            self.rows[graph], self._settled[graph] = np.zeros_like(self._view.cache), 0
+        rows = self.rows[graph][:, :, :, tokens.start : tokens.stop]
+        old = max(self._settled[graph] - tokens.start, 0)
+        if not np.array_equal(rows[:, :, :, :old], fed[:, :, :, :old]):
+            return False
+        rows[:, :, :, old:] = fed[:, :, :, old:]
+        self._settled[graph] = max(self._settled[graph], tokens.stop)
+        return True
 
 
-def read_shards(bundle: Bundle, conversation: Conversation, rotary: Rotary, window: int | None) -> list[Batching]:
-    """`rotary` supplies the tables that the trace does not hold."""
-    siblings = zip(*(pipeline.graphs for pipeline in bundle.pipelines), strict=True)
-    views = track(view_shards(conversation, rotary), "Checking inputs")
-    return [_batch_calls(view, window, list(graphs)) for view, graphs in zip(views, siblings, strict=True)]
-
-
-def _batch_calls(view: ShardView, window: int | None, siblings: list[Graph]) -> Batching:
-    result = Batching(view, window, {graph: leeway(graph, siblings) for graph in siblings})
-    groups: list[list[Step]] = []
-    exact: list[Step] = []
+def _batch_calls(view: ShardView, window: int | None, leeways: Mapping[Graph, Leeway]) -> Batching:
+    pasts = _FedPasts(view)
+    shard = Batching(view, window, leeways, pasts.rows)
+    mismatches: list[Mismatch] = []
+    mergeable, separate, faulty = list[Step](), list[Step](), list[Step]()
     for step, call in view.calls():
-        mergeable = _read_attention(result, step) if call.graph.cache else True
-        usable = view.entry_known[step.start : step.tokens.stop].all()
-        if usable and mergeable:
-            if not groups or not _joins(groups[-1], step):
-                groups.append([])
-            groups[-1].append(step)
-        elif usable and is_complete(view, step) and sum(s.pipeline is step.pipeline for s in exact) < MAX_EXACT:
-            exact.append(step)
+        if not call.graph.cache:
+            mergeable.append(step)
+            continue
+        inputs = shard.attention(step)
+        attended = inputs.check()
+        mismatches += attended.mismatches
+        if attended.mismatches:
+            faulty.append(step)
+        elif attended.past is not None and pasts.take(call.graph, inputs.in_sight, attended.past):
+            mergeable.append(step)
         else:
-            result.skipped.append(step)
-    # A cache that is wrong in other steps only happened to look like one that is filled from the other side.
-    if any(mismatch.role == "cache" for mismatch in result.mismatches):
-        result.mismatches = [mismatch.otherwise or mismatch for mismatch in result.mismatches]
-    batches = [*map(result.merged, groups), *(exact_batch(view, step) for step in exact)]
-    result.batches = sorted(batches, key=lambda batch: batch.tokens.start)
-    return result
+            separate.append(step)
+    exact = [step for step in (*separate, *_first_few(faulty)) if shard.is_complete(step)]
+    batches = [shard.merged(group) for group in _groups(_with_known_entry(view, mergeable))]
+    batches += [shard.alone(step) for step in _with_known_entry(view, exact)]
+    return replace(shard, mismatches=_blamed(mismatches), batches=sorted(batches, key=lambda batch: batch.tokens.start))
+
+
+def _with_known_entry(view: ShardView, steps: Sequence[Step]) -> list[Step]:
+    return [step for step in steps if view.entry_known[step.tokens].all()]
+
+
+def _first_few(steps: Sequence[Step]) -> list[Step]:
+    kept: list[Step] = []
+    for step in steps:
+        if sum(other.pipeline is step.pipeline for other in kept) < policy.MAX_FAULTY_CALLS:
+            kept.append(step)
+    return kept
+
+
+def _blamed(mismatches: list[Mismatch]) -> list[Mismatch]:
+    """A cache that is wrong in other steps only happened to look like one that is filled from the other side."""
+    if any(mismatch.role == "cache" for mismatch in mismatches):
+        return [mismatch.otherwise or mismatch for mismatch in mismatches]
+    return mismatches
+
+
+def _groups(steps: Sequence[Step]) -> list[list[Step]]:
+    groups: list[list[Step]] = []
+    for step in steps:
+        if groups and _joins(groups[-1], step):
+            groups[-1].append(step)
+        else:
+            groups.append([step])
+    return groups
 
 
 def _joins(group: list[Step], step: Step) -> bool:
-    last = group[-1]
-    return (
-        last.pipeline is step.pipeline
-        and last.tokens.stop == step.start
-        and step.tokens.stop - group[0].start <= BATCH_ROWS
-    )
-
-
-def _read_attention(result: Batching, step: Step) -> bool:
-    """Check the call's mask and cache, and say whether it can be merged with others."""
-    inputs = result.attention(step)
-    result.mismatches += (mismatches := list(inputs.check()) or list(inputs.poison()))
-    if mismatches or not inputs.in_sight:
-        return not mismatches
-    if (fed := inputs.past) is None:
-        if not inputs.known.all():
-            return False
-        fed = inputs.sent.clip(inputs.leeway.low, inputs.leeway.high)
-    past = result.pasts.get(inputs.graph) or result.pasts.setdefault(
-        inputs.graph, _Past(np.zeros_like(result.view.cache))
-    )
-    return past.agrees(inputs.in_sight, fed)
+    follows = group[-1].pipeline is step.pipeline and group[-1].tokens.stop == step.start
+    return follows and step.tokens.stop - group[0].start <= BATCH_ROWS

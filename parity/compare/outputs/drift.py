@@ -1,55 +1,77 @@
 """The third question, how far the chain has drifted, and the figures of each shard for the report."""
 
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
 import numpy as np
 
 from context_bins.contract.tensors import Array
-from parity.compare.outputs.local import LocalCheck, TapError
+from context_bins.system.progress import track
+from parity.basis.rotation import early_taps, logits_agree, looks_unrelated
+from parity.compare.outputs.errors import TapError
+from parity.compare.outputs.local import LocalCheck
 from parity.history.shard_view import ShardView
 from parity.measure import LogitsScore, decibels, relative_error, score_logits
-from parity.reference.forward import Tap, Taps
+from parity.reference.batch import Tap, Taps, exit_tap
+from parity.reference.model import Reference
+from parity.reference.result_cache import remembered_free_run
 from parity.report.data import ShardSummary, TapSummary
 
 
-def drift(view: ShardView, tap: Tap, free: Taps) -> Array:
-    """Accumulated error by token; NaN where it is not known."""
-    errors = np.full(len(view.entry), np.nan)
-    # A host that offsets all positions turns every key, and is right to.
-    if tap in free and tap.kind != "key":
-        values, known = (rows[: len(free[tap])] for rows in view.tap(tap))
-        errors[: len(values)] = np.where(known.all(axis=1), relative_error(values, free[tap]).max(axis=1), np.nan)
-    return errors
+@dataclass(frozen=True)
+class Drift:
+    """Against PyTorch running freely on the same ids. It is shown, and gives the KL, but never makes a fault."""
+
+    errors: Mapping[tuple[int, Tap], Array]  # by shard and output, for each token; NaN where it is not known
+    logits: LogitsScore | None
+    best_next: list[int]  # the reference's choice after each token
+    in_another_basis: bool
 
 
-def logits_score(view: ShardView, free: Taps) -> LogitsScore | None:
-    expected = free.get(Tap(view.graph.layers.stop, "exit"))
-    if expected is None or not view.graph.predicts or not (known := view.exit_known[: len(expected)]).any():
-        return None
-    return score_logits(expected[known, 0], view.exit[: len(expected)][known])
+def measure_drift(reference: Reference, views: Sequence[ShardView]) -> Drift:
+    conversation = views[0].conversation
+    entry = conversation.ids[: conversation.unbroken]
+    last_seen = max(view.graph.shard for view in views if any(view.calls()))
+    errors: dict[tuple[int, Tap], Array] = {}
+    if not len(entry):
+        return Drift(errors, None, [], False)
+    for view in track(views[:last_seen], "Running PyTorch on the same ids"):
+        free = remembered_free_run(reference, view.graph, entry)
+        errors |= _accumulated(view, free)
+        entry = free[exit_tap(view.graph)][:, 0]
+    last = views[last_seen - 1]
+    if not last.graph.predicts:
+        return Drift(errors, None, [], False)
+    known, best_next = last.exit_known[: len(entry)], entry.argmax(axis=1).tolist()
+    if not known.any():
+        return Drift(errors, None, best_next, False)
+    expected, observed = entry[known], last.exit[: len(entry)][known]
+    early = [errors[key] for key in early_taps([view.graph for view in views])]
+    rotated = any(map(looks_unrelated, early)) and logits_agree(expected, observed, last.graph.exit)
+    return Drift(errors, score_logits(expected, observed), best_next, rotated)
 
 
-def in_another_basis(shards: list[ShardSummary], last: ShardView, free: Taps) -> bool:
-    """The first layer's values or the first hidden state are unrelated to PyTorch's, yet the logits are right."""
-    early = [
-        tap.accumulated_by_token
-        for tap in shards[0].outputs
-        if (tap.layer, tap.kind) == (0, "value") or tap.kind == "exit"
-    ]
-    unrelated = any(None not in series and max(value or 0 for value in series) < 3 for series in early)
-    expected = free[Tap(last.graph.layers.stop, "exit")][:, 0]
-    if not unrelated or not (known := last.exit_known[: len(expected)]).any():
-        return False
-    ours, theirs = (
-        rows[known] - rows[known].mean(axis=1, keepdims=True) for rows in (last.exit[: len(expected)], expected)
-    )
-    return bool(np.median(relative_error(ours, theirs)) < (0.3 if last.graph.exit.encoding else 0.02))
+def _accumulated(view: ShardView, free: Taps) -> dict[tuple[int, Tap], Array]:
+    found = {}
+    for tap, expected in free.items():
+        if tap.kind == "key":  # a host that offsets all positions turns every key, and is right to
+            continue
+        values, known = (rows[: len(expected)] for rows in view.tap(tap))
+        errors = np.full(len(view.entry), np.nan)
+        errors[: len(expected)] = np.where(known.all(axis=1), relative_error(values, expected).max(axis=1), np.nan)
+        found[view.graph.shard, tap] = errors
+    return found
 
 
-def summarize(view: ShardView, check: LocalCheck | None, free: Taps) -> ShardSummary:
+def summarize(view: ShardView, check: LocalCheck | None, drift: Drift) -> ShardSummary:
     graph = view.graph
-    seen = {tap: error for tap, error in check.errors.items() if view.tap(tap)[1].any()} if check else {}
-    outputs = [_tap(view, tap, error, check.tokens, free) for tap, error in seen.items()] if check else []
+    unknown = np.full(len(view.entry), np.nan)
+    outputs = []
+    for tap, error in check.errors.items() if check else ():
+        if check and error.known.any():
+            outputs.append(_summarize_tap(tap, error, check.tokens, drift.errors.get((graph.shard, tap), unknown)))
     worst = min(outputs, key=lambda output: output.local - output.floor, default=None)
-    accumulated = drift(view, Tap(graph.layers.stop, "exit"), free)
+    accumulated = drift.errors.get((graph.shard, exit_tap(graph)), unknown)
     return ShardSummary(
         shard=graph.shard,
         layers=(graph.layers[0], graph.layers[-1]) if graph.layers else None,
@@ -62,10 +84,10 @@ def summarize(view: ShardView, check: LocalCheck | None, free: Taps) -> ShardSum
     )
 
 
-def _tap(view: ShardView, tap: Tap, error: TapError, tokens: Array, free: Taps) -> TapSummary:
-    row, head = np.unravel_index(error.excess.argmax(), error.excess.shape)
-    excess = np.full(len(view.entry), np.nan)
-    excess[tokens] = np.where(view.tap(tap)[1][tokens].any(axis=1), error.excess.max(axis=1), np.nan)
+def _summarize_tap(tap: Tap, error: TapError, tokens: Array, accumulated: Array) -> TapSummary:
+    row, head = error.worst_at
+    excess = np.full(len(accumulated), np.nan)
+    excess[tokens] = np.where(error.known.any(axis=1), error.excess.max(axis=1), np.nan)
     return TapSummary(
         layer=tap.layer,
         kind=tap.kind,
@@ -73,5 +95,5 @@ def _tap(view: ShardView, tap: Tap, error: TapError, tokens: Array, free: Taps) 
         floor=decibels(error.floor[row, head]),
         position=int(tokens[row]),
         excess_by_token=[None if np.isnan(value) else float(f"{value:.3g}") for value in excess],
-        accumulated_by_token=[None if np.isnan(value) else decibels(value) for value in drift(view, tap, free)],
+        accumulated_by_token=[None if np.isnan(value) else decibels(value) for value in accumulated],
     )

@@ -1,6 +1,5 @@
 """What produced a trace, at what precision, and what else can run its calls."""
 
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,14 +10,19 @@ from context_bins.contract.graphs import Graph
 from context_bins.findings import QnnRunnerError
 from context_bins.graph_files.onnx_files import edited
 from context_bins.graph_files.qdq import with_float_activations
-from parity.reference.noise import Precision
+from parity import policy
+from parity.reference.batch import Precision
 from qnn_runner.backends.ort import OrtBackend
 from qnn_runner.backends.protocol import Backend, run_alone
-from qnn_runner.trace import Trace
+from qnn_runner.trace import Trace, TracedCall
+
+_BITS_THAT_FP16_LACKS = 0x1FFF
 
 
 @dataclass(frozen=True)
 class Ladder:
+    """The rungs are PyTorch, the graph on the host, the emulator and the backend. The first wrong one is the origin."""
+
     name: str  # a backend's, or "dump"
     precision: Precision
     graphs: list[Graph]
@@ -27,9 +31,8 @@ class Ladder:
     @cached_property
     def simulates(self) -> bool:
         """Whether the graphs are quantized inside and can be run on the host."""
-        return all(graph.source for graph in self.graphs) and any(
-            g.source and g.source.weight_bits for g in self.graphs
-        )
+        sources = [graph.source for graph in self.graphs]
+        return all(sources) and any(source and source.weight_bits for source in sources)
 
     def on_host(self, graph: Graph) -> Graph:
         """The graph as it is compared with PyTorch: a quantized one with its activations in float."""
@@ -49,28 +52,41 @@ def ladder_for_dump(bundle: Bundle, trace: Trace) -> Ladder:
     return Ladder("dump", Precision(floats, bundle.weight_bits), bundle.graphs)
 
 
-def _ran_on_host(trace: Trace) -> bool:
-    """Integer and fp16 edges hide the arithmetic, but ONNX Runtime here may give the very same codes."""
-    for call in trace:
-        graph = call.graph
-        if graph.source and graph.cache and len(call.inputs) == len(graph.inputs) and graph.exit.name in call.outputs:
-            if graph.exit.dtype == "float32":
-                return False
-            with OrtBackend() as backend, suppress(QnnRunnerError):
-                return bool(
-                    np.mean(run_alone(backend, graph, call.inputs)[graph.exit.name] == call.outputs[graph.exit.name])
-                    > 0.98
-                )
-            return False
-    return False
+def hides_its_weights(bundle: Bundle) -> bool:
+    """Binaries with quantized edges that do not say what is inside them."""
+    graphs = bundle.graphs
+    has_integer_edges = any(graph.exit.encoding for graph in graphs)
+    return bundle.precision is None and has_integer_edges and not all(graph.source for graph in graphs)
 
 
 def ran_in_float32(trace: Trace) -> bool:
     """No dump says what ran it, but float32 outputs of fp16 arithmetic have 13 empty low bits."""
     for call in trace:
         for spec in call.graph.outputs:
-            if call.graph.cache and spec.dtype == "float32" and spec.name in call.outputs:
-                values = call.outputs[spec.name]
-                if (telling := np.isfinite(values) & (values != 0)).any():
-                    return bool(np.mean(values[telling].view(np.uint32) & 0x1FFF != 0) > 0.5)
+            if not (call.graph.cache and spec.dtype == "float32" and spec.name in call.outputs):
+                continue
+            values = call.outputs[spec.name]
+            telling = values[np.isfinite(values) & (values != 0)]
+            if telling.size:
+                return bool(np.mean(telling.view(np.uint32) & _BITS_THAT_FP16_LACKS != 0) > policy.FLOAT32_SHARE)
     return False
+
+
+def _ran_on_host(trace: Trace) -> bool:
+    """Integer and fp16 edges hide the arithmetic, but ONNX Runtime here may give the very same codes."""
+    call = next(filter(_can_run_again, trace), None)
+    if call is None or call.graph.exit.dtype == "float32":
+        return False
+    name = call.graph.exit.name
+    try:
+        with OrtBackend() as backend:
+            again = run_alone(backend, call.graph, call.inputs)[name]
+    except QnnRunnerError:
+        return False
+    return bool(np.mean(again == call.outputs[name]) > policy.SAME_CODES)
+
+
+def _can_run_again(call: TracedCall) -> bool:
+    graph = call.graph
+    is_whole = len(call.inputs) == len(graph.inputs) and graph.exit.name in call.outputs
+    return bool(graph.source and graph.cache and is_whole)

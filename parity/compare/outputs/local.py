@@ -1,46 +1,31 @@
 """The second question: are a shard's outputs what the reference's layers give for those same inputs?"""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
 
 from context_bins.contract.graphs import Graph
-from context_bins.contract.tensors import Array, TensorSpec
-from parity.compare.inputs.attention import Leeway
+from context_bins.contract.tensors import Array
+from parity import policy
 from parity.compare.inputs.batches import Batching
-from parity.history.shard_view import has_past, tap_specs
-from parity.measure import FACTOR, lengths, relative_error, scale_of
-from parity.reference.forward import Batch, Tap, Taps, as_fed
+from parity.compare.inputs.leeway import Leeway
+from parity.compare.outputs.errors import Errors, TapError, edges, tap_error, within_floors
+from parity.history.fed import has_past, tap_specs
+from parity.measure import relative_error
+from parity.reference.batch import Batch, Precision, Tap, Taps
+from parity.reference.forward import as_fed
 from parity.reference.model import Reference, Tweak
-from parity.reference.noise import Precision, cache_rounding, rounding
+from parity.reference.noise import CacheSteps, quantized_cache, rounding, unseen_past
 from parity.reference.result_cache import remembered_as_fed
-
-_NOISE_SAMPLES = 3  # one is enough to pass; nothing fails before all have been taken
-
-
-@dataclass(frozen=True)
-class TapError:
-    """Each is [rows, heads]. The error is 0 where the output is not in the trace."""
-
-    error: Array
-    floor: Array
-
-    @property
-    def excess(self) -> Array:
-        return np.asarray(self.error / self.floor)
-
-
-Errors = dict[Tap, TapError]
-
-
-def worst_excess(errors: Errors, rows: Array | slice = slice(None)) -> float:
-    return max((float(tap.excess[rows].max(initial=0)) for tap in errors.values()), default=0.0)
+from qnn_runner.feeds import Step
 
 
 class LocalCheck:
-    """Some batches of one shard against the reference. `base` are mistakes already found, which it makes too."""
+    """Some batches of one shard against the reference. `base` are mistakes already found, which it makes too.
+
+    Noise is sampled only as far as it is needed, and kept. Nothing else about a check ever changes.
+    """
 
     def __init__(
         self,
@@ -54,29 +39,67 @@ class LocalCheck:
         self.view, self.precision, self.base = batching.view, precision, tuple(base)
         self.tokens = np.array([token for batch in batches for token in batch.tokens])
         self.expected = self._expect()
-        self._noise = dict.fromkeys(self.expected, 0.0)
+        self._noise = dict.fromkeys(self.expected, policy.LEAST_FLOOR)
         self._samples = 0
 
-    def of(self, batches: Sequence[Batch], base: Sequence[Tweak] | None = None) -> "LocalCheck":
-        """The same question for other batches of the shard, or with other mistakes granted."""
-        return LocalCheck(self.reference, self.batching, batches, self.precision, self.base if base is None else base)
+    def of(self, batches: Sequence[Batch]) -> "LocalCheck":
+        """The same question for other batches of the shard."""
+        return LocalCheck(self.reference, self.batching, batches, self.precision, self.base)
+
+    def of_graph(self, graph: Graph) -> "LocalCheck":
+        return self.of([batch for batch in self.batches if batch.graph is graph])
+
+    def granting(self, mistake: Tweak) -> "LocalCheck":
+        return LocalCheck(self.reference, self.batching, self.batches, self.precision, [*self.base, mistake])
+
+    def on_host(self) -> "LocalCheck":
+        """The same question at the precision of ONNX Runtime on the CPU."""
+        return LocalCheck(self.reference, self.batching, self.batches, Precision(), self.base)
+
+    def trial(self, mistake: Tweak, until: int | None = None) -> Taps:
+        """What the reference gives with that mistake, up to a layer. No noise is sampled, so this is quick."""
+        return as_fed(self.reference, self.batches, [*self.base, mistake], until)
+
+    @property
+    def graphs(self) -> list[Graph]:
+        return list(dict.fromkeys(batch.graph for batch in self.batches))
 
     def rows_of(self, graph: Graph) -> Array:
         return np.array([batch.graph is graph for batch in self.batches for _ in batch.tokens])
+
+    def step_at(self, row: int) -> Step:
+        return self.view.conversation.step_of(self.tokens[row])
 
     @cached_property
     def errors(self) -> Errors:
         return self.settled()
 
-    def settled(self, observed: Taps | None = None) -> Errors:
-        """The errors, with more samples of the noise taken for as long as they fail."""
-        while worst_excess(errors := self.compare(self.expected, observed)) > FACTOR and self._samples < _NOISE_SAMPLES:
-            self._sample_noise()
-        return errors
-
     @property
     def passes(self) -> bool:
-        return worst_excess(self.errors) <= FACTOR
+        return within_floors(self.errors)
+
+    @property
+    def failing_rows(self) -> Array:
+        return np.flatnonzero(np.any([error.fails for error in self.errors.values()], axis=0))
+
+    @property
+    def first_failure(self) -> tuple[Step, Tap]:
+        """The earliest failing step, and the first output that fails in any step: a weak fault shows on and off."""
+        return self.step_at(self.failing_rows[0]), list(self.errors)[self.progress]
+
+    @property
+    def progress(self) -> int:
+        """How many outputs are right before the first wrong one."""
+        failing = (index for index, error in enumerate(self.errors.values()) if error.fails.any())
+        return next(failing, len(self.errors))
+
+    def settled(self, observed: Taps | None = None) -> Errors:
+        """The errors, with more samples of the noise taken for as long as they fail."""
+        errors = self.compare(self.expected, observed)
+        while not within_floors(errors) and self._samples < policy.NOISE_SAMPLES:
+            self._sample_noise()
+            errors = self.compare(self.expected, observed)
+        return errors
 
     def compare(self, expected: Taps, observed: Taps | None = None) -> Errors:
         """The trace's outputs, or other `observed` ones, against the reference's or a trial's."""
@@ -87,13 +110,13 @@ class LocalCheck:
     def noise_tweaks(self, seed: int = 0) -> list[Tweak]:
         tweaks = [*self.base]
         if self.precision.weight_bits:
-            tweaks.append(cache_rounding(self._cache_steps, new_rows=True))
+            tweaks.append(quantized_cache(self._cache_steps))
         if not self._past_was_seen:
-            tweaks.append(cache_rounding(self._cache_steps, new_rows=False))
+            tweaks.append(unseen_past(self._cache_steps))
         return [*tweaks, rounding(self.precision, seed)]
 
     @cached_property
-    def _cache_steps(self) -> dict[str, Array]:
+    def _cache_steps(self) -> CacheSteps:
         graph = self.batches[-1].graph
         return cache_steps(self.reference, self.batching.leeways[graph], graph)
 
@@ -105,9 +128,8 @@ class LocalCheck:
         return self._as_fed(self.base, ())
 
     def _noisy(self, seed: int) -> Taps:
-        return self._as_fed(
-            self.noise_tweaks(seed), (self.precision, seed, self._past_was_seen, *self._cache_steps.values())
-        )
+        described = (self.precision, seed, self._past_was_seen, *self._cache_steps.values())
+        return self._as_fed(self.noise_tweaks(seed), described)
 
     def _as_fed(self, tweaks: Sequence[Tweak], described: Sequence[object]) -> Taps:
         """Nothing describes the mistakes in `base`, so results with them are not kept."""
@@ -116,51 +138,18 @@ class LocalCheck:
         return remembered_as_fed(self.reference, self.batches, tweaks, described)
 
     def _sample_noise(self) -> None:
-        noisy = self._noisy(self._samples)
+        for tap, rows in self._noisy(self._samples).items():
+            self._noise[tap] = max(self._noise[tap], float(relative_error(rows, self.expected[tap]).max()))
         self._samples += 1
-        for tap, rows in noisy.items():
-            self._noise[tap] = max(self._noise[tap], float(relative_error(rows, self.expected[tap]).max()), 1e-7)
 
     def _tap_error(self, tap: Tap, expected: Array, observed: Taps | None) -> TapError:
-        values, known = (rows[self.tokens] for rows in self.view.tap(tap))
-        if observed is not None:
+        if observed is None:
+            values, known = (rows[self.tokens] for rows in self.view.tap(tap))
+        else:
             values, known = observed[tap], ~np.isnan(observed[tap]).all(axis=-1)
-        low, high, step = self._edges(tap)
-        scale = scale_of(expected)
-        # Saturation at an edge is quantization loss, which is not this question's business.
-        error = relative_error(values, expected.clip(low, high), scale)
-        edge = step[:, :, 0] / 2 * np.sqrt(expected.shape[-1]) / scale
-        if any(spec.dtype == "float16" for spec in tap_specs(self.batches[0].graph, tap)):
-            edge = np.nan_to_num(2.0**-11 * lengths(expected) / scale)
-        return TapError(np.where(known, error, 0), np.hypot(self._noise[tap], edge))
-
-    def _edges(self, tap: Tap) -> Array:
-        """The lowest value, highest value and step of the output behind each row and head: [3, rows, heads, 1]."""
-        parts = []
-        for batch in self.batches:
-            heads = [
-                (*spec.limits, spec.encoding.scale if spec.encoding else 0) for spec in tap_specs(batch.graph, tap)
-            ]
-            parts.append(np.repeat(np.array(heads, np.float32).T[:, None], len(batch.tokens), axis=1))
-        return np.concatenate(parts, axis=1)[..., None]
+        edge = np.concatenate([edges(tap_specs(batch.graph, tap), len(batch.tokens)) for batch in self.batches], axis=1)
+        return tap_error(values, known, expected, edge, self._noise[tap])
 
 
-def cache_steps(reference: Reference, leeway: Leeway, graph: Graph) -> dict[str, Array]:
+def cache_steps(reference: Reference, leeway: Leeway, graph: Graph) -> CacheSteps:
     return {reference.layers[layer]: leeway.step[index, :, :, 0, 0] for index, layer in enumerate(graph.layers)}
-
-
-def output_taps(graph: Graph, outputs: Mapping[str, Array], rows: range) -> Taps:
-    """The real rows of one call's native outputs. NaN marks what the call did not give; its own NaN becomes inf."""
-
-    def values(spec: TensorSpec) -> Array:
-        if spec.name not in outputs:
-            return np.full(spec.shape, np.nan, np.float32)
-        return np.where(np.isnan(decoded := spec.decode(outputs[spec.name])), np.inf, decoded)
-
-    parts: dict[Tap, list[Array]] = {}
-    for port in graph.cache:
-        parts.setdefault(Tap(port.layer, port.kind), []).append(port.to_rows(values(port.new)).swapaxes(0, 1))
-    exit = np.full((graph.width, 1, graph.exit.shape[-1]), np.nan, np.float32)
-    exit[-graph.exit_rows :, 0] = values(graph.exit).reshape(graph.exit_rows, -1)
-    parts[Tap(graph.layers.stop, "exit")] = [exit]
-    return {tap: np.concatenate(heads, axis=1)[rows.start : rows.stop] for tap, heads in parts.items()}

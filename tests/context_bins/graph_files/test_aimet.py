@@ -11,8 +11,8 @@ import pytest
 from onnx import numpy_helper
 
 from context_bins import open_bundle
-from parity.compare.outputs.quantized_weights import GraphsOwnWeights
-from parity.reference.model import Reference
+from parity.compare.outputs.quantized_weights import own_weights
+from parity.reference.opening import load_reference
 from qnn_runner import OrtBackend
 from qnn_runner.backends.protocol import run_alone
 
@@ -109,8 +109,8 @@ def test_four_bit_blocks(aimet, tmp_path, kind):
         record(data, WEIGHT).update(fields, enc_type=kind, block_size=16)
 
     bundle = open_bundle(aimet("1.0.0", in_blocks)[0], model=tmp_path / "checkpoint")
-    reference, graph = Reference(bundle.checkpoint(), 32), bundle.graphs[0]
-    held, right = GraphsOwnWeights(reference, graph, graph.source).weights[WEIGHT], reference.weight(WEIGHT)
+    reference, graph = load_reference(bundle.checkpoint(), 32), bundle.graphs[0]
+    held, right = own_weights(reference, graph, graph.source).weights[WEIGHT], reference.weight(WEIGHT)
     assert bundle.precision == "w4a16"
     assert (
         np.abs(held - right).reshape(32, 2, 16).max(axis=-1) <= np.abs(right).reshape(32, 2, 16).max(axis=-1) / 12

@@ -33,7 +33,10 @@ def test_the_least_recently_used_go_first(folder):
 
 
 def test_what_another_process_uses_stays_until_it_ends(folder):
-    script = "import sys, pathlib, context_bins.system.cache as c; c.hold(pathlib.Path(sys.argv[1])); print(flush=True); input()"
+    script = (
+        "import sys, pathlib, context_bins.system.cache as cache\n"
+        "cache.hold(pathlib.Path(sys.argv[1])); print(flush=True); input()"
+    )
     with subprocess.Popen(
         [sys.executable, "-c", script, store(1)], stdin=subprocess.PIPE, stdout=subprocess.PIPE
     ) as user:

@@ -10,10 +10,10 @@ import transformers
 
 from graph_split import export
 from parity import Auditor
-from parity.audit import auditor as auditor_module
 from parity.audit.output import find_loop, mended
 from parity.audit.scoring import Scores
 from parity.audit.suspects import Suspect
+from parity.audit.weighing import Weighed, as_finding
 from qnn_runner import Chat, OrtBackend, open_bundle
 from qnn_runner.templates import FORMATS
 from tests.support.graph_faults import adjacent_pairs, edited_copy
@@ -154,6 +154,6 @@ def test_parity_finds_a_bundle_with_another_template(cli, checkpoint, tmp_path):
 def test_a_lead_that_quantization_can_give_confirms_nothing(lead, top, confirmed):
     output = list(range(1, 31))
     scores = Scores(np.ones(30), np.ones(31), np.array([*output[:-1], top * 30, 0]), np.zeros(31))
-    right = auditor_module._Weighed(Suspect("the correct prompt", [1]), output, scores, -lead)
-    theta = auditor_module._Weighed(Suspect("another theta", [1], "rope-theta", 4), output, scores, 0)
-    assert auditor_module._explained(theta, [right, theta]).confirmed == confirmed
+    right = Weighed(Suspect("the correct prompt", [1]), output, scores, -lead)
+    theta = Weighed(Suspect("another theta", [1], "rope-theta", 4), output, scores, 0)
+    assert as_finding(theta, [right, theta]).confirmed == confirmed

@@ -11,7 +11,7 @@ import pytest
 
 from graph_split import export
 from parity import check_dump, check_run, write_report
-from parity.causes.registry import _catalogue
+from parity.causes.registry import catalogue
 from qnn_runner import OrtBackend, open_bundle
 from tests.support import faults, graph_faults, host_faults
 from tests.support.graph_faults import BrokenKernel, change_weight, edited_copy, noise
@@ -31,6 +31,7 @@ def test_each_fault_is_placed_and_named(subjects, tmp_path, name):
         faults.run_trial(name, subject, seed, tmp_path / "trial") for seed, subject in enumerate(subjects.values())
     ]
     assert not any(trial.wrongly_confirmed for trial in trials if trial)
+    assert not [note for trial in trials if trial for note in trial.report.notes if "could not be run" in note.message]
     clear = [trial for trial in trials if trial and trial.strength >= 3]
     assert clear
     for trial in clear:
@@ -39,7 +40,7 @@ def test_each_fault_is_placed_and_named(subjects, tmp_path, name):
 
 def test_the_docs_list_every_cause():
     listed = set(re.findall(r"^\| `([a-z0-9-]+)`", (Path(__file__).parents[3] / "docs/causes.md").read_text(), re.M))
-    assert listed >= {cause.name for cause in _catalogue()}
+    assert listed >= {cause.name for cause in catalogue().causes}
 
 
 @pytest.fixture
@@ -166,7 +167,7 @@ def test_exchanged_gate_and_up(exported, tmp_path):
 
 def test_the_wrong_checkpoint_is_one_finding(exported, checkpoint):
     [found] = run(open_bundle(exported(), model=checkpoint(seed=1))).findings
-    assert (found.cause, found.confirmed) == ("weights-differ", True)
+    assert (found.cause, found.confirmed) == ("weights-differ", False)  # only that checkpoint could prove it
     assert "another checkpoint" in found.message
 
 

@@ -1,11 +1,14 @@
 import numpy as np
 import pytest
+import transformers
 
 from context_bins import open_bundle
-from parity.compare.comparison import open_reference
+from context_bins.findings import QnnRunnerError
+from context_bins.model.checkpoint import find_checkpoint
 from parity.measure import decibels, kl_divergence, relative_error
 from parity.reference.forward import FreeRun
-from tests.support.models import KINDS, some_ids, true_logits
+from parity.reference.opening import load_reference, open_reference
+from tests.support.models import KINDS, altered_checkpoint, some_ids, true_logits
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -27,3 +30,25 @@ def test_a_huge_first_position_hides_nothing():
 def test_kl_is_from_the_reference():
     reference, other = np.log([[0.5, 0.5]]), np.log([[0.9, 0.1]])
     assert kl_divergence(reference, other + 7) == pytest.approx([0.5 * np.log(0.25 / 0.09)])
+
+
+@pytest.mark.parametrize("kind", ["granite", "gemma2", "yarn"])
+def test_what_forward_does_around_the_layers_is_kept(checkpoint, kind):
+    reference, ids = load_reference(find_checkpoint(checkpoint(kind)), 32), some_ids(20)
+    np.testing.assert_allclose(FreeRun(reference).logits(ids), true_logits(checkpoint(kind), ids), atol=1e-4)
+
+
+def test_a_model_that_it_cannot_follow_is_refused_by_name(cli, exported, checkpoint):
+    assert cli("parity", exported(), "--model", checkpoint("gemma3"), "--ids", "1,7").refused("gemma3_text")
+
+
+def test_a_forward_that_does_more_between_its_layers_is_refused(checkpoint, tmp_path, monkeypatch):
+    forward = transformers.LlamaModel.forward
+
+    def with_a_boost(model, *arguments, **options):
+        with model.layers[1].register_forward_hook(lambda _, __, hidden: hidden * 1.1):
+            return forward(model, *arguments, **options)
+
+    monkeypatch.setattr(transformers.LlamaModel, "forward", with_a_boost)
+    with pytest.raises(QnnRunnerError, match=r"'llama' is not supported.*its own forward"):
+        load_reference(find_checkpoint(altered_checkpoint(checkpoint(), tmp_path / "model")), 32)

@@ -7,21 +7,26 @@ from parity.reference import forward
 from parity.reference import result_cache as remembered
 from qnn_runner import OrtBackend, open_bundle
 from tests.support.graph_faults import change_weight, edited_copy, noise
-from tests.support.models import some_ids, with_massive_activation
+from tests.support.models import SIZES, some_ids, with_massive_activation
 
 
 @pytest.fixture
 def check(monkeypatch, tmp_path):
-    """Gives the report, and how many layers PyTorch ran for it."""
+    """Gives the report, and how many layers PyTorch ran for it. Those of the self-check's narrow copy do not count."""
     calls, call_layer = [], forward.call_layer
     monkeypatch.setenv("QNN_RUNNER_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(remembered, "MIN_WEIGHTS", 0)
-    monkeypatch.setattr(forward, "call_layer", lambda *arguments: calls.append(1) or call_layer(*arguments))
+
+    def counted(layer, hidden, *rest):
+        calls.append(hidden.shape[-1])
+        return call_layer(layer, hidden, *rest)
+
+    monkeypatch.setattr(forward, "call_layer", counted)
 
     def run(folder, seed=0, **options):
         calls.clear()
         report = check_run(open_bundle(folder, verify=False, **options), OrtBackend(1), some_ids(11, seed), 4)
-        return report.to_json(), len(calls)
+        return report.to_json(), calls.count(SIZES["hidden_size"])
 
     return run
 

@@ -1,0 +1,1 @@
+"""The map between the shards' tensors and PyTorch's."""

@@ -1,0 +1,73 @@
+"""Values beyond the range that calibration gave their tensor."""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+
+import numpy as np
+
+from parity import policy
+from parity.causes.explanation import Explanation
+from parity.causes.proof import Proof, prove
+from parity.causes.registry import explains
+from parity.locate.clipping import Clipped, ClippedInside, ClippedOutput
+from parity.measure import decibels, relative_error
+from parity.reference.batch import Taps
+
+_FIX = (
+    "Calibrate on whole conversations like this one: the first token, decoding with a filled cache, and each language."
+)
+_TRIED_ALONE = 8
+
+
+@explains(ClippedInside, "clipping", "quantization")
+def inside_the_graph(symptom: ClippedInside) -> Iterator[Explanation]:
+    """The float graph, with those limits and no rounding at all, gives the quantized graph's error."""
+    quantized, unlimited = symptom.quantized(), symptom.with_limits([])
+    error = _worst(quantized, unlimited)
+    left = _worst(quantized, symptom.with_limits(symptom.quantizers))
+    proof = prove(
+        f"{len(symptom.clipped)} tensor(s) of the graph are clipped. With their limits alone, and no rounding, the "
+        f"float graph comes from {decibels(error)} dB to {decibels(left)} dB of the quantized one.",
+        mistake_fits=error >= policy.FACTOR * left,
+        healthy_fits=error < policy.NOTABLE_CLIPPING,
+    )
+    if proof:
+        yield _explanation(_first_that_matters(symptom, unlimited, error), proof)
+
+
+def _first_that_matters(symptom: ClippedInside, unlimited: Taps, error: float) -> Clipped:
+    needed = min(policy.CLIPPING_SHARE * error, policy.NOTABLE_CLIPPING)
+    for clipped in symptom.clipped[:_TRIED_ALONE]:
+        own_limits = [each for each in symptom.quantizers if each.tensor == clipped.tensor]
+        if _worst(symptom.with_limits(own_limits), unlimited) > needed:
+            return clipped
+    return symptom.clipped[0]
+
+
+def _worst(taps: Taps, expected: Taps) -> float:
+    return max(float(relative_error(taps[tap], rows).max()) for tap, rows in expected.items())
+
+
+@explains(ClippedOutput, "clipping", "quantization")
+def at_an_output(symptom: ClippedOutput) -> Iterator[Explanation]:
+    """An output sits at its limit just where PyTorch's value lies beyond it."""
+    proof = prove(
+        f"The codes are piled at the limits, where {symptom.limits.size} value(s) lie beyond them.",
+        mistake_fits=np.mean(symptom.observed == symptom.limits) > policy.PILED_SHARE,
+        healthy_fits=symptom.clipped.loss <= policy.NOTABLE_CLIPPING,
+    )
+    if proof:
+        yield _explanation(symptom.clipped, proof)
+
+
+def _explanation(clipped: Clipped, proof: Proof) -> Explanation:
+    # Quantizers rename the tensor that they take, and put the old name on what they give.
+    tensor = clipped.tensor.removesuffix("/float").removesuffix("/16").removesuffix("_QuantizeLinear_Input")
+    return Explanation(
+        f"`{tensor}` reaches {clipped.peak:.4g}, but its encoding ends at {clipped.low:.4g} and {clipped.high:.4g}: "
+        f"{clipped.loss:.0%} of a token's values is cut off.",
+        _FIX,
+        proof,
+        {key: value for key, value in asdict(clipped).items() if key != "tensor"},
+        tensor=tensor,
+    )

@@ -1,0 +1,1 @@
+"""Mistakes in making a prompt, and in ending an answer."""

@@ -1,0 +1,163 @@
+"""Outputs whose own inputs are not in the trace, against the whole model run from the first id.
+
+This is blunter than the second question, since noise accumulates and a fault cannot be placed, but it compares
+what would otherwise go unread.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from context_bins.contract.graphs import Graph
+from context_bins.contract.tensors import Array, TensorSpec
+from parity import policy
+from parity.compare.inputs.batches import Batching
+from parity.compare.inputs.leeway import leeway
+from parity.compare.outputs.errors import Errors, TapError, edges, tap_error, within_floors
+from parity.compare.outputs.local import cache_steps
+from parity.history.fed import tap_specs
+from parity.history.reading import Viewed
+from parity.history.shard_view import ShardView
+from parity.history.timeline import UNKNOWN
+from parity.measure import relative_error
+from parity.reference.batch import Precision, Tap, Taps, exit_tap, taps_of
+from parity.reference.forward import FreeRun
+from parity.reference.model import Reference, Tweak
+from parity.reference.noise import quantized_cache, rounding, unseen_past
+from parity.reference.rotary import as_pairs
+
+Wanted = dict[Tap, Array]  # by output, the tokens that are to be compared: [T]
+
+
+@dataclass(frozen=True, eq=False)
+class ChainCheck:
+    reference: Reference
+    viewed: Viewed
+    precision: Precision
+    ids: Array  # from the first token on
+    errors: Errors  # a row for each of those
+
+    @property
+    def passes(self) -> bool:
+        return within_floors(self.errors)
+
+    @property
+    def failing_tokens(self) -> Array:
+        return np.flatnonzero(np.any([error.fails for error in self.errors.values()], axis=0))
+
+    def view_of(self, tap: Tap) -> ShardView:
+        return _view_of(self.viewed, tap)
+
+    def trial(self, tweaks: Sequence[Tweak]) -> Taps:
+        """What the model gives for the compared outputs when it is tweaked."""
+        return _free_run(self.reference, self.viewed, self.ids, list(self.errors), tweaks)
+
+
+def chain_check(reference: Reference, viewed: Viewed, precision: Precision, wanted: Wanted) -> ChainCheck | None:
+    """None if the ids before those outputs are not known. A guess at missing ids can clear outputs, never accuse."""
+    known = viewed.conversation.ids[: viewed.conversation.unbroken]
+    guessed = _with_greedy_guesses(reference, viewed.conversation.ids)
+    if len(guessed) > len(known):
+        check = _check(reference, viewed, precision, wanted, guessed)
+        if check and check.passes:
+            return check
+    return _check(reference, viewed, precision, wanted, known)
+
+
+def _with_greedy_guesses(reference: Reference, ids: Array) -> Array:
+    gaps = np.flatnonzero(ids == UNKNOWN)
+    if not gaps.size or gaps[0] == 0 or not reference.fits_in_memory:
+        return ids[:0]
+    guessed, run, done = ids.copy(), FreeRun(reference), 0
+    for token in gaps.tolist():
+        guessed[token] = run.logits(guessed[done:token].tolist())[-1].argmax()
+        done = token
+    return guessed
+
+
+def _check(reference: Reference, viewed: Viewed, precision: Precision, wanted: Wanted, ids: Array) -> ChainCheck | None:
+    taps = [tap for tap, tokens in wanted.items() if tokens[: len(ids)].any()]
+    if not taps:
+        return None
+    expected = _free_run(reference, viewed, ids, taps, ())
+    graphs = [view.graph for view in viewed.views]
+    noise = dict.fromkeys(taps, policy.LEAST_FLOOR)
+    for seed in range(policy.NOISE_SAMPLES):
+        noisy = _free_run(reference, viewed, ids, taps, chain_noise(reference, graphs, precision, seed), seed)
+        noise = {tap: max(noise[tap], float(relative_error(noisy[tap], expected[tap]).max())) for tap in taps}
+        errors = {tap: _error(reference, viewed, tap, expected[tap], wanted[tap], noise[tap]) for tap in taps}
+        if within_floors(errors):
+            break
+    return ChainCheck(reference, viewed, precision, ids, errors)
+
+
+def chain_noise(reference: Reference, graphs: Sequence[Graph], precision: Precision, seed: int = 0) -> list[Tweak]:
+    """All the rounding inside the graphs and in their cache."""
+    steps: dict[str, Array] = {}
+    for graph in graphs:
+        steps |= cache_steps(reference, leeway(graph, [graph]), graph)
+    if any(graph.exit.dtype != "float32" for graph in graphs):
+        precision = replace(precision, floats="float16")
+    return [unseen_past(steps), quantized_cache(steps), rounding(precision, seed)]
+
+
+def _free_run(
+    reference: Reference,
+    viewed: Viewed,
+    ids: Array,
+    taps: Sequence[Tap],
+    tweaks: Sequence[Tweak],
+    noise_seed: int | None = None,
+) -> Taps:
+    run, entry, kept = FreeRun(reference, tweaks, viewed.offset or 0), ids, Taps()
+    for view in viewed.views:
+        if noise_seed is not None:
+            entry = _requantized(entry, view.graph.entry, noise_seed)
+        outputs = run.shard(view.graph, entry)
+        kept |= {tap: _comparable(reference, viewed, tap, rows) for tap, rows in outputs.items() if tap in taps}
+        entry = outputs[exit_tap(view.graph)][:, 0]
+        if len(kept) == len(taps):
+            break
+    return kept
+
+
+def _requantized(entry: Array, spec: TensorSpec, seed: int) -> Array:
+    if spec.encoding is None:
+        return entry
+    moves = np.random.default_rng(seed).uniform(-1, 1, entry.shape) * spec.encoding.scale
+    return np.asarray(entry + moves, np.float32)
+
+
+def _comparable(reference: Reference, viewed: Viewed, tap: Tap, rows: Array) -> Array:
+    """Where nothing shows the host's positions, only the length of each pair of a key's channels is known."""
+    if tap.kind != "key" or viewed.shows_positions:
+        return rows
+    pairs = len(reference.rotary.frequencies)
+    length = np.abs(as_pairs(rows, pairs)) / np.sqrt(2)
+    return np.concatenate((length, length, rows[..., 2 * pairs :]), axis=-1)
+
+
+def _error(reference: Reference, viewed: Viewed, tap: Tap, expected: Array, wanted: Array, noise: float) -> TapError:
+    view, count = _view_of(viewed, tap), len(expected)
+    values, known = (rows[:count] for rows in view.tap(tap))
+    edge = edges(tap_specs(view.graph, tap), count)
+    for step, call in view.calls():
+        edge[:, step.start : step.tokens.stop] = edges(tap_specs(call.graph, tap), 1)
+    return tap_error(_comparable(reference, viewed, tap, values), known & wanted[:count, None], expected, edge, noise)
+
+
+def _view_of(viewed: Viewed, tap: Tap) -> ShardView:
+    if tap.kind == "exit":
+        return [view for view in viewed.views if exit_tap(view.graph) == tap][-1]
+    return next(view for view in viewed.views if tap.layer in view.graph.layers)
+
+
+def unbatched_outputs(shards: Sequence[Batching]) -> Iterator[tuple[Tap, Array]]:
+    """The outputs of calls that cannot be put to the reference by themselves."""
+    for shard in shards:
+        is_batched = np.zeros(len(shard.view.entry), bool)
+        for batch in shard.batches:
+            is_batched[batch.tokens] = True
+        for tap in taps_of(shard.view.graph):
+            yield tap, shard.view.tap(tap)[1].any(axis=1) & ~is_batched

@@ -1,0 +1,107 @@
+"""What has been found so far. Each stage of the search takes one of these values and returns the next."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from context_bins.contract.graphs import Graph
+from context_bins.findings import Finding
+from parity.causes.explanation import WHERE, Explanation
+from parity.compare.outputs.local import LocalCheck
+from parity.diagnosis.order import when
+from parity.report.reproduction import Reproduction
+from parity.report.words import numbered
+
+
+@dataclass(frozen=True, eq=False)
+class Fault:
+    """A finding, with what is needed to find it again elsewhere, and to repair it."""
+
+    finding: Finding
+    explanations: tuple[Explanation, ...] = ()  # one for each time that it was explained, in another layer or graph
+    graphs: tuple[Graph, ...] = ()  # in which it shows as a local error
+    layers: frozenset[int] = frozenset()  # in which it was shown
+    reproduction: Reproduction | None = None
+    check: LocalCheck | None = None  # kept while no tweak reproduces it, in case a cause turns up elsewhere
+
+    @property
+    def is_unexplained(self) -> bool:
+        return self.check is not None and not self.explanations
+
+    def is_same_as(self, other: "Fault") -> bool:
+        """`other` is a later sighting: in a shard's other graph, or of a mistake that layers repeat."""
+        old, new = self.finding, other.finding
+        if old.origin != new.origin or new.cause not in (None, old.cause):
+            return False
+        if WHERE in new.message and new.message == old.message:
+            return True
+        if old.module and new.module:
+            # An unexplained fault that is in every layer shows again at the start of the next shard.
+            opens_its_shard = new.layer == other.graphs[0].layers.start
+            recurs = old.cause is None and opens_its_shard and _in_any_layer(old.module) == _in_any_layer(new.module)
+            return old.module == new.module or recurs
+        if new.cause and new.values == old.values:
+            return True
+        return old.shard == new.shard and _may_overlap(old.layers, new.layers)
+
+    def joined(self, other: "Fault") -> "Fault":
+        return replace(
+            self,
+            explanations=(*self.explanations, *other.explanations),
+            graphs=(*self.graphs, *other.graphs),
+            layers=self.layers | other.layers,
+        )
+
+    def also_in(self, graph: Graph) -> "Fault":
+        """A tweak that helps in another shard is one that is made in every layer."""
+        is_new_shard = all(each.shard != graph.shard for each in self.graphs)
+        return replace(
+            self, graphs=(*self.graphs, graph), layers=self.layers.union(graph.layers if is_new_shard else ())
+        )
+
+    def told(self, layer_count: int) -> Finding:
+        """The finding, with how far the fault was seen to reach."""
+        finding = self.finding
+        is_everywhere = len(self.layers) == layer_count > 1
+        where = "in every layer" if is_everywhere else f"in {numbered('layer', self.layers)}"
+        evidence = [line.replace(WHERE, "there") for line in finding.evidence]
+        shards = {graph.shard for graph in self.graphs} - {finding.shard or 0}
+        if shards and self.explanations:
+            evidence.append(f"The same mistake also accounts for {numbered('shard', shards)}.")
+        elif shards and not finding.cause:
+            evidence.append(f"The same module is wrong from the start of {numbered('shard', shards)}.")
+        return replace(finding, message=finding.message.replace(WHERE, where), evidence=tuple(evidence))
+
+
+def _in_any_layer(module: str) -> str:
+    return re.sub(r"\.\d+\.", ".", module)
+
+
+def _may_overlap(first: tuple[int, int] | None, second: tuple[int, int] | None) -> bool:
+    return first is None or second is None or (first[0] <= second[1] and second[0] <= first[1])
+
+
+@dataclass(frozen=True)
+class Found:
+    faults: tuple[Fault, ...] = ()
+    notes: tuple[Finding, ...] = ()
+    unexplained: float = 0.0  # the worst local error that is left when the mistakes are granted
+    has_given_up: bool = False  # too many weights differ for a search to tell anything more
+
+    def adding(self, *faults: Fault) -> "Found":
+        return replace(self, faults=(*self.faults, *faults))
+
+    def replacing(self, old: Fault, new: Fault) -> "Found":
+        return replace(self, faults=tuple(new if fault is old else fault for fault in self.faults))
+
+    def without(self, *faults: Fault) -> "Found":
+        return replace(self, faults=tuple(fault for fault in self.faults if fault not in faults))
+
+    def noting(self, notes: Iterable[Finding]) -> "Found":
+        by_message = {note.message: note for note in (*self.notes, *notes)}
+        return replace(self, notes=tuple(by_message.values()))
+
+    def sorted_after(self, count: int) -> "Found":
+        """Steps count from 0 again in each run, so the faults of earlier runs stay first."""
+        later = sorted(self.faults[count:], key=lambda fault: when(fault.finding))
+        return replace(self, faults=(*self.faults[:count], *later))

@@ -1,0 +1,184 @@
+"""From local errors to faults: place one, find its cause, grant the reference that mistake, and look again."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from context_bins.contract.graphs import Graph
+from context_bins.findings import Finding
+from context_bins.system.progress import log
+from parity import policy
+from parity.causes.explanation import Explanation
+from parity.causes.registry import catalogue
+from parity.causes.symptoms.leak import find_leak
+from parity.causes.symptoms.outputs import WrongOutputs
+from parity.compare.outputs.errors import within_floors
+from parity.compare.outputs.ladder import Ladder
+from parity.compare.outputs.local import LocalCheck
+from parity.compare.outputs.quantized import another_recipe_explains
+from parity.diagnosis.faults import Fault, Found
+from parity.diagnosis.many_weights import unless_many_weights_differ, unless_no_shard_fits
+from parity.diagnosis.order import is_before
+from parity.locate.divergence import Divergence, locate
+from parity.reference.model import Reference
+
+_FIXES = {
+    "graph": "Compare that part of the exported graph with the PyTorch module; `--intermediates` lists every tensor.",
+    "backend": "Run the same ids with `--backend htp` and `--intermediates`, and try another QNN release.",
+    "unknown": "To go further, supply the ONNX source and a dump with all inputs.",
+}
+
+
+@dataclass(frozen=True)
+class _Progress:
+    """In the search through one graph."""
+
+    found: Found
+    check: LocalCheck  # with the explained mistakes granted
+    is_stuck: bool = False
+
+
+def explain_local_errors(found: Found, checks: Sequence[LocalCheck], ladder: Ladder) -> Found:
+    """`checks` are those of one conversation, a shard each."""
+    earlier = found.faults
+    for check in checks:
+        for graph in check.graphs:
+            left = check
+            if not (within_floors(check.errors, check.rows_of(graph)) or found.has_given_up):
+                progress = _search(_Progress(found, check.of_graph(graph)), checks, ladder)
+                found, left = progress.found, progress.check
+            found = replace(found, unexplained=max(found.unexplained, _worst_error(left, graph)))
+    for fault in [fault for fault in found.faults if fault.is_unexplained and fault not in earlier]:
+        found = _with_later_cause(found, fault)
+    return unless_no_shard_fits(found, checks, ladder)
+
+
+def _worst_error(check: LocalCheck, graph: Graph) -> float:
+    rows = check.rows_of(graph)
+    return max(float(each.error[rows].max()) for each in check.errors.values())
+
+
+def _search(progress: _Progress, checks: Sequence[LocalCheck], ladder: Ladder) -> _Progress:
+    progress = _without_leak(progress)
+    [graph] = progress.check.graphs
+    for _ in range(policy.MISTAKES_PER_LAYER * (len(graph.layers) + 2)):
+        if progress.check.passes or progress.is_stuck or progress.found.has_given_up:
+            break
+        progress = _granting_a_known_mistake(progress) or _with_next_fault(progress, checks, ladder)
+    return progress
+
+
+def _without_leak(progress: _Progress) -> _Progress:
+    """If the mask leaks, the search goes on with the calls exactly as they were fed."""
+    found, check = progress.found, progress.check
+    leak = None if check.passes else find_leak(check)
+    explanation = catalogue().explain(leak).best if leak else None
+    if leak is None or explanation is None:
+        return progress
+    [graph] = check.graphs
+    known = next((fault for fault in found.faults if fault.finding.cause == explanation.cause), None)
+    if known:
+        found = found.replacing(known, known.also_in(graph))
+    else:
+        place = Finding("", step=leak.step.index, graph=graph.kind, shard=graph.shard, tensor=leak.spec.name)
+        found = found.adding(Fault(explanation.at(place), (explanation,), (graph,)))
+    steps = check.batching.steps_of(check.batches)[: policy.MAX_FAULTY_CALLS]
+    return _Progress(found, check.of([check.batching.alone(step) for step in steps]))
+
+
+def _granting_a_known_mistake(progress: _Progress) -> _Progress | None:
+    """One that was found elsewhere, if it takes the check past its first wrong output."""
+    found, check = progress.found, progress.check
+    for fault in found.faults:
+        for tweak in (each.tweak for each in fault.explanations if each.tweak and each.tweak not in check.base):
+            granted = check.granting(tweak)
+            if granted.progress > check.progress:
+                return _Progress(found.replacing(fault, fault.also_in(check.graphs[0])), granted)
+    return None
+
+
+def _with_next_fault(progress: _Progress, checks: Sequence[LocalCheck], ladder: Ladder) -> _Progress:
+    found, check = progress.found, progress.check
+    log.debug("Looking for the cause in %s", check.graphs[0].label)
+    # Each look inside a graph on the backend takes a compile, so an unexplained fault gets only one.
+    has_looked = any(fault.finding.origin == "backend" and fault.check for fault in found.faults)
+    divergence = locate(check, replace(ladder, backend=None) if has_looked else ladder)
+    tried = catalogue().explain(WrongOutputs(divergence, ladder, checks), ruled_out=divergence.cleared)
+    found, explanation = found.noting(tried.notes), tried.best
+    if explanation is None and another_recipe_explains(check):
+        return _Progress(found.noting([_another_recipe(divergence)]), check, is_stuck=True)
+    found = unless_many_weights_differ(_recorded(found, _fault(divergence, explanation)), ladder)
+    if explanation is None or explanation.tweak is None:
+        return _Progress(found, check, is_stuck=True)
+    return _Progress(found, check.granting(explanation.tweak))
+
+
+def _another_recipe(divergence: Divergence) -> Finding:
+    message = (
+        f"Shard {divergence.graph.shard} is a little noisier than our own rounding of its weights. Mixed precision or "
+        "another quantizer would explain that."
+    )
+    return replace(divergence.finding, message=message)
+
+
+def _recorded(found: Found, fault: Fault) -> Found:
+    same = next((known for known in found.faults if known.is_same_as(fault)), None)
+    return found.replacing(same, same.joined(fault)) if same else found.adding(fault)
+
+
+def _fault(divergence: Divergence, explanation: Explanation | None) -> Fault:
+    check, graphs = divergence.check, (divergence.graph,)
+    if explanation is None:
+        return Fault(_unexplained(divergence.finding), (), graphs, reproduction=divergence.reproduction, check=check)
+    return Fault(
+        _explained(divergence.finding, explanation, check.reference),
+        (explanation,),
+        graphs,
+        frozenset(explanation.layers),
+        divergence.reproduction,
+        None if explanation.tweak else check,
+    )
+
+
+def _explained(place: Finding, explanation: Explanation, reference: Reference) -> Finding:
+    finding = explanation.at(place)
+    if explanation.module is None:
+        return finding
+    layer = reference.layer_of(explanation.module)
+    return replace(finding, layer=layer, layers=None if layer is None else (layer, layer))
+
+
+def _unexplained(place: Finding) -> Finding:
+    where = ""
+    if place.module:
+        where = f", in {place.module}"
+    elif place.layers:
+        first, last = place.layers
+        where = f", in layer {first}" if first == last else f", in layers {first} to {last}"
+    return replace(
+        place,
+        message=f"Shard {place.shard} gives other results than PyTorch for the same inputs{where}.",
+        fix=_FIXES[place.origin],
+        evidence=(*place.evidence, "No known cause reproduces it."),
+    )
+
+
+def _with_later_cause(found: Found, fault: Fault) -> Found:
+    """A cause that showed only in a later call may explain an earlier fault too."""
+    check = fault.check
+    for later in found.faults:
+        for explanation in later.explanations:
+            if check and explanation.tweak and check.granting(explanation.tweak).passes:
+                moved = replace(later, finding=_at_the_earlier(fault.finding, later.finding, explanation, check))
+                for graph in fault.graphs:
+                    moved = moved.also_in(graph)
+                return found.without(fault).replacing(later, moved)
+    return found
+
+
+def _at_the_earlier(unexplained: Finding, explained: Finding, explanation: Explanation, check: LocalCheck) -> Finding:
+    if is_before(explained, unexplained):
+        return explained
+    if unexplained.shard != explained.shard:
+        return _explained(replace(unexplained, evidence=unexplained.evidence[:-1]), explanation, check.reference)
+    call = {key: getattr(unexplained, key) for key in ("step", "graph", "context", "tensor")}
+    return replace(explained, **call)

@@ -1,0 +1,102 @@
+"""`--thorough`: the runs that one prompt misses, and pairs of runs that must agree whatever the model is."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from context_bins.bundles.bundle import Bundle
+from context_bins.contract.tensors import Array
+from context_bins.system.progress import track
+from qnn_runner.backends.protocol import Backend
+from qnn_runner.scheduler import Scheduler
+from qnn_runner.tokenizer import load_tokenizer, sample_prose
+from qnn_runner.trace import Recorder, Trace
+
+_NON_LATIN = "重力とは何ですか。Что такое тяготение? ما هي الجاذبية؟ गुरुत्व क्या है? 중력이란 🍎"
+_LONGEST_TURN, _INVARIANT_TOKENS = 12, 6
+
+Turns = Sequence[tuple[list[int], list[int]]]  # each a prompt and the tokens that are decoded after it
+
+
+@dataclass(frozen=True)
+class Invariant:
+    """Logits that a change must leave as they are."""
+
+    name: str
+    ids: list[int]
+    changed: Array
+    unchanged: Array
+
+
+def traces(bundle: Bundle, backend: Backend) -> Iterator[tuple[str, Trace]]:
+    """Each with words that complete "the run with ..."."""
+    for name, turns in track(dict(_runs(bundle)).items(), "Further runs"):
+        recorder = Recorder(backend)
+        _replay(bundle, recorder, turns)
+        yield name, recorder.trace
+
+
+def invariants(bundle: Bundle, backend: Backend) -> list[Invariant]:
+    ids = _context_of_ids(bundle)[: min(_widest(bundle) - 1, _INVARIANT_TOKENS)]
+    if len(ids) < 2:
+        return []
+    other = (ids[-1] + 1) % bundle.vocabulary
+    other_pads = replace(bundle, settings=replace(bundle.settings, pad_id=other or 1))
+    plain = _replay(bundle, backend, [(ids, [])])
+    decoded = _replay(bundle, backend, [(ids[:1], ids[1:])])
+    padded = _replay(other_pads, backend, [(ids, [])])
+    other_end = _replay(bundle, backend, [([*ids[:-1], other], [])])
+    every = [
+        Invariant("prefill equals decoding", ids, decoded[-len(plain) :], plain),
+        Invariant("padding changes nothing", ids, padded, plain),
+        Invariant("later tokens change nothing", ids, other_end[:-1], plain[:-1]),
+    ]
+    return [invariant for invariant in every if len(invariant.unchanged)]
+
+
+def _context_of_ids(bundle: Bundle) -> list[int]:
+    """With no tokenizer, random ones stand in for prose."""
+    tokenizer = load_tokenizer(bundle)
+    if tokenizer is None:
+        return [*map(int, np.random.default_rng(0).integers(bundle.vocabulary, size=bundle.context))]
+    return [*map(int, np.resize(tokenizer.encode(sample_prose()), bundle.context))]
+
+
+def _widest(bundle: Bundle) -> int:
+    return max(pipeline.width for pipeline in bundle.pipelines)
+
+
+def _runs(bundle: Bundle) -> Iterator[tuple[str, Turns]]:
+    ids, chunk = _context_of_ids(bundle), _widest(bundle)
+    room = max(max(each.slots for each in bundle.pipelines) + 1, min(chunk, bundle.context))
+    for length in (1, chunk - 1, chunk, chunk + 1, 2 * chunk + 1):
+        if 0 < length <= room:
+            yield f"a prompt of {length} token(s)", [(ids[:length], ids[length : min(length + 2, room)])]
+    turn = min(room // 5, _LONGEST_TURN)
+    if turn:
+        first, second = ids[: turn + 2], ids[turn + 2 : 2 * turn + 3]
+        yield "a second turn", [(first[:turn], first[turn:]), (second[:turn], second[turn:])]
+    yield from _larger_contexts(bundle, ids)
+    prompt_length = max(room - 3, 1)
+    yield "a full context", [(ids[:prompt_length], ids[prompt_length:room])]
+    if tokenizer := load_tokenizer(bundle):
+        foreign = tokenizer.encode(_NON_LATIN)[:room]
+        prompt_length = max(len(foreign) - 1, 1)
+        yield "non-Latin text", [(foreign[:prompt_length], foreign[prompt_length:])]
+
+
+def _larger_contexts(bundle: Bundle, ids: list[int]) -> Iterator[tuple[str, Turns]]:
+    """Each pipeline takes over at the first token that the smaller ones of its width have no room for."""
+    for pipeline in bundle.pipelines:
+        of_its_width = [each.slots for each in bundle.pipelines if each.width == pipeline.width]
+        smaller = [slots for slots in of_its_width if slots < pipeline.slots]
+        if smaller:
+            start = max(smaller) + 1
+            turn = (ids[start : start + 2], []) if pipeline.width > 1 else ([], ids[start : start + 1])
+            yield f"the {pipeline.graphs[0].kind} graphs of context {pipeline.context}", [(ids[:start], []), turn]
+
+
+def _replay(bundle: Bundle, backend: Backend, turns: Turns) -> Array:
+    scheduler = Scheduler(bundle, backend)
+    return np.concatenate([rows for prompt, decoded in turns for rows in scheduler.replay(prompt, decoded)])

@@ -1,0 +1,148 @@
+"""Reading a call's tensors by their meaning. Whatever a partial dump lacks is None."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from context_bins.contract.graphs import CachePort, Graph, Kind
+from context_bins.contract.tensors import Array, TensorSpec
+from parity import policy
+from parity.reference.batch import Tap, Taps, exit_tap
+from qnn_runner.trace import TracedCall
+
+KINDS: tuple[Kind, Kind] = ("key", "value")
+
+
+@dataclass(frozen=True)
+class Witnesses:
+    """What one step shows of its place in the conversation."""
+
+    width: int
+    ids: Array | None  # [width]
+    opened: Array | None  # [width, context]: the columns that the mask opens
+    clock: Array | None  # [width, channels]: cos and sin side by side, or positions
+    window: int | None
+
+    @property
+    def open_slots(self) -> int | None:
+        """How many tokens the mask says came before. It cannot say once a sliding window is full."""
+        if self.opened is None:
+            return None
+        slots = int(self.opened[:, : -self.width].any(axis=0).sum())
+        return None if slots and self.window and slots >= self.window - 1 else slots
+
+
+def witnesses(calls: Sequence[TracedCall], known_ids: Array | None, window: int | None) -> Witnesses:
+    """From whichever of a step's calls shows each."""
+    ids = _first_present([*map(fed_ids, calls), known_ids])
+    mask = _first_present([fed_mask(call) for call in calls])
+    clock = _first_present([_clock(call) for call in calls])
+    return Witnesses(calls[0].graph.width, ids, None if mask is None else open_columns(mask), clock, window)
+
+
+def _first_present(arrays: Sequence[Array | None]) -> Array | None:
+    return next((array for array in arrays if array is not None), None)
+
+
+def _clock(call: TracedCall) -> Array | None:
+    """One table alone is no clock: it does not move evenly."""
+    if not has_positions(call):
+        return None
+    parts = [fed_rows(call, spec) for spec in position_specs(call.graph)]
+    clock: Array = np.hstack([part for part in parts if part is not None])
+    return np.nan_to_num(clock, posinf=0, neginf=0)
+
+
+def position_specs(graph: Graph) -> list[TensorSpec]:
+    return [spec for spec in (graph.cos, graph.sin, graph.positions) if spec]
+
+
+def has_positions(call: TracedCall) -> bool:
+    specs = position_specs(call.graph)
+    return bool(specs) and all(spec.name in call.inputs for spec in specs)
+
+
+def has_past(call: TracedCall) -> bool:
+    return all(port.past.name in call.inputs for port in call.graph.cache if port.past)
+
+
+def has_mask(call: TracedCall) -> bool:
+    return call.graph.mask is not None and call.graph.mask.name in call.inputs
+
+
+def fed_rows(call: TracedCall, spec: TensorSpec | None) -> Array | None:
+    """An input with a row for each token, as real values: [width, channels]."""
+    if spec is None or spec.name not in call.inputs:
+        return None
+    return spec.decode(call.inputs[spec.name]).reshape(call.graph.width, -1)
+
+
+def fed_mask(call: TracedCall) -> Array | None:
+    """[width, context]"""
+    return fed_rows(call, call.graph.mask)
+
+
+def fed_ids(call: TracedCall) -> Array | None:
+    graph = call.graph
+    return call.inputs[graph.entry.name].reshape(-1) if graph.embeds and graph.entry.name in call.inputs else None
+
+
+def open_columns(mask: Array) -> Array:
+    """Softmax only sees differences, so the open columns are those at the mask's highest level."""
+    top = np.nanmax(mask)
+    depth = top - np.nanmin(mask)
+    return np.asarray(mask >= top - min(policy.OPEN_DEPTH, policy.OPEN_SHARE * depth))
+
+
+def fed_past(call: TracedCall, slots: Any = slice(None), layer: int | None = None) -> Array:
+    """The cache inputs at these slots, [layers, 2, H, slots, D], or one layer of them."""
+    graph = call.graph
+    layers, *rest = cache_shape(graph, len(np.arange(graph.slots)[slots]))
+    past = np.zeros((layers if layer is None else 1, *rest), np.float32)
+    for port in graph.cache:
+        if port.past and layer in (None, port.layer):
+            index, kind, heads = stacked_at(graph, port)
+            rows = port.to_rows(call.inputs[port.past.name])[:, slots]
+            past[index if layer is None else 0, kind, heads] = port.past.decode(rows)
+    return past if layer is None else past[0]
+
+
+def stacked_at(graph: Graph, port: CachePort) -> tuple[int, int, slice]:
+    """Where a port lies on the first three axes of a shard's stacked cache."""
+    return port.layer - graph.layers.start, KINDS.index(port.kind), slice(port.heads.start, port.heads.stop)
+
+
+def cache_shape(graph: Graph, time: int) -> tuple[int, int, int, int, int]:
+    heads = max((port.heads.stop for port in graph.cache), default=0)
+    return len(graph.layers), 2, heads, time, graph.cache[0].head_size if graph.cache else 0
+
+
+def port_at(graph: Graph, layer: int, kind: str, head: int) -> CachePort:
+    return next(port for port in graph.cache if (port.layer, port.kind) == (layer, kind) and head in port.heads)
+
+
+def tap_specs(graph: Graph, tap: Tap) -> list[TensorSpec]:
+    """The output that holds each head of the tap."""
+    if tap.kind == "exit":
+        return [graph.exit]
+    return [port.new for port in graph.cache if (port.layer, port.kind) == tap for _ in port.heads]
+
+
+def output_taps(graph: Graph, outputs: Mapping[str, Array], rows: range) -> Taps:
+    """The real rows of one call's native outputs. NaN marks what the call did not give; its own NaN becomes inf."""
+
+    def values(spec: TensorSpec) -> Array:
+        if spec.name not in outputs:
+            return np.full(spec.shape, np.nan, np.float32)
+        decoded = spec.decode(outputs[spec.name])
+        return np.where(np.isnan(decoded), np.inf, decoded)
+
+    parts: dict[Tap, list[Array]] = {}
+    for port in graph.cache:
+        parts.setdefault(Tap(port.layer, port.kind), []).append(port.to_rows(values(port.new)).swapaxes(0, 1))
+    exit = np.full((graph.width, 1, graph.exit.shape[-1]), np.nan, np.float32)
+    exit[-graph.exit_rows :, 0] = values(graph.exit).reshape(graph.exit_rows, -1)
+    parts[exit_tap(graph)] = [exit]
+    return {tap: np.concatenate(heads, axis=1)[rows.start : rows.stop] for tap, heads in parts.items()}

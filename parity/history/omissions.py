@@ -1,0 +1,40 @@
+"""Notes on what a partial dump lacks, or a short run left out."""
+
+from collections.abc import Collection, Iterator, Sequence
+
+from context_bins.bundles.bundle import Bundle
+from context_bins.contract.graphs import Graph, input_roles, output_roles
+from context_bins.findings import Finding
+from parity.report.words import spans
+from qnn_runner.trace import Trace
+
+_MOST_STEPS = 100_000  # a stray folder may have any number
+
+
+def omissions(bundle: Bundle, trace: Trace) -> Iterator[Finding]:
+    steps = {call.step for call in trace}
+    absent = set(range(min(max(steps), _MOST_STEPS))) - steps
+    if absent:
+        yield Finding(f"Not checked: step(s) {spans(absent)} are not in the dump, nor what later steps took from them.")
+    calls = {(call.step, call.graph.shard) for call in trace}
+    shards = [shard for shard in range(1, bundle.shards + 1) if any((step, shard) not in calls for step in steps)]
+    if shards:
+        yield Finding(f"Not checked: shard(s) {spans(shards)} are missing from some or all steps.")
+    inputs = [(c.step, role) for c in trace for role, spec in input_roles(c.graph) if spec.name not in c.inputs]
+    if inputs:
+        yield Finding(f"Not checked: the dump lacks inputs {_in_words(inputs)}. They were taken to be right.")
+    outputs = [(c.step, role) for c in trace for role, spec in output_roles(c.graph) if spec.name not in c.outputs]
+    if outputs:
+        yield Finding(f"Not checked: the dump lacks outputs {_in_words(outputs)}.")
+
+
+def _in_words(lacking: Sequence[tuple[int, str]]) -> str:
+    roles = sorted({"cache" if role in ("key", "value") else role for _, role in lacking})
+    return f"({', '.join(roles)}) in step(s) {spans(step for step, _ in lacking)}"
+
+
+def unused_graphs(bundle: Bundle, used: Collection[Graph]) -> Iterator[Finding]:
+    unused = [pipeline for pipeline in bundle.pipelines if not any(graph in used for graph in pipeline.graphs)]
+    if unused:
+        names = ", the ".join(f"{each.graphs[0].kind} graphs of context {each.context}" for each in unused)
+        yield Finding(f"Not checked: no step used the {names}.", fix="A run with --thorough reaches them.")

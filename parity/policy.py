@@ -1,0 +1,259 @@
+"""Every number that decides a verdict, a place or a cause, each with its reason.
+
+An error is the length of a row's difference over the length of the row, so 0.01 is 1%, or 40 dB.
+"""
+
+# --- Noise floors ---
+
+# An error above this many times its floor is a divergence. Healthy float32 runs reach 0.7, and HTP's about 1.
+FACTOR = 2.5
+# Runs of the reference with rounding. One is enough to pass, and nothing fails before all have been taken.
+NOISE_SAMPLES = 3
+# Bits of mantissa that those runs keep. Kernels sum in other orders and approximate exp and rsqrt, so healthy backends
+# are worse than their format's 23 and 10. With 9 bits, healthy SmolLM2 and Pythia on HTP reach twice the floor.
+MANTISSA_BITS = {"float32": 19, "float16": 8}
+# No floor is finer than float32's last bit, even where rounding happens to change nothing.
+LEAST_FLOOR = 1e-7
+# The same inside a graph, where one call's few rows measure the floor less well.
+LEAST_INNER_FLOOR = 1e-6
+# The error given to a row that holds NaN or infinity: above any floor.
+NAN_ERROR = 10.0
+# A calibration's ranges are wider than those of one short run, and its steps coarser.
+CALIBRATION_HEADROOM = 2
+# HTP's 4-bit MatMul is coarser than its 8-bit one: a healthy SmolLM2 shard is up to 3.4 floors off without this.
+INT4_KERNEL_NOISE = 2.5
+# Our layer-by-layer run and the model's own forward do the same sums, so they differ by float32's rounding alone.
+SELF_CHECK_ERROR = 1e-3
+
+# --- Coverage ---
+
+# A check that shows errors of this size needs no trial with dead layers: a layer that adds less cannot cause garbage.
+SHARP = 0.02
+# The mean KL above which a run with no fault is degraded. Healthy w8a16 loses 0.02 to 0.05, and w4a16 0.25 or more.
+MAX_KL = 0.2
+# Rounding in float32 stays far below this KL, so more than that is never put down to precision.
+FLOAT32_KL = 1e-3
+# Calls with a wrong mask or cache that are also put to the reference, for each graph. More would show nothing new.
+MAX_FAULTY_CALLS = 6
+
+# --- Inputs ---
+
+# Requantizing, by rounding or truncating, moves a value by up to one step. The rest is float32's own rounding.
+REQUANTIZING_STEPS = 1.01
+FLOAT32_SLACK = 1e-6
+# A host may keep a float cache or its tables in fp16: the largest relative error of rounding, and the least value.
+FP16_ROUNDING = 2.0**-11
+FP16_LEAST = 2.0**-24
+# cos and sin may be off by this many steps of their tensor, since truncating and a rounded scale add up.
+TABLE_STEPS = 1.5
+# Angles computed in float32 and in float64 differ by this much, and by this much more for each position.
+TABLE_SLACK = 2e-5
+TABLE_SLACK_PER_POSITION = 4e-7
+# However coarse the tables, half a unit is another position id, or a quarter of the whole range.
+MAX_TABLE_SLACK = 0.5
+# A row of the tables stands for a position if no entry is further from that position's. 8-bit tables need 0.008.
+SAME_POSITION = 0.02
+# An offset read from keys must remove this share of their error, or it is a chance fit to some other fault.
+OFFSET_GAIN = 0.8
+# A mask shallower than this is no mask at all. Deeper ones are judged by their effect.
+MIN_MASK_DEPTH = 2
+# A column is open if it is this near the mask's highest value, or within this share of the mask's whole depth.
+OPEN_DEPTH = 1
+OPEN_SHARE = 0.25
+# A score this low is blocked on purpose: it leaks nothing, and its saturation is no overflow.
+BLOCKED_SCORE = -1e8
+# The same in an fp16 subgraph, where blocked scores saturate near -65504.
+BLOCKED_FP16_SCORE = -1e4
+# A token that a sampler would choose less often than this was not sampled.
+BY_CHANCE = 1e-3
+# A host that is seen to sample may do so at a high temperature, which makes rare tokens this much likelier.
+HOT_SAMPLER = 100
+
+# --- Reading a history ---
+
+# Votes on which rows are real. Any one tensor may be the faulty one, so any two outvote a third. The mask says most.
+MASK_VOTE = 3.0
+IDS_VOTE = 2.5
+CLOCK_VOTE = 2.0
+NEXT_STEP_VOTE = 2.0
+# Rows of the tables that are nearer than this hold one position; 8-bit rounding stays below it.
+SAME_CLOCK = 1e-2
+# Two steps of the tables are equally long within this share, which also covers 8-bit rounding.
+SAME_TICK = 0.02
+# A run of equal ids that is longer than this is padding, and hardly text.
+LONGEST_REPEAT = 2
+# Where a dump leaves the padding or a new conversation open, at most this many readings are tried.
+MAX_READINGS = 8
+# A first-layer value this near a token's own gives that token away, even through 4-bit weights.
+SAME_TOKEN = 0.5
+# Of float32 outputs, fp16 arithmetic leaves the low bits empty in all, and float32 in almost none.
+FLOAT32_SHARE = 0.5
+# ONNX Runtime ran a dump if it gives this share of the very same codes here.
+SAME_CODES = 0.98
+
+# --- Another basis ---
+
+# dB below which a hidden state has nothing to do with PyTorch's.
+UNRELATED_DECIBELS = 3
+# The error of the logits below which such shards still compute the model: in float, and quantized.
+ROTATED_FLOAT_ERROR = 0.02
+ROTATED_QUANTIZED_ERROR = 0.3
+
+# --- Quantized weights ---
+
+# Better recipes than rounding to nearest move weights up to this many times as far, in order to move outputs less.
+RECIPE_ALLOWANCE = 2.0
+# A constant of a few values may round badly in all of them.
+SMALL_CONSTANT_ALLOWANCE = 1.5
+# With more of its matrices beyond that allowance, a graph has moved scales between them or is another checkpoint.
+MAX_MATRICES_LEFT_OUT = 0.5
+# Weights are taken to be rounded to nearest if rounding the reference's leaves less than this share of the error.
+NEAREST_ROUNDING_LEAVES = 0.7
+# Mixed precision or another recipe can be this many times as far from our rounding as the float weights are.
+RECIPE_REACH = 1.25
+# Weights have 4 bits if the first values' error is over this many edge roundings and this share of 4-bit rounding's.
+EDGE_ROUNDINGS = 1.5
+FOUR_BIT_SHARE = 1 / 3
+
+# --- Loss ---
+
+# The share of a row that its limits must cut off to count. Less is what any calibration leaves on new text.
+NOTABLE_CLIPPING = 0.15
+# Clipping beyond this is a finding even where this prompt's logits get away with it.
+GRAVE_CLIPPING = 0.5
+# The tensor that is named for clipping must cause this share of the error alone.
+CLIPPING_SHARE = 0.25
+# An output is clipped if this share of the values beyond its limits sit at them. Noise moves the others inside.
+PILED_SHARE = 0.5
+# Simulated rounding accounts for the loss if it gives this share of the KL; it leaves out a graph's inner steps.
+SIMULATED_KL_SHARE = 1 / 3
+
+# --- Placing a fault ---
+
+# Once a fault is certain, errors this many times their floor count as its beginning.
+ONSET = 1.25
+# A tensor or matrix further away than this is not a version of the same thing. Unrelated ones are 1.4 apart.
+UNRELATED = 0.7
+# Narrow tensors have more ways to fit by chance, so a wider one is paired unless it is this many times worse.
+WIDER_PIECE_ALLOWANCE = 1.5
+# A graph's tensor is a module's input if it is this near, which leaves room for a faint fault before it.
+SAME_INPUT = 0.2
+# A head is named if it holds this share of the error.
+ONE_HEAD_SHARE = 0.95
+# A tensor this many floors off, whose successor is right, has had a scale folded into the next matrix.
+FOLDED = 100
+# Weights nearer than this are the checkpoint's, stored in another order of operations.
+SAME_WEIGHT = 1e-7
+
+# --- Proving a cause ---
+
+# A mistake must shrink the error this many times, or a fault just above the floor would fit anything.
+GAIN = 3
+# The same where later outputs stay wrong, and there is less to test it on.
+GAIN_IF_PARTLY = 10
+# A quick trial must leave less than this share of the error before the whole test is run.
+PROMISING = 0.7
+# Inside a graph, where the floor is met, the mistake must also leave less than this share of the error.
+INNER_LEAVES = 0.5
+# A mask's leak counts if granting it shrinks the error this many times.
+LEAK_GAIN = 2
+# A value with fewer digits is reported if its residual is no more than this many times the best fit's.
+TIDY_ALLOWANCE = 1.5
+# After this many kinds of weight differ in no orderly way, the search stops: it may be another checkpoint.
+MANY_WEIGHTS = 4
+# Mistakes that are granted in one graph, for each of its layers and ends, before the search gives up.
+MISTAKES_PER_LAYER = 4
+# A damaged weight is described as a slip that leaves less than this share of its difference, as 4-bit rounding does.
+SLIP_LEAVES = 0.3
+# A factor or a permutation has freedom to fit, so it must leave less.
+FACTOR_LEAVES = 0.03
+PERMUTATION_LEAVES = 0.01
+# A value counts as changed if it moved by this share of the weight's mean size.
+CHANGED_VALUE = 1e-3
+# A cached row that went through another tensor is the same within this share of its values: fp16, twice truncated.
+SAME_ROW = 2.0**-9
+# A line fitted to codes is itself off by up to a step, so it is allowed this many: for a cache, hidden state, table.
+LINE_CACHE_STEPS = 1.5
+LINE_HIDDEN_STEPS = 2
+LINE_TABLE_STEPS = 3
+LINE_SLACK = 1e-4
+# A line fits anything that hardly varies, so the values must span this many tolerances: a cache's, and others.
+LINE_CACHE_SPAN = 6
+LINE_SPAN = 20
+# A row with this share of its values right is that row, damaged. Below it, it is another row.
+MOSTLY_RIGHT = 0.9
+# A move along the channels that restores less than this share could be chance.
+LEAST_RESTORED = 0.6
+# A mask with more runs of open columns than the past, the new tokens and one hole is noise, not miscounting.
+MOST_MASK_RUNS = 3
+# Masks have a value for open, one for blocked, and perhaps one for blocked twice.
+MOST_MASK_LEVELS = 3
+# Bytes read as another float type give the right values within fp16's error; as codes, with this correlation.
+MISREAD_ERROR = 2e-3
+MISREAD_CORRELATION = 0.99999
+# Fewer values than this can fit another type by chance.
+LEAST_MISREAD_VALUES = 4
+
+# --- Repairs ---
+
+# A repair helped if the worst error fell by this many dB, or the KL to this share. Less is within a rerun's spread.
+HELPFUL_DECIBELS = 3.0
+HELPFUL_KL_SHARE = 0.5
+
+# --- `diff`, which has no reference to measure floors with ---
+
+# dB at which outputs are the same. These lie below what healthy SmolLM2 runs accumulate.
+SAME_DECIBELS = {"float32": 70.0, "float16": 25.0}
+# Two healthy runs of quantized graphs can be as far apart as this. Between the two, nothing can be said.
+QUANTIZED_DECIBELS = 5.0
+# Requantizing moves a value by up to this many steps between two hosts.
+DIFF_STEPS = 2
+# Two hosts' tables may differ as fp16 and float32 do.
+SAME_TABLES = 1e-3
+
+# --- `audit`, in nats unless said ---
+
+# Healthy 4-bit models sample tokens this far below the top one, so no single token may count for more.
+WORST_SURPRISE = 14.0
+# A wrong prompt shows in how an answer starts, so only this many tokens are weighed.
+WEIGHED_TOKENS = 96
+# No wrong guess makes this many tokens in a row the top choice.
+SIGNATURE_TOKENS = 12
+# With fewer misses than this, the correct prompt may be right and only quantized.
+SIGNATURE_MISSES = 3
+# The lead over the correct prompt that an explanation needs. With it, 1 of 80 healthy outputs was accused; without, 44.
+LEAD = 5.0
+# Explanations nearer than this cannot be told apart.
+TIE = 2.0
+# Further lead that is needed: for another template, split special tokens, and those so subtle that chance leads.
+TEMPLATE_HANDICAP = 2
+SPLIT_HANDICAP = 3
+SUBTLE_HANDICAP = 4
+# Healthy 4-bit text has favoured another RoPE theta by 11, so a subtle cause is confirmed only beyond this lead.
+CHANCE_LEAD = 20.0
+# Under its true explanation an output is no more surprising, for each token, than the model's entropy plus this.
+TYPICAL_EXCESS = 0.5
+# Text with a smaller share of distinct tokens is likely under almost any prompt.
+TELLING_SHARE = 1 / 3
+# Sampling from a 4-bit model is this much more surprising for each token than the entropy. Garbage is far more.
+USUAL_EXCESS = 2.5
+# Surprise that runs this far ahead of that fits no explanation.
+MISFIT = 24.0
+# A start of more tokens than this is worth explaining, even if garbage follows.
+GOOD_START_TOKENS = 3
+# The cost of supposing a length cap, and the fewest tokens at which any runtime has one.
+CAP_SURPRISE = 2.0
+SHORTEST_CAP_TOKENS = 8
+# An answer was not over if the model would stop there with a smaller probability.
+CUT_OFF_CHANCE = 1e-3
+# A hidden stop token is tried where it has this probability, and kept if it helps by this much.
+HIDDEN_STOP_CHANCE = 0.02
+HIDDEN_STOP_MARGIN = 4.0
+# White space is tokenized in another way where the token is this surprising.
+RESPELLING_SURPRISE = 3
+# A loop is at least this many tokens and turns: lists and refrains repeat less.
+LOOP_TOKENS = 24
+LOOP_TURNS = 3
+# No word has more letters than this, so text with no space has lost them, unless it is a list of this many lines.
+LONGEST_WORD = 40
+LIST_LINES = 5

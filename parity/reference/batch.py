@@ -1,0 +1,78 @@
+"""What goes into the reference and what comes out of it. None of this needs PyTorch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from context_bins.contract.graphs import Graph
+from context_bins.contract.tensors import Array
+
+BATCH_ROWS = 128  # keeps attention's memory in proportion to the tokens
+HARD = np.float32(-1e30)  # blocks a column perfectly
+
+
+class Tap(NamedTuple):
+    """An output that every shard shows, compiled or not. An exit has the number of the layer after it."""
+
+    layer: int
+    kind: Literal["key", "value", "exit"]
+
+
+Taps = dict[Tap, Array]  # in execution order, each [rows, heads or 1, channels]
+
+
+def exit_tap(graph: Graph) -> Tap:
+    return Tap(graph.layers.stop, "exit")
+
+
+def taps_of(graph: Graph) -> list[Tap]:
+    cache = [tap for layer in graph.layers for tap in (Tap(layer, "key"), Tap(layer, "value"))]
+    return [*cache, exit_tap(graph)]
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """Rows that go through a shard together. `real` are those that hold `tokens`."""
+
+    graph: Graph
+    tokens: range
+    real: range
+    entry: Array  # [rows] of ids or [rows, E]
+    cos: Array  # [rows, pairs]
+    sin: Array
+    mask: Callable[[], Array]  # [rows, slots + rows]
+    past: Callable[[int], Array | None]  # layer -> [2, H, slots, D]
+
+
+@dataclass(frozen=True)
+class Precision:
+    """The arithmetic inside a graph. With `weight_bits`, activations are 16-bit integers."""
+
+    floats: str = "float32"
+    weight_bits: int | None = None
+    weights_given: bool = False  # the reference has the quantized weights already, so they add no noise
+    hidden_step: float = 0.0  # the residual stream is at least this coarse
+
+    def __str__(self) -> str:
+        return f"w{self.weight_bits}a16" if self.weight_bits else self.floats
+
+
+def causal_mask(tokens: range, starts: Array, slots: int, window: int | None) -> Array:
+    """[tokens, slots + tokens]. A row sees the past before its call's start, and the batch from there to itself."""
+    rows = np.array(tokens)[:, None]
+    past, new = np.arange(slots)[None], rows.T
+    sees_past = past < starts[:, None]
+    sees_new = (starts[:, None] <= new) & (new <= rows)
+    seen = np.concatenate((sees_past, sees_new), axis=1)
+    if window:
+        seen &= rows - np.concatenate((past, new), axis=1) < window
+    return np.where(seen, np.float32(0), HARD)
+
+
+def batch_with_no_past(graph: Graph, entry: Array, cos: Array, sin: Array) -> Batch:
+    """For what a shard's first layer makes of each row before attention: its keys and values."""
+    rows = range(len(entry))
+    mask = causal_mask(rows, np.zeros(len(rows), int), 0, None)
+    return Batch(graph, rows, rows, entry, cos, sin, lambda: mask, lambda _: None)

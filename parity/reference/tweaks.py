@@ -1,0 +1,83 @@
+"""Ways to change the reference that several rooms share."""
+
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from context_bins.contract.tensors import Array
+from parity.reference.model import Tweak
+
+Selector = Callable[[str, nn.Module], bool]  # gets a module's PyTorch name and the module
+Change = Callable[[nn.Module, ExitStack], None]
+
+
+def is_attention(_: str, module: nn.Module) -> bool:
+    return hasattr(module, "scaling")
+
+
+def is_norm(_: str, module: nn.Module) -> bool:
+    return type(module).__name__.endswith("Norm")
+
+
+def is_linear(_: str, module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear)
+
+
+def epsilon_name(norm: nn.Module) -> str:
+    return "eps" if hasattr(norm, "eps") else "variance_epsilon"
+
+
+def changing(selects: Selector, change: Change) -> Tweak:
+    def tweak(name: str, stage: nn.Module, stack: ExitStack) -> None:
+        for path, module in list(stage.named_modules(prefix=name)):
+            if selects(path, module):
+                change(module, stack)
+
+    return tweak
+
+
+def changing_result(module: str, change: Callable[[Tensor], Tensor]) -> Tweak:
+    def add_hook(found: nn.Module, _: ExitStack) -> None:
+        found.register_forward_hook(lambda _, __, result: change(result))
+
+    return changing(lambda path, _: path == module, add_hook)
+
+
+def skipping(selects: Selector) -> Tweak:
+    """Those modules pass their input on as it is."""
+
+    def add_hook(module: nn.Module, _: ExitStack) -> None:
+        module.register_forward_hook(lambda _, inputs, __: inputs[0])
+
+    return changing(selects, add_hook)
+
+
+def with_weights(weights: Mapping[str, Array]) -> Tweak:
+    """Other values for some parameters, by their PyTorch names."""
+
+    def tweak(name: str, stage: nn.Module, _: ExitStack) -> None:
+        for path, module in stage.named_modules(prefix=name):
+            for parameter in ("weight", "bias"):
+                if f"{path}.{parameter}" in weights:
+                    set_parameter(module, parameter, torch.from_numpy(weights[f"{path}.{parameter}"]))
+
+    return tweak
+
+
+def set_parameter(module: nn.Module, parameter: str, values: Tensor) -> None:
+    setattr(module, parameter, nn.Parameter(values, requires_grad=False))
+
+
+def replace_attribute(owner: Any, name: str, value: Any, stack: ExitStack) -> None:
+    """Until the stack closes."""
+    stack.callback(setattr, owner, name, getattr(owner, name))
+    setattr(owner, name, value)
+
+
+def replace_function(module: nn.Module, name: str, function: Callable[..., Any], stack: ExitStack) -> None:
+    """Until the stack closes, one of the plain functions that the module's source file calls."""
+    replace_attribute(sys.modules[type(module).__module__], name, function, stack)

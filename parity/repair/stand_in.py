@@ -1,0 +1,48 @@
+"""PyTorch in place of some shards."""
+
+from collections.abc import Collection, Iterator, Sequence
+
+import numpy as np
+
+from context_bins.contract.tensors import Array, TensorSpec
+from parity.history.fed import fed_ids, fed_mask, fed_past, fed_rows, open_columns
+from parity.reference.batch import HARD, Batch, Tap, exit_tap
+from parity.reference.forward import as_fed
+from parity.reference.model import Reference
+from qnn_runner.backends.protocol import Backend, Call, Slice
+from qnn_runner.backends.wrapper import BackendWrapper
+from qnn_runner.trace import TracedCall
+
+
+class WithPyTorch(BackendWrapper):
+    def __init__(self, backend: Backend, reference: Reference, shards: Collection[int]) -> None:
+        super().__init__(backend)
+        self._reference, self._shards = reference, shards
+
+    def run(self, calls: Sequence[Call]) -> None:
+        for call in calls:
+            if call.graph.shard not in self._shards:
+                super().run([call])
+                continue
+            inputs = {spec.name: self.read(Slice(call.buffers[spec.name])) for spec in call.graph.inputs}
+            for spec, values in self._outputs(TracedCall(call.step, call.graph, inputs, {})):
+                self.write(Slice(call.buffers[spec.name]), spec.encode(values).reshape(spec.shape))
+
+    def _outputs(self, call: TracedCall) -> Iterator[tuple[TensorSpec, Array]]:
+        graph = call.graph
+        taps = as_fed(self._reference, [self._batch(call)])
+        yield graph.exit, taps[exit_tap(graph)][-graph.exit_rows :]
+        for port in graph.cache:
+            yield port.new, port.from_rows(taps[Tap(port.layer, port.kind)][:, port.heads].swapaxes(0, 1))
+
+    def _batch(self, call: TracedCall) -> Batch:
+        graph, rows = call.graph, range(call.graph.width)
+        entry = fed_ids(call) if graph.embeds else fed_rows(call, graph.entry)
+        cos, sin, positions = (fed_rows(call, spec) for spec in (graph.cos, graph.sin, graph.positions))
+        if cos is None or sin is None:  # a shard with no layers has no positions either
+            cos, sin = self._reference.rotary.tables(np.zeros(graph.width) if positions is None else positions[:, 0])
+
+        def perfect_mask() -> Array:
+            return np.where(open_columns(np.asarray(fed_mask(call))), np.float32(0), HARD)
+
+        return Batch(graph, rows, rows, np.asarray(entry), cos, sin, perfect_mask, lambda at: fed_past(call, layer=at))

@@ -1,0 +1,47 @@
+"""The smallest subgraph that a backend still gets wrong, to send upstream."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx.external_data_helper import load_external_data_for_model
+
+from context_bins.contract.graphs import Source
+from context_bins.contract.tensors import Array, plain_name
+from context_bins.graph_files.onnx_files import load_model
+from context_bins.system.files import write_json
+from parity import policy
+from parity.measure import decibels
+
+
+@dataclass(frozen=True, eq=False)
+class Reproduction:
+    source: Source
+    inputs: Mapping[str, Array]
+    output: str
+    on_cpu: Array
+    on_backend: Array
+    error: float
+    limit: float  # the error that a healthy backend may have
+    node: str | None  # if it is a single one
+
+    @property
+    def peak(self) -> float:
+        """The largest value that goes in or should come out. Blocked scores are meant to be huge."""
+        tensors = [*self.inputs.values(), self.on_cpu]
+        return float(max(np.abs(values[values > policy.BLOCKED_SCORE]).max(initial=0) for values in tensors))
+
+    def write(self, folder: Path, versions: Mapping[str, str], backend: str) -> None:
+        folder.mkdir()
+        model = load_model(self.source)
+        load_external_data_for_model(model, str(self.source.path.parent))
+        onnx.save(model, folder / "model.onnx")
+        files = {name: f"input_{index}_{plain_name(name)[-80:]}.npy" for index, name in enumerate(self.inputs)}
+        for name, file in files.items():
+            np.save(folder / file, self.inputs[name])
+        np.save(folder / "output_on_cpu.npy", self.on_cpu)
+        np.save(folder / "output_on_backend.npy", self.on_backend)
+        facts = {"backend": backend, "inputs": files, "output": self.output, "decibels": decibels(self.error)}
+        write_json(folder / "reproduction.json", {"format": 1, **facts, "versions": dict(versions)})

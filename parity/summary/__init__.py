@@ -1,0 +1,1 @@
+"""Gathering what the earlier rooms found into a report."""

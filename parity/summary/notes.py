@@ -1,0 +1,38 @@
+"""Notes on how a trace was read, and what was assumed."""
+
+from collections.abc import Iterator
+
+from context_bins.findings import Finding
+from parity.compare.comparison import Comparison
+from parity.compare.inputs.entries import interleaved_steps
+from parity.compare.outputs.ladder import hides_its_weights
+from parity.history.omissions import omissions
+
+_OTHER_BASIS = (
+    "The logits agree with PyTorch although the hidden states do not at all, so the shards work in a rotated basis "
+    "(as SpinQuant makes them). Only the inputs and the logits were judged."
+)
+_INTERLEAVED = Finding(
+    "A zero follows every id of the prompt. If that is not meant, int64 ids were written into an int32 tensor."
+)
+
+
+def notes_on_the_dump(comparison: Comparison) -> Iterator[Finding]:
+    history = comparison.history
+    yield from omissions(history.bundle, history.trace)
+    if history.known_ids:
+        count = len(history.known_ids)
+        yield Finding(f"The ids of {count} step(s) are not in the dump, and were recovered from shard 1's outputs.")
+    if any(call.float_ids for call in history.trace):
+        yield Finding("The dump holds the ids as floats. They were read as whole numbers.")
+    for answers in comparison.conversations:
+        if interleaved_steps(answers.viewed.views[0]) and not answers.mismatches:
+            yield _INTERLEAVED
+
+
+def notes_on_assumptions(comparison: Comparison) -> Iterator[Finding]:
+    if any(answers.drift.in_another_basis for answers in comparison.conversations):
+        yield Finding(_OTHER_BASIS)
+    if hides_its_weights(comparison.history.bundle) and comparison.conversations:
+        message = f"Nothing says how the binaries are quantized. They were judged as {comparison.ladder.precision}."
+        yield Finding(message, fix="State it with --precision.")

@@ -1,0 +1,94 @@
+"""The file of one tensor in a dump: headerless in its own type or in float32, or .npy."""
+
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import numpy as np
+
+from context_bins.contract.tensors import Array, TensorSpec
+from context_bins.findings import QnnRunnerError
+
+_BITS_OF_ONE = 0x3F800000  # float32's 1.0, read as int32
+
+
+class TensorFiles(Mapping[str, Array]):
+    """A folder's tensors by name, native, and read when they are asked for."""
+
+    def __init__(self, folder: str, files: Mapping[str, tuple[TensorSpec, str]]) -> None:
+        self._folder, self._files = folder, files
+
+    def __getitem__(self, name: str) -> Array:
+        spec, file = self._files[name]
+        return read_native(f"{self._folder}/{file}", spec)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._files
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._files)
+
+    def __len__(self) -> int:
+        return len(self._files)
+
+    def holds_floats(self, name: str) -> bool:
+        spec, file = self._files[name]
+        return _stored(f"{self._folder}/{file}", spec).dtype.kind == "f"
+
+
+def file_stem(spec: TensorSpec) -> str:
+    return re.sub(r"[/\\:]", "_", spec.name)
+
+
+def fits_natively(path: Path, size: int, spec: TensorSpec) -> bool:
+    return _load_npy(str(path)).size == spec.size if _is_npy(path.name) else size == spec.nbytes
+
+
+def require_size(folder: Path, name: str, size: int, spec: TensorSpec) -> None:
+    if size not in (spec.nbytes, 4 * spec.size) and not _is_npy(name):
+        raise _wrong_size(folder / name, f"{size} bytes", spec)
+
+
+def read_native(path: str, spec: TensorSpec) -> Array:
+    values = _stored(path, spec)
+    native = spec.encode(values) if values.dtype.kind == "f" else values.astype(spec.dtype, copy=False)
+    return native.reshape(spec.shape)
+
+
+def _is_npy(name: str) -> bool:
+    return name.lower().endswith(".npy")
+
+
+def _wrong_size(path: Path | str, has: str, spec: TensorSpec) -> QnnRunnerError:
+    as_float = f", or {4 * spec.size} as float32" if spec.nbytes != 4 * spec.size else ""
+    return QnnRunnerError(
+        f"{path} has {has}, but `{spec.name}` is {spec.dtype}{list(spec.shape)}: {spec.nbytes} bytes{as_float}. "
+        "Write the whole tensor with no header, and check --chunk and --context."
+    )
+
+
+def _load_npy(path: str) -> Array:
+    try:
+        return np.asarray(np.load(path, mmap_mode="r", allow_pickle=False))
+    except (ValueError, EOFError) as error:
+        raise QnnRunnerError(f"{path} is cut, or not a plain numeric .npy file. Write it with numpy.save.") from error
+
+
+def _stored(path: str, spec: TensorSpec) -> Array:
+    """The file's values, in the type that they were written in."""
+    if _is_npy(path):
+        values = _load_npy(path)
+        if values.size != spec.size or values.dtype.kind not in "fiu":
+            raise _wrong_size(path, f"{values.dtype}{list(values.shape)}", spec)
+        return values
+    with open(path, "rb", buffering=0) as file:  # noqa: PTH123  A dump can have 400,000 files, and Path is slow.
+        data = file.read()
+    values = np.frombuffer(data, spec.dtype if len(data) == spec.nbytes else np.float32)
+    # Ids written as float32 have the right size, but no id is as large as the bits of 1.0.
+    if values.dtype == np.int32 and values.max() >= _BITS_OF_ONE and _are_whole(values.view(np.float32)):
+        return values.view(np.float32)
+    return values
+
+
+def _are_whole(values: Array) -> bool:
+    return bool(np.all((np.rint(values) == values) & (np.abs(values) < 2**24)))
