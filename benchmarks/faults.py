@@ -83,11 +83,11 @@ def healthy(subjects, count, scratch):
                 if seed % 10 and qnn.available() and subject.config["hidden_size"] < 100
                 else OrtBackend() as backend
             ):
-                yield check_run(subject.open(), backend, prompt, 4).findings
+                yield check_run(subject.open(), backend, prompt, 4)
             continue
         app = App(subject.bundle, subject.checkpoint, sample_seed=[None, seed][seed % 2], **faults.conventions(random))
         app.generate(prompt, 5)
-        yield check_dump(subject.open(), app.write(scratch / "healthy")).findings
+        yield check_dump(subject.open(), app.write(scratch / "healthy"))
         shutil.rmtree(scratch / "healthy")
 
 
@@ -148,8 +148,9 @@ def main():
             found, wrong = map(sum, zip(*pairs(subjects[:4], scratch), strict=True))
             print(f"pairs of faults: both confirmed in {found} of {4 * len(PAIRS)}, a wrong cause confirmed in {wrong}")
         count = 100 if tiny else 6
-        alarms = [findings for findings in healthy(subjects, count, scratch) if findings]
-        print(f"healthy runs with a finding: {len(alarms)} of {count}", *alarms, sep="\n")
+        reports = [report for report in healthy(subjects, count, scratch) if report.verdict != "match"]
+        alarms = [report.findings or report.coverage.gaps for report in reports]
+        print(f"healthy runs that are no match: {len(alarms)} of {count}", *alarms, sep="\n")
 
 
 if __name__ == "__main__":

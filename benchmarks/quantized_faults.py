@@ -1,6 +1,6 @@
 """Faults in w4a16 shards of a tiny model, judged with the ONNX source and as if there were only binaries.
 
-The dumps come from ONNX Runtime. tests/parity/test_quantized.py has the same faults on real binaries.
+The dumps come from ONNX Runtime. tests/parity/compare/test_quantized.py has the same faults on real binaries.
 """
 
 import shutil

@@ -13,6 +13,8 @@ from context_bins.contract.tensors import Array
 from parity import policy
 from parity.measure import relative_error, scale_of
 
+_FLOAT64_ROUNDING = 1e-14
+
 
 @dataclass(frozen=True)
 class Piece:
@@ -60,5 +62,6 @@ class Pieces:
         candidates = np.nan_to_num(stacked * weights, nan=1e30, posinf=1e30, neginf=1e30).reshape(len(pieces), -1)
         distances = (candidates**2).sum(axis=1) - 2 * blocks @ candidates.T
         # Among copies of one value, the first is the one that computed it.
-        first_best = (distances <= distances.min(axis=1, keepdims=True) + 1e-14).argmax(axis=1)
+        as_near = distances.min(axis=1, keepdims=True) + _FLOAT64_ROUNDING
+        first_best = (distances <= as_near).argmax(axis=1)
         return tuple(pieces[index] for index in first_best)

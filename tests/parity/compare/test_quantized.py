@@ -19,6 +19,7 @@ from tests.support.host import App
 from tests.support.models import some_ids, whole_model
 
 SHAPE = {"shards": 2, "chunk": 8, "context": 32}
+MAX_KL = {"w8a16": 0.005, "w4a16": 0.25}  # about twice what these tiny models lose
 TEXT = "Ab initio, the quick brown fox jumps over 12 lazy dogs; then it sleeps until Tuesday morning."
 
 
@@ -42,8 +43,11 @@ def test_edges_are_native_and_tied(cli, exported):
 def test_healthy_builds_have_no_fault_anywhere(htp, exported, checkpoint, tmp_path, kind, precision):
     source = exported(kind, precision=precision)
     compiled = compile_bundle(open_bundle(source), tmp_path / "bins")
-    bare = check(bare_binaries(compiled, tmp_path / "bare"), HtpBackend, 9, model=checkpoint(kind))
-    assert [check(source, max_kl=9).findings, check(compiled, HtpBackend, 9).findings, bare.findings] == [[], [], []]
+    bound = MAX_KL[precision]
+    bare = check(bare_binaries(compiled, tmp_path / "bare"), HtpBackend, bound, model=checkpoint(kind))
+    reports = [check(source, max_kl=bound), check(compiled, HtpBackend, bound), bare]
+    print([(report.logits.kl, report.coverage) for report in reports])
+    assert [report.verdict for report in reports] == ["match"] * 3
     assert bare.precision == precision  # measured, since nothing states it
 
 
@@ -77,7 +81,20 @@ def test_loss_is_ranked_and_the_advice_helps(cli, exported, checkpoint, tmp_path
             evaluate(open_bundle(each), backend, TEXT).kl for each in (exported(precision="w4a16"), tmp_path / "mixed")
         )
     assert after < 0.8 * before
-    assert check(tmp_path / "mixed", max_kl=9).findings == []
+    assert check(tmp_path / "mixed", max_kl=MAX_KL["w4a16"]).findings == []
+
+
+@pytest.mark.parametrize("precision", MAX_KL)
+@pytest.mark.parametrize("shard", [1, 2])
+def test_one_healthy_shard_alone_matches(cli, exported, precision, shard):
+    result = cli("parity", exported(precision=precision), "--ids", some_ids(11), "-n", 3, "--shard", shard)
+    assert (result.status, result.out.startswith(f"Verdict: match (shard {shard} of 2")) == (0, True)
+
+
+def test_thorough_keeps_a_finding_of_loss(cli, exported):
+    flags = ["--ids", some_ids(11), "-n", 3, "--max-kl", 0.01, "--thorough", "--json"]
+    report = cli("parity", exported(precision="w4a16"), *flags).json
+    assert (report["verdict"], report["findings"][0]["cause"]) == ("degraded", "resolution")
 
 
 def test_options_are_checked(cli, checkpoint):
@@ -102,6 +119,9 @@ def test_calibration_that_leaves_out_the_first_token(checkpoint, tmp_path, monke
     [found] = check(export(model, tmp_path / "b", **SHAPE, precision="w8a16")).findings
     assert (found.cause, found.confirmed, found.step, found.shard) == ("clipping", True, 0, 1)
     assert found.tensor.startswith("model.layers.0.")
+    with OrtBackend() as backend:
+        thorough = check_run(open_bundle(tmp_path / "b"), backend, some_ids(11), 4, thorough=True)
+    assert thorough.findings[0] == found
 
 
 def test_calibration_that_leaves_out_the_cache(checkpoint, tmp_path, monkeypatch):
