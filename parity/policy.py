@@ -41,8 +41,9 @@ MAX_FAULTY_CALLS = 6
 # Requantizing, by rounding or truncating, moves a value by up to one step. The rest is float32's own rounding.
 REQUANTIZING_STEPS = 1.01
 FLOAT32_SLACK = 1e-6
-# A host may keep a float cache or its tables in fp16: the largest relative error of rounding, and the least value.
+# A host may keep a float cache or its tables in fp16: the relative error of rounding and truncating; the least value.
 FP16_ROUNDING = 2.0**-11
+FP16_TRUNCATION = 2 * FP16_ROUNDING
 FP16_LEAST = 2.0**-24
 # cos and sin may be off by this many steps of their tensor, since truncating and a rounded scale add up.
 TABLE_STEPS = 1.5

@@ -12,9 +12,9 @@ from parity.compare.inputs.choice import check_choice
 from parity.compare.inputs.entries import check_entry
 from parity.compare.inputs.mismatch import Mismatch
 from parity.compare.inputs.positions import check_positions
-from parity.compare.outputs.chain import ChainCheck, chain_check, unbatched_outputs
+from parity.compare.outputs.chain import ChainCheck, chain_check, outputs_on_trust, unbatched_outputs
 from parity.compare.outputs.dead import first_dead_output
-from parity.compare.outputs.drift import Drift, measure_drift, summarize
+from parity.compare.outputs.drift import Drift, measure_drift, summarize_shard
 from parity.compare.outputs.errors import worst_excess
 from parity.compare.outputs.ladder import Ladder, hides_its_weights
 from parity.compare.outputs.local import LocalCheck
@@ -63,7 +63,7 @@ class Answers:
         for view in (shard.view for shard in self.shards if any(shard.view.calls())):
             own = [check for check in (*self.checks, *self.backend_checks) if check.view.graph is view.graph]
             nearest = max(own, key=lambda check: worst_excess(check.errors), default=None)
-            summaries.append(summarize(view, nearest, self.drift))
+            summaries.append(summarize_shard(view, nearest, self.drift))
         return summaries
 
 
@@ -147,7 +147,8 @@ def _answer(history: History, viewed: Viewed, ladder: Ladder, results: Results |
     answers = Answers(viewed, shards, ladder, mismatches, checks, backend_checks, None, drift)
     if answers.wrong_calls:  # then the chain drifts as a matter of course
         return answers
-    wanted = dict(unbatched_outputs(shards))
+    on_trust = dict(outputs_on_trust(shards))
+    wanted = {tap: tokens | on_trust[tap] for tap, tokens in unbatched_outputs(shards)}
     if drift.in_another_basis:
         logits = exit_tap(shards[-1].view.graph)
         wanted = {logits: wanted[logits]}

@@ -6,7 +6,7 @@ import numpy as np
 
 from context_bins.contract.graphs import Graph
 from parity.compare.comparison import Answers, Comparison
-from parity.compare.outputs.chain import unbatched_outputs
+from parity.compare.outputs.chain import outputs_on_trust, unbatched_outputs
 from parity.compare.outputs.sensitivity import Sensitivity, chain_sensitivity, local_sensitivity
 from parity.history.fed import fed_ids
 from parity.reference.batch import Tap, exit_tap
@@ -34,6 +34,8 @@ def measure_coverage(comparisons: Sequence[Comparison], known_gaps: Sequence[Gap
         limits.append("not each shard in each step")
     if any(answers.drift.in_another_basis for answers in conversations):
         limits.append("logits only")
+    if any(map(_has_inputs_on_trust, conversations)):
+        limits.append("some caches or hidden states taken as they were fed")
     return Coverage(
         shard_count=comparisons[0].history.bundle.shards,
         shards=tuple(shards),
@@ -62,6 +64,11 @@ def _compared_results(answers: Answers) -> set[tuple[int, int]]:
 
 def _leads_to(graph: Graph, tap: Tap) -> bool:
     return exit_tap(graph) == tap or (graph.layers.stop <= tap.layer and not graph.predicts)
+
+
+def _has_inputs_on_trust(answers: Answers) -> bool:
+    reached = len(answers.chain.ids) if answers.chain else 0
+    return any(tokens[reached:].any() for _, tokens in outputs_on_trust(answers.shards))
 
 
 def _tokens_in(answers: Answers, steps: set[int]) -> int:

@@ -27,8 +27,8 @@ class Judged:
 def check_invariants(main: Comparison, invariants: Sequence[Invariant]) -> list[Judged]:
     if not invariants:
         return []
-    reference, graphs, ids = main.history.reference, main.history.bundle.pipelines[0].graphs, invariants[0].ids
-    noisy = FreeRun(reference, chain_noise(reference, graphs, main.ladder.precision)).logits(ids)
+    reference, bundle, ids = main.history.reference, main.history.bundle, invariants[0].ids
+    noisy = FreeRun(reference, chain_noise(reference, bundle, main.ladder.precision)).logits(ids)
     floor = float(relative_error(noisy, FreeRun(reference).logits(ids)).max())
     allowed = 2 * policy.FACTOR * floor  # either side may be as far from the truth as a healthy run is
     judged = []

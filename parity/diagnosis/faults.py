@@ -59,7 +59,7 @@ class Fault:
             self, graphs=(*self.graphs, graph), layers=self.layers.union(graph.layers if is_new_shard else ())
         )
 
-    def told(self, layer_count: int) -> Finding:
+    def as_finding(self, layer_count: int) -> Finding:
         """The finding, with how far the fault was seen to reach."""
         finding = self.finding
         is_everywhere = len(self.layers) == layer_count > 1

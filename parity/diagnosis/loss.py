@@ -62,15 +62,18 @@ def _too_far(comparison: Comparison, answers: Answers, max_kl: float) -> Losses:
         fix=f"{precision}, or the encoding of the edges, is too coarse for this model: use more bits.",
         values={"kl": kl},
     )
+    every_shard_is_cleared = len(answers.checks) == len(answers.shards)
     ranking: Sequence[Recovery] = ()
     if precision.weight_bits:
         loss = Loss(kl, precision.weight_bits, _simulation(comparison, answers, precision.weight_bits))
         ranking = loss.simulation.ranking
         if explanation := catalogue().explain(loss).best:
-            told = replace(explanation, message=f"{finding.message} {explanation.message}")
-            return Losses([told.at(finding)], ranking=ranking)
+            if not every_shard_is_cleared:
+                explanation = explanation.in_doubt("Not every shard could be checked, so a fault may add to it.")
+            explanation = replace(explanation, message=f"{finding.message} {explanation.message}")
+            return Losses([explanation.at(finding)], ranking=ranking)
         finding = replace(finding, evidence=(loss.evidence, "That is too little to account for the loss."))
-    if len(answers.checks) == len(answers.shards) and _precision_could_give(comparison, answers):
+    if every_shard_is_cleared and _precision_could_give(comparison, answers):
         return Losses([finding], ranking=ranking)
     message = f"The logits are far from PyTorch's (mean KL {kl:.3g}), and nothing that could be checked says why."
     return Losses(gaps=[Gap(message, "Dump every shard's inputs and outputs, from step 0 on.")])

@@ -39,8 +39,10 @@ def diagnose(main: Comparison, max_kl: float, further: Mapping[str, Comparison] 
         if not found.faults and not any(finding.cause == "clipping" for finding in losses.findings):
             clipping = [_seen_in(name, finding) for finding in assess_loss(comparison, float("inf")).findings]
             losses = replace(losses, findings=[*losses.findings, *clipping])
-    told = [fault.told(len(main.history.reference.layers)) for fault in found.faults]
-    return Diagnosis([*told, *losses.findings], [*found.notes, *losses.notes], found.faults, losses, found.unexplained)
+    findings = [fault.as_finding(len(main.history.reference.layers)) for fault in found.faults]
+    return Diagnosis(
+        [*findings, *losses.findings], [*found.notes, *losses.notes], found.faults, losses, found.unexplained
+    )
 
 
 def _seen_in(run: str, finding: Finding) -> Finding:

@@ -47,7 +47,7 @@ def explain_mismatches(
             notes += explained.notes
             for finding in explained.findings:
                 alike[group[0].role, finding.cause].append(finding)
-    return Explained([_told_once(findings) for findings in alike.values()], notes)
+    return Explained([_merged(findings) for findings in alike.values()], notes)
 
 
 def _explain_one_shard(
@@ -84,7 +84,7 @@ def _place(mismatch: Mismatch) -> Finding:
     )
 
 
-def _told_once(findings: list[Finding]) -> Finding:
+def _merged(findings: list[Finding]) -> Finding:
     first, *more = findings
     if not more:
         return first

@@ -127,7 +127,7 @@ def tap_specs(graph: Graph, tap: Tap) -> list[TensorSpec]:
     """The output that holds each head of the tap."""
     if tap.kind == "exit":
         return [graph.exit]
-    return [port.new for port in graph.cache if (port.layer, port.kind) == tap for _ in port.heads]
+    return [port.new for port in graph.cache if Tap(port.layer, port.kind) == tap for _ in port.heads]
 
 
 def output_taps(graph: Graph, outputs: Mapping[str, Array], rows: range) -> Taps:

@@ -11,7 +11,7 @@ from parity.history.fed import output_taps
 from parity.history.shard_view import ShardView
 from parity.history.timeline import UNKNOWN
 from parity.measure import relative_error
-from parity.reference.batch import Tap, batch_with_no_past
+from parity.reference.batch import Tap, batch_with_no_past, exit_tap
 from parity.reference.forward import as_fed
 from parity.reference.model import Reference
 from parity.reference.rotary import as_pairs, nearest_positions
@@ -63,7 +63,7 @@ def recovered_ids(reference: Reference, trace: Trace) -> dict[int, Array]:
 
 
 def _telling_tap(graph: Graph) -> Tap:
-    return Tap(0, "value" if graph.cache else "exit")
+    return Tap(0, "value") if graph.cache else exit_tap(graph)
 
 
 def _lacks_ids_but_shows_them(call: TracedCall) -> bool:

@@ -18,6 +18,7 @@ from qnn_runner.trace import Trace
 class Viewed:
     """One conversation."""
 
+    bundle: Bundle
     conversation: Conversation
     views: list[ShardView]
     offset: int | None  # that the host adds to every position; None if its first row is no position at all
@@ -43,12 +44,12 @@ class History:
         first = first_with_positions(calls)
         if first:
             offset = fed_offset(*first, rotary.tables)
-            return Viewed(conversation, view_shards(conversation, rotary, offset or 0), offset, True)
+            return Viewed(self.bundle, conversation, view_shards(conversation, rotary, offset or 0), offset, True)
         views = view_shards(conversation, rotary)
         offset = offset_in_keys(self.reference, views)
         if offset:
             views = view_shards(conversation, rotary, offset)
-        return Viewed(conversation, views, offset, offset is not None)
+        return Viewed(self.bundle, conversation, views, offset, offset is not None)
 
 
 def read_history(

@@ -18,13 +18,14 @@ class Tap(NamedTuple):
 
     layer: int
     kind: Literal["key", "value", "exit"]
+    is_logits: bool = False  # a shard with the head alone ends at the same layer as the shard before it
 
 
 Taps = dict[Tap, Array]  # in execution order, each [rows, heads or 1, channels]
 
 
 def exit_tap(graph: Graph) -> Tap:
-    return Tap(graph.layers.stop, "exit")
+    return Tap(graph.layers.stop, "exit", graph.predicts)
 
 
 def taps_of(graph: Graph) -> list[Tap]:

@@ -99,12 +99,34 @@ def unseen_past(steps: CacheSteps) -> Tweak:
 
         def disturbed(kind: int, rows: Tensor) -> Tensor:
             requantizing = _within_half(2 * step[kind], rows, random)
-            return rows + requantizing + rows * _within_half(torch.tensor(2 * policy.FP16_ROUNDING), rows, random)
+            return rows + requantizing + rows * _within_half(torch.tensor(policy.FP16_TRUNCATION), rows, random)
 
         if past.keys.numel():
             past.keys, past.values = disturbed(0, past.keys), disturbed(1, past.values)
 
     return _before_each_layer(steps, change)
+
+
+def cache_through_edges(edges: Mapping[str, Array], seed: int) -> Tweak:
+    """All that a healthy host may do to a cached row: truncate it, clip it, and keep it in fp16.
+
+    `edges` has each layer's steps, lowest values and highest values: [3, 2, H].
+    """
+
+    def tweak(name: str, stage: nn.Module, _: ExitStack) -> None:
+        if name not in edges:
+            return
+        step, low, high = torch.from_numpy(edges[name])[:, :, None, :, None, None]  # each [2, 1, H, 1, 1]
+        random = torch.Generator().manual_seed(seed)
+
+        def store(kind: int, rows: Tensor) -> Tensor:
+            truncating = _within_half(step[kind], rows, random) - step[kind].to(rows.device) / 2
+            in_fp16 = rows * _within_half(torch.tensor(policy.FP16_TRUNCATION), rows, random)
+            return torch.clamp(rows + truncating + in_fp16, low[kind].to(rows.device), high[kind].to(rows.device))
+
+        stage.register_forward_pre_hook(lambda _, __, given: setattr(past_of(given), "store", store), with_kwargs=True)
+
+    return tweak
 
 
 def _before_each_layer(steps: CacheSteps, change: Callable[[Tensor, dict[str, Any]], None]) -> Tweak:

@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -59,7 +60,7 @@ def _remembered(reference: Reference, graph: Graph, facts: Iterable[object], com
 def _store(path: Path, taps: Taps) -> None:
     """The hash of an .npz file, and then that file."""
     packed = io.BytesIO()
-    np.savez(packed, allow_pickle=False, **{f"{tap.layer} {tap.kind}": rows for tap, rows in taps.items()})
+    np.savez(packed, allow_pickle=False, **{json.dumps(tap): rows for tap, rows in taps.items()})
     with disk.writing(path) as scratch, scratch.open("wb") as file:
         file.writelines((hashlib.sha256(packed.getbuffer()).digest(), packed.getbuffer()))
 
@@ -70,7 +71,7 @@ def _load(path: Path) -> Taps | None:
         digest, packed = file.read(32), file.read()
         if digest == hashlib.sha256(packed).digest():
             arrays = np.load(io.BytesIO(packed))
-            return {Tap(int(name.split()[0]), name.split()[1]): arrays[name] for name in arrays.files}
+            return {Tap(*json.loads(name)): arrays[name] for name in arrays.files}
     return None
 
 

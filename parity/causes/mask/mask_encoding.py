@@ -59,6 +59,6 @@ def wrong_zero(leak: Leak) -> Iterator[Explanation]:
             f"The mask holds {leak.open_level:.5g} for open columns, too near the {leak.blocked_level:.5g} of "
             "blocked ones.",
             "Write the code for 0, which is the tensor's zero point, for open columns.",
-            leak.proof,
+            leak.support,
             {"open": leak.open_level, "blocked": leak.blocked_level},
         )

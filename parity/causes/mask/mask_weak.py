@@ -21,6 +21,6 @@ def too_shallow(leak: Leak) -> Iterator[Explanation]:
     yield Explanation(
         f"The mask blocks with {leak.blocked_level:.5g}, which is too weak: padding or empty slots get attention.",
         fix,
-        leak.proof,
+        leak.support,
         {"blocked": leak.blocked_level},
     )

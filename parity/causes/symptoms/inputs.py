@@ -55,8 +55,9 @@ class WrongInput:
 
     def prove_each(self, claim: str, fits: Callable[[Mismatch], bool | None], strength: Strength = ()) -> Proof | None:
         """`fits` is tried on every sampled call, and gives None where that one cannot tell."""
-        results = [result for result in map(fits, self.sample) if result is not None]
-        return self.prove(f"{claim} in {self.sample_in_words}.", results, strength)
+        by_step = {mismatch.step.index: fits(mismatch) for mismatch in self.sample}
+        results = {step: result for step, result in by_step.items() if result is not None}
+        return self.prove(f"{claim} in {numbered('step', results)}.", list(results.values()), strength)
 
 
 class WrongIds(WrongInput):

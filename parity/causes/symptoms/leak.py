@@ -7,7 +7,7 @@ import numpy as np
 
 from context_bins.contract.tensors import TensorSpec
 from parity import policy
-from parity.causes.proof import Proof, prove
+from parity.causes.proof import Lead, Support, prove
 from parity.compare.outputs.errors import worst_excess
 from parity.history.fed import open_columns
 from qnn_runner.feeds import Step
@@ -22,7 +22,7 @@ class Leak:
     spec: TensorSpec
     open_level: float
     blocked_level: float
-    proof: Proof
+    support: Support
 
 
 def find_leak(check: "LocalCheck") -> Leak | None:
@@ -35,16 +35,19 @@ def find_leak(check: "LocalCheck") -> Leak | None:
     blocked = mask[~open_columns(mask)]
     if not blocked.size or blocked.max() < policy.BLOCKED_SCORE:
         return None
-    proof = _prove_leak(check.of([shard.merged([step])]), check.of([shard.alone(step)]))
-    return Leak(step, spec, float(mask.max()), float(blocked.max()), proof) if proof else None
+    support = _test_leak(check.of([shard.merged([step])]), check.of([shard.alone(step)]))
+    return Leak(step, spec, float(mask.max()), float(blocked.max()), support) if support else None
 
 
-def _prove_leak(perfect: "LocalCheck", as_fed: "LocalCheck") -> Proof | None:
+def _test_leak(perfect: "LocalCheck", as_fed: "LocalCheck") -> Support | None:
     effect = worst_excess(perfect.compare(perfect.expected, as_fed.expected))
-    is_nearer = as_fed.passes and worst_excess(perfect.errors) > policy.LEAK_GAIN * worst_excess(as_fed.errors)
-    result = "reproduces the shard's outputs" if as_fed.passes else "differs too"
-    return prove(
-        f"PyTorch with this very mask {result}: {effect:.3g} times the noise floor from PyTorch with a perfect one.",
-        mistake_fits=effect > policy.FACTOR or is_nearer,
-        healthy_fits=perfect.passes and effect <= policy.FACTOR and not is_nearer,
+    gain = worst_excess(perfect.errors) / max(worst_excess(as_fed.errors), policy.LEAST_FLOOR)
+    matters = f"{effect:.3g} times the noise floor from PyTorch with a perfect one"
+    proof = prove(
+        f"PyTorch with this very mask reproduces the shard's outputs, and is {matters}.",
+        mistake_fits=as_fed.passes,
+        healthy_fits=effect <= policy.FACTOR and gain <= policy.LEAK_GAIN,
     )
+    if proof or effect <= policy.FACTOR:
+        return proof
+    return Lead(f"PyTorch with this very mask is {matters}, but does not give the shard's outputs either.")

@@ -24,7 +24,7 @@ class Leeway:
     def differs(self, fed: Array, sent: Array) -> Array:
         expected = sent.clip(self.low, self.high)
         with np.errstate(invalid="ignore"):
-            allowed = self.slack + 2 * policy.FP16_ROUNDING * np.abs(expected)  # a host may truncate to fp16
+            allowed = self.slack + policy.FP16_TRUNCATION * np.abs(expected)
             close = np.abs(fed - expected) <= allowed
             close |= np.abs(fed - sent.clip(*self.narrowest)) <= allowed
         return np.asarray(~close & np.isfinite(sent))
@@ -36,13 +36,13 @@ def leeway(graph: Graph, siblings: Sequence[Graph]) -> Leeway:
     for port, *alike in zip(graph.cache, *(sibling.cache for sibling in siblings), strict=True):
         at, wanted = stacked_at(graph, port), port.past or port.new
         on_the_way = [other.past for other in alike if other.past and other.past.storage != wanted.storage]
-        step[at] = _step(wanted)
-        slack[at] = policy.REQUANTIZING_STEPS * (_step(wanted) + max(map(_step, on_the_way), default=0))
+        step[at] = code_step(wanted)
+        slack[at] = policy.REQUANTIZING_STEPS * (code_step(wanted) + max(map(code_step, on_the_way), default=0))
         low[at], high[at] = wanted.limits
         floor[at] = max(spec.limits[0] for spec in (wanted, *on_the_way))
         ceiling[at] = min(spec.limits[1] for spec in (wanted, *on_the_way))
     return Leeway(step, slack + policy.FP16_LEAST, low, high, (floor, ceiling))
 
 
-def _step(spec: TensorSpec) -> float:
+def code_step(spec: TensorSpec) -> float:
     return spec.encoding.scale if spec.encoding else 0.0

@@ -9,14 +9,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from context_bins.bundles.bundle import Bundle
 from context_bins.contract.graphs import Graph
 from context_bins.contract.tensors import Array, TensorSpec
 from parity import policy
 from parity.compare.inputs.batches import Batching
-from parity.compare.inputs.leeway import leeway
+from parity.compare.inputs.leeway import code_step
 from parity.compare.outputs.errors import Errors, TapError, edges, tap_error, within_floors
-from parity.compare.outputs.local import cache_steps
-from parity.history.fed import tap_specs
+from parity.history.fed import cache_shape, stacked_at, tap_specs
 from parity.history.reading import Viewed
 from parity.history.shard_view import ShardView
 from parity.history.timeline import UNKNOWN
@@ -24,7 +24,7 @@ from parity.measure import relative_error
 from parity.reference.batch import Precision, Tap, Taps, exit_tap, taps_of
 from parity.reference.forward import FreeRun
 from parity.reference.model import Reference, Tweak
-from parity.reference.noise import quantized_cache, rounding, unseen_past
+from parity.reference.noise import cache_through_edges, rounding
 from parity.reference.rotary import as_pairs
 
 Wanted = dict[Tap, Array]  # by output, the tokens that are to be compared: [T]
@@ -81,10 +81,9 @@ def _check(reference: Reference, viewed: Viewed, precision: Precision, wanted: W
     if not taps:
         return None
     expected = _free_run(reference, viewed, ids, taps, ())
-    graphs = [view.graph for view in viewed.views]
     noise = dict.fromkeys(taps, policy.LEAST_FLOOR)
     for seed in range(policy.NOISE_SAMPLES):
-        noisy = _free_run(reference, viewed, ids, taps, chain_noise(reference, graphs, precision, seed), seed)
+        noisy = _free_run(reference, viewed, ids, taps, chain_noise(reference, viewed.bundle, precision, seed), seed)
         noise = {tap: max(noise[tap], float(relative_error(noisy[tap], expected[tap]).max())) for tap in taps}
         errors = {tap: _error(reference, viewed, tap, expected[tap], wanted[tap], noise[tap]) for tap in taps}
         if within_floors(errors):
@@ -92,14 +91,27 @@ def _check(reference: Reference, viewed: Viewed, precision: Precision, wanted: W
     return ChainCheck(reference, viewed, precision, ids, errors)
 
 
-def chain_noise(reference: Reference, graphs: Sequence[Graph], precision: Precision, seed: int = 0) -> list[Tweak]:
+def chain_noise(reference: Reference, bundle: Bundle, precision: Precision, seed: int = 0) -> list[Tweak]:
     """All the rounding inside the graphs and in their cache."""
-    steps: dict[str, Array] = {}
-    for graph in graphs:
-        steps |= cache_steps(reference, leeway(graph, [graph]), graph)
-    if any(graph.exit.dtype != "float32" for graph in graphs):
+    by_layer: dict[str, Array] = {}
+    for graph in bundle.pipelines[0].graphs:
+        by_layer |= _cache_edges(reference, bundle, graph)
+    if any(graph.exit.dtype != "float32" for graph in bundle.graphs):
         precision = replace(precision, floats="float16")
-    return [unseen_past(steps), quantized_cache(steps), rounding(precision, seed)]
+    return [cache_through_edges(by_layer, seed), rounding(precision, seed)]
+
+
+def _cache_edges(reference: Reference, bundle: Bundle, graph: Graph) -> dict[str, Array]:
+    """By layer: the coarsest way from an output to an input, and the narrowest limits on it. [3, 2, H]"""
+    found = np.zeros((len(graph.layers), 3, *cache_shape(graph, 0)[1:3]), np.float32)
+    siblings = [each for each in bundle.graphs if each.shard == graph.shard]
+    for ports in zip(*(sibling.cache for sibling in siblings), strict=True):
+        layer, kind, heads = stacked_at(graph, ports[0])
+        outputs, inputs = [port.new for port in ports], [port.past for port in ports if port.past]
+        step = max(map(code_step, outputs)) / 2 + max(map(code_step, inputs), default=0)
+        lows, highs = zip(*(spec.limits for spec in (*outputs, *inputs)), strict=True)
+        found[layer, :, kind, heads] = np.array([step, max(lows), min(highs)])[:, None]
+    return {reference.layers[layer]: found[index] for index, layer in enumerate(graph.layers)}
 
 
 def _free_run(
@@ -125,8 +137,8 @@ def _free_run(
 def _requantized(entry: Array, spec: TensorSpec, seed: int) -> Array:
     if spec.encoding is None:
         return entry
-    moves = np.random.default_rng(seed).uniform(-1, 1, entry.shape) * spec.encoding.scale
-    return np.asarray(entry + moves, np.float32)
+    moves = np.random.default_rng(seed).uniform(-1.5, 0.5, entry.shape) * spec.encoding.scale  # rounded, then truncated
+    return np.asarray((entry + moves).clip(*spec.limits), np.float32)
 
 
 def _comparable(reference: Reference, viewed: Viewed, tap: Tap, rows: Array) -> Array:
@@ -149,7 +161,7 @@ def _error(reference: Reference, viewed: Viewed, tap: Tap, expected: Array, want
 
 def _view_of(viewed: Viewed, tap: Tap) -> ShardView:
     if tap.kind == "exit":
-        return [view for view in viewed.views if exit_tap(view.graph) == tap][-1]
+        return next(view for view in viewed.views if exit_tap(view.graph) == tap)
     return next(view for view in viewed.views if tap.layer in view.graph.layers)
 
 
@@ -161,3 +173,14 @@ def unbatched_outputs(shards: Sequence[Batching]) -> Iterator[tuple[Tap, Array]]
             is_batched[batch.tokens] = True
         for tap in taps_of(shard.view.graph):
             yield tap, shard.view.tap(tap)[1].any(axis=1) & ~is_batched
+
+
+def outputs_on_trust(shards: Sequence[Batching]) -> Iterator[tuple[Tap, Array]]:
+    """Those of calls with a cache or hidden state that nothing vouches for: the outputs it came from are missing."""
+    for before, shard in zip((None, *shards), shards, strict=False):
+        view = shard.view
+        is_on_trust = np.zeros(len(view.entry), bool) if before is None else ~before.view.exit_known
+        for step, _ in view.calls():
+            is_on_trust[step.tokens] |= not view.cache_known[..., : step.start].all()
+        for tap in taps_of(view.graph):
+            yield tap, view.tap(tap)[1].any(axis=1) & is_on_trust

@@ -63,7 +63,7 @@ def _accumulated(view: ShardView, free: Taps) -> dict[tuple[int, Tap], Array]:
     return found
 
 
-def summarize(view: ShardView, check: LocalCheck | None, drift: Drift) -> ShardSummary:
+def summarize_shard(view: ShardView, check: LocalCheck | None, drift: Drift) -> ShardSummary:
     graph = view.graph
     unknown = np.full(len(view.entry), np.nan)
     outputs = []

@@ -4,7 +4,7 @@ import shutil
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from parity import check_dump, diff_dumps
@@ -139,7 +139,7 @@ def damage_files(dump, groups, share, renames, seed):
     return [path for path in files if path not in hit], bool(hit and renames)
 
 
-@settings(max_examples=70)
+@settings(max_examples=70, phases=[Phase.generate])
 @given(name=st.sampled_from(["current", "legacy", "current-quantized"]), plant=st.sampled_from(PLANTS), harm=damage())
 def test_any_part_of_a_dump_is_judged_soundly(layout, checkpoint, tmp_path_factory, name, plant, harm):
     scratch, random = tmp_path_factory.mktemp("x"), np.random.default_rng(harm["seed"])
@@ -162,3 +162,22 @@ def test_any_part_of_a_dump_is_judged_soundly(layout, checkpoint, tmp_path_facto
         random.permutation(values.ravel()).tofile(spoiled)
         assert check_dump(bundle, dump).verdict != "match"
     shutil.rmtree(scratch)
+
+
+def test_a_cache_that_no_output_vouches_for_is_checked_through_the_logits(dumped):
+    def forget(call):
+        for rows in call.past.values() if call.step == 4 else ():
+            rows[:, 3] = 0
+
+    no_cache_outputs = only(lambda side, name: side == "in" or "past" not in name)
+    assert check_dump(*dumped(write=no_cache_outputs)).verdict == "match"
+    assert [found.step for found in check_dump(*dumped(write=no_cache_outputs, on_real=forget)).findings] == [4]
+
+
+def test_ids_and_logits_where_the_head_is_a_shard_of_its_own(cli, samples, tmp_path):
+    bundle = [samples / "aihub-0.65/bundle", "--model", samples / "aihub-0.65/checkpoint", "--chunk", 8]
+    cli("run", *bundle, "--ids", "1,7,9", "-n", 3, "--record", "dump")
+    for path in (tmp_path / "dump").rglob("*.raw"):
+        if path.stem not in ("input_ids", "logits"):
+            path.unlink()
+    assert cli("parity", *bundle, "--dump", "dump", "--json").json["verdict"] == "match"

@@ -19,7 +19,7 @@ from tests.support.host import App
 from tests.support.models import some_ids, whole_model
 
 SHAPE = {"shards": 2, "chunk": 8, "context": 32}
-MAX_KL = {"w8a16": 0.005, "w4a16": 0.25}  # about twice what these tiny models lose
+MAX_KL = {"w8a16": 0.001, "w4a16": 0.14}  # about twice what these tiny models lose
 TEXT = "Ab initio, the quick brown fox jumps over 12 lazy dogs; then it sleeps until Tuesday morning."
 
 
@@ -46,7 +46,6 @@ def test_healthy_builds_have_no_fault_anywhere(htp, exported, checkpoint, tmp_pa
     bound = MAX_KL[precision]
     bare = check(bare_binaries(compiled, tmp_path / "bare"), HtpBackend, bound, model=checkpoint(kind))
     reports = [check(source, max_kl=bound), check(compiled, HtpBackend, bound), bare]
-    print([(report.logits.kl, report.coverage) for report in reports])
     assert [report.verdict for report in reports] == ["match"] * 3
     assert bare.precision == precision  # measured, since nothing states it
 
