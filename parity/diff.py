@@ -19,10 +19,11 @@ from parity.compare.outputs.ladder import hides_its_weights, ran_in_float32
 from parity.compare.two_dumps import Pair, pair_up
 from parity.diagnosis.order import in_order, is_before
 from parity.diagnosis.wrong_inputs import explain_mismatches
-from parity.history.fed import fed_ids
+from parity.history.fed import fed_ids, witnesses
+from parity.history.loaded import Loaded, opened_before_any_token
 from parity.history.omissions import omissions
 from parity.history.shard_view import ShardView, view_shards
-from parity.history.timeline import UNKNOWN, read_timeline
+from parity.history.timeline import UNKNOWN, Timeline, read_timeline
 from parity.measure import decibels, error_of
 from parity.reference.rotary import Rotary
 from parity.report.coverage import Coverage, Gap, unread_files, verdict
@@ -103,7 +104,10 @@ def _tolerances(bundle: Bundle, dumps: Sequence[Dump]) -> tuple[float, float]:
 def _read_side(bundle: Bundle, name: str, dump: Dump, ids: Mapping[int, Array]) -> _Side:
     """Each dump must at least agree with itself: its inputs follow from its own outputs, and those are numbers."""
     # A dump of outputs alone does not show its padding, and is taken to have the other's.
-    timeline = read_timeline(bundle, dump.trace, {} if any(call.inputs for call in dump.trace) else ids)
+    known_ids = {} if any(call.inputs for call in dump.trace) else ids
+    timeline = read_timeline(bundle, dump.trace, known_ids)
+    if loaded := _loaded_past(timeline):
+        timeline = read_timeline(bundle, dump.trace, known_ids, loaded)
     conversations = [view_shards(conversation, _any_rotary(bundle)) for conversation in timeline.conversations]
     findings, notes = list[Finding](), list(omissions(bundle, dump.trace))
     for views in conversations:
@@ -126,6 +130,19 @@ def _read_side(bundle: Bundle, name: str, dump: Dump, ids: Mapping[int, Array]) 
     return _Side(conversations, named(findings), [*dump.notes, *named(notes)], gaps)
 
 
+def _loaded_past(timeline: Timeline) -> Loaded | None:
+    """With no model, a past at step 0 is taken to be meant unless the positions start at 0."""
+    if not timeline.conversations:
+        return None
+    first = timeline.conversations[0]
+    step = first.steps[0]
+    clock = witnesses(first.calls_of(step), None, None).clock
+    is_at_zero = (
+        clock is not None and np.abs(np.array_split(clock[step.rows[0]], 2)[-1]).max(initial=0) < policy.SAME_CLOCK
+    )
+    return None if is_at_zero else opened_before_any_token(step, first.calls_of(step))
+
+
 def _any_rotary(bundle: Bundle) -> Rotary:
     """Turns position ids into tables. With no model, any frequencies will do."""
     layered = next(graph for graph in bundle.graphs if graph.cache)
@@ -137,8 +154,16 @@ def _share(first: Sequence[ShardView], second: Sequence[ShardView]) -> _Shared:
     count = min(len(a.ids), len(b.ids))
     ids = a.ids[:count], b.ids[:count]
     differing = np.flatnonzero((ids[0] != ids[1]) & (ids[0] != UNKNOWN) & (ids[1] != UNKNOWN))
+    other_pasts = (a.lineage.parents[:count] != b.lineage.parents[:count]) | (
+        a.lineage.held[:count] != b.lineage.held[:count]
+    )
     parting = None
-    if differing.size:
+    if other_pasts.any() and not (differing.size and differing[0] <= other_pasts.argmax()):
+        count = int(other_pasts.argmax())
+        parting = Finding(
+            f"From token {count} on, the two programs keep other tokens in the cache. Comparing ends there."
+        )
+    elif differing.size:
         count = int(differing[0])
         step = a.step_of(count)
         message = f"Token {count} is {a.ids[count]} in one dump and {b.ids[count]} in the other. Comparing ends there."

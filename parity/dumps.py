@@ -8,7 +8,9 @@ from parity import policy
 from parity.compare.comparison import Answers, Comparison, compare
 from parity.compare.outputs.ladder import ladder_for_dump
 from parity.diagnosis.prompt import check_prompt
+from parity.diagnosis.sampling import check_sampling
 from parity.diagnosis.stages import diagnose
+from parity.diagnosis.wrong_inputs import Explained
 from parity.history.reading import read_history
 from parity.reference.opening import open_reference
 from parity.repair.in_the_reference import repair_dump
@@ -26,27 +28,32 @@ def check_dump(
     max_kl: float = policy.MAX_KL,
     intermediates: bool = False,
     reference_device: str = "cpu",
+    forced_tokens: bool = False,
 ) -> Report:
-    """Check a dump against PyTorch. It needs no backend and no prompt."""
+    """Check a dump against PyTorch. It needs no backend and no prompt.
+
+    With `forced_tokens`, the app did not choose its tokens from the logits alone, and that choice is not judged.
+    """
     dump = read_dump(Path(folder), bundle)
     reference = open_reference(bundle, reference_device)
     history = read_history(bundle, reference, dump.trace)
     comparison = compare(history, ladder_for_dump(bundle, dump.trace))
     diagnosis = diagnose(comparison, max_kl)
     shown = most_telling(comparison, diagnosis)
-    report = summarize([comparison], diagnosis, _told_by(dump, comparison, shown))
+    sampling = Explained([], []) if forced_tokens else check_sampling(comparison)
+    report = summarize([comparison], diagnosis, _told_by(dump, comparison, shown, sampling))
     if intermediates:
         report = with_intermediates(report, shown)
     return replace(report, repairs=repair_dump(report, diagnosis))
 
 
-def _told_by(dump: Dump, comparison: Comparison, shown: Answers | None) -> Told:
-    notes, gaps = [*dump.notes, *notes_on_the_dump(comparison)], list(unread_files(dump.unread))
+def _told_by(dump: Dump, comparison: Comparison, shown: Answers | None, sampling: Explained) -> Told:
+    notes, gaps = [*dump.notes, *notes_on_the_dump(comparison), *sampling.notes], list(unread_files(dump.unread))
     if shown is None:
         return Told([], [], notes=notes, gaps=gaps)
     history, conversation = comparison.history, shown.viewed.conversation
-    ids, length = conversation.ids[: conversation.unbroken].tolist(), conversation.prompt_length
+    ids, length = conversation.ids[conversation.main_line].tolist(), conversation.prompt_length
     if len(ids) >= length:
         first_answer = ids[length : conversation.first_turn_length]
         notes += check_prompt(history.bundle, history.reference.checkpoint, ids[:length], first_answer, None).notes
-    return Told(ids[:length], ids[length:], notes=notes, gaps=gaps)
+    return Told(ids[:length], ids[length:], sampling.findings, notes, gaps)

@@ -41,6 +41,8 @@ MAX_FAULTY_CALLS = 6
 # Requantizing, by rounding or truncating, moves a value by up to one step. The rest is float32's own rounding.
 REQUANTIZING_STEPS = 1.01
 FLOAT32_SLACK = 1e-6
+# Turning a key mixes two channels' errors, and it is rounded again: so many steps more for each shift.
+TURNING_STEPS = 2.5
 # A host may keep a float cache or its tables in fp16: the relative error of rounding and truncating; the least value.
 FP16_ROUNDING = 2.0**-11
 FP16_TRUNCATION = 2 * FP16_ROUNDING
@@ -70,6 +72,19 @@ BY_CHANCE = 1e-3
 # A host that is seen to sample may do so at a high temperature, which makes rare tokens this much likelier.
 HOT_SAMPLER = 100
 
+# --- Samplers ---
+
+# What people set on purpose, with some room. Top-k is fitted, and top-p only makes likely tokens likelier.
+ORDINARY_TEMPERATURES = (0.1, 0.2, 0.35, 0.5, 0.7, 0.85, 1.0, 1.2, 1.4)
+ORDINARY_PENALTIES = (1.1, 1.2, 1.3, 1.5)
+HOT_TEMPERATURES = (1.7, 2.0, 2.5, 3.0, 5.0, 10.0, 20.0)
+# The nats by which a mistake must beat every ordinary sampler. By chance, each has that lead once in 100,000 runs.
+SAMPLER_LEAD = 11.5
+# The share of choices that are supposed to ignore the logits, where only some do.
+STRAY_SHARE = 0.2
+# A negative id stands for a token that had at least this probability. For a chance value that is 1 in 256 or less.
+LIKELY_ID = 0.05
+
 # --- Reading a history ---
 
 # Votes on which rows are real. Any one tensor may be the faulty one, so any two outvote a third. The mask says most.
@@ -85,6 +100,8 @@ SAME_TICK = 0.02
 LONGEST_REPEAT = 2
 # Where a dump leaves the padding or a new conversation open, at most this many readings are tried.
 MAX_READINGS = 8
+# A slot holds a token if its key or value is this near. 8-bit rounding stays far below, and other tokens above.
+SAME_CACHED = 0.15
 # A first-layer value this near a token's own gives that token away, even through 4-bit weights.
 SAME_TOKEN = 0.5
 # Of float32 outputs, fp16 arithmetic leaves the low bits empty in all, and float32 in almost none.
@@ -152,6 +169,8 @@ SAME_WEIGHT = 1e-7
 GAIN = 3
 # The same where later outputs stay wrong, and there is less to test it on.
 GAIN_IF_PARTLY = 10
+# Over a whole run, a mistake that shrinks the error this many times has reproduced it, whatever the floor is.
+SURE_GAIN = 100
 # A quick trial must leave less than this share of the error before the whole test is run.
 PROMISING = 0.7
 # Inside a graph, where the floor is met, the mistake must also leave less than this share of the error.
@@ -192,6 +211,8 @@ MOST_MASK_LEVELS = 3
 # Bytes read as another float type give the right values within fp16's error; as codes, with this correlation.
 MISREAD_ERROR = 2e-3
 MISREAD_CORRELATION = 0.99999
+# A fitted RoPE base this near 1 is 1.
+THETA_OF_ONE = 0.01
 # Fewer values than this can fit another type by chance.
 LEAST_MISREAD_VALUES = 4
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from context_bins.bundles.bundle import Bundle
+from context_bins.bundles.genie import find_genie_config
 from context_bins.findings import Finding, QnnRunnerError
 from parity import policy
 from parity.causes.symptoms.prompt import Ending
@@ -67,6 +68,7 @@ def check_run(
     diagnosis = diagnose(comparison, math.inf if shard else max_kl, further)
     told = told_by(driven, bundle, reference, prompt if isinstance(prompt, str) and not raw else None)
     report = summarize([comparison, *further.values()], diagnosis, told)
+    report = replace(report, findings=[_with_its_setting(finding, bundle) for finding in report.findings])
     if thorough:
         report = _with_extra_checks(report, comparison, further, backend)
     if intermediates:
@@ -94,6 +96,14 @@ def told_by(driven: Driven, bundle: Bundle, reference: Reference, text: str | No
         model_was_done=driven.cut_off_by is None,
     )
     return Told(driven.prompt, driven.ids, prompt.findings, [*driven.notes, *all_that_fit(ending), *prompt.notes])
+
+
+def _with_its_setting(finding: Finding, bundle: Bundle) -> Finding:
+    """Our own host takes RoPE from the bundle's files. If a Genie config gave it, that is where to mend it."""
+    genie = find_genie_config(bundle.folder) if finding.cause in ("rope-theta", "rope-scaling") else None
+    if finding.origin != "host" or genie is None or genie.settings.rope != bundle.settings.rope:
+        return finding
+    return replace(finding, fix=f"{finding.fix} That is `{finding.cause}` in {genie.path.name}.")
 
 
 def _compare_further_runs(main: Comparison, backend: Backend) -> dict[str, Comparison]:

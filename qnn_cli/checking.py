@@ -59,6 +59,9 @@ class ParityFlags:
         str | None, Option(metavar="TEXT", help="Replay this after the prompt; generate nothing.")
     ] = None
     dump: Annotated[Path | None, Option(metavar="DIR", help="Check tensors that an app wrote, and run nothing.")] = None
+    forced_tokens: Annotated[
+        bool, Option("--forced-tokens", help="The dump's tokens were forced or bound to a grammar: judge no sampler.")
+    ] = False
     shard: Annotated[int | None, Option(help="Check this shard alone, fed from PyTorch.")] = None
     max_kl: Annotated[float, Option(min=0, help="Mean KL above which a run without a fault is degraded.")] = 0.2
     thorough: Annotated[bool, Option("--thorough", help="Add the runs that one prompt misses.")] = False
@@ -72,6 +75,8 @@ class ParityFlags:
             raise usage_error(
                 "--dump takes no prompt, --continuation, --backend, --shard or --thorough: nothing is run."
             )
+        if self.forced_tokens and not self.dump:
+            raise usage_error("--forced-tokens goes with --dump. To force tokens in a run, give --continuation.")
         if (
             (self.thorough or self.intermediates or self.continuation)
             if backend.backend == BackendName.hub
@@ -88,7 +93,9 @@ class ParityFlags:
         if self.dump:
             from parity import check_dump
 
-            return check_dump(bundle, self.dump, intermediates=self.intermediates, **options)
+            return check_dump(
+                bundle, self.dump, intermediates=self.intermediates, forced_tokens=self.forced_tokens, **options
+            )
         options |= {"limit": self.limit, "raw": raw, "shard": self.shard} | (
             {} if prompt is None else {"prompt": prompt}
         )

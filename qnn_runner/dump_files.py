@@ -12,6 +12,10 @@ from context_bins.findings import QnnRunnerError
 _BITS_OF_ONE = 0x3F800000  # float32's 1.0, read as int32
 
 
+class CutFile(QnnRunnerError):
+    """One that is shorter than it should be, as when the app that wrote it crashed."""
+
+
 class TensorFiles(Mapping[str, Array]):
     """A folder's tensors by name, native, and read when they are asked for."""
 
@@ -45,8 +49,16 @@ def fits_natively(path: Path, size: int, spec: TensorSpec) -> bool:
 
 
 def require_size(folder: Path, name: str, size: int, spec: TensorSpec) -> None:
-    if size not in (spec.nbytes, 4 * spec.size) and not _is_npy(name):
-        raise _wrong_size(folder / name, f"{size} bytes", spec)
+    if _is_npy(name):
+        _load_npy(str(folder / name))
+    elif size == spec.size != spec.nbytes:
+        raise QnnRunnerError(
+            f"{folder / name} has {size} bytes, which is how many elements `{spec.name}` has. It is "
+            f"{spec.describe()}, so write {spec.nbytes} bytes: give the size in bytes, not in elements."
+        )
+    elif size not in (spec.nbytes, 4 * spec.size):
+        problem = _wrong_size(folder / name, f"{size} bytes", spec)
+        raise CutFile(str(problem)) if size < 4 * spec.size else problem
 
 
 def read_native(path: str, spec: TensorSpec) -> Array:
@@ -71,7 +83,7 @@ def _load_npy(path: str) -> Array:
     try:
         return np.asarray(np.load(path, mmap_mode="r", allow_pickle=False))
     except (ValueError, EOFError) as error:
-        raise QnnRunnerError(f"{path} is cut, or not a plain numeric .npy file. Write it with numpy.save.") from error
+        raise CutFile(f"{path} is cut, or not a plain numeric .npy file. Write it with numpy.save.") from error
 
 
 def _stored(path: str, spec: TensorSpec) -> Array:

@@ -17,7 +17,8 @@ from context_bins.findings import Finding, QnnRunnerError
 from context_bins.system.files import read_json
 from context_bins.system.output import UNFINISHED
 from context_bins.system.progress import track
-from qnn_runner.dump_files import TensorFiles, file_stem, fits_natively, read_native, require_size
+from qnn_runner.dump_files import CutFile, TensorFiles, file_stem, fits_natively, read_native, require_size
+from qnn_runner.logits_dump import FILE_NAME, numbered_files, read_call
 from qnn_runner.trace import TracedCall
 
 DUMP_FORMAT = 1
@@ -58,16 +59,28 @@ def read_dump(folder: Path, bundle: Bundle) -> Dump:
     version = read_json(folder / DUMP_INFO, _Info).format if (folder / DUMP_INFO).exists() else DUMP_FORMAT
     if version > DUMP_FORMAT:
         raise QnnRunnerError(f"{folder} has format {version}, from a later release. Upgrade qnn-runner.")
-    scan = _Scan(bundle)
+    scan, trace, notes = _Scan(bundle), list[TracedCall](), list[Finding]()
+    calls = numbered_files(folder)
     steps = scan.numbered(folder, "step")
-    trace = [call for index in track(sorted(steps), "Listing the dump") for call in scan.step(index, steps[index])]
+    if steps and calls:
+        raise QnnRunnerError(f"{folder} holds both step folders and numbered .ids or .logits files. Keep one kind.")
+    if list(calls) != list(range(len(calls))):
+        raise QnnRunnerError(f"The files of {folder} are not numbered 0, 1, 2, ... Write the ids of every call.")
+    indices = sorted(steps or calls)
+    for index in track(indices, "Listing the dump"):
+        try:
+            trace += scan.step(index, steps[index]) if steps else read_call(bundle, calls[index], trace)
+        except CutFile as error:
+            if index != indices[-1] or not trace:
+                raise
+            notes.append(Finding(f"Not checked: the last step, {index}, was not written to its end. {error}"))
     if not trace:
         stray = f" {scan.unread[0]} is none of them." if scan.unread else ""
         raise QnnRunnerError(
             f"{folder} holds no tensors of this bundle.{stray} Write step_0000/shard_1/in/<tensor>.raw."
         )
     ignored = Finding(f"{len(scan.documents)} file(s) of the dump are no tensors: {', '.join(scan.documents[:3])}.")
-    return Dump(trace, [ignored] if scan.documents else [], scan.unread)
+    return Dump(trace, [*notes, ignored] if scan.documents else notes, scan.unread)
 
 
 class _Scan:
@@ -85,6 +98,8 @@ class _Scan:
         found: dict[int, Path] = {}
         for path in sorted(folder.iterdir()):
             match = re.fullmatch(rf"{word}[_-]?(\d{{1,9}})", path.name.lower())
+            if word == "step" and FILE_NAME.fullmatch(path.name.lower()):
+                continue
             if not (match and path.is_dir()):
                 self._pass_over(path)
             elif found.setdefault(int(match[1]), path) != path:
@@ -130,7 +145,7 @@ class _Scan:
         score = 0
         for name in {*names[:_SAMPLED_FILES], *names[-_SAMPLED_FILES:]}:
             size, spec = listing.sizes[name], specs[name]
-            score += 2 if fits_natively(listing.path / name, size, spec) else size == 4 * spec.size
+            score += 2 if fits_natively(listing.path / name, size, spec) else size in (4 * spec.size, spec.size)
         return score
 
     def _spec(self, graph: Graph, side: Side, file: str) -> TensorSpec | None:

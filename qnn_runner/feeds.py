@@ -1,11 +1,13 @@
 """A step, and the ids, mask, positions and RoPE tables that the host makes for it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from context_bins.contract.graphs import Pipeline
 from context_bins.contract.tensors import Array
+from context_bins.findings import QnnRunnerError
 from context_bins.model.settings import Rope
 
 # Encoding turns this into a quantized or fp16 mask's lowest value. -100 is too weak for models with large scores.
@@ -30,6 +32,26 @@ class Step:
         rows = np.full((self.pipeline.width, *real.shape[1:]), fill, real.dtype)
         rows[self.rows.start : self.rows.stop] = real
         return rows
+
+
+def plan_steps(pipelines: Sequence[Pipeline], index: int, start: int, prompt: int, decoded: int) -> list[Step]:
+    """From step `index` and token `start` on: so many tokens of a prompt in chunks, and then so many one by one."""
+    steps, prompt_end = list[Step](), start + prompt
+    while start < prompt_end + decoded:
+        pipeline = _choose(pipelines, start, is_prompt=start < prompt_end)
+        count = max(1, min(pipeline.width, prompt_end - start))
+        first = pipeline.width - count if pipeline.pads_left else 0
+        steps.append(Step(index + len(steps), pipeline, start, range(first, first + count)))
+        start += count
+    return steps
+
+
+def _choose(pipelines: Sequence[Pipeline], start: int, is_prompt: bool) -> Pipeline:
+    """The smallest context that fits: its widest graphs for a prompt and its narrowest for decoding."""
+    fitting = [pipeline for pipeline in pipelines if pipeline.slots >= start]
+    if not fitting:
+        raise QnnRunnerError(f"No graph takes {start} earlier tokens. Shorten the prompt, or add the token graphs.")
+    return min(fitting, key=lambda pipeline: (-pipeline.width if is_prompt else pipeline.width, pipeline.context))
 
 
 def positions(step: Step) -> Array:

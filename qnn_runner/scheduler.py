@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from context_bins.bundles.bundle import Bundle
-from context_bins.contract.graphs import Graph, Pipeline
+from context_bins.contract.graphs import Graph
 from context_bins.contract.tensors import Array, TensorSpec
 from context_bins.findings import QnnRunnerError
 from context_bins.system.progress import log, track
@@ -55,7 +55,7 @@ class Scheduler:
                 return "eos"
             if count == limit:
                 break
-            if not self._fitting(len(self.ids)):
+            if all(pipeline.slots < len(self.ids) for pipeline in self.bundle.pipelines):
                 return "context"
             logits = self.decode(token)
         return "length"
@@ -118,14 +118,7 @@ class Scheduler:
         """Take the ids on and give the steps that will feed them: the prompt in chunks, the rest one by one."""
         self._check([*prompt, *continuation])
         self._regain_backend()
-        steps, start = list[Step](), len(self.ids)
-        prompt_end = start + len(prompt)
-        while start < prompt_end + len(continuation):
-            pipeline = self._choose(start, max(prompt_end - start, 0))
-            count = max(1, min(pipeline.width, prompt_end - start))
-            first = pipeline.width - count if pipeline.pads_left else 0
-            steps.append(Step(self._steps + len(steps), pipeline, start, range(first, first + count)))
-            start += count
+        steps = feeds.plan_steps(self.bundle.pipelines, self._steps, len(self.ids), len(prompt), len(continuation))
         self.ids += [*prompt, *continuation]
         self._steps += len(steps)
         return steps
@@ -150,15 +143,6 @@ class Scheduler:
             raise QnnRunnerError(
                 f"Token id {stray} is outside the vocabulary of {self.bundle.vocabulary}. Use this model's tokenizer."
             )
-
-    def _fitting(self, start: int) -> list[Pipeline]:
-        return [pipeline for pipeline in self.bundle.pipelines if pipeline.slots >= start]
-
-    def _choose(self, start: int, prompt_left: int) -> Pipeline:
-        """The smallest context that fits: its widest graphs for a prompt and its narrowest for decoding."""
-        if not (fitting := self._fitting(start)):
-            raise QnnRunnerError(f"No graph takes {start} earlier tokens. Shorten the prompt, or add the token graphs.")
-        return min(fitting, key=lambda pipeline: (-pipeline.width if prompt_left else pipeline.width, pipeline.context))
 
     def _run_step(self, step: Step) -> None:
         graphs = step.pipeline.graphs

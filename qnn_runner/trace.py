@@ -24,6 +24,7 @@ class TracedCall:
     outputs: Mapping[str, Array]
     rows: range | None = None
     float_ids: bool = False  # a dump held the ids as floats: either converted for the dump, or fed that way
+    last_logits: Array | None = None  # in place of `outputs`: the last real row, decoded, with -inf where not given
 
 
 Trace = Sequence[TracedCall]

@@ -23,6 +23,7 @@ class Explanation:
     values: Mapping[str, Any] = field(default_factory=dict)
     preferred: bool = False  # among rivals that cannot be told apart
     layers: Collection[int] = ()  # that WHERE stands for, so far
+    shard: int | None = None
     module: str | None = None
     node: str | None = None
     tensor: str | None = None
@@ -48,6 +49,7 @@ class Explanation:
             origin=place.origin if self.origin == "unknown" else self.origin,
             cause=self.cause,
             confirmed=self.is_confirmed,
+            shard=self.shard or place.shard,
             module=self.module or place.module,
             node=self.node or place.node,
             tensor=self.tensor or place.tensor,

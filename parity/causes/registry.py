@@ -5,7 +5,7 @@ import pkgutil
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from context_bins.findings import Finding, Origin
 from context_bins.system.progress import log
@@ -30,11 +30,14 @@ class Cause:
 _REGISTERED: list[Cause] = []
 
 
-def explains(symptom: type[S], name: str, origin: Origin, order: int = 1) -> Callable[[Test[S]], Test[S]]:
-    """Register a test of a cause. A cause of a later `order` is tried only if none of an earlier one fits."""
+def explains(symptom: Callable[..., S], name: str, origin: Origin, order: int = 1) -> Callable[[Test[S]], Test[S]]:
+    """Register a test of a cause for a class of symptom, abstract or not.
+
+    A cause of a later `order` is tried only if none of an earlier one fits.
+    """
 
     def register(test: Test[S]) -> Test[S]:
-        _REGISTERED.append(Cause(name, origin, symptom, test, order))
+        _REGISTERED.append(Cause(name, origin, cast(type, symptom), test, order))
         return test
 
     return register

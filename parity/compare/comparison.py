@@ -1,5 +1,6 @@
 """This room's entry: the three questions, asked of every call in a history."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -17,13 +18,14 @@ from parity.compare.outputs.dead import first_dead_output
 from parity.compare.outputs.drift import Drift, measure_drift, summarize_shard
 from parity.compare.outputs.errors import worst_excess
 from parity.compare.outputs.ladder import Ladder, hides_its_weights
+from parity.compare.outputs.loaded import check_loaded
 from parity.compare.outputs.local import LocalCheck
 from parity.compare.outputs.quantized import BackendCheck, estimated_check, graph_check, measured_weight_bits
 from parity.history.reading import History, Viewed
+from parity.history.timeline import Placing
 from parity.reference.batch import exit_tap
 from parity.reference.model import Reference
 from parity.report.data import ShardSummary
-from qnn_runner.feeds import Step
 from qnn_runner.trace import Trace
 
 Results = Mapping[int, Mapping[int, Mapping[str, Array]]]  # native outputs, by shard and step
@@ -91,7 +93,7 @@ def compare(history: History, ladder: Ladder, results: Results | None = None) ->
     Where a partial dump can be read in several ways, an innocent reading competes with the likeliest one.
     """
     best = _compare_reading(history, ladder, results)
-    tried: set[tuple[int, Step | None]] = set()
+    tried: set[tuple[int, Placing | None]] = set()
     while best.wrong_calls:
         untried = [rival for rival in _rivals(best) if rival not in tried]
         # Leaving a step unplaced is always tried, since no accusation may rest on a guess.
@@ -100,12 +102,17 @@ def compare(history: History, ladder: Ladder, results: Results | None = None) ->
             break
         tried.add(rival)
         other = _compare_reading(best.history.with_rival(*rival), ladder, results)
-        if len(other.wrong_calls) < len(best.wrong_calls):
+        if _first_wrong_step(other, rival[0]) > _first_wrong_step(best, rival[0]):
             best = other
     return best
 
 
-def _rivals(comparison: Comparison) -> Iterator[tuple[int, Step | None]]:
+def _first_wrong_step(comparison: Comparison, since: int) -> float:
+    """A reading is more innocent if it stays right for longer. One wrong input may hide any number of wrong outputs."""
+    return min((step for step, _ in comparison.wrong_calls if step >= since), default=math.inf)
+
+
+def _rivals(comparison: Comparison) -> Iterator[tuple[int, Placing | None]]:
     """Other readings of the steps that lead up to a wrong call: the nearest first, and leaving one unplaced last."""
     wrong_steps = sorted({step for step, _ in comparison.wrong_calls})
     rivals = comparison.history.timeline.rivals
@@ -141,7 +148,7 @@ def _answer(history: History, viewed: Viewed, ladder: Ladder, results: Results |
         # Where nothing shows it, the coarsest is assumed: that can miss a fault, but it invents none.
         bits = measured_weight_bits(reference, shards) or 4
         ladder = replace(ladder, precision=replace(ladder.precision, weight_bits=bits))
-    drift = measure_drift(reference, viewed.views)
+    drift = measure_drift(reference, viewed)
     shards = [replace(shard, batches=shard.batches if _is_comparable(shard, viewed, drift) else ()) for shard in shards]
     checks, backend_checks = _local_checks(reference, shards, ladder)
     answers = Answers(viewed, shards, ladder, mismatches, checks, backend_checks, None, drift)
@@ -159,9 +166,9 @@ def _wrong_inputs(reference: Reference, viewed: Viewed, shards: Sequence[Batchin
     mismatches: list[Mismatch] = []
     for shard in shards:
         mismatches += check_entry(shard.view, viewed.views)
-        mismatches += check_positions(shard.view, reference.rotary, viewed.offset or 0)
+        mismatches += check_positions(shard.view, viewed.tables, viewed.offset or 0)
         mismatches += shard.mismatches
-    return [*mismatches, *check_choice(viewed.views[-1])]
+    return [*mismatches, *check_loaded(reference, viewed), *check_choice(viewed.views[-1])]
 
 
 def _is_comparable(shard: Batching, viewed: Viewed, drift: Drift) -> bool:

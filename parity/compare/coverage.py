@@ -34,6 +34,10 @@ def measure_coverage(comparisons: Sequence[Comparison], known_gaps: Sequence[Gap
         limits.append("not each shard in each step")
     if any(answers.drift.in_another_basis for answers in conversations):
         limits.append("logits only")
+    if any(answers.viewed.conversation.loaded for answers in conversations):
+        limits.append("the cache that was loaded checked for gross faults only")
+    if any(answers.drift.filled_logits is not None for answers in conversations):
+        limits.append("the best logits only")
     if any(map(_has_inputs_on_trust, conversations)):
         limits.append("some caches or hidden states taken as they were fed")
     return Coverage(
@@ -98,9 +102,11 @@ def _gaps(comparisons: Sequence[Comparison], shards: Sequence[int], faint: Seque
     for comparison in comparisons:
         yield from _gaps_of(comparison)
     if faint:
+        has_source = all(graph.source for graph in comparisons[0].history.bundle.graphs)
+        or_source = "" if has_source else ", or the ONNX source"
         yield Gap(
             f"The noise floor is too high to vouch for {numbered('layer', faint)}: a dead one would pass.",
-            "Feed more tokens (--thorough), or supply the ONNX source and each call's inputs.",
+            f"Feed more tokens, and supply each call's inputs and outputs{or_source}.",
         )
 
 

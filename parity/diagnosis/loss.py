@@ -88,7 +88,7 @@ def _simulation(comparison: Comparison, answers: Answers, bits: int) -> Simulati
     bundle, reference = comparison.history.bundle, comparison.history.reference
     own: list[Tweak] = [each for check in answers.checks for each in check.base if isinstance(each, GraphsOwnWeights)]
     conversation, tokenizer = answers.viewed.conversation, load_tokenizer(bundle)
-    fed = conversation.ids[: min(conversation.unbroken, _RANKING_TOKENS // 2)].tolist()
+    fed = conversation.ids[conversation.main_line[: _RANKING_TOKENS // 2]].tolist()
     prose = tokenizer.encode(sample_prose(), add_special=False) if tokenizer else []
     ids = [*fed, *prose][:_RANKING_TOKENS]
     return Simulation(reference, bundle.pipelines[0].graphs, own or [RoundedWeights(reference, bits)], ids)

@@ -1,13 +1,19 @@
-"""Wrong outputs that cannot be looked into: each is placed as far as the outputs go, and has no cause."""
+"""Wrong outputs that cannot be looked into: each is placed as far as the outputs go."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
 from context_bins.findings import Finding
+from context_bins.system.progress import log
+from parity.causes.explanation import WHERE
+from parity.causes.registry import catalogue
+from parity.causes.symptoms.run import WrongRun
 from parity.compare.comparison import Answers
 from parity.compare.outputs.chain import ChainCheck
 from parity.compare.outputs.quantized import BackendCheck
+from parity.compare.outputs.replay import Replay
 from parity.history.fed import tap_specs
+from parity.history.timeline import Conversation
 from parity.locate.divergence import all_inputs_seen, place
 from parity.measure import decibels
 
@@ -17,7 +23,28 @@ def unlocated_findings(answers: Answers) -> Iterator[Finding]:
     if failing:
         yield _against_the_graph(failing[0], answers.ladder.name)
     if answers.chain and not answers.chain.passes:
-        yield _against_the_whole_model(answers.chain)
+        yield from _of_the_whole_run(answers.chain)
+
+
+def _of_the_whole_run(check: ChainCheck) -> Iterator[Finding]:
+    """Each trial runs the whole model, behind a host that only appends."""
+    place, conversation = _against_the_whole_model(check), check.viewed.conversation
+    has_wrong_logits = check.logits_tap in check.errors and check.logits.fails.any()
+    is_plain = conversation.only_appends(conversation.steps[-1]) and _has_every_step(conversation)
+    if not (has_wrong_logits and is_plain and check.reference.fits_in_memory):
+        yield place
+        return
+    log.info("Only the logits can say why, so each known mistake is now made in PyTorch, over the whole run.")
+    explanation = catalogue().explain(WrongRun(check, Replay(check.reference, check.viewed))).best
+    if explanation is None:
+        yield replace(place, evidence=(*place.evidence, "No known mistake reproduces it."))
+        return
+    finding = explanation.at(replace(place, shard=None, tensor=None))
+    yield replace(finding, message=finding.message.replace(WHERE, "in every layer"))
+
+
+def _has_every_step(conversation: Conversation) -> bool:
+    return sum(len(step.rows) for step in conversation.steps) == len(conversation.ids)
 
 
 def _against_the_graph(check: BackendCheck, backend: str) -> Finding:

@@ -19,10 +19,12 @@ _SYMPTOMS: Mapping[Role, Symptom] = {
     "hidden": WrongHidden,
     "mask": WrongMask,
     "cache": WrongCache,
+    "loaded": WrongInput,
     "logits": WrongToken,
     "poison": WrongInput,
 }
 _FIX = "Compare that tensor with the one that `run --record` writes for the same ids."
+_AFTER_A_FAULT = "It may only follow from the earlier fault, since this host does not just append to its cache."
 _ONLY_THE_FIRST = "It does not reproduce the later steps, so something else may be wrong as well."
 
 
@@ -43,15 +45,26 @@ def explain_mismatches(
     notes = []
     for role, symptom in {"positions": positions, **_SYMPTOMS}.items():
         for group in (group for group in groups.values() if group[0].role == role):
-            explained = _explain_one_shard(group, shards, symptom, catalogue)
+            explained = _explain_one_shard(group, shards, symptom, catalogue, _doubt(group[0], mismatches))
             notes += explained.notes
             for finding in explained.findings:
                 alike[group[0].role, finding.cause].append(finding)
     return Explained([_merged(findings) for findings in alike.values()], notes)
 
 
+def _doubt(mismatch: Mismatch, mismatches: Sequence[Mismatch]) -> str | None:
+    """A cause is proven against one reading of what the host meant, so it is no surer than that reading."""
+    conversation = mismatch.view.conversation
+    steps = [step for step in conversation.steps if step.index <= mismatch.step.index]
+    doubts = [conversation.link(step).doubt for step in steps]
+    follows_a_fault = any(other.step.index < mismatch.step.index for other in mismatches)
+    if follows_a_fault and not conversation.only_appends(mismatch.step):
+        doubts.append(_AFTER_A_FAULT)
+    return next(filter(None, doubts), None)
+
+
 def _explain_one_shard(
-    mismatches: list[Mismatch], shards: Sequence[Batching], symptom: Symptom, catalogue: Catalogue
+    mismatches: list[Mismatch], shards: Sequence[Batching], symptom: Symptom, catalogue: Catalogue, doubt: str | None
 ) -> Explained:
     place = _place(mismatches[0])
     tried = catalogue.explain(symptom(mismatches, shards))
@@ -62,6 +75,8 @@ def _explain_one_shard(
     if explanation is None:
         unexplained = replace(place, message=place.evidence[0], evidence=("No known cause reproduces it.",), fix=_FIX)
         return Explained([unexplained], tried.notes)
+    if doubt:
+        explanation = explanation.in_doubt(doubt)
     findings = [explanation.at(place)]
     for further in explanation.also:
         first = next(each for each in mismatches if further.values["first_token"] in each.step.tokens)

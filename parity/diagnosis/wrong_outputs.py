@@ -18,13 +18,13 @@ from parity.compare.outputs.quantized import another_recipe_explains
 from parity.diagnosis.faults import Fault, Found
 from parity.diagnosis.many_weights import unless_many_weights_differ, unless_no_shard_fits
 from parity.diagnosis.order import is_before
-from parity.locate.divergence import Divergence, locate
+from parity.locate.divergence import Divergence, all_inputs_seen, locate
 from parity.reference.model import Reference
+from parity.report.words import listed
 
 _FIXES = {
     "graph": "Compare that part of the exported graph with the PyTorch module; `--intermediates` lists every tensor.",
     "backend": "Run the same ids with `--backend htp` and `--intermediates`, and try another QNN release.",
-    "unknown": "To go further, supply the ONNX source and a dump with all inputs.",
 }
 
 
@@ -128,7 +128,7 @@ def _recorded(found: Found, fault: Fault) -> Found:
 def _fault(divergence: Divergence, explanation: Explanation | None) -> Fault:
     check, graphs = divergence.check, (divergence.graph,)
     if explanation is None:
-        return Fault(_unexplained(divergence.finding), (), graphs, reproduction=divergence.reproduction, check=check)
+        return Fault(_unexplained(divergence), (), graphs, reproduction=divergence.reproduction, check=check)
     return Fault(
         _explained(divergence.finding, explanation, check.reference),
         (explanation,),
@@ -147,8 +147,8 @@ def _explained(place: Finding, explanation: Explanation, reference: Reference) -
     return replace(finding, layer=layer, layers=None if layer is None else (layer, layer))
 
 
-def _unexplained(place: Finding) -> Finding:
-    where = ""
+def _unexplained(divergence: Divergence) -> Finding:
+    place, where = divergence.finding, ""
     if place.module:
         where = f", in {place.module}"
     elif place.layers:
@@ -157,9 +157,16 @@ def _unexplained(place: Finding) -> Finding:
     return replace(
         place,
         message=f"Shard {place.shard} gives other results than PyTorch for the same inputs{where}.",
-        fix=_FIXES[place.origin],
+        fix=_FIXES.get(place.origin) or _what_is_missing(divergence),
         evidence=(*place.evidence, "No known cause reproduces it."),
     )
+
+
+def _what_is_missing(divergence: Divergence) -> str:
+    missing = [] if divergence.graph.source else ["the ONNX source"]
+    if not all_inputs_seen(divergence.check, divergence.step):
+        missing.append("a dump with all inputs")
+    return f"To go further, supply {listed(missing)}."
 
 
 def _with_later_cause(found: Found, fault: Fault) -> Found:

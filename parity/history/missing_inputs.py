@@ -1,15 +1,18 @@
 """Inputs that a dump lacks, worked out from its outputs."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from context_bins.contract.graphs import Graph
 from context_bins.contract.tensors import Array
 from parity import policy
-from parity.history.fed import output_taps
+from parity.history.fed import fed_past, has_past, output_taps
+from parity.history.loaded import Loaded, opened_before_any_token
+from parity.history.offset import fed_offset, first_with_positions
 from parity.history.shard_view import ShardView
-from parity.history.timeline import UNKNOWN
+from parity.history.timeline import UNKNOWN, Conversation
 from parity.measure import relative_error
 from parity.reference.batch import Tap, batch_with_no_past, exit_tap
 from parity.reference.forward import as_fed
@@ -18,6 +21,7 @@ from parity.reference.rotary import as_pairs, nearest_positions
 from qnn_runner.trace import Trace, TracedCall
 
 _VOCABULARY_ROWS = 512  # a batch
+_LOADED_OR_LEFT_OVER = "The rows that step 0 sees may also be left over from another conversation."
 
 
 def offset_in_keys(reference: Reference, views: Sequence[ShardView]) -> int | None:
@@ -34,7 +38,7 @@ def offset_in_keys(reference: Reference, views: Sequence[ShardView]) -> int | No
 
 def _offset_of(reference: Reference, view: ShardView, token: int, keys: Array, known: Array) -> int:
     rotary, layer = reference.rotary, view.graph.layers.start
-    batch = batch_with_no_past(view.graph, view.entry[[token]], *rotary.tables(np.array([token])))
+    batch = batch_with_no_past(view.graph, view.entry[[token]], *rotary.tables(view.conversation.positions[[token]]))
     [unturned] = as_fed(reference, [batch], until=layer)[Tap(layer, "key")]
     seen, made = (as_pairs(rows[known], len(rotary.frequencies)) for rows in (keys, unturned))
     turn = np.exp(1j * np.angle((seen * made.conj()).sum(axis=0)))[None] * rotary.amplitude
@@ -49,17 +53,58 @@ def recovered_ids(reference: Reference, trace: Trace) -> dict[int, Array]:
     if not calls:
         return {}
     table = _vocabulary_rows(reference, calls[0].graph)  # [vocabulary, channels]
-    squares = (table**2).sum(axis=1)
     ids = {}
     for call in calls:
         graph = call.graph
         outputs = output_taps(graph, call.outputs, range(graph.width))
-        rows = np.nan_to_num(outputs[_telling_tap(graph)].reshape(graph.width, -1), posinf=0, neginf=0)
-        nearest = (squares - 2 * rows @ table.T).argmin(axis=1)
-        found = relative_error(rows, table[nearest]) < policy.SAME_TOKEN
-        if found.any():
-            ids[call.step] = np.where(found, nearest, UNKNOWN)
+        found = _ids_behind(outputs[_telling_tap(graph)], table)
+        if (found != UNKNOWN).any():
+            ids[call.step] = found
     return ids
+
+
+def _ids_behind(rows: Array, table: Array) -> Array:
+    rows = np.nan_to_num(rows.reshape(len(rows), -1), posinf=0, neginf=0)
+    nearest = (np.einsum("vc,vc->v", table, table) - 2 * rows @ table.T).argmin(axis=1)
+    return np.where(relative_error(rows, table[nearest]) < policy.SAME_TOKEN, nearest, UNKNOWN)
+
+
+def recognised_past(reference: Reference, opening: Conversation) -> Loaded | None:
+    """`opening` is step 0 alone. None unless its host means the open slots as a past: a mask may just be wrong."""
+    step, rotary = opening.steps[0], reference.rotary
+    calls = opening.calls_of(step)
+    loaded = opened_before_any_token(step, calls)
+    if loaded is None:
+        return None
+    first = first_with_positions((step, call) for call in calls)
+    position = fed_offset(*first, 0, rotary.tables) if first else None
+    counts_them = position is None or position >= len(loaded.slots)
+    call = next((call for call in calls if call.graph.cache and 0 in call.graph.layers and has_past(call)), None)
+    if call is None:
+        return loaded if counts_them else None
+    keys, values = fed_past(call, loaded.slots, layer=0).swapaxes(1, 2)  # each [slots, H, D]
+    embedder = replace(call.graph, embeds=True)
+    ids = _ids_behind(values, _vocabulary_rows(reference, embedder))
+    if (ids == UNKNOWN).any():
+        return loaded if counts_them and keys.any() and len(loaded.slots) < call.graph.slots else None
+    positions = _positions_of(reference, embedder, ids, keys, max(position or 0, call.graph.context))
+    order = np.argsort(positions, kind="stable")
+    if not counts_them and ids[order[0]] == opening.ids[0]:  # a new conversation, with the last one's rows in sight
+        return None
+    offset = int(positions.max()) + 1 - len(ids)
+    counted = np.arange(len(ids)) + offset
+    clocks = np.hstack(rotary.tables(counted)) if call.graph.cos else counted[:, None]
+    return Loaded(loaded.slots[order], ids[order], offset, clocks, None if counts_them else _LOADED_OR_LEFT_OVER)
+
+
+def _positions_of(reference: Reference, graph: Graph, ids: Array, keys: Array, latest: int) -> Array:
+    """By how far each of the first layer's keys is turned."""
+    rotary = reference.rotary
+    batch = batch_with_no_past(graph, ids, *rotary.tables(np.zeros(len(ids))))
+    unturned = as_fed(reference, [batch], until=0)[Tap(0, "key")]
+    seen, made = (as_pairs(np.nan_to_num(rows), len(rotary.frequencies)) for rows in (keys, unturned))
+    agreement = (seen * made.conj()).sum(axis=1) @ rotary.turn(-np.arange(latest + 1)).T
+    return np.asarray(agreement.real.argmax(axis=1))
 
 
 def _telling_tap(graph: Graph) -> Tap:

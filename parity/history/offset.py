@@ -18,14 +18,14 @@ def first_with_positions(calls: Iterable[tuple[Step, TracedCall]]) -> tuple[Step
     return min(showing, key=lambda pair: (pair[0].index, not has_positions(pair[1])), default=None)
 
 
-def fed_offset(step: Step, call: TracedCall, tables: Tables) -> int | None:
-    """None if the call's first real row is no position at all."""
+def fed_offset(step: Step, call: TracedCall, right: int, tables: Tables) -> int | None:
+    """From the `right` position of the call's first real row. None if that row is no position at all."""
     graph, row = call.graph, step.rows[:1]
     positions = fed_rows(call, graph.positions)
     if positions is not None:
-        return int(positions[row].item()) - step.start
+        return int(positions[row].item()) - right
     cos, sin = (fed_rows(call, spec) for spec in (graph.cos, graph.sin))
     [position], [fits] = nearest_positions(
         tables, None if cos is None else cos[row], None if sin is None else sin[row], graph.context
     )
-    return int(position) - step.start if fits else None
+    return int(position) - right if fits else None

@@ -12,6 +12,9 @@ _MOST_STEPS = 100_000  # a stray folder may have any number
 
 
 def omissions(bundle: Bundle, trace: Trace) -> Iterator[Finding]:
+    if any(call.last_logits is not None for call in trace):
+        yield Finding("The dump holds ids and logits alone. Steps are counted as if its prompts went in whole chunks.")
+        return
     steps = {call.step for call in trace}
     absent = set(range(min(max(steps), _MOST_STEPS))) - steps
     if absent:

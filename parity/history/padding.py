@@ -4,6 +4,7 @@ mask, the positions, the ids and the later steps each vote."""
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 
@@ -19,19 +20,20 @@ class Later:
 
     rows: int | None  # how many it added to the cache
     clock: Array | None  # [channels], of the token that was decoded next
+    may_be_a_draft: bool  # then rows may have been fed and not kept
 
 
 def possible_rows(now: Witnesses, later: Later, settings: Settings) -> list[range]:
     """The likeliest first. There are several where only the ids, or nothing, tells them apart."""
     width = now.width
-    firm = _tally(
-        width,
-        (policy.MASK_VOTE, _by_mask(now)),
-        (policy.CLOCK_VOTE, _by_clock(now.clock)),
-        (policy.NEXT_STEP_VOTE, _by_count(width, later.rows)),
-        (policy.NEXT_STEP_VOTE, _by_next_clock(now.clock, later.clock)),
-    )
+    own = _tally(width, (policy.MASK_VOTE, _by_mask(now)), (policy.CLOCK_VOTE, _by_clock(now.clock)))
     by_ids = _tally(width, (policy.IDS_VOTE, _by_ids(now.ids, settings)))
+    kept = [_by_count(width, later.rows), _by_next_clock(now.clock, later.clock)]
+    if later.may_be_a_draft:
+        # Later steps show only the rows that were accepted, so they do not speak against a longer draft.
+        drafts = [span for span in by_ids if own[span] == max(own.values(), default=0)]
+        kept = [[*spans, *(each for each in drafts if any(len(each) > len(s) for s in spans))] for spans in kept]
+    firm = own + _tally(width, *((policy.NEXT_STEP_VOTE, spans) for spans in kept))
     candidates = {*firm, *by_ids, *_either_side(width)}
     ranked = sorted(candidates, key=lambda span: (firm[span] + by_ids[span], len(span), -span.start), reverse=True)
     most = max(firm.values(), default=0)
@@ -64,6 +66,17 @@ def _suits_the_ids(span: range, ids: Array | None) -> bool:
     return pads in (0, run, run - 1)
 
 
+def spans_between_pads(ids: Array | None, width: int) -> list[range]:
+    """Those that leave out a run of one id at either end, the shortest first. With no ids, all, the longest first."""
+    if ids is None:
+        return _either_side(width)[::-1]
+    leading, trailing = _runs_at_the_ends(ids)
+    spans = [range(leading, width), range(leading - 1, width), range(width - trailing), range(width - trailing + 1)]
+    longest_run = max(leading, trailing)
+    spans = [span for span in spans if len(span) and width - len(span) >= longest_run - 1] or [range(width)]
+    return sorted(dict.fromkeys(spans), key=lambda span: len(span) if longest_run > 1 else -len(span))
+
+
 def _leading(flags: Array) -> int:
     return int(np.argmin(np.append(flags, False)))
 
@@ -90,7 +103,9 @@ def _by_mask(now: Witnesses) -> list[range]:
     if 0 < opened[-1].sum() < min(len(left), now.window or width):
         left = range(width - _leading(opened[-1, ::-1]), width)
     fits = [span for span in (left, right) if _is_causal(opened, span)]
-    return [span for span in fits if len(span) > 1] or fits
+    # Any one row is causal, so that counts only if the longer span may be padding with a causal mask of its own.
+    is_text = [len(span) > 1 and (now.ids is None or np.ptp(now.ids[span]) > 0) for span in fits]
+    return list(compress(fits, is_text)) or fits
 
 
 def _is_causal(opened: Array, span: range) -> bool:
@@ -138,7 +153,8 @@ def _by_ids(ids: Array | None, settings: Settings) -> list[range]:
         spans.append(range(leading - int(ids[0] == settings.bos_id), width))  # a prompt starts with one more BOS
     if max(leading, trailing) <= policy.LONGEST_REPEAT:
         spans.append(range(width))
-    return spans
+    longest_run = max(leading, trailing)
+    return [span for span in spans if len(span) < width or longest_run <= policy.LONGEST_REPEAT] or spans
 
 
 def _by_next_clock(clock: Array | None, following: Array | None) -> list[range]:

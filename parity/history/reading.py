@@ -3,13 +3,19 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+
 from context_bins.bundles.bundle import Bundle
 from context_bins.contract.tensors import Array
-from parity.history.missing_inputs import offset_in_keys, recovered_ids
+from parity import policy
+from parity.history.fed import fed_rows
+from parity.history.loaded import Loaded
+from parity.history.missing_inputs import offset_in_keys, recognised_past, recovered_ids
 from parity.history.offset import fed_offset, first_with_positions
 from parity.history.shard_view import ShardView, view_shards
-from parity.history.timeline import Conversation, Timeline, read_timeline
+from parity.history.timeline import Conversation, Placing, Timeline, read_timeline
 from parity.reference.model import Reference
+from parity.reference.rotary import Rotary
 from qnn_runner.feeds import Step
 from qnn_runner.trace import Trace
 
@@ -21,8 +27,10 @@ class Viewed:
     bundle: Bundle
     conversation: Conversation
     views: list[ShardView]
+    tables: tuple[Array, Array]  # the cos and sin that each token should have been fed
     offset: int | None  # that the host adds to every position; None if its first row is no position at all
     shows_positions: bool  # in its tables, or in its keys
+    goes_by_length: bool = False  # its RoPE is that for the text so far, and not for the whole context
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,25 +39,56 @@ class History:
     reference: Reference
     trace: Trace
     known_ids: Mapping[int, Array]  # padded, for steps whose calls do not show them
+    loaded: Loaded | None
     timeline: Timeline
-    chosen: Mapping[int, Step | None] = field(default_factory=dict)  # rivals taken in place of the likeliest reading
+    chosen: Mapping[int, Placing | None] = field(default_factory=dict)  # rivals taken in place of the likeliest reading
 
-    def with_rival(self, index: int, rival: Step | None) -> "History":
+    def with_rival(self, index: int, rival: Placing | None) -> "History":
         chosen = {**self.chosen, index: rival}
-        return replace(self, timeline=read_timeline(self.bundle, self.trace, self.known_ids, chosen), chosen=chosen)
+        timeline = read_timeline(self.bundle, self.trace, self.known_ids, self.loaded, chosen)
+        return replace(self, timeline=timeline, chosen=chosen)
 
     def view(self, conversation: Conversation) -> Viewed:
         rotary = self.reference.rotary
         calls = [(step, call) for step in conversation.steps for call in conversation.calls_of(step)]
         first = first_with_positions(calls)
-        if first:
-            offset = fed_offset(*first, rotary.tables)
-            return Viewed(self.bundle, conversation, view_shards(conversation, rotary, offset or 0), offset, True)
-        views = view_shards(conversation, rotary)
-        offset = offset_in_keys(self.reference, views)
-        if offset:
-            views = view_shards(conversation, rotary, offset)
-        return Viewed(self.bundle, conversation, views, offset, offset is not None)
+        if first is None:
+            offset = offset_in_keys(self.reference, view_shards(conversation, rotary))
+            return self._viewed(conversation, offset, offset is not None)
+        position = int(conversation.positions[first[0].start])
+        offset = fed_offset(*first, position, rotary.tables)
+        if offset is None:
+            offset = fed_offset(*first, position, self.reference.rotary_for(1).tables)
+        if conversation.loaded and conversation.loaded.offset is not None:
+            offset = conversation.loaded.offset
+        return self._viewed(conversation, offset, True)
+
+    def _viewed(self, conversation: Conversation, offset: int | None, shows_positions: bool) -> Viewed:
+        rotary, positions = self.reference.rotary, conversation.positions + (offset or 0)
+        cos, sin = rotary.tables(positions)
+        by_length = False
+        for step in conversation.steps if self._has_other_short_tables() else ():
+            theirs = self.reference.rotary_for(int(positions[step.tokens].max()) + 1)
+            if _fits_better(conversation, step, positions[step.tokens], theirs, rotary, by_length):
+                cos[step.tokens], sin[step.tokens] = theirs.tables(positions[step.tokens])
+                by_length = True
+        views = view_shards(conversation, rotary, (cos, sin))
+        return Viewed(self.bundle, conversation, views, (cos, sin), offset, shows_positions, by_length)
+
+    def _has_other_short_tables(self) -> bool:
+        return not np.array_equal(self.reference.rotary_for(1).frequencies, self.reference.rotary.frequencies)
+
+
+def _fits_better(
+    conversation: Conversation, step: Step, positions: Array, rotary: Rotary, other: Rotary, as_before: bool
+) -> bool:
+    """Than the `other`, by the step's sin table. Where that cannot tell, a host is taken to do as it did before."""
+    for call in conversation.calls_of(step):
+        fed = fed_rows(call, call.graph.sin)
+        if fed is not None:
+            error, others = (np.abs(fed[step.rows] - each.tables(positions)[1]).max() for each in (rotary, other))
+            return as_before if error == others else bool(error < others and error < policy.SAME_POSITION)
+    return as_before
 
 
 def read_history(
@@ -57,4 +96,6 @@ def read_history(
 ) -> History:
     """Ids that are neither in the trace nor in `known_ids` are recovered from the first shard's outputs."""
     ids = known_ids or recovered_ids(reference, trace)
-    return History(bundle, reference, trace, ids, read_timeline(bundle, trace, ids))
+    first_step = read_timeline(bundle, [call for call in trace if call.step == 0], ids).conversations
+    loaded = recognised_past(reference, first_step[0]) if first_step else None
+    return History(bundle, reference, trace, ids, loaded, read_timeline(bundle, trace, ids, loaded))

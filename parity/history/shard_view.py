@@ -7,7 +7,7 @@ import numpy as np
 
 from context_bins.contract.graphs import Graph
 from context_bins.contract.tensors import Array
-from parity.history.fed import KINDS, cache_shape, fed_rows, stacked_at
+from parity.history.fed import KINDS, cache_shape, fed_past, fed_rows, has_past, stacked_at
 from parity.history.timeline import UNKNOWN, Conversation
 from parity.reference.batch import Tap
 from parity.reference.rotary import Rotary
@@ -21,6 +21,7 @@ class ShardView:
 
     conversation: Conversation
     graph: Graph  # any of the shard's graphs: for its number, layers and ends
+    rotary: Rotary
     entry: Array  # [T] of ids or [T, E]
     entry_known: Array  # [T]
     cos: Array  # [T, pairs]
@@ -43,12 +44,17 @@ class ShardView:
         if tap.kind == "exit":
             return self.exit[:, None], self.exit_known[:, None]
         at = tap.layer - self.graph.layers.start, KINDS.index(tap.kind)
-        return self.cache[at].swapaxes(0, 1), self.cache_known[at].T
+        return self.cache[at].swapaxes(0, 1), self._cache_outputs[at].T
 
     @property
     def has_output(self) -> Array:
         """[T]"""
-        return np.asarray(self.exit_known | self.cache_known.any(axis=(0, 1, 2)))
+        return np.asarray(self.exit_known | self._cache_outputs.any(axis=(0, 1, 2)))
+
+    @property
+    def _cache_outputs(self) -> Array:
+        """The rows of a loaded cache are known too, but are no outputs."""
+        return np.asarray(self.cache_known & (np.arange(len(self.entry)) >= self.conversation.steps[0].start))
 
     def with_outputs(self, outputs: Mapping[int, Mapping[str, Array]]) -> "ShardView":
         """The same inputs, with the native outputs that something else gave for them, by step."""
@@ -59,12 +65,15 @@ class ShardView:
         return view
 
 
-def view_shards(conversation: Conversation, rotary: Rotary, offset: int = 0) -> list[ShardView]:
-    """Tables that the trace lacks are the model's, with `offset` added to each position."""
+def view_shards(
+    conversation: Conversation, rotary: Rotary, tables: tuple[Array, Array] | None = None
+) -> list[ShardView]:
+    """`tables` stand in for those that the trace lacks. By default they are the model's, with no offset."""
+    tables = tables or rotary.tables(conversation.positions)
     views: list[ShardView] = []
     for graph in conversation.steps[0].pipeline.graphs:
-        tables = rotary.tables(np.arange(len(conversation.ids)) + offset)
-        view = _blank(conversation, graph, views[-1] if views else None, tables)
+        view = _blank(conversation, graph, rotary, views[-1] if views else None, tables)
+        _read_loaded(view)
         for step, call in view.calls():
             _read_entry(view, step, call)
             _read_tables(view, step, call, rotary)
@@ -74,22 +83,31 @@ def view_shards(conversation: Conversation, rotary: Rotary, offset: int = 0) -> 
 
 
 def _blank(
-    conversation: Conversation, graph: Graph, before: ShardView | None, tables: tuple[Array, Array]
+    conversation: Conversation, graph: Graph, rotary: Rotary, before: ShardView | None, tables: tuple[Array, Array]
 ) -> ShardView:
     ids = conversation.ids
     shape = cache_shape(graph, len(ids))
     return ShardView(
         conversation,
         graph,
+        rotary,
         entry=before.exit.copy() if before else ids.clip(0),
         entry_known=before.exit_known.copy() if before else ids != UNKNOWN,
-        cos=tables[0],
-        sin=tables[1],
+        cos=tables[0].copy(),
+        sin=tables[1].copy(),
         cache=np.zeros(shape, np.float32),
         cache_known=np.zeros(shape[:4], bool),
         exit=np.zeros((len(ids), graph.exit.shape[-1]), np.float32),
         exit_known=np.zeros(len(ids), bool),
     )
+
+
+def _read_loaded(view: ShardView) -> None:
+    loaded, first = view.conversation.loaded, view.conversation.steps[0]
+    call = view.conversation.calls.get((first.index, view.graph.shard))
+    if loaded and call and has_past(call):
+        view.cache[:, :, :, : first.start] = fed_past(call, loaded.slots)
+        view.cache_known[..., : first.start] = True
 
 
 def _read_entry(view: ShardView, step: Step, call: TracedCall) -> None:
@@ -125,6 +143,8 @@ def _read_outputs(view: ShardView, step: Step, call: TracedCall) -> None:
             at = (*stacked_at(graph, port), tokens)
             view.cache[at] = port.new.decode(port.to_rows(call.outputs[port.new.name])[:, rows])
             view.cache_known[at] = True
+    if call.last_logits is not None:
+        view.exit[step.tokens[-1]], view.exit_known[step.tokens[-1]] = call.last_logits, True
     if graph.exit.name not in call.outputs:
         return
     native = call.outputs[graph.exit.name].reshape(graph.exit_rows, -1)

@@ -1,53 +1,104 @@
-"""From calls to steps: which tokens each pass fed, and where a new conversation begins."""
+"""From calls to steps: which tokens each pass fed, which ones they follow, and where a new conversation begins."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import cache
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, lru_cache
 
 import numpy as np
 
 from context_bins.bundles.bundle import Bundle
+from context_bins.contract.graphs import Pipeline
 from context_bins.contract.tensors import Array
-from parity import policy
+from parity.history.clues import UNKNOWN, Clues, Record
+from parity.history.drafts import Tree, as_a_chain, find_tree
 from parity.history.fed import Witnesses, witnesses
+from parity.history.lineage import ROOT, Lineage, Link, Past
+from parity.history.links import read_links
+from parity.history.loaded import Loaded
 from parity.history.padding import Later, possible_rows
 from qnn_runner.feeds import Step
 from qnn_runner.trace import Trace, TracedCall
 
-UNKNOWN = -1
+__all__ = ["UNKNOWN", "Conversation", "Placing", "Timeline", "read_timeline"]
 
 
 @dataclass(frozen=True, eq=False)
 class Conversation:
-    """Steps that build on one cache. In a partial dump some steps, calls and ids are missing."""
+    """Steps that build on one cache. In a partial dump some steps, calls and ids are missing.
+
+    A step's `start` and `tokens` are numbers in the lineage. They are positions too, until the host first goes back.
+    """
 
     steps: list[Step]
     calls: Mapping[tuple[int, int], TracedCall]  # by step and shard
     ids: Array  # [tokens], UNKNOWN where they were not seen
+    lineage: Lineage
+    loaded: Loaded | None
 
-    @property
+    @cached_property
     def prompt_length(self) -> int:
-        first_decode = next((step for step in self.steps[1:] if step.pipeline.width == 1), None)
-        return first_decode.start if first_decode else len(self.ids)
+        """Of the first request. All of a prompt's chunks are full, but for the first or the last."""
+        last = self.steps[0]
+        for step in self.steps[1:]:
+            link = self.link(step)
+            goes_on = step.pipeline.width > 1 and link.parent == step.start - 1 and not link.branches
+            if not (goes_on and any(len(each.rows) == each.pipeline.width for each in (last, step))):
+                break
+            last = step
+        return last.tokens.stop
+
+    @cached_property
+    def main_line(self) -> Array:
+        """The first prompt and what was kept after it, as far as their ids are known."""
+        for token in reversed(range(self.prompt_length, self.unbroken)):
+            path = self.lineage.path(token)
+            if self.prompt_length - 1 in path:
+                return path
+        return np.arange(min(self.prompt_length, self.unbroken))
 
     @property
     def first_turn_length(self) -> int:
-        """Of the prompt and its answer."""
+        """Of the prompt and its answer, along the main line."""
         later_prompts = (step for step in self.steps if step.start > self.prompt_length and step.pipeline.width > 1)
-        return next((step.start for step in later_prompts), len(self.ids))
+        return int(np.searchsorted(self.main_line, next((step.start for step in later_prompts), len(self.ids))))
 
     @property
     def unbroken(self) -> int:
         """How many tokens from the start are known."""
         return int(np.argmax(np.append(self.ids, UNKNOWN) == UNKNOWN))
 
+    @property
+    def positions(self) -> Array:
+        """[tokens], before the host's offset"""
+        return self.lineage.positions
+
+    def link(self, step: Step) -> Link:
+        return self.lineage.links[step.index]
+
+    def past(self, step: Step) -> Past:
+        return self.lineage.past(self.link(step))
+
+    def only_appends(self, last: Step) -> bool:
+        """Whether, up to that step, each one just follows the one before."""
+        return all(self.link(step) == Link(step.start - 1) for step in self.steps if step.index <= last.index)
+
     def step_of(self, token: int) -> Step:
-        return next(step for step in self.steps if token in step.tokens)
+        """For a token that no step of the trace fed, the next step."""
+        return next(step for step in self.steps if token < step.tokens.stop)
 
     def calls_of(self, step: Step) -> list[TracedCall]:
         keys = [(step.index, graph.shard) for graph in step.pipeline.graphs]
         return [self.calls[key] for key in keys if key in self.calls]
+
+
+@dataclass(frozen=True)
+class Placing:
+    """One reading of a step. Without a link it opens a conversation, after `step.start` tokens that were not seen."""
+
+    step: Step
+    link: Link | None
+    tree: Tree | None = None
 
 
 @dataclass(frozen=True)
@@ -56,131 +107,139 @@ class Timeline:
 
     conversations: list[Conversation]
     unplaced: list[int]  # steps whose place in a conversation nothing shows
-    rivals: Mapping[int, list[Step | None]]  # by step, its other readings; None leaves it unplaced
+    rivals: Mapping[int, list[Placing | None]]  # by step, its other readings; None leaves it unplaced
 
 
 def read_timeline(
-    bundle: Bundle, trace: Trace, known_ids: Mapping[int, Array], chosen: Mapping[int, Step | None] | None = None
+    bundle: Bundle,
+    trace: Trace,
+    known_ids: Mapping[int, Array],
+    loaded: Loaded | None = None,
+    chosen: Mapping[int, Placing | None] | None = None,
 ) -> Timeline:
     """`known_ids` has the padded ids for steps whose calls do not show them, and `chosen` has rivals to take."""
-    reader = _Reader(bundle, trace, known_ids)
-    groups: list[list[Step]] = []
-    unplaced: list[int] = []
-    rivals: dict[int, list[Step | None]] = {}
-    for index in sorted(reader.calls):
-        earlier = groups[-1] if groups else []
-        if chosen and index in chosen:
-            step = chosen[index]
-        else:
-            step, *rivals[index] = reader.readings(index, earlier, rivals)
-        if step is None:
-            unplaced.append(index)
-        elif earlier and _continues(earlier[-1], step):
-            earlier.append(step)
-        else:
-            groups.append([step])
-    calls = {(call.step, call.graph.shard): call for call in trace}
-    conversations = [Conversation(steps, calls, reader.ids(steps)) for steps in groups]
-    return Timeline(conversations, unplaced, {index: others for index, others in rivals.items() if others})
-
-
-def _continues(previous: Step, step: Step) -> bool:
-    """Steps that are missing between the two are taken to have decoded one token each."""
-    missing = step.index - previous.index - 1
-    return step.start == previous.tokens.stop + missing
+    reader = _Reader(bundle, trace, known_ids, loaded)
+    for index in sorted(reader.by_step):
+        placing, *others = placings = reader.placings(index)
+        if chosen and index in chosen and chosen[index] in placings:
+            placing = chosen[index]
+        elif others:
+            reader.rivals[index] = others
+        reader.take(index, placing)
+    conversations = [
+        Conversation(record.steps, record.calls, np.array(record.ids), record.lineage, record.loaded)
+        for record in reader.records
+    ]
+    return Timeline(conversations, reader.unplaced, reader.rivals)
 
 
 class _Reader:
-    def __init__(self, bundle: Bundle, trace: Trace, known_ids: Mapping[int, Array]) -> None:
-        self._bundle, self._known_ids = bundle, known_ids
-        self.calls: dict[int, list[TracedCall]] = defaultdict(list)
+    def __init__(self, bundle: Bundle, trace: Trace, known_ids: Mapping[int, Array], loaded: Loaded | None) -> None:
+        self._bundle, self._known_ids, self._loaded = bundle, known_ids, loaded
+        self._calls = {(call.step, call.graph.shard): call for call in trace}
+        self.by_step: dict[int, list[TracedCall]] = defaultdict(list)
         for call in trace:
-            self.calls[call.step].append(call)
+            self.by_step[call.step].append(call)
+        self._witnesses = lru_cache(maxsize=2)(self._read_witnesses)
         self._count = cache(lambda index: self._witnesses(index).open_slots)
+        self.records: list[Record] = []
+        self.unplaced: list[int] = []
+        self.rivals: dict[int, list[Placing | None]] = {}
 
-    def readings(
-        self, index: int, earlier: Sequence[Step], rivals: Mapping[int, Sequence[object]]
-    ) -> list[Step | None]:
+    def placings(self, index: int) -> list[Placing | None]:
         """The likeliest first."""
-        first, now = self.calls[index][0], self._witnesses(index)
-        pipeline = next(pipeline for pipeline in self._bundle.pipelines if first.graph in pipeline.graphs)
-        start, *other_starts = [0] if index == 0 or pipeline.slots == 0 else self._starts(index, now, earlier)
-        if start is None:
-            return [None]
-        rows, *other_rows = self._rows(index, now, start)
-        readings: list[Step | None] = [Step(index, pipeline, start, each) for each in (rows, *other_rows)]
-        for other in other_starts:
-            readings.append(None if other is None else Step(index, pipeline, other, self._rows(index, now, other)[0]))
+        now = self._witnesses(index)
+        is_recorded = self.by_step[index][0].rows is not None
+        tree = None if is_recorded or now.width == 1 else find_tree(now)
+        likeliest, *other_rows = [tree.rows] if tree else self._rows(index, now)
+        placings = self._with_rows(index, likeliest, tree)
+        placings[1:1] = [self._with_rows(index, rows, tree)[0] for rows in other_rows]
         # Without ids there may be more ways to pad this step, or the one before, than can be tried.
         is_open = bool(other_rows) and now.ids is None
-        follows_open = bool(rivals.get(index - 1)) and self._witnesses(index - 1).ids is None
+        follows_open = bool(self.rivals.get(index - 1)) and self._witnesses(index - 1).ids is None
         if (is_open or follows_open) and now.opened is None:
-            readings.append(None)
-        return readings
+            placings.append(None)
+        return list(dict.fromkeys(placings))
 
-    def ids(self, steps: list[Step]) -> Array:
-        ids = np.full(steps[-1].tokens.stop, UNKNOWN)
-        for step in steps:
-            padded = self._witnesses(step.index).ids
-            if padded is not None:
-                real = padded[step.rows.start : step.rows.stop]
-                is_token = (real >= 0) & (real < self._bundle.vocabulary)
-                ids[step.start : step.tokens.stop] = np.where(is_token, real, UNKNOWN)
-        return ids
+    def take(self, index: int, placing: Placing | None) -> None:
+        if placing is None:
+            self.unplaced.append(index)
+            return
+        step, now = placing.step, self._witnesses(index)
+        tree = placing.tree or as_a_chain(now, step.rows)
+        if placing.link is None:
+            self.records.append(Record(self._calls, self._loaded if index == 0 else None))
+        record = self.records[-1]
+        record.add_unseen(step.start - len(record.lineage))
+        link = placing.link or Link(step.start - 1, doubt=record.loaded.doubt if record.loaded else None)
+        record.lineage.add(step, replace(link, branches=tree.branches, doubt=link.doubt or tree.doubt))
+        ids = np.full(len(step.rows), UNKNOWN) if now.ids is None else now.ids[step.rows]
+        record.note(step, np.where((ids >= 0) & (ids < self._bundle.vocabulary), ids, UNKNOWN), now.clock)
 
-    def _starts(self, index: int, now: Witnesses, earlier: Sequence[Step]) -> list[int | None]:
-        """How many tokens may have come before the step. None stands for a number that nothing shows."""
-        if not earlier:
-            return [now.open_slots]
-        previous = earlier[-1]
+    def _with_rows(self, index: int, rows: range, tree: Tree | None) -> list[Placing | None]:
+        now, pipeline = self._witnesses(index), self._pipeline(index)
+
+        def opening(unseen: int | None) -> Placing | None:
+            return None if unseen is None else Placing(Step(index, pipeline, unseen, rows), None, tree)
+
+        if index == 0 or pipeline.slots == 0:
+            return [opening(len(self._loaded.slots) if self._loaded and index == 0 else 0)]
+        if not self.records:
+            return [opening(now.open_slots)]
+        record = self.records[-1]
+        lineage, previous = record.lineage, record.steps[-1]
         missing = index - previous.index - 1
-        continuing = previous.tokens.stop + missing
-        if missing and (previous.pipeline.width > 1 or now.width > 1):
-            return [now.open_slots]
-        if missing and now.open_slots != continuing:
-            return [continuing, now.open_slots]
-        if now.width > 1 and previous.pipeline.width == 1:
-            return self._starts_of_a_prompt(now, earlier)
-        return [continuing]
+        step = Step(index, pipeline, len(lineage) + missing, rows)
+        if not missing:
+            links = read_links(Clues(record, step, now, self.by_step[index]), self._room(pipeline))
+            return [
+                opening(0) if link.parent == ROOT and not link.doubt else Placing(step, link, tree) for link in links
+            ]
+        # Each missing step is taken to have decoded one token.
+        link = replace(lineage.following(lineage.tip), parent=step.start - 1)
+        count = int(lineage.held[-1]) + missing
+        if now.open_slots == count:
+            return [Placing(step, link, tree)]
+        if previous.pipeline.width == pipeline.width == 1 and count <= pipeline.slots:
+            return [Placing(step, link, tree), opening(now.open_slots)]
+        return [opening(now.open_slots)]
 
-    def _starts_of_a_prompt(self, now: Witnesses, earlier: Sequence[Step]) -> list[int | None]:
-        """A host starts again, or from an earlier token, when its mask and its positions both say so."""
-        continuing = earlier[-1].tokens.stop
-        rewound = 0 if now.opened is None else now.open_slots
-        if rewound is None or rewound >= continuing:
-            return [continuing]
-        clock_agrees = self._has_position_of(rewound, now, earlier)
-        if now.opened is not None and clock_agrees is not None:
-            return [rewound if clock_agrees else continuing]
-        one_says_so = now.opened is not None or clock_agrees
-        return [rewound, continuing] if one_says_so else [continuing, rewound]
+    def _pipeline(self, index: int) -> Pipeline:
+        graph = self.by_step[index][0].graph
+        return next(pipeline for pipeline in self._bundle.pipelines if graph in pipeline.graphs)
 
-    def _has_position_of(self, token: int, now: Witnesses, earlier: Sequence[Step]) -> bool | None:
-        step = next((step for step in earlier if token in step.tokens), None)
-        then = self._witnesses(step.index).clock if step else None
-        if step is None or then is None or now.clock is None:
-            return None
-        position = then[step.rows[token - step.start]]
-        return bool(np.isclose(now.clock, position, atol=policy.SAME_CLOCK).all(axis=1).any())
+    def _room(self, pipeline: Pipeline) -> int:
+        """A host may make room as soon as one more chunk would not fit the widest graph of that context."""
+        alike = [each for each in self._bundle.pipelines if each.context == pipeline.context and each.slots]
+        return min(each.slots - (each.width - 1) * (pipeline.width > 1) for each in alike)
 
-    def _rows(self, index: int, now: Witnesses, start: int) -> list[range]:
-        recorded = self.calls[index][0].rows
+    def _rows(self, index: int, now: Witnesses) -> list[range]:
+        recorded = self.by_step[index][0].rows
         if recorded or now.width == 1:
             return [recorded or range(1)]
-        return possible_rows(now, self._later(index, start), self._bundle.settings)
+        return possible_rows(now, self._later(index, self._count_before(index)), self._bundle.settings)
 
-    def _later(self, index: int, start: int) -> Later:
+    def _count_before(self, index: int) -> int:
+        """Of the tokens in the cache, as well as that can be said before the padding is known."""
+        if index == 0 or self._pipeline(index).slots == 0:
+            return len(self._loaded.slots) if self._loaded and index == 0 else 0
+        held = int(self.records[-1].lineage.held[-1]) if self.records else 0
+        by_mask = self._count(index)
+        is_next = bool(self.records) and self.records[-1].steps[-1].index == index - 1
+        return held if by_mask is None or (is_next and by_mask > held) else by_mask
+
+    def _later(self, index: int, count_before: int) -> Later:
         """The first mask after the step counts its rows, if only decoding lies between."""
         later = index + 1
         while self._decodes(later) and self._count(later) is None:
             later += 1
-        count = self._count(later) if later in self.calls else None
-        rows = None if count is None else count - start - (later - index - 1)
+        count = self._count(later) if later in self.by_step else None
+        rows = None if count is None else count - count_before - (later - index - 1)
         clock = self._witnesses(index + 1).clock if self._decodes(index + 1) else None
-        return Later(rows, None if clock is None else clock[0])
+        return Later(rows, None if clock is None else clock[0], may_be_a_draft=count_before > 0)
 
     def _decodes(self, index: int) -> bool:
-        return index in self.calls and self.calls[index][0].graph.width == 1
+        return index in self.by_step and self.by_step[index][0].graph.width == 1
 
-    def _witnesses(self, index: int) -> Witnesses:
-        return witnesses(self.calls[index], self._known_ids.get(index), self._bundle.settings.window)
+    def _read_witnesses(self, index: int) -> Witnesses:
+        return witnesses(self.by_step[index], self._known_ids.get(index), self._bundle.settings.window)

@@ -47,6 +47,17 @@ class Batch:
     past: Callable[[int], Array | None]  # layer -> [2, H, slots, D]
 
 
+@dataclass(frozen=True, eq=False)
+class Stretch:
+    """Tokens of a free run that go through a layer together."""
+
+    tokens: range
+    cos: Array  # [tokens, pairs]
+    sin: Array
+    seen: Array  # [tokens, all tokens up to the last of them]
+    turn: Array | None  # of the earlier tokens' keys, complex [tokens before, pairs]
+
+
 @dataclass(frozen=True)
 class Precision:
     """The arithmetic inside a graph. With `weight_bits`, activations are 16-bit integers."""

@@ -6,9 +6,10 @@ import numpy as np
 
 from context_bins.contract.graphs import Graph
 from context_bins.contract.tensors import Array
-from parity.reference.batch import BATCH_ROWS, HARD, Batch, Tap, Taps, causal_mask, exit_tap
+from parity.reference.batch import BATCH_ROWS, HARD, Batch, Stretch, Tap, Taps, causal_mask, exit_tap
 from parity.reference.layers import call_layer, call_stage
 from parity.reference.model import Decoder, Tweak
+from parity.reference.rotary import turned
 
 
 def as_fed(
@@ -58,6 +59,29 @@ def _fed_layer(
             results.append(result)
             cached.append(new[:, :, batch.real.start : batch.real.stop])
     return results, _cache_taps(layer, np.concatenate(cached, axis=2))
+
+
+def along(
+    reference: Decoder, graph: Graph, entry: Array, stretches: Sequence[Stretch], tweaks: Sequence[Tweak] = ()
+) -> Taps:
+    """One shard on a cache of its own, with each token seeing what its stretch says."""
+    taps, hidden = Taps(), _enter(reference, graph, entry, tweaks)
+    for layer in graph.layers:
+        results: list[Array] = []
+        cached: Array | None = None  # [2, H, tokens, D]
+        with reference.stage(reference.layers[layer], tweaks) as stage:
+            for stretch in stretches:
+                past = cached
+                if past is not None and stretch.turn is not None:
+                    past = np.stack((turned(past[0], stretch.turn), past[1]))
+                mask = _layer_mask(reference, layer, np.where(stretch.seen, np.float32(0), HARD))
+                result, new = call_layer(stage, hidden[stretch.tokens], stretch.cos, stretch.sin, mask, past)
+                results.append(result)
+                cached = new if cached is None else np.concatenate((cached, new), axis=2)
+        hidden = np.concatenate(results)
+        taps |= _cache_taps(layer, np.asarray(cached))
+    taps[exit_tap(graph)] = _leave(reference, graph, hidden, tweaks)[:, None]
+    return taps
 
 
 class FreeRun:

@@ -5,6 +5,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,7 @@ class Decoder(ABC):
         self.embedding, self.layers = skeleton.embedding, skeleton.layers
         self.final_norm, self.head = skeleton.final_norm, skeleton.head
         self.rotary = _rotary(self._model, context)
+        self.rotary_for = cache(partial(_rotary, self._model))  # as transformers has it for a text of that length
         self.windows = _windows(self.config)
         self.glue = find_glue(skeleton)
         self._loaded: dict[str, nn.Module] = {}

@@ -16,15 +16,16 @@ import transformers
 from context_bins.contract.graphs import Graph
 from context_bins.contract.tensors import Array
 from context_bins.system import cache as disk
-from parity.reference.batch import Batch, Tap, Taps
-from parity.reference.forward import FreeRun, as_fed
+from parity.reference.batch import Batch, Stretch, Tap, Taps
+from parity.reference.forward import along, as_fed
 from parity.reference.model import Reference, Tweak
 
 MIN_WEIGHTS = 10_000_000  # a smaller model is run again in less time than a file takes
 
 
-def remembered_free_run(reference: Reference, graph: Graph, entry: Array) -> Taps:
-    return _remembered(reference, graph, ["free", entry], lambda: FreeRun(reference).shard(graph, entry))
+def remembered_free_run(reference: Reference, graph: Graph, entry: Array, stretches: Sequence[Stretch]) -> Taps:
+    facts = [fact for each in stretches for fact in (each.tokens, each.cos, each.sin, each.seen, each.turn)]
+    return _remembered(reference, graph, ["free", entry, *facts], lambda: along(reference, graph, entry, stretches))
 
 
 def remembered_as_fed(

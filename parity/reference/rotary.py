@@ -21,6 +21,10 @@ class Rotary:
         angles = positions.astype(np.float32)[:, None] * self.frequencies.astype(np.float32)
         return np.cos(angles) * np.float32(self.amplitude), np.sin(angles) * np.float32(self.amplitude)
 
+    def turn(self, positions: Array) -> Array:
+        """What moves a key by so many positions: complex [positions, pairs]."""
+        return np.asarray(np.exp(1j * positions[:, None] * self.frequencies))
+
 
 def as_pairs(keys: Array, pairs: int) -> Array:
     """[..., D] -> [..., pairs], each pair of channels that RoPE turns as one complex number."""

@@ -7,6 +7,7 @@ from parity.compare.comparison import Comparison
 from parity.compare.inputs.entries import interleaved_steps
 from parity.compare.outputs.ladder import hides_its_weights
 from parity.history.omissions import omissions
+from parity.summary.host import notes_on_the_host
 
 _OTHER_BASIS = (
     "The logits agree with PyTorch although the hidden states do not at all, so the shards work in a rotated basis "
@@ -25,6 +26,7 @@ def notes_on_the_dump(comparison: Comparison) -> Iterator[Finding]:
         yield Finding(f"The ids of {count} step(s) are not in the dump, and were recovered from shard 1's outputs.")
     if any(call.float_ids for call in history.trace):
         yield Finding("The dump holds the ids as floats. They were read as whole numbers.")
+    yield from notes_on_the_host([answers.viewed for answers in comparison.conversations])
     for answers in comparison.conversations:
         if interleaved_steps(answers.viewed.views[0]) and not answers.mismatches:
             yield _INTERLEAVED

@@ -132,6 +132,32 @@ def test_wrong_sizes_and_strays(cli, dumped, checkpoint):
     assert cli("parity", bundle.folder, "--dump", checkpoint()).refused("no tensors")
 
 
+@pytest.mark.parametrize("style", ["raw", "npy"])
+@pytest.mark.parametrize("kept", [0, 0.5])
+def test_a_crash_costs_the_last_step_only(dumped, style, kept):
+    bundle, dump = dumped(write={"style": style})
+    shutil.rmtree(dump / "step_0004/shard_2/out")
+    last = dump / f"step_0004/shard_2/in/past_value_3_in.{style}"
+    last.write_bytes(last.read_bytes()[: int(kept * last.stat().st_size)])
+    report = check_dump(bundle, dump)
+    assert (report.verdict, report.coverage.steps) == ("match", 4)
+    assert "the last step, 4, was not written to its end" in report.notes[0].message
+
+
+def test_sizes_in_elements_are_called_that(cli, dumped):
+    bundle, dump = dumped()
+    for path in dump.rglob("*.raw"):
+        path.write_bytes(path.read_bytes()[: path.stat().st_size // 4])
+    assert cli("parity", bundle.folder, "--dump", dump).refused("step_0000", "not in elements", "[1, 1, 8, 32]")
+
+
+def test_the_fix_asks_only_for_what_is_missing(dumped, exported, tmp_path):
+    faulty = edited_copy(exported(), tmp_path / "b", change_weight("model.layers.1.mlp.up_proj.weight", noise(0.1)))
+    _, dump = dumped(bundle=faulty, write={"keep": lambda call, side, name: "mask" not in name})
+    [found] = check_dump(open_bundle(exported()), dump).findings
+    assert found.fix == "To go further, supply a dump with all inputs."
+
+
 def test_no_pickle_is_loaded(cli, dumped):
     bundle, dump = dumped(write={"style": "npy"})
     np.save(dump / "step_0000/shard_1/in/input_ids.npy", np.array([{}] * 8))

@@ -147,3 +147,15 @@ def test_nan_weights_are_never_a_match(cli, exported, checkpoint, tmp_path):
     assert cli("export", model, "-o", "q", "--precision", "w8a16", "--context", 32).refused("NaN")
     found = cli("parity", bundle, "--model", checkpoint(), "--ids", "1,7", "-n", 2, "--json").json["findings"][0]
     assert (found["origin"], found["layer"]) == ("graph", 2)
+
+
+def test_a_genie_config_is_named_only_where_it_is_the_source(layout, checkpoint, tmp_path):
+    bundle = shutil.copytree(layout("legacy"), tmp_path / "b")
+    dialog = {"engine": {"model": {"positional-encoding": {"type": "rope", "rope-theta": 777}}}}
+    (bundle / "genie_config.json").write_text(json.dumps({"dialog": dialog}))
+    fixes = []
+    for options in ({}, {"rope_theta": 999}):
+        with OrtBackend() as backend:
+            report = check_run(open_bundle(bundle, model=checkpoint(), **options), backend, some_ids(11), 2)
+        fixes.append(report.findings[0].fix)
+    assert ["`rope-theta` in genie_config.json" in fix for fix in fixes] == [True, False]

@@ -99,6 +99,7 @@ class App:
     on_native: Callable = nothing  # call.native[name]
     on_fed: Callable = nothing  # the same, but after the inputs have gone into the dump
     on_logits: Callable = nothing  # call.row
+    choose: Callable | None = None  # the next id, from the logits and all ids so far
     order: Callable = list  # of the shards
     calls: list = field(default_factory=list)
 
@@ -116,7 +117,8 @@ class App:
             logits = self.step(prompts, chunk)
         for remaining in reversed(range(count)):
             noise = 0 if self.sample_seed is None else self.random.gumbel(size=len(logits))
-            ids.append(forced[len(ids)] if forced else int((logits + noise).argmax()))
+            chosen = self.choose(logits, [*prompt, *ids]) if self.choose else (logits + noise).argmax()
+            ids.append(forced[len(ids)] if forced else int(chosen))
             if remaining:
                 logits = self.step(tokens, ids[-1:])
         return ids
@@ -210,6 +212,21 @@ class App:
                         np.save(place / f"{name}.npy", values)
                     else:
                         values.tofile(place / f"{name}{'_native' if style == 'native' else ''}.raw")
+        return folder
+
+    def write_logits(self, folder, top=None):
+        """What a runtime lets its app see: the ids of each step, and the logits of its last token."""
+        folder.mkdir(parents=True)
+        for call in self.calls:
+            if call.part.entry == "input_ids":
+                call.inputs["input_ids"][0, call.rows].tofile(folder / f"{call.step}.ids")
+            if call.part.exit == "logits":
+                rows = call.part.decode("logits", call.outputs["logits"])[0]
+                logits = rows[call.rows[-1] if len(rows) > 1 else 0]
+                best = np.argsort(-logits)[:top].astype(np.int32) if top else slice(None)
+                logits[best].tofile(folder / f"{call.step}.logits")
+                if top:
+                    best.tofile(folder / f"{call.step}.top")
         return folder
 
     def peaks(self, ids):

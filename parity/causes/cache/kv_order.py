@@ -1,10 +1,16 @@
 """Layers, heads or shards mixed up in the cache."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 
 from parity.causes.explanation import Explanation
 from parity.causes.registry import explains
 from parity.causes.symptoms.cache import WrongCache
+from parity.causes.symptoms.run import WrongRun
+from parity.compare.inputs.ordinary import (
+    HostCall,
+)
 
 
 @explains(WrongCache, "kv-order", "host")
@@ -18,3 +24,29 @@ def mixed_up(symptom: WrongCache) -> Iterator[Explanation]:
             proof,
             {"routes": {str(each.target): str(each.source) for each in symptom.routes}},
         )
+
+
+@explains(WrongRun, "kv-order", "host")
+def behind_the_logits(run: WrongRun) -> Iterator[Explanation]:
+    fix = "Pair each cache output with its input by name. Names sort as text (10 before 2)."
+    orders: dict[str, Callable[[list[int]], list[int]]] = {
+        "each holds the rows of the one before": lambda items: items[-1:] + items[:-1],
+        "each holds the rows of the one after": lambda items: items[1:] + items[:1],
+        "they are in reverse order": lambda items: items[::-1],
+        "they are sorted as text": lambda items: sorted(items, key=str),
+    }
+    for words, order in orders.items():
+        yield from run.of_the_cache(partial(_other_layers, order), f"the layers are mixed up: {words}", fix)
+        yield from run.of_the_cache(partial(_other_heads, order), f"the heads are mixed up: {words}", fix)
+
+
+def _other_layers(order: Callable[[list[int]], list[int]], call: HostCall) -> HostCall:
+    layers = list(call.graph.layers)
+    if order(layers) == layers or not call.filled.size:
+        return call
+    return replace(call, past=lambda layer: call.past(order(layers)[layers.index(layer)]))
+
+
+def _other_heads(order: Callable[[list[int]], list[int]], call: HostCall) -> HostCall:
+    heads = list(range(max((port.heads.stop for port in call.graph.cache), default=0)))
+    return call if order(heads) == heads else call.with_past(lambda past: past[:, order(heads)])

@@ -1,6 +1,8 @@
 """The right rows in the wrong slots."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -10,9 +12,15 @@ from parity.causes.cache.kv_stale import is_frozen
 from parity.causes.explanation import Explanation
 from parity.causes.registry import explains
 from parity.causes.symptoms.cache import WrongCache, WrongHead
+from parity.causes.symptoms.run import WrongRun
 from parity.compare.inputs.mismatch import Mismatch
+from parity.compare.inputs.ordinary import (
+    HostCall,
+)
 
 _FIX = "Write token n to the slot that the mask opens for it, along the time axis, leaving pad rows out."
+_USUAL_SHIFTS = (1, -1, 2, -2, 3, -3)
+_OLD_COPIES = "But this host moves or drops rows, which leaves copies of them in other slots."
 
 
 @explains(WrongCache, "kv-shifted", "host", order=2)
@@ -25,11 +33,12 @@ def wrong_slots(symptom: WrongCache) -> Iterator[Explanation]:
     if proof := symptom.prove_heads("The displaced rows are exactly the earlier outputs", fits):
         wrong = symptom.heads_of(showing[0])[0]
         row, slot = moves[showing[0]][0]
+        only_appends = symptom.view.conversation.only_appends(showing[0].step)
         yield Explanation(
             f"Cached rows are in the wrong slots: token {wrong.tokens[row]} is in slot {slot}, and the mask "
             f"expects it in {wrong.slots[row]}.",
             _FIX,
-            proof,
+            proof if only_appends else proof.in_doubt(_OLD_COPIES),
             {"shift": int(slot - wrong.slots[row])},
         )
 
@@ -89,3 +98,18 @@ def _share_right(wrong: WrongHead, restored: Array) -> float:
 
 def _restrided(fed: Array, stride: int) -> Array:
     return np.resize(fed.T.ravel(), (fed.shape[1], stride)).T
+
+
+@explains(WrongRun, "kv-shifted", "host")
+def behind_the_logits(run: WrongRun) -> Iterator[Explanation]:
+    """Attention does not see the order of its slots. It sees rows that leave the open ones, and zeros that come in."""
+    for shift in _USUAL_SHIFTS:
+        message = f"the rows lie {shift:+} slots from where the mask expects them"
+        for explanation in run.of_the_cache(partial(_rolled, shift, 2), message, _FIX):
+            yield replace(explanation, values={"shift": shift})
+    for shift in (1, -1):
+        yield from run.of_the_cache(partial(_rolled, shift, 3), f"each row's channels have moved by {shift:+}", _FIX)
+
+
+def _rolled(shift: int, axis: int, call: HostCall) -> HostCall:
+    return call.with_past(lambda past: np.roll(past, shift, axis))

@@ -1,6 +1,8 @@
 """A cache that was never written, or not emptied."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -10,9 +12,14 @@ from parity.causes.registry import explains
 from parity.causes.symptoms.cache import WrongCache, WrongHead
 from parity.causes.symptoms.inputs import WrongMask
 from parity.causes.symptoms.positions import WrongPositions
+from parity.causes.symptoms.run import WrongRun
+from parity.compare.inputs.ordinary import (
+    HostCall,
+)
 from parity.history.fed import fed_past, has_past, open_columns
 from parity.report.words import spans
 
+_WRITE = "After every call, copy the new keys and values into the cache inputs, of the token graphs too."
 _RESET = "Start a new conversation with no cached tokens: reset the count, the mask and the positions together."
 
 
@@ -23,7 +30,7 @@ def never_written(symptom: WrongCache) -> Iterator[Explanation]:
         first = symptom.heads[0]
         yield Explanation(
             f"The cache was not updated: {first.head} lack token(s) {spans(first.tokens[first.lost])}.",
-            "After every call, copy the new keys and values into the cache inputs, of the token graphs too.",
+            _WRITE,
             proof,
         )
 
@@ -80,9 +87,28 @@ def only_positions_were_reset(symptom: WrongPositions) -> Iterator[Explanation]:
     evidence = "The positions are those of a new conversation."
     if proof := symptom.prove(evidence, positions[0] == symptom.offset, strength=(-1,)):
         yield Explanation(
-            f"A new prompt starts at position {positions[0]}, but the {step.start} earlier tokens are still "
-            "in the cache.",
+            f"A new prompt starts at position {positions[0]}, but the {len(conversation.past(step).tokens)} earlier "
+            "tokens are still in the cache.",
             _RESET,
             proof,
             preferred=bool(conversation.ids[step.start] == conversation.ids[0]),
         )
+
+
+@explains(WrongRun, "kv-stale", "host")
+def behind_the_logits(run: WrongRun) -> Iterator[Explanation]:
+    lacking: dict[str, Callable[[HostCall], int]] = {
+        "no row is ever written": lambda call: len(call.filled),
+        "decoded tokens are not written": lambda call: call.decoded or 0,
+        "the newest row is missing": lambda call: 1,
+    }
+    for words, count in lacking.items():
+        for explanation in run.of_the_cache(partial(_without_the_newest, count), words, _WRITE):
+            yield replace(explanation, preferred=words != "the newest row is missing")
+
+
+def _without_the_newest(count: Callable[[HostCall], int], call: HostCall) -> HostCall:
+    if not count(call):
+        return call
+    is_written = ~np.isin(np.arange(call.graph.slots), call.filled[-count(call) :])
+    return call.with_past(lambda past: past * is_written[:, None])

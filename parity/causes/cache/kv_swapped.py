@@ -5,6 +5,10 @@ from collections.abc import Iterator
 from parity.causes.explanation import Explanation
 from parity.causes.registry import explains
 from parity.causes.symptoms.cache import WrongCache
+from parity.causes.symptoms.run import WrongRun
+from parity.compare.inputs.ordinary import (
+    HostCall,
+)
 
 
 @explains(WrongCache, "kv-swapped", "host")
@@ -17,3 +21,11 @@ def swapped(symptom: WrongCache) -> Iterator[Explanation]:
             "unlike its inputs.",
             proof,
         )
+
+
+@explains(WrongRun, "kv-swapped", "host")
+def behind_the_logits(run: WrongRun) -> Iterator[Explanation]:
+    def swap(call: HostCall) -> HostCall:
+        return call.with_past(lambda past: past[::-1])
+
+    yield from run.of_the_cache(swap, "keys and values are exchanged", "Copy cache outputs to inputs by name.")

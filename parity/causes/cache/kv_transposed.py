@@ -2,9 +2,17 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+
+from context_bins.contract.tensors import Array
 from parity.causes.explanation import Explanation
 from parity.causes.registry import explains
 from parity.causes.symptoms.cache import WrongCache
+from parity.causes.symptoms.run import WrongRun
+from parity.compare.inputs.ordinary import (
+    EITHER_SIDE,
+    HostCall,
+)
 
 
 @explains(WrongCache, "kv-transposed", "host")
@@ -18,3 +26,16 @@ def transposed(symptom: WrongCache) -> Iterator[Explanation]:
             f"Store {head.kind}s as {layout}, and append along axis {axis}.",
             proof,
         )
+
+
+@explains(WrongRun, "kv-transposed", "host")
+def behind_the_logits(run: WrongRun) -> Iterator[Explanation]:
+    def misread_keys(past: Array) -> Array:
+        heads, slots, size = past[0].shape
+        return np.stack((past[0].reshape(heads, size, slots).swapaxes(1, 2), past[1]))
+
+    def store_like_values(call: HostCall) -> HostCall:
+        return call.with_past(misread_keys)
+
+    fix = "Store keys as [head size, time], and append along the last axis."
+    yield from run.of_the_cache(store_like_values, "keys are stored like values", fix, EITHER_SIDE)

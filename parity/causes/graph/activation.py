@@ -10,7 +10,7 @@ from transformers.activations import ACT2FN
 
 from parity.causes.explanation import Explanation
 from parity.causes.registry import explains
-from parity.causes.symptoms.outputs import WrongOutputs
+from parity.causes.symptoms.reproducible import Reproducible
 from parity.causes.symptoms.scopes import scopes
 
 _SMOOTH = ("silu", "gelu", "gelu_pytorch_tanh", "quick_gelu", "mish", "hardswish")
@@ -18,8 +18,8 @@ _OTHERS = ("relu", "relu2", "leaky_relu", "relu6", "sigmoid", "tanh", "linear")
 _CONFIG_KEYS = ("hidden_activation", "hidden_act")
 
 
-@explains(WrongOutputs, "activation", "graph")
-def other_function(symptom: WrongOutputs) -> Iterator[Explanation]:
+@explains(Reproducible, "activation", "graph")
+def other_function(symptom: Reproducible) -> Iterator[Explanation]:
     config = symptom.reference.config
     wanted = next(filter(None, (getattr(config, key, None) for key in _CONFIG_KEYS)), "another")
     for scope in scopes(symptom, _is_activation):

@@ -8,7 +8,7 @@ import numpy as np
 
 from parity.causes.explanation import Explanation
 from parity.causes.registry import explains
-from parity.causes.symptoms.outputs import WrongOutputs
+from parity.causes.symptoms.reproducible import Reproducible
 from parity.causes.symptoms.scopes import Scope, scopes, suspect_modules, unless_weights_could
 from parity.reference.model import Tweak
 from parity.reference.tweaks import is_attention
@@ -16,8 +16,8 @@ from parity.reference.tweaks import is_attention
 _STARTS = np.array([0.1, 0.4, 0.95, 2.5, 8])  # times the model's
 
 
-@explains(WrongOutputs, "attention-scale", "graph")
-def other_scale(symptom: WrongOutputs) -> Iterator[Explanation]:
+@explains(Reproducible, "attention-scale", "graph")
+def other_scale(symptom: Reproducible) -> Iterator[Explanation]:
     for scope in scopes(symptom, is_attention):
         attention: Any = next(iter(suspect_modules(symptom, scope.selects).values()))
         wanted = attention.scaling

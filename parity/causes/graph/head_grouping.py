@@ -9,13 +9,13 @@ from torch import nn
 
 from parity.causes.explanation import Explanation
 from parity.causes.registry import explains
-from parity.causes.symptoms.outputs import WrongOutputs
+from parity.causes.symptoms.reproducible import Reproducible
 from parity.causes.symptoms.scopes import scopes
 from parity.reference.tweaks import is_attention, replace_function
 
 
-@explains(WrongOutputs, "head-grouping", "graph")
-def other_groups(symptom: WrongOutputs) -> Iterator[Explanation]:
+@explains(Reproducible, "head-grouping", "graph")
+def other_groups(symptom: Reproducible) -> Iterator[Explanation]:
     config = symptom.reference.config
     right, *others = _groupings(config.num_attention_heads, getattr(config, "num_key_value_heads", 1))
     for scope in scopes(symptom, is_attention):

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 
 from parity.causes.explanation import Explanation
 from parity.causes.registry import explains
-from parity.causes.symptoms.outputs import WrongOutputs
+from parity.causes.symptoms.reproducible import Reproducible
 from parity.causes.symptoms.scopes import has_role, role_of, scopes, suspect_modules
 from parity.reference.tweaks import is_norm, skipping
 from parity.report.words import listed
 
 
-@explains(WrongOutputs, "missing-norm", "graph")
-def left_out(symptom: WrongOutputs) -> Iterator[Explanation]:
+@explains(Reproducible, "missing-norm", "graph")
+def left_out(symptom: Reproducible) -> Iterator[Explanation]:
     for roles in _suspect_roles(symptom):
         for scope in scopes(symptom, has_role(symptom, *roles)):
             if scope.module and len(roles) > 1:
@@ -23,7 +23,7 @@ def left_out(symptom: WrongOutputs) -> Iterator[Explanation]:
                 yield scope.placed(Explanation(f"The graph leaves out {what}.", fix, proof, tweak=tweak))
 
 
-def _suspect_roles(symptom: WrongOutputs) -> list[tuple[str, ...]]:
+def _suspect_roles(symptom: Reproducible) -> list[tuple[str, ...]]:
     """Each suspect norm alone, and with those beside it: the query's and the key's are forgotten together."""
     groups = []
     for path in suspect_modules(symptom, is_norm):

@@ -7,7 +7,7 @@ import numpy as np
 
 from parity.causes.explanation import Explanation
 from parity.causes.registry import explains
-from parity.causes.symptoms.outputs import WrongOutputs
+from parity.causes.symptoms.reproducible import Reproducible
 from parity.causes.symptoms.scopes import Scope, scopes, suspect_modules, unless_weights_could
 from parity.reference.model import Tweak
 from parity.reference.tweaks import epsilon_name, is_norm
@@ -15,8 +15,8 @@ from parity.reference.tweaks import epsilon_name, is_norm
 _STARTS = np.array([1e-3, 0.3, 3, 30, 1e3, 3e4])  # times the model's
 
 
-@explains(WrongOutputs, "norm-epsilon", "graph")
-def other_epsilon(symptom: WrongOutputs) -> Iterator[Explanation]:
+@explains(Reproducible, "norm-epsilon", "graph")
+def other_epsilon(symptom: Reproducible) -> Iterator[Explanation]:
     for scope in scopes(symptom, lambda path, module: is_norm(path, module) and hasattr(module, epsilon_name(module))):
         norm = next(iter(suspect_modules(symptom, scope.selects).values()))
         wanted = getattr(norm, epsilon_name(norm))

@@ -9,6 +9,7 @@ import torch
 from parity.causes.explanation import Explanation
 from parity.causes.registry import explains
 from parity.causes.symptoms.outputs import WrongOutputs
+from parity.causes.symptoms.run import WrongRun
 from parity.reference.model import Reference, Tweak
 from parity.reference.tweaks import changing, changing_result
 
@@ -92,3 +93,12 @@ def _multiplied(stage: str, factor: float) -> Tweak:
 
 def _what(reference: Reference, stage: str) -> str:
     return "the logits" if stage == reference.head else "the embeddings"
+
+
+@explains(WrongRun, "output-scale", "unknown", order=3)
+def behind_the_logits(run: WrongRun) -> Iterator[Explanation]:
+    for stage in (run.reference.embedding, run.reference.head):
+        if fitted := run.fit(partial(_multiplied, stage), _STARTS[3:-3]):
+            message = f"{_what(run.reference, stage).capitalize()} are multiplied by a factor of {fitted.value:.4g}."
+            fix = f"Apply what config.json says, {_KEYS}, and dump the logits before a temperature is applied."
+            yield Explanation(message, fix, fitted.proof, {"factor": fitted.value}, module=stage)

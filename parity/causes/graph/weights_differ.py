@@ -17,7 +17,8 @@ from parity.causes.registry import explains
 from parity.causes.slips import Slip, damage_in_words, order_behind, slip_behind, slips_of
 from parity.causes.symptoms.many_weights import ManyWeights
 from parity.causes.symptoms.outputs import WrongOutputs
-from parity.causes.symptoms.scopes import has_role, role_of, scopes, suspect_layers, suspect_modules
+from parity.causes.symptoms.reproducible import Reproducible
+from parity.causes.symptoms.scopes import has_role, role_of, scopes, suspect_modules
 from parity.compare.outputs.quantized_weights import RoundedWeights
 from parity.locate.graph_weights import GraphWeights
 from parity.measure import distance
@@ -109,8 +110,8 @@ def _has_a_weight(path: str, module: nn.Module) -> bool:
     return (is_linear(path, module) or is_norm(path, module)) and getattr(module, "weight", None) is not None
 
 
-@explains(WrongOutputs, "weights-differ", "graph")
-def missing_biases(symptom: WrongOutputs) -> Iterator[Explanation]:
+@explains(Reproducible, "weights-differ", "graph")
+def missing_biases(symptom: Reproducible) -> Iterator[Explanation]:
     for roles in _roles_with_biases(symptom):
         for scope in scopes(symptom, has_role(symptom, *roles)):
             if scope.module and len(roles) > 1:
@@ -125,7 +126,7 @@ def missing_biases(symptom: WrongOutputs) -> Iterator[Explanation]:
                 yield scope.placed(Explanation(message, fix, proof, values, tweak=tweak))
 
 
-def _roles_with_biases(symptom: WrongOutputs) -> list[tuple[str, ...]]:
+def _roles_with_biases(symptom: Reproducible) -> list[tuple[str, ...]]:
     """Each suspect alone, those that read the same input, those of its block, and all of its layer."""
     groups: list[Sequence[str]] = []
     for path in suspect_modules(symptom, _has_a_bias):
@@ -147,7 +148,7 @@ def _has_a_bias(_: str, module: nn.Module) -> bool:
 def exchanged_matrices(symptom: WrongOutputs) -> Iterator[Explanation]:
     """Two matrices of one shape in each other's place, such as gate and up."""
     reference = symptom.reference
-    for layer in suspect_layers(symptom):
+    for layer in symptom.suspects.layers:
         stage = reference.layers[layer]
         modules = reference.skeleton(stage).named_modules()
         shapes = {role: module.weight.shape for role, module in modules if isinstance(module, nn.Linear)}

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -14,8 +15,12 @@ from parity.causes.registry import explains
 from parity.causes.symptoms.inputs import WrongHidden, WrongIds, WrongInput
 from parity.causes.symptoms.outputs import WrongOutputs
 from parity.causes.symptoms.positions import WrongPositions
+from parity.causes.symptoms.run import WrongRun
 from parity.compare.inputs.entries import interleaved_steps
 from parity.compare.inputs.mismatch import Mismatch
+from parity.compare.inputs.ordinary import (
+    HostCall,
+)
 from parity.history.fed import fed_ids
 
 if TYPE_CHECKING:
@@ -41,7 +46,8 @@ def tables(symptom: WrongPositions) -> Iterator[Explanation]:
         return
 
     def right_table(mismatch: Mismatch) -> Array:
-        right_cos, right_sin = symptom.model.tables(np.array(mismatch.step.tokens) + (symptom.offset or 0))
+        positions = symptom.view.conversation.positions[mismatch.step.tokens]
+        right_cos, right_sin = symptom.model.tables(positions + (symptom.offset or 0))
         return right_cos if symptom.first.tensor == cos.name else right_sin
 
     yield from _misread(symptom, right_table)
@@ -105,3 +111,13 @@ def ids_that_never_arrived(symptom: WrongOutputs) -> Iterator[Explanation]:
 def _feed_one_id(embedding: str, token: int, name: str, stage: "nn.Module", _: ExitStack) -> None:
     if name == embedding:
         stage.register_forward_pre_hook(lambda _, inputs: (inputs[0].clone().fill_(token),))
+
+
+@explains(WrongRun, "dtype-mismatch", "host")
+def behind_the_logits(run: WrongRun) -> Iterator[Explanation]:
+    def zero_ids(call: HostCall) -> HostCall:
+        return replace(call, entry=np.zeros_like(call.entry)) if call.graph.embeds else call
+
+    if proof := run.prove_with(zero_ids):
+        message = "The graph saw id 0 for every token, whatever the prompt: int32 ids were read as float32."
+        yield Explanation(message, _IDS_FIX, proof, shard=1)

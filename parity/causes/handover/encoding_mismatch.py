@@ -1,6 +1,7 @@
 """Bytes passed between tensors of different scale or zero point."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -13,7 +14,12 @@ from parity.causes.registry import explains
 from parity.causes.symptoms.cache import WrongCache
 from parity.causes.symptoms.inputs import WrongHidden
 from parity.causes.symptoms.positions import WrongPositions
+from parity.causes.symptoms.run import WrongRun
 from parity.compare.inputs.mismatch import Mismatch
+from parity.compare.inputs.ordinary import (
+    HostCall,
+    in_shard,
+)
 
 Line = tuple[float, float]  # slope, intercept
 
@@ -49,7 +55,7 @@ def tables(symptom: WrongPositions) -> Iterator[Explanation]:
     spec = symptom.call.graph.cos
     if spec is None or spec.encoding is None:
         return
-    right, fed = np.stack(symptom.model.tables(symptom.tokens + (symptom.offset or 0))), np.stack(symptom.fed)
+    right, fed = np.stack(symptom.model.tables(symptom.right + (symptom.offset or 0))), np.stack(symptom.fed)
     line = fit_line(right, fed, spec.limits)
     fits = _gives(line, right, fed, spec, policy.LINE_TABLE_STEPS * spec.encoding.scale)
     if proof := symptom.prove("That line, fitted to half the values, gives both tables.", fits):
@@ -73,3 +79,19 @@ def _explanation(spec: TensorSpec, line: Line, proof: Proof) -> Explanation:
         values |= {"scale": scale, "zero_point": zero}
         message += f" Its codes were written for scale {scale:.4g} and zero point {zero}, but it is {spec.describe()}."
     return Explanation(message, _FIX, proof, values)
+
+
+@explains(WrongRun, "encoding-mismatch", "host")
+def behind_the_logits(run: WrongRun) -> Iterator[Explanation]:
+    def pass_bytes(call: HostCall) -> HostCall:
+        graph = call.graph
+        sender = call.step.pipeline.graphs[graph.shard - 2].exit
+        if graph.embeds or sender.dtype != graph.entry.dtype or sender.encoding == graph.entry.encoding:
+            return call
+        return replace(call, entry=graph.entry.decode(sender.encode(call.entry)))
+
+    for shard in (None, *range(2, len(run.graphs) + 1)):
+        if proof := run.prove_with(in_shard(shard, pass_bytes)):
+            message = "The hidden state's bytes are passed on as they are, between different encodings."
+            yield Explanation(message, _FIX, proof, shard=shard or 2)
+            return

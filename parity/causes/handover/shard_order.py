@@ -10,8 +10,12 @@ from parity.causes.explanation import Explanation
 from parity.causes.registry import explains
 from parity.causes.symptoms.inputs import WrongHidden
 from parity.causes.symptoms.outputs import WrongOutputs
+from parity.causes.symptoms.run import WrongRun
 from parity.compare.inputs.entries import differs
 from parity.compare.inputs.mismatch import Mismatch
+from parity.compare.inputs.ordinary import (
+    FaultyHost,
+)
 
 if TYPE_CHECKING:
     from torch import nn
@@ -63,3 +67,19 @@ def _borrow_weights(
     if name in donors:
         with reference.stage(donors[name]) as donor:
             stage.load_state_dict(donor.state_dict(), assign=True)
+
+
+@explains(WrongRun, "shard-order", "host")
+def behind_the_logits(run: WrongRun) -> Iterator[Explanation]:
+    """Only the shards between the first and the last can change places, or be left out, and still run."""
+    right = list(range(1, len(run.graphs) + 1))
+    orders = [sorted(right[:-1], key=str) + right[-1:]]
+    for at in range(1, len(right) - 1):
+        orders.append(right[:at] + right[at + 1 :])
+        if at + 2 < len(right):
+            orders.append([*right[:at], right[at + 1], right[at], *right[at + 2 :]])
+    for order in (order for order in orders if order != right):
+        if proof := run.prove(FaultyHost(order=tuple(order))):
+            first = next(ran for ran, due in zip(order, right, strict=False) if ran != due)
+            fix = f"Run all {len(right)} shards, in the order of their numbers."
+            yield Explanation(f"The shards run in the order {order}.", fix, proof, {"order": order}, shard=first)

@@ -1,6 +1,8 @@
 """A mask whose open columns are not the tokens that a row should see."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -9,6 +11,12 @@ from parity import policy
 from parity.causes.explanation import Explanation
 from parity.causes.registry import explains
 from parity.causes.symptoms.inputs import WrongMask
+from parity.causes.symptoms.run import WrongRun
+from parity.compare.inputs.ordinary import (
+    HostCall,
+    Mistake,
+    when_decoding,
+)
 from parity.history.fed import open_columns
 from parity.report.words import spans
 
@@ -42,3 +50,32 @@ def _is_orderly(mask: Array) -> bool:
     run_starts = np.diff(open_columns(mask).astype(int), axis=1, prepend=0) == 1
     has_few_runs = run_starts.sum(axis=1).max() <= policy.MOST_MASK_RUNS
     return bool(has_few_runs and len(np.unique(mask)) <= policy.MOST_MASK_LEVELS)
+
+
+@explains(WrongRun, "mask-alignment", "host")
+def behind_the_logits(run: WrongRun) -> Iterator[Explanation]:
+    mistakes: dict[str, Mistake] = {
+        "is not causal": _not_causal,
+        "blocks the newest slot": partial(_opening, lambda call: call.filled[:-1]),
+        "blocks the oldest slot": partial(_opening, lambda call: call.filled[1:]),
+        "blocks all earlier tokens": partial(_opening, lambda call: call.filled[:0]),
+        "is not advanced while decoding": partial(_opening, lambda call: call.filled[: -(call.decoded or 0) or None]),
+        "opens one slot too many": partial(_opening, lambda call: np.arange(len(call.filled) + 1)),
+        "opens every slot": partial(_opening, lambda call: np.arange(call.graph.slots)),
+        "is for a cache that is filled from the other side": partial(
+            _opening, lambda call: call.graph.slots - 1 - call.filled
+        ),
+    }
+    for words, mistake in () if run.shows("mask") else mistakes.items():
+        if proof := run.prove_with(mistake) or run.prove_with(when_decoding(mistake)):
+            yield Explanation(f"The mask {words}.", _FIX, proof, shard=1)
+
+
+def _not_causal(call: HostCall) -> HostCall:
+    opened = call.opened.copy()
+    opened[:, call.graph.slots :] = True
+    return replace(call, opened=opened) if len(call.real) > 1 else call
+
+
+def _opening(slots: Callable[[HostCall], Array], call: HostCall) -> HostCall:
+    return call.with_slots_opened(np.isin(np.arange(call.graph.slots), slots(call)))

@@ -1,10 +1,20 @@
 """The right tables, read at the wrong positions."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 
 from parity.causes.explanation import Explanation
 from parity.causes.registry import explains
-from parity.causes.symptoms.positions import WrongPositions
+from parity.causes.symptoms.positions import COUNT_FIX, WrongPositions
+from parity.causes.symptoms.run import WrongRun
+from parity.compare.inputs.ordinary import (
+    HostCall,
+    Mistake,
+    when_decoding,
+)
+
+_USUAL_ERRORS = sorted(range(-8, 33), key=abs)
 
 
 @explains(WrongPositions, "position-offset", "host")
@@ -13,3 +23,29 @@ def miscounted(symptom: WrongPositions) -> Iterator[Explanation]:
     miscounting = None if positions is None else symptom.miscounting(symptom.model.tables, positions)
     if miscounting:
         yield miscounting
+
+
+@explains(WrongRun, "position-offset", "host")
+def behind_the_logits(run: WrongRun) -> Iterator[Explanation]:
+    pads = sum(step.pipeline.width - len(step.rows) for step in run.steps)
+    mistakes: dict[str, Mistake] = {
+        "Each call's positions start again at 0": partial(_moved, lambda call: -call.step.start),
+        "Decoding starts again at position 0": when_decoding(
+            partial(_moved, lambda call: (call.decoded or 0) - call.step.start)
+        ),
+        "The position is stuck while decoding": when_decoding(partial(_moved, lambda call: -(call.decoded or 0))),
+    }
+    for error in dict.fromkeys((pads, *_USUAL_ERRORS)):
+        mistakes[f"While decoding, positions are off by {error:+}"] = when_decoding(partial(_moved_by, error))
+    for words, mistake in () if run.shows("cos") or run.shows("positions") else mistakes.items():
+        if proof := run.prove_with(mistake):
+            yield Explanation(f"{words}.", COUNT_FIX, proof, shard=1)
+            return
+
+
+def _moved(by: Callable[[HostCall], int], call: HostCall) -> HostCall:
+    return _moved_by(by(call), call)
+
+
+def _moved_by(error: int, call: HostCall) -> HostCall:
+    return replace(call, positions=call.positions + error) if error else call

@@ -10,35 +10,46 @@ from torch import Tensor, nn
 
 from parity.causes.explanation import Explanation
 from parity.causes.registry import explains
-from parity.causes.symptoms.outputs import WrongOutputs
 from parity.causes.symptoms.positions import WrongPositions
+from parity.causes.symptoms.reproducible import Reproducible
+from parity.causes.symptoms.run import WrongRun
 from parity.causes.symptoms.scopes import scopes
+from parity.compare.inputs.ordinary import with_tables
 from parity.reference.rotary import Rotary
 from parity.reference.tweaks import is_attention, replace_function
+
+_TABLES_FIX = "Fill column i of both tables with frequency i, and use each frequency once."
 
 
 @explains(WrongPositions, "rope-pairing", "host")
 def in_the_tables(symptom: WrongPositions) -> Iterator[Explanation]:
-    columns = np.arange(symptom.pairs)
+    for words, rotary in _other_layouts(symptom.model).items():
+        if fit := symptom.fit_tables(rotary.tables):
+            yield Explanation(f"The cos and sin tables hold {words}.", _TABLES_FIX, fit.proof, also=fit.also)
+
+
+@explains(WrongRun, "rope-pairing", "host")
+def behind_the_logits(run: WrongRun) -> Iterator[Explanation]:
+    for words, rotary in () if run.shows("cos") else _other_layouts(run.reference.rotary).items():
+        if proof := run.prove_with(with_tables(rotary.tables)):
+            yield Explanation(f"The cos and sin tables hold {words}.", _TABLES_FIX, proof, shard=1)
+
+
+def _other_layouts(model: Rotary) -> dict[str, Rotary]:
+    columns = np.arange(len(model.frequencies))
     even_then_odd = np.concatenate((columns[::2], columns[1::2]))
     layouts = {
         "each frequency twice, as for adjacent pairs": columns // 2,
-        "every second frequency, as if a table for halves were for adjacent pairs": 2 * columns % symptom.pairs,
+        "every second frequency, as if a table for halves were for adjacent pairs": 2 * columns % len(columns),
         "the even frequencies and then the odd ones": even_then_odd,
         "the two halves of the frequencies interleaved": np.argsort(even_then_odd),
     }
-    for words, order in layouts.items():
-        if np.array_equal(order, columns):
-            continue
-        if fit := symptom.fit_tables(Rotary(symptom.model.frequencies[order], symptom.model.amplitude).tables):
-            fix = f"Fill column i with frequency i, for i from 0 to {symptom.pairs - 1}, once each."
-            yield Explanation(f"The cos and sin tables hold {words}.", fix, fit.proof, also=fit.also)
+    others = {words: order for words, order in layouts.items() if not np.array_equal(order, columns)}
+    return {words: Rotary(model.frequencies[order], model.amplitude) for words, order in others.items()}
 
 
-@explains(WrongOutputs, "rope-pairing", "graph")
-def in_the_graph(symptom: WrongOutputs) -> Iterator[Explanation]:
-    if symptom.found.tap.kind != "key":
-        return
+@explains(Reproducible, "rope-pairing", "graph")
+def in_the_graph(symptom: Reproducible) -> Iterator[Explanation]:
     for scope in scopes(symptom, is_attention):
         tweak = scope.tweak(rotate_adjacent_pairs)
         if proof := symptom.prove(tweak):

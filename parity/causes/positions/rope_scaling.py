@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from context_bins.contract.tensors import Array
-from context_bins.model.settings import Rope
+from context_bins.model.settings import Rope, model_settings
 from parity.causes.explanation import Explanation
 from parity.causes.fitting import fit_positive, tidiest
 from parity.causes.registry import explains
 from parity.causes.symptoms.positions import WrongPositions
+from parity.causes.symptoms.run import WrongRun
 
-_FIX = "Compute them with rope_scaling from the model's config.json (`rope-scaling` in a Genie config)."
+_FIX = "Compute them with rope_scaling from the model's config.json."
 
 
 @dataclass(frozen=True)
@@ -62,3 +63,21 @@ def _with_fitted_factor(symptom: WrongPositions, rope: Rope) -> Rope:
         return symptom.frequency_residual(replace(rope, factor=factor))
 
     return replace(rope, factor=tidiest(fit_positive(residual, np.geomspace(1 / 16, 256, 13)), residual))
+
+
+@explains(WrongRun, "rope-scaling", "host", order=2)
+def behind_the_logits(run: WrongRun) -> Iterator[Explanation]:
+    wanted = model_settings(run.reference.checkpoint.folder).rope or Rope()
+    if run.shows("cos"):
+        return
+    rope, plain = Rope(wanted.rope_theta), Rope(wanted.rope_theta)
+    proof = None if wanted == plain else run.prove(run.with_rope(plain))
+    if proof is None:
+        varied = wanted if wanted.rope_type == "llama3" else replace(plain, rope_type="linear")
+        starts = varied.factor * np.geomspace(1 / 8, 16, 8)
+        fitted = run.fit(lambda factor: run.with_rope(replace(varied, factor=factor)), starts)
+        if fitted is None:
+            return
+        rope, proof = replace(varied, factor=fitted.value), fitted.proof
+    message = f"The cos and sin tables use {rope.scaling_in_words}, and the model has {wanted.scaling_in_words}."
+    yield Explanation(message, _FIX, proof, {"rope_type": rope.rope_type, "factor": rope.factor}, shard=1)

@@ -12,15 +12,17 @@ from torch import nn
 
 from context_bins.contract.tensors import Array
 from context_bins.model.settings import ROPE_TYPES, Rope, model_settings
+from parity import policy
 from parity.causes.explanation import Explanation
 from parity.causes.fitting import fit_positive, tidiest
 from parity.causes.registry import explains
 from parity.causes.symptoms.outputs import WrongOutputs
 from parity.causes.symptoms.positions import WrongPositions
+from parity.causes.symptoms.run import WrongRun
 from parity.reference.model import Reference, Tweak
 from parity.reference.rotary import Rotary, nearest_positions
 
-_STARTS = np.geomspace(10, 1e9, 25)
+THETAS = np.geomspace(1, 1e9, 28)  # to start fitting from
 
 
 @explains(WrongPositions, "rope-theta", "host")
@@ -28,7 +30,7 @@ def in_the_tables(symptom: WrongPositions) -> Iterator[Explanation]:
     wanted = symptom.rope
     for rope in _with_and_without_scaling(wanted):
         residual = partial(_frequency_residual, symptom, rope)
-        theta = tidiest(fit_positive(residual, _STARTS), residual)
+        theta = tidiest(fit_positive(residual, THETAS), residual)
         lacks_scaling = rope.rope_type != wanted.rope_type
         fit = symptom.fit_tables(symptom.tables_of(replace(rope, rope_theta=theta)), 2 if lacks_scaling else 1)
         if fit is None or theta == wanted.rope_theta:
@@ -36,8 +38,17 @@ def in_the_tables(symptom: WrongPositions) -> Iterator[Explanation]:
         message = f"The cos and sin tables use RoPE theta {theta:.7g}, and the model's is {wanted.rope_theta:.10g}."
         if lacks_scaling:
             message += f" They also lack its {wanted.scaling_in_words}."
-        fix = f"Set RoPE theta to {wanted.rope_theta:.10g} (`rope-theta` in a Genie config)."
-        yield Explanation(message, fix, fit.proof, {"theta": theta, "model_theta": wanted.rope_theta}, also=fit.also)
+        values = {"theta": theta, "model_theta": wanted.rope_theta}
+        yield Explanation(message, theta_fix(theta, wanted), fit.proof, values, also=fit.also)
+
+
+def theta_fix(theta: float, wanted: Rope) -> str:
+    if abs(theta - 1) < policy.THETA_OF_ONE:
+        return (
+            "Every pair turns at the same rate, which usually means an integer division in the exponent: 2 * i / dim "
+            f"is then 0. Divide as floats, with theta {wanted.rope_theta:.10g}."
+        )
+    return f"Set RoPE theta to {wanted.rope_theta:.10g}."
 
 
 def _with_and_without_scaling(wanted: Rope) -> list[Rope]:
@@ -52,17 +63,17 @@ def _frequency_residual(symptom: WrongPositions, rope: Rope, theta: float) -> Ar
 @explains(WrongOutputs, "rope-theta", "graph")
 def in_the_graph(symptom: WrongOutputs) -> Iterator[Explanation]:
     if symptom.found.graph.positions:
-        yield from _behind_the_keys(symptom, "The graph computes RoPE with", "Export again with")
+        yield from _behind_the_keys(symptom, "The graph computes RoPE with")
 
 
 @explains(WrongOutputs, "rope-theta", "host")
 def in_unseen_tables(symptom: WrongOutputs) -> Iterator[Explanation]:
     cos = symptom.found.graph.cos
     if cos and cos.name not in symptom.found.check.view.call(symptom.found.step).inputs:
-        yield from _behind_the_keys(symptom, "The tables, which are not in the dump, must use", "Compute them with")
+        yield from _behind_the_keys(symptom, "The tables, which are not in the dump, must use")
 
 
-def _behind_the_keys(symptom: WrongOutputs, subject: str, remedy: str) -> Iterator[Explanation]:
+def _behind_the_keys(symptom: WrongOutputs, subject: str) -> Iterator[Explanation]:
     reference, context = symptom.reference, symptom.found.graph.context
     wanted = model_settings(reference.checkpoint.folder).rope or Rope()
     if symptom.found.tap.kind == "value" or wanted.rope_type not in ROPE_TYPES:
@@ -72,10 +83,10 @@ def _behind_the_keys(symptom: WrongOutputs, subject: str, remedy: str) -> Iterat
         frequencies = replace(wanted, rope_theta=theta).frequencies(len(reference.rotary.frequencies), context)
         return _with_tables(reference, Rotary(frequencies, reference.rotary.amplitude), context)
 
-    if fitted := symptom.fit(with_theta, _STARTS):
+    if fitted := symptom.fit(with_theta, THETAS):
         yield Explanation(
             f"{subject} theta {fitted.value:.5g}, and the model's is {wanted.rope_theta:.10g}.",
-            f"{remedy} theta {wanted.rope_theta:.10g}.",
+            theta_fix(fitted.value, wanted),
             fitted.proof,
             {"theta": fitted.value, "model_theta": wanted.rope_theta},
             tweak=with_theta(fitted.value),
@@ -96,3 +107,15 @@ def _with_tables(reference: Reference, other: Rotary, context: int) -> Tweak:
             stage.register_forward_pre_hook(swap_tables, with_kwargs=True)
 
     return tweak
+
+
+@explains(WrongRun, "rope-theta", "host", order=2)
+def behind_the_logits(run: WrongRun) -> Iterator[Explanation]:
+    wanted = model_settings(run.reference.checkpoint.folder).rope or Rope()
+    if run.shows("cos") or wanted.rope_type not in ROPE_TYPES:
+        return
+    starts = np.append(wanted.rope_theta * np.geomspace(1e-3, 1e3, 13), 1)
+    if fitted := run.fit(lambda theta: run.with_rope(replace(wanted, rope_theta=theta)), starts):
+        message = f"RoPE uses theta {fitted.value:.5g}, and the model's is {wanted.rope_theta:.10g}."
+        values = {"theta": fitted.value, "model_theta": wanted.rope_theta}
+        yield Explanation(message, theta_fix(fitted.value, wanted), fitted.proof, values, shard=1)

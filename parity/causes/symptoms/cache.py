@@ -150,7 +150,7 @@ class WrongCache(WrongInput):
                 mismatch,
                 spec=port.past or port.new,
                 fed=head.fed(inputs.call),
-                tokens=np.array(inputs.in_sight),
+                tokens=inputs.in_sight,
                 slots=slots,
                 sent=inputs.sent[at],
                 wrong=wrong[at],

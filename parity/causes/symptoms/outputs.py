@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from context_bins.contract.tensors import Array
 from parity import policy
-from parity.causes.fitting import fit_positive, tidiest
 from parity.causes.proof import Proof, Support, prove
+from parity.causes.symptoms.reproducible import Reproducible, Suspects
 from parity.compare.outputs.errors import Errors
 from parity.measure import decibels, scale_of
 from parity.reference.batch import Tap
@@ -24,14 +23,8 @@ if TYPE_CHECKING:  # `diff` loads causes that also explain wrong outputs, and no
     from parity.reference.model import Reference, Tweak
 
 
-@dataclass(frozen=True)
-class Fitted:
-    value: float
-    proof: Proof
-
-
 @dataclass(frozen=True, eq=False)
-class WrongOutputs:
+class WrongOutputs(Reproducible):
     found: Divergence
     ladder: Ladder
     others: Sequence[LocalCheck]  # of every shard
@@ -40,9 +33,16 @@ class WrongOutputs:
     def reference(self) -> Reference:
         return self.found.check.reference
 
+    @property
+    def suspects(self) -> Suspects:
+        found = self.found
+        first, last = found.finding.layers or (0, -1)
+        includes_the_head = found.graph.predicts and found.tap.kind == "exit"
+        return Suspects(range(first, last + 1), found.graph.layers, includes_the_head, found.finding.module or "")
+
     def prove(self, tweak: Tweak) -> Proof | None:
         """The mistake must hold for every output up to the end of the shard, or up to where another fault starts."""
-        if not self._is_promising(tweak):
+        if not self.is_promising(tweak):
             return None
         before = self.found.check
         after = before.granting(tweak)
@@ -65,25 +65,6 @@ class WrongOutputs:
     def cures_the_shard(self, support: Support) -> bool:
         return support.strength == (len(self.found.check.errors),)
 
-    def fit(self, mistake: Callable[[float], Tweak], starts: Array) -> Fitted | None:
-        """The value that reproduces most. All outputs fix it more finely, unless a second fault spoils them."""
-
-        def in_the_first(value: float) -> Array:
-            return self.residual(mistake(value))
-
-        def in_all(value: float) -> Array:
-            return self.residual(mistake(value), throughout=True)
-
-        rough = fit_positive(in_the_first, starts)
-        if not self._is_promising(mistake(rough)):
-            return None
-        fine = fit_positive(in_all, np.array([rough]))
-        fits = []
-        for value in dict.fromkeys((tidiest(fine, in_all), tidiest(rough, in_the_first))):
-            if proof := self.prove(mistake(value)):
-                fits.append(Fitted(value, proof))
-        return max(fits, key=lambda fitted: fitted.proof.strength, default=None)
-
     def residual(self, tweak: Tweak, throughout: bool = False) -> Array:
         """What the mistake leaves unexplained, in noise floors, in the one call that shows the fault best: of the
         first wrong output, or of all."""
@@ -96,13 +77,13 @@ class WrongOutputs:
             parts.append(((values - made[tap]) / floor[..., None])[known].ravel())
         return np.concatenate(parts)
 
-    def _is_promising(self, tweak: Tweak) -> bool:
-        with np.errstate(all="ignore"):
-            return bool(np.linalg.norm(self.residual(tweak)) < policy.PROMISING * self._unexplained)
-
-    @cached_property
-    def _unexplained(self) -> float:
-        return float(np.linalg.norm(self.residual(lambda *_: None)))
+    def doubt_from_weights(self, is_everywhere: bool) -> str | None:
+        """Looking inside the graph rules them out, and so does the mistake's recurring."""
+        found = self.found
+        goes_on = found.tap.layer < found.graph.layers.stop or sum(not check.passes for check in self.others) > 1
+        if found.culprit or (is_everywhere and len(self.reference.layers) > 1 and goes_on):
+            return None
+        return "Other weights could do the same." + ("" if found.graph.source else " The ONNX source would tell.")
 
 
 def _worst(errors: Errors, taps: Sequence[Tap]) -> tuple[float, float]:

@@ -16,7 +16,7 @@ from parity.history.offset import fed_offset, first_with_positions
 from parity.reference.rotary import Rotary, Tables, nearest_positions
 
 _ROWS = 256
-_COUNT_FIX = (
+COUNT_FIX = (
     "Give each token the number of real tokens before it, in prompt chunks and decoding alike. Do not count pads."
 )
 
@@ -42,6 +42,11 @@ class WrongPositions(WrongInput):
         return np.unique(np.concatenate((tokens[: _ROWS // 2], tokens[-_ROWS // 2 :])))
 
     @property
+    def right(self) -> Array:
+        """Their positions, before the host's offset."""
+        return np.asarray(self.view.conversation.positions[self.tokens])
+
+    @property
     def fed(self) -> tuple[Array, Array]:
         return self.view.cos[self.tokens], self.view.sin[self.tokens]
 
@@ -58,21 +63,21 @@ class WrongPositions(WrongInput):
     def positions(self, tables: Tables) -> Array | None:
         """The position that each fed row stands for under these tables, if every row stands for one."""
         nearest, _ = nearest_positions(tables, *self.fed, self.call.graph.context)
-        offset = nearest[0] - self.tokens[0] if self.offset is None else self.offset
-        return next((each for each in (self.tokens + offset, nearest) if self._fits(tables, each).all()), None)
+        offset = nearest[0] - self.right[0] if self.offset is None else self.offset
+        return next((each for each in (self.right + offset, nearest) if self._fits(tables, each).all()), None)
 
     def fit_tables(self, tables: Tables, mistakes: int = 1) -> TablesFit | None:
         """The host's offset was read off the model's tables, and under these its first row may be another position."""
         offsets = [self.offset]
         if first := first_with_positions(self.view.calls()):
-            own_offset = fed_offset(*first, tables)
+            own_offset = fed_offset(*first, int(self.view.conversation.positions[first[0].start]), tables)
             offsets += [] if own_offset in (None, self.offset) else [own_offset]
         fits = [replace(self, offset=offset)._fit_at_offset(tables, mistakes) for offset in offsets]
         return max(filter(None, fits), key=lambda fit: fit.proof.strength, default=None)
 
     def miscounting(self, tables: Tables, positions: Array) -> Explanation | None:
         """None if these are the right positions."""
-        shifts = positions - self.tokens
+        shifts = positions - self.right
         errors = shifts - (shifts[0] if self.offset is None else self.offset)
         evidence = f"Each of {len(positions)} fed row(s) is exactly the row of a whole position."
         proof = self.prove(evidence, self._fits(tables, positions), strength=(-1,))
@@ -80,10 +85,10 @@ class WrongPositions(WrongInput):
             return None
         first = int(np.flatnonzero(errors)[0])
         token, fed, error = int(self.tokens[first]), int(positions[first]), int(errors[first])
-        how = _miscounting_in_words(positions[first:], errors[first:], token)
+        how = _miscounting_in_words(positions[first:], errors[first:], int(self.right[first]))
         return Explanation(
             f"From token {token} on, {how}: that token is fed position {fed} and should have {fed - error}.",
-            _COUNT_FIX,
+            COUNT_FIX,
             proof,
             {"offset": error, "first_token": token},
             cause="position-offset",
@@ -117,20 +122,20 @@ class WrongPositions(WrongInput):
         return np.asarray(rough + (left * positions).sum(axis=0) / max((positions**2).sum(), 1))
 
     def _rough_frequencies(self, turns: Array) -> Array:
-        ticks = np.angle(turns[1:] * turns[:-1].conj())[np.diff(self.tokens) == 1]
+        ticks = np.angle(turns[1:] * turns[:-1].conj())[np.diff(self.right) == 1]
         ticks = ticks[np.abs(ticks[:, 0]) > policy.SAME_TABLES]
         if not len(ticks):  # a single row: each pair turns at most as far as the one before it
-            position = max(self.tokens[0] + (self.offset or 0), 1)
+            position = max(self.right[0] + (self.offset or 0), 1)
             return np.asarray(np.unwrap(np.angle(turns[0])[::-1])[::-1] / position)
         fastest = ticks[:, 0]
         usual = fastest[np.abs(fastest - self.model.frequencies[0]).argmin()]
         return np.asarray(ticks[np.abs(fastest - usual) < policy.SAME_CLOCK].mean(axis=0))
 
 
-def _miscounting_in_words(positions: Array, errors: Array, token: int) -> str:
+def _miscounting_in_words(positions: Array, errors: Array, right: int) -> str:
     """From the first wrong token on."""
     if len(positions) > 1 and np.ptp(positions) == 0:
         return f"the position is stuck at {positions[0]}"
     if np.ptp(errors):
         return f"positions run {', '.join(map(str, positions[:6]))}, ..."
-    return f"positions start again at {positions[0]}" if errors[0] == -token else f"positions are off by {errors[0]:+}"
+    return f"positions start again at {positions[0]}" if errors[0] == -right else f"positions are off by {errors[0]:+}"

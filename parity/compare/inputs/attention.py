@@ -12,6 +12,7 @@ from parity.compare.inputs.leeway import Leeway
 from parity.compare.inputs.mismatch import Mismatch
 from parity.history.fed import KINDS, fed_mask, fed_past, has_past, open_columns, port_at
 from parity.history.shard_view import ShardView
+from parity.reference.rotary import turned
 from qnn_runner.feeds import Step
 
 
@@ -30,9 +31,15 @@ class AttentionInputs:
         self.view, self.step, self.window, self.leeway = view, step, window, leeway
         self.call = view.call(step)
         self.graph = self.call.graph
-        self.in_sight = range(max(0, step.start + 1 - window) if window else 0, step.start)
-        self.sent = view.cache[:, :, :, self.in_sight.start : step.start]  # [layers, 2, H, tokens in sight, D]
-        self.known = view.cache_known[:, :, :, self.in_sight.start : step.start]
+        self.sight = view.conversation.lineage.sight(step, window)  # [its tokens, all tokens]
+        past = view.conversation.past(step)
+        self._held, self._ranks = len(past.tokens), np.flatnonzero(self.sight[0, past.tokens])
+        self.in_sight, self.turns = past.tokens[self._ranks], past.turns[self._ranks]
+        self.known = view.cache_known[:, :, :, self.in_sight]
+        self.made = view.cache[:, :, :, self.in_sight]  # [layers, 2, H, tokens in sight, D]
+        self.sent = self._turned(self.made)  # as they should be fed
+        if self.turns.any() and not view.rotary.frequencies.any():  # `diff` has no model to turn them with
+            self.known[:, KINDS.index("key"), :, self.turns != 0] = False
 
     @cached_property
     def mask(self) -> Array | None:
@@ -57,17 +64,16 @@ class AttentionInputs:
 
     def alignments(self) -> list[Array]:
         """The slots of the tokens in sight in a cache that is filled from the left, and from the right."""
-        tokens, slots = np.array(self.in_sight, int), self.graph.slots
-        return [(tokens + shift).clip(0, max(slots - 1, 0)) for shift in (0, slots - self.step.start)]
+        slots = self.graph.slots
+        return [(self._ranks + shift).clip(0, max(slots - 1, 0)) for shift in (0, slots - self._held)]
 
     def expected_open(self, slots: Array) -> Array:
         """[tokens, context], if the tokens in sight are in these slots."""
         step, graph = self.step, self.graph
-        column_token = np.full(graph.context, np.iinfo(np.int32).max)
-        column_token[slots] = self.in_sight
-        column_token[graph.slots + step.rows.start : graph.slots + step.rows.stop] = step.tokens
-        age = np.array(step.tokens)[:, None] - column_token
-        return np.asarray((age >= 0) & (age < (self.window or graph.context + step.start)))
+        opened = np.zeros((len(step.rows), graph.context), bool)
+        opened[:, slots] = self.sight[:, self.in_sight]
+        opened[:, graph.slots + step.rows.start : graph.slots + step.rows.stop] = self.sight[:, step.tokens]
+        return opened
 
     def wrong_rows(self, slots: Array) -> Array:
         """[layers, 2, H, tokens in sight]"""
@@ -94,7 +100,7 @@ class AttentionInputs:
             if np.array_equal(past, self.sent) or not self._wrong(past).any():
                 return slots, past
         if by_mask is not None:
-            return by_mask, None
+            return min([by_mask, *self._found_among(by_mask)], key=lambda slots: self.wrong_rows(slots).sum()), None
         return min(self.alignments(), key=lambda slots: self.wrong_rows(slots).sum()), None
 
     def _slots_nearest_the_mask(self) -> Array:
@@ -107,14 +113,53 @@ class AttentionInputs:
         usual = self.alignments() if self._slots_by_mask is None else [self._slots_by_mask, *self.alignments()]
         yield from usual
         # Attention does not care about the order of its columns, so a ring buffer is as good as any.
-        keys = fed_past(self.call, usual[0], self.graph.layers.start)[0, 0]
-        with np.errstate(all="ignore"):
-            nearest = ((keys**2).sum(axis=1) - 2 * self.sent[0, 0, 0] @ keys.T).argmin(axis=1)
-        if len(set(nearest)) == len(nearest):
-            yield usual[0][nearest]
+        yield from self._found_among(usual[0])
+        if self._slots_by_mask is None and self._opened_slots is not None:
+            # The mask is wrong. The rows may be sound all the same, wherever the host keeps them.
+            blocked = np.setdiff1d(np.arange(self.graph.slots), self._opened_slots)
+            yield from self._found_among(np.append(self._opened_slots, blocked))
+
+    def _found_among(self, slots: Array) -> Iterator[Array]:
+        """The slot that is nearest to each token's row, by the keys and then by the values, if all are different."""
+        fed = np.nan_to_num(fed_past(self.call, slots, self.graph.layers[-1]), posinf=0, neginf=0).astype(np.float64)
+        for rows, sent, known in zip(fed, self.sent[-1], self.known[-1].all(axis=1), strict=True):
+            if not known.any():
+                continue
+            rows, sent = (np.hstack(list(heads)) for heads in (rows, sent))  # [slots or tokens, H * D]
+            with np.errstate(all="ignore"):
+                nearest = ((rows**2).sum(axis=1) - 2 * sent[known] @ rows.T).argmin(axis=1)
+            if len(set(nearest)) == len(nearest):
+                order = np.empty(len(known), int)
+                order[known] = nearest
+                order[~known] = np.setdiff1d(np.arange(len(slots)), nearest)[: (~known).sum()]
+                yield slots[order]
 
     def _wrong(self, past: Array) -> Array:
-        return np.asarray(self.leeway.differs(past, self.sent).any(axis=-1) & self.known)
+        differs = self.leeway.differs(past, self.sent)
+        if self.turns.any():
+            differs &= self._differs_from_turned(past)
+        return np.asarray(differs.any(axis=-1) & self.known)
+
+    def _turned(self, rows: Array) -> Array:
+        if not self.turns.any():
+            return rows
+        keys, values = rows.swapaxes(0, 1)
+        return np.stack((turned(keys, self.view.rotary.turn(self.turns)), values), axis=1)
+
+    def _differs_from_turned(self, past: Array) -> Array:
+        """A key may have been clipped before it was turned, and is rounded again at each shift."""
+        allowed = np.zeros_like(past)
+        allowed[:, KINDS.index("key"), :, self.turns != 0] = 1
+        allowed *= self.turning_slack
+        clipped_first = self._turned(self.made.clip(*self.leeway.narrowest))
+        return self.leeway.differs(past, self.sent, allowed) & self.leeway.differs(past, clipped_first, allowed)
+
+    @cached_property
+    def turning_slack(self) -> Array:
+        """[layers, 2, H, tokens in sight, 1]"""
+        largest = np.nan_to_num(np.abs(self.made)).max(axis=-1, keepdims=True)
+        once = policy.TURNING_STEPS * (self.leeway.slack + policy.FP16_TRUNCATION * largest)
+        return np.asarray(once * max(self.view.conversation.lineage.shifts_up_to(self.step), 1))
 
     def _cache_mismatch(self, slots: Array) -> Mismatch:
         wrong = self.wrong_rows(slots)

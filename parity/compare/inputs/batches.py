@@ -20,9 +20,8 @@ from parity.compare.inputs.leeway import Leeway, leeway
 from parity.compare.inputs.mismatch import Mismatch
 from parity.history.fed import KINDS, fed_ids, fed_mask, fed_past, fed_rows, has_mask, has_past
 from parity.history.shard_view import ShardView
-from parity.reference.batch import BATCH_ROWS, Batch, causal_mask
-from qnn_runner import feeds
-from qnn_runner.feeds import Step
+from parity.reference.batch import BATCH_ROWS, HARD, Batch
+from qnn_runner.feeds import BLOCKED, Step
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +57,6 @@ class Batching:
     def merged(self, steps: Sequence[Step]) -> Batch:
         view, graph = self.view, self.view.call(steps[0]).graph
         tokens, slots = range(steps[0].start, steps[-1].tokens.stop), steps[-1].start
-        starts = np.array([step.start for step in steps for _ in step.rows])
         at, past = slice(tokens.start, tokens.stop), self.pasts.get(graph, view.cache)
         return Batch(
             graph,
@@ -67,7 +65,7 @@ class Batching:
             entry=view.entry[at],
             cos=view.cos[at],
             sin=view.sin[at],
-            mask=partial(causal_mask, tokens, starts, slots, self.window),
+            mask=partial(self._merged_mask, steps),
             past=lambda layer: past[layer - graph.layers.start, :, :, :slots],
         )
 
@@ -79,11 +77,22 @@ class Batching:
             (graph.entry, step.padded(view.entry[step.tokens])),
             (graph.cos, step.padded(view.cos[step.tokens])),
             (graph.sin, step.padded(view.sin[step.tokens])),
-            (graph.positions, feeds.positions(step)),
+            (graph.positions, step.padded(view.conversation.positions[step.tokens])),
         ]
         inputs = {spec.name: spec.encode(rows).reshape(spec.shape) for spec, rows in made if spec}
         inputs |= {name: call.inputs[name] for name in call.inputs}
         return inputs if self.is_complete(step) else inputs | self._own_attention_inputs(step, graph)
+
+    def _merged_mask(self, steps: Sequence[Step]) -> Array:
+        """A row sees its own call among the batch's columns, and earlier calls in the past, as they were fed back."""
+        first, slots, stop = steps[0].start, steps[-1].start, steps[-1].tokens.stop
+        seen = np.zeros((stop - first, slots + stop - first), bool)
+        for step in steps:
+            sight = self.view.conversation.lineage.sight(step, self.window)
+            rows = slice(step.start - first, step.tokens.stop - first)
+            seen[rows, : step.start] = sight[:, : step.start]
+            seen[rows, slots + rows.start : slots + rows.stop] = sight[:, step.start :]
+        return np.where(seen, np.float32(0), HARD)
 
     def _exact(self, step: Step) -> Batch:
         """Pad rows count too, since a wrong mask may show them."""
@@ -106,13 +115,17 @@ class Batching:
 
     def _own_attention_inputs(self, step: Step, graph: Graph) -> dict[str, Array]:
         inputs, past = {}, self.pasts.get(graph, self.view.cache)
+        attention = self.attention(step)
+        tokens = attention.in_sight
         if graph.mask:
-            mask = feeds.attention_mask(step, self.window)
+            opened = np.eye(graph.width, graph.context, graph.slots, bool)  # a pad row sees itself
+            opened[step.rows] = attention.expected_open(np.arange(len(tokens)))
+            mask = np.where(opened, np.float32(0), np.float32(BLOCKED))
             inputs[graph.mask.name] = graph.mask.encode(mask).reshape(graph.mask.shape)
         for port in graph.cache:
             if port.past:
-                rows = past[port.layer - graph.layers.start, KINDS.index(port.kind), port.heads, : step.start]
-                slots = np.pad(rows, ((0, 0), (0, graph.slots - step.start), (0, 0)))
+                rows = past[port.layer - graph.layers.start, KINDS.index(port.kind), port.heads][:, tokens]
+                slots = np.pad(rows, ((0, 0), (0, graph.slots - len(tokens)), (0, 0)))
                 inputs[port.past.name] = port.past.encode(port.from_rows(slots))
         return inputs
 
@@ -131,17 +144,17 @@ class _FedPasts:
     def __init__(self, view: ShardView) -> None:
         self._view = view
         self.rows: dict[Graph, Array] = {}
-        self._settled: dict[Graph, int] = {}  # how many tokens have been relied on
+        self._relied_on: dict[Graph, Array] = {}  # [tokens]
 
-    def take(self, graph: Graph, tokens: range, fed: Array) -> bool:
+    def take(self, graph: Graph, tokens: Array, fed: Array) -> bool:
         if graph not in self.rows:
-            self.rows[graph], self._settled[graph] = np.zeros_like(self._view.cache), 0
-        rows = self.rows[graph][:, :, :, tokens.start : tokens.stop]
-        old = max(self._settled[graph] - tokens.start, 0)
-        if not np.array_equal(rows[:, :, :, :old], fed[:, :, :, :old]):
+            self.rows[graph] = np.zeros_like(self._view.cache)
+            self._relied_on[graph] = np.zeros(len(self._view.entry), bool)
+        is_old = self._relied_on[graph][tokens]
+        if not np.array_equal(self.rows[graph][:, :, :, tokens[is_old]], fed[:, :, :, is_old]):
             return False
-        rows[:, :, :, old:] = fed[:, :, :, old:]
-        self._settled[graph] = max(self._settled[graph], tokens.stop)
+        self.rows[graph][:, :, :, tokens[~is_old]] = fed[:, :, :, ~is_old]
+        self._relied_on[graph][tokens] = True
         return True
 
 

@@ -43,7 +43,9 @@ def _prompt_ends(view: ShardView) -> Iterator[Step]:
         call = conversation.calls.get((step.index, view.graph.shard))
         if call is None or call.rows is not None or call.graph.exit.name not in call.outputs:
             continue
-        if step.pipeline.width > following.pipeline.width == 1 and conversation.ids[following.start] != UNKNOWN:
+        follows_the_last_row = conversation.link(following).parent == step.tokens[-1] == following.start - 1
+        is_decoded = step.pipeline.width > following.pipeline.width == 1
+        if is_decoded and follows_the_last_row and conversation.ids[following.start] != UNKNOWN:
             yield step
 
 
@@ -69,7 +71,10 @@ def _chance(view: ShardView, at: int, suspects: list[int]) -> float:
     for token in range(at + 1, len(ids) - 1):
         if ids[token + 1] == UNKNOWN or not view.exit_known[token]:
             break
-        if view.conversation.step_of(token + 1).pipeline.width > 1:
+        if (
+            view.conversation.step_of(token + 1).pipeline.width > 1
+            or view.conversation.lineage.parents[token + 1] != token
+        ):
             break
         if view.exit[token, ids[token + 1]] < view.exit[token].max():
             return policy.HOT_SAMPLER * chance

@@ -21,10 +21,10 @@ class Leeway:
     high: Array
     narrowest: tuple[Array, Array]  # of all the inputs that it may have passed through
 
-    def differs(self, fed: Array, sent: Array) -> Array:
+    def differs(self, fed: Array, sent: Array, further_slack: Array | float = 0) -> Array:
         expected = sent.clip(self.low, self.high)
         with np.errstate(invalid="ignore"):
-            allowed = self.slack + policy.FP16_TRUNCATION * np.abs(expected)
+            allowed = self.slack + further_slack + policy.FP16_TRUNCATION * np.abs(expected)
             close = np.abs(fed - expected) <= allowed
             close |= np.abs(fed - sent.clip(*self.narrowest)) <= allowed
         return np.asarray(~close & np.isfinite(sent))

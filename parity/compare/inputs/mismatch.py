@@ -7,7 +7,7 @@ from context_bins.contract.tensors import Array
 from parity.history.shard_view import ShardView
 from qnn_runner.feeds import Step
 
-Role = Literal["ids", "hidden", "positions", "mask", "cache", "logits", "poison"]
+Role = Literal["ids", "hidden", "positions", "mask", "cache", "loaded", "logits", "poison"]
 
 
 @dataclass(frozen=True, eq=False)

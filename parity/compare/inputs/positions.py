@@ -9,13 +9,13 @@ from parity import policy
 from parity.compare.inputs.mismatch import Mismatch
 from parity.history.fed import fed_rows
 from parity.history.shard_view import ShardView
-from parity.reference.rotary import Rotary
 
 
-def check_positions(view: ShardView, rotary: Rotary, offset: int) -> Iterator[Mismatch]:
+def check_positions(view: ShardView, tables: tuple[Array, Array], offset: int) -> Iterator[Mismatch]:
+    """`tables` are the right cos and sin of every token."""
     for step, call in view.calls():
-        graph, positions = call.graph, np.array(step.tokens) + offset
-        cos, sin = rotary.tables(positions)
+        graph, positions = call.graph, view.conversation.positions[step.tokens] + offset
+        cos, sin = (table[step.tokens] for table in tables)
         for spec, expected in ((graph.positions, positions[:, None]), (graph.cos, cos), (graph.sin, sin)):
             padded = fed_rows(call, spec)
             if spec is None or padded is None:

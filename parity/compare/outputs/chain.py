@@ -6,6 +6,7 @@ what would otherwise go unread.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -19,10 +20,11 @@ from parity.compare.outputs.errors import Errors, TapError, edges, tap_error, wi
 from parity.history.fed import cache_shape, stacked_at, tap_specs
 from parity.history.reading import Viewed
 from parity.history.shard_view import ShardView
+from parity.history.stretches import stretches_of
 from parity.history.timeline import UNKNOWN
-from parity.measure import relative_error
-from parity.reference.batch import Precision, Tap, Taps, exit_tap, taps_of
-from parity.reference.forward import FreeRun
+from parity.measure import relative_error, scale_of
+from parity.reference.batch import Precision, Stretch, Tap, Taps, exit_tap, taps_of
+from parity.reference.forward import FreeRun, along
 from parity.reference.model import Reference, Tweak
 from parity.reference.noise import cache_through_edges, rounding
 from parity.reference.rotary import as_pairs
@@ -45,6 +47,27 @@ class ChainCheck:
     @property
     def failing_tokens(self) -> Array:
         return np.flatnonzero(np.any([error.fails for error in self.errors.values()], axis=0))
+
+    @property
+    def logits(self) -> TapError:
+        return self.errors[self.logits_tap]
+
+    @property
+    def logits_tap(self) -> Tap:
+        return exit_tap(self.viewed.views[-1].graph)
+
+    def logits_left(self, tokens: range, logits: Array) -> Array:
+        """The dump's logits less these, in the scale of the errors: [tokens, logits]. 0 where the dump has none."""
+        observed, columns, scale = self._logits_as_compared
+        made = logits if columns is None else np.take_along_axis(logits, columns[tokens], axis=1)
+        left = (observed[tokens] - made.clip(*self.viewed.views[-1].graph.exit.limits)) / scale[tokens]
+        return np.where(self.logits.known[tokens], left, 0)
+
+    @cached_property
+    def _logits_as_compared(self) -> tuple[Array, Array | None, Array]:
+        view, tap = self.viewed.views[-1], self.logits_tap
+        observed = _comparable(self.reference, self.viewed, tap, view.exit[:, None])[:, 0]
+        return observed, _given_columns(view), scale_of(self.trial([])[tap])
 
     def view_of(self, tap: Tap) -> ShardView:
         return _view_of(self.viewed, tap)
@@ -122,11 +145,13 @@ def _free_run(
     tweaks: Sequence[Tweak],
     noise_seed: int | None = None,
 ) -> Taps:
-    run, entry, kept = FreeRun(reference, tweaks, viewed.offset or 0), ids, Taps()
+    stretches, entry, kept = stretches_of(viewed, len(ids), reference.host_window), ids, Taps()
     for view in viewed.views:
+        fed = stretches
         if noise_seed is not None:
             entry = _requantized(entry, view.graph.entry, noise_seed)
-        outputs = run.shard(view.graph, entry)
+            fed = [_with_requantized_tables(stretch, view.graph, noise_seed) for stretch in stretches]
+        outputs = along(reference, view.graph, entry, fed, tweaks)
         kept |= {tap: _comparable(reference, viewed, tap, rows) for tap, rows in outputs.items() if tap in taps}
         entry = outputs[exit_tap(view.graph)][:, 0]
         if len(kept) == len(taps):
@@ -134,20 +159,35 @@ def _free_run(
     return kept
 
 
-def _requantized(entry: Array, spec: TensorSpec, seed: int) -> Array:
-    if spec.encoding is None:
+def _with_requantized_tables(stretch: Stretch, graph: Graph, seed: int) -> Stretch:
+    cos, sin = _requantized(stretch.cos, graph.cos, seed), _requantized(stretch.sin, graph.sin, seed + 1)
+    return replace(stretch, cos=cos, sin=sin)
+
+
+def _requantized(entry: Array, spec: TensorSpec | None, seed: int) -> Array:
+    if spec is None or spec.encoding is None:
         return entry
     moves = np.random.default_rng(seed).uniform(-1.5, 0.5, entry.shape) * spec.encoding.scale  # rounded, then truncated
     return np.asarray((entry + moves).clip(*spec.limits), np.float32)
 
 
 def _comparable(reference: Reference, viewed: Viewed, tap: Tap, rows: Array) -> Array:
-    """Where nothing shows the host's positions, only the length of each pair of a key's channels is known."""
+    """Where nothing shows the host's positions, only the length of each pair of a key's channels is known.
+    Of the logits, a dump may hold only the best."""
+    columns = _given_columns(viewed.views[-1]) if tap.is_logits else None
+    if columns is not None:
+        return np.take_along_axis(rows, columns[: len(rows), None], axis=2)
     if tap.kind != "key" or viewed.shows_positions:
         return rows
     pairs = len(reference.rotary.frequencies)
     length = np.abs(as_pairs(rows, pairs)) / np.sqrt(2)
     return np.concatenate((length, length, rows[..., 2 * pairs :]), axis=-1)
+
+
+def _given_columns(view: ShardView) -> Array | None:
+    """[tokens, as many as every row has], or None if all are given."""
+    given = int((~np.isneginf(view.exit)).sum(axis=1).min())
+    return np.argsort(-view.exit, axis=1)[:, :given] if 0 < given < view.exit.shape[1] else None
 
 
 def _error(reference: Reference, viewed: Viewed, tap: Tap, expected: Array, wanted: Array, noise: float) -> TapError:
@@ -181,6 +221,6 @@ def outputs_on_trust(shards: Sequence[Batching]) -> Iterator[tuple[Tap, Array]]:
         view = shard.view
         is_on_trust = np.zeros(len(view.entry), bool) if before is None else ~before.view.exit_known
         for step, _ in view.calls():
-            is_on_trust[step.tokens] |= not view.cache_known[..., : step.start].all()
+            is_on_trust[step.tokens] |= not view.cache_known[..., view.conversation.past(step).tokens].all()
         for tap in taps_of(view.graph):
             yield tap, view.tap(tap)[1].any(axis=1) & is_on_trust

@@ -1,7 +1,7 @@
 """The third question, how far the chain has drifted, and the figures of each shard for the report."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -10,7 +10,9 @@ from context_bins.system.progress import track
 from parity.basis.rotation import early_taps, logits_agree, looks_unrelated
 from parity.compare.outputs.errors import TapError
 from parity.compare.outputs.local import LocalCheck
+from parity.history.reading import Viewed
 from parity.history.shard_view import ShardView
+from parity.history.stretches import stretches_of
 from parity.measure import LogitsScore, decibels, relative_error, score_logits
 from parity.reference.batch import Tap, Taps, exit_tap
 from parity.reference.model import Reference
@@ -24,31 +26,43 @@ class Drift:
 
     errors: Mapping[tuple[int, Tap], Array]  # by shard and output, for each token; NaN where it is not known
     logits: LogitsScore | None
-    best_next: list[int]  # the reference's choice after each token
+    best_next: list[int]  # the reference's choice after each token of the main line
     in_another_basis: bool
+    filled_logits: Array | None = None  # for a dump with only the best logits: those, and PyTorch's for the rest
 
 
-def measure_drift(reference: Reference, views: Sequence[ShardView]) -> Drift:
-    conversation = views[0].conversation
+def measure_drift(reference: Reference, viewed: Viewed) -> Drift:
+    conversation, views = viewed.conversation, viewed.views
     entry = conversation.ids[: conversation.unbroken]
     last_seen = max(view.graph.shard for view in views if any(view.calls()))
     errors: dict[tuple[int, Tap], Array] = {}
     if not len(entry):
         return Drift(errors, None, [], False)
+    stretches = stretches_of(viewed, len(entry), reference.host_window)
     for view in track(views[:last_seen], "Running PyTorch on the same ids"):
-        free = remembered_free_run(reference, view.graph, entry)
-        errors |= _accumulated(view, free)
+        free = remembered_free_run(reference, view.graph, entry, stretches)
         entry = free[exit_tap(view.graph)][:, 0]
-    last = views[last_seen - 1]
+        last = _with_all_logits(view, entry)
+        errors |= _accumulated(last, free)
     if not last.graph.predicts:
         return Drift(errors, None, [], False)
-    known, best_next = last.exit_known[: len(entry)], entry.argmax(axis=1).tolist()
+    known, best_next = last.exit_known[: len(entry)], entry.argmax(axis=1)[conversation.main_line].tolist()
     if not known.any():
         return Drift(errors, None, best_next, False)
     expected, observed = entry[known], last.exit[: len(entry)][known]
     early = [errors[key] for key in early_taps([view.graph for view in views])]
     rotated = any(map(looks_unrelated, early)) and logits_agree(expected, observed, last.graph.exit)
-    return Drift(errors, score_logits(expected, observed), best_next, rotated)
+    return Drift(errors, score_logits(expected, observed), best_next, rotated, last.exit if last is not view else None)
+
+
+def _with_all_logits(view: ShardView, expected: Array) -> ShardView:
+    if not (view.graph.predicts and np.isneginf(view.exit).any()):
+        return view
+    logits = view.exit.copy()
+    for row, theirs in zip(logits, expected, strict=False):
+        is_left_out = np.isneginf(row)
+        row[is_left_out] = np.minimum(theirs[is_left_out], row[~is_left_out].min(initial=np.inf))
+    return replace(view, exit=logits)
 
 
 def _accumulated(view: ShardView, free: Taps) -> dict[tuple[int, Tap], Array]:

@@ -1,5 +1,6 @@
 """What produced a trace, at what precision, and what else can run its calls."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from context_bins.bundles.bundle import Bundle
 from context_bins.contract.graphs import Graph
+from context_bins.contract.tensors import Array
 from context_bins.findings import QnnRunnerError
 from context_bins.graph_files.onnx_files import edited
 from context_bins.graph_files.qdq import with_float_activations
@@ -61,15 +63,19 @@ def hides_its_weights(bundle: Bundle) -> bool:
 
 def ran_in_float32(trace: Trace) -> bool:
     """No dump says what ran it, but float32 outputs of fp16 arithmetic have 13 empty low bits."""
-    for call in trace:
-        for spec in call.graph.outputs:
-            if not (call.graph.cache and spec.dtype == "float32" and spec.name in call.outputs):
-                continue
-            values = call.outputs[spec.name]
-            telling = values[np.isfinite(values) & (values != 0)]
-            if telling.size:
-                return bool(np.mean(telling.view(np.uint32) & _BITS_THAT_FP16_LACKS != 0) > policy.FLOAT32_SHARE)
+    for values in _computed_floats(trace):
+        telling = values[np.isfinite(values) & (values != 0)]
+        if telling.size:
+            return bool(np.mean(telling.view(np.uint32) & _BITS_THAT_FP16_LACKS != 0) > policy.FLOAT32_SHARE)
     return False
+
+
+def _computed_floats(trace: Trace) -> Iterator[Array]:
+    for call in (call for call in trace if call.graph.cache or call.graph.predicts):
+        specs = [spec for spec in call.graph.outputs if spec.dtype == "float32"]
+        yield from (call.outputs[spec.name] for spec in specs if spec.name in call.outputs)
+        if call.last_logits is not None and call.graph.exit in specs:
+            yield call.last_logits
 
 
 def _ran_on_host(trace: Trace) -> bool:

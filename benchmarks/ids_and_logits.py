@@ -1,0 +1,109 @@
+"""SmolLM2 behind apps that show only their ids and logits: their samplers, and the catalogue's host faults."""
+
+import argparse
+import shutil
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import transformers
+
+from benchmarks.faults import SMOL
+from context_bins.model.checkpoint import find_checkpoint
+from graph_split import export
+from parity import check_dump
+from tests.support import faults, host_faults, samplers
+from tests.support.host import App
+
+TOPICS = ["gravity", "bread", "the moon", "a river", "chess", "taxes", "rain", "the violin", "sleep", "volcanoes"]
+QUESTIONS = ["What is {}?", "Write a poem about {}.", "Tell me a story about {}.", "List five facts about {}."]
+
+
+def prompt_ids(subject, seed):
+    question = QUESTIONS[seed % len(QUESTIONS)].format(TOPICS[seed // len(QUESTIONS) % len(TOPICS)])
+    text = f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n"
+    return transformers.AutoTokenizer.from_pretrained(subject.checkpoint)(text)["input_ids"]
+
+
+def judged(subject, app, scratch):
+    dump = app.write(scratch / "dump", lambda call, side, name: name in ("input_ids", "logits"))
+    report = check_dump(subject.open(), dump)
+    shutil.rmtree(dump)
+    return report
+
+
+def sampled(subject, choose, seed, scratch):
+    app = App(subject.bundle, subject.checkpoint, choose=choose)
+    app.generate(prompt_ids(subject, seed), 24)
+    return judged(subject, app, scratch)
+
+
+def wrong_samplers(subject, seeds, scratch):
+    spec, found = subject.graphs[-1].exit, Counter()
+    for seed in seeds:
+        wrong = samplers.wrong(seed, spec.encode, "int16" if spec.encoding else "uint16")
+        for name, (choose, mistake) in wrong.items():
+            said = [
+                (each.cause, each.values.get("mistake")) for each in sampled(subject, choose, seed, scratch).findings
+            ]
+            found[name] += said == [("sampler", mistake)]
+            if said != [("sampler", mistake)]:
+                print(f"seed {seed}, {name}: {said}", flush=True)
+    print(f"named, of {len(seeds)}: {dict(found)}")
+
+
+def ordinary_samplers(subject, seeds, scratch):
+    verdicts = Counter()
+    for seed in seeds:
+        settings = samplers.usual_settings(seed)
+        report = sampled(subject, samplers.ordinary(seed, **settings), seed, scratch)
+        verdicts[report.verdict] += 1
+        if report.verdict != "match":
+            print(f"seed {seed}, {settings}: {report.findings or report.coverage.gaps}", flush=True)
+    print(dict(verdicts))
+
+
+def host_mistakes(subject, seeds, scratch):
+    """Pads and the cache's side are drawn at random. Empty slots hold zeros, and positions start at 0."""
+    total = Counter()
+    for seed in seeds:
+        for name in host_faults.FAULTS:
+            random = np.random.default_rng([seed, *name.encode()])
+            planted = faults.FAULTS[name](random, subject)
+            if planted is None:
+                continue
+            habits = faults.conventions(random) | {"junk": False, "offset": 0} | planted.habits
+            app = App(subject.bundle, subject.checkpoint, **habits)
+            app.generate(prompt_ids(subject, seed), 6)
+            start, findings = time.monotonic(), judged(subject, app, scratch).findings
+            confirmed = {finding.cause for finding in findings if finding.confirmed}
+            result = {"planted": True, "found": bool(findings), "named": confirmed == {name}}
+            result["suggested"] = not confirmed and [finding.cause for finding in findings] == [name]
+            result["wrongly confirmed"] = bool(confirmed - {name})
+            total.update({key: int(value) for key, value in result.items()})
+            said = [(finding.cause, finding.confirmed) for finding in findings]
+            print(f"seed {seed}, {name}: {said} in {time.monotonic() - start:.0f} s", flush=True)
+    print(dict(total))
+
+
+PARTS = {"wrong-samplers": wrong_samplers, "ordinary-samplers": ordinary_samplers, "host-faults": host_mistakes}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=PARTS)
+    parser.add_argument("--seed", type=int, default=0, help="the first seed")
+    parser.add_argument("--seeds", type=int, default=2, help="how many")
+    parser.add_argument("--precision", choices=["float32", "w8a16"], default="float32")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as name:
+        quantized = {} if arguments.precision == "float32" else {"precision": arguments.precision}
+        bundle = export(SMOL, Path(name) / "bundle", chunk=24, context=64, **quantized)
+        subject = faults.Subject(bundle, find_checkpoint(SMOL).folder, ())
+        PARTS[arguments.part](subject, range(arguments.seed, arguments.seed + arguments.seeds), Path(name))
+
+
+if __name__ == "__main__":
+    main()

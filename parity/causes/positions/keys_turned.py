@@ -1,0 +1,90 @@
+"""Cached keys that a context shift turns by the wrong angle."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from context_bins.contract.tensors import Array
+from context_bins.model.settings import Rope
+from parity.causes.explanation import Explanation
+from parity.causes.fitting import fit_positive, tidiest
+from parity.causes.positions.rope_theta import THETAS
+from parity.causes.proof import Proof
+from parity.causes.registry import explains
+from parity.causes.symptoms.cache import WrongCache
+from parity.history.fed import fed_past
+from parity.reference.rotary import Rotary, as_pairs, turned
+
+_FIX = "After dropping n tokens, turn each later key by -n with the model's own RoPE, and lower the positions by n."
+_BASES = 100  # to start fitting from: the angles wrap, so the residual has many dips
+
+
+class _TurnedKeys:
+    """The wrong rows of the first wrong call, if they are all keys: [layers, H, rows, D]."""
+
+    def __init__(self, symptom: WrongCache) -> None:
+        self.symptom = symptom
+        inputs, slots = symptom.attention(symptom.first), np.asarray(symptom.first.slots)
+        wrong = inputs.wrong_rows(slots)
+        rows = wrong.any(axis=(0, 1, 2))
+        made_room = bool(inputs.view.conversation.link(inputs.step).dropped)
+        self.are_all = bool(made_room and inputs.known.all() and not wrong[:, 1].any())
+        self.fed, self.made = fed_past(inputs.call, slots)[:, 0][:, :, rows], inputs.made[:, 0][:, :, rows]
+        self.due, self.rotary = inputs.turns[rows], inputs.view.rotary
+        self._allowed = (inputs.leeway.slack + inputs.turning_slack)[:, 0][:, :, rows]
+        self._limits = inputs.leeway.low[:, 0], inputs.leeway.high[:, 0]
+
+    def residual(self, turn: Array) -> Array:
+        return np.asarray(self.fed - turned(self.made, turn).clip(*self._limits))
+
+    def prove(self, keys: Array) -> Proof | None:
+        fits = np.abs(self.fed - keys.clip(*self._limits)) <= self._allowed
+        evidence = f"Turning the {len(self.due)} keys that way gives them, in every layer and head."
+        return self.symptom.prove(evidence, fits)
+
+
+@explains(WrongCache, "position-offset", "host")
+def by_another_distance(symptom: WrongCache) -> Iterator[Explanation]:
+    keys = _TurnedKeys(symptom)
+    if not keys.are_all:
+        return
+    context = symptom.call.graph.context
+    errors = np.arange(-2 * context, 2 * context + 1)
+    pairs = len(keys.rotary.frequencies)
+    right = turned(keys.made, keys.rotary.turn(keys.due))
+    agreement = (as_pairs(keys.fed, pairs) * as_pairs(right, pairs).conj()).sum(axis=(0, 1, 2))
+    error = int(errors[(keys.rotary.turn(-errors) @ agreement).real.argmax()])
+    if proof := keys.prove(turned(right, keys.rotary.turn(np.array([error])))):
+        due = int(keys.due[-1])
+        message = f"The cached keys were turned by {due + error:+} positions, and the new positions need {due:+}."
+        yield Explanation(message, _FIX, proof, {"offset": error})
+
+
+@explains(WrongCache, "rope-theta", "host")
+def with_another_base(symptom: WrongCache) -> Iterator[Explanation]:
+    keys = _TurnedKeys(symptom)
+    if not (keys.are_all and keys.due.all()):
+        return
+
+    def turn(theta: float) -> Array:
+        return Rotary(Rope(theta).frequencies(len(keys.rotary.frequencies), 0)).turn(keys.due)
+
+    def residual(theta: float) -> Array:
+        return keys.residual(turn(theta))
+
+    theta = tidiest(fit_positive(residual, np.geomspace(THETAS[0], THETAS[-1], _BASES)), residual)
+    if proof := keys.prove(turned(keys.made, turn(theta))):
+        message = f"The context shift turns the cached keys with RoPE theta {theta:.7g} and no scaling."
+        yield Explanation(message, _FIX, proof, {"theta": theta})
+
+
+@explains(WrongCache, "rope-pairing", "host")
+def in_adjacent_pairs(symptom: WrongCache) -> Iterator[Explanation]:
+    keys = _TurnedKeys(symptom)
+    if not (keys.are_all and keys.due.all()):
+        return
+    size, channels = 2 * len(keys.rotary.frequencies), keys.made.shape[-1]
+    halves = np.concatenate((np.arange(0, size, 2), np.arange(1, size, 2), np.arange(size, channels)))
+    if proof := keys.prove(turned(keys.made[..., halves], keys.rotary.turn(keys.due))[..., np.argsort(halves)]):
+        message = "The context shift turns adjacent channels together, and the model pairs channel i with i + half."
+        yield Explanation(message, _FIX, proof)

@@ -1,0 +1,157 @@
+"""Tokens that no ordinary sampler would choose from these logits."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from context_bins.contract.tensors import Array
+from parity import policy
+from parity.causes.explanation import Explanation
+from parity.causes.proof import Lead, Proof, prove
+from parity.causes.registry import explains
+from parity.causes.symptoms.inputs import WrongIds
+from parity.compare.inputs.mismatch import Mismatch
+from parity.compare.inputs.sampling import Choices
+from parity.history.fed import fed_ids
+from parity.measure import log_softmax
+
+_IF_FORCED = "If the app forces tokens, or binds them to a grammar, say so with --forced-tokens."
+_ID_FIX = "Keep token ids in 32 bits, from the sampler to `input_ids`."
+_TYPES = ("uint8", "int8", "uint16", "int16", "float16", "uint32", "int32", "float32")
+_ID_BITS = (8, 16)
+_STRIDES = (2, 4)
+
+
+def _prove(choices: Choices, claim: str, chances: Array) -> Proof | None:
+    """A prompt that goes through the token graphs is not sampled, so the later half must speak for the mistake too."""
+    gains = chances - choices.ordinary.chances
+    lead, later_lead = float(gains.sum()), float(gains[len(gains) // 2 :].sum())
+    odds = f"10^{lead / np.log(10):.0f}"
+    return prove(
+        f"{claim} That makes the {len(gains)} choices {odds} times as likely as any ordinary sampler does.",
+        mistake_fits=later_lead > 0,
+        healthy_fits=lead < policy.SAMPLER_LEAD,
+        strength=(round(float(chances.sum())),),
+    )
+
+
+def _prove_exact(choices: Choices, fits: Array) -> Proof | None:
+    """The first token comes from the prompt graph's logits, which other code may read."""
+    if len(fits) < 2 or not fits[1:].all():
+        return None
+    claim = f"It gives exactly {fits.sum()} of the tokens."
+    return _prove(choices, claim, np.where(fits, 0, choices.ordinary.chances))
+
+
+@explains(Choices, "sampler", "host")
+def takes_the_minimum(choices: Choices) -> Iterator[Explanation]:
+    if proof := _prove_exact(choices, choices.greedy_on(-choices.logits)):
+        yield Explanation(
+            "The sampler takes the minimum of the logits.", "Take the largest.", proof, {"mistake": "minimum"}
+        )
+
+
+@explains(Choices, "sampler", "host")
+def cuts_the_id(choices: Choices) -> Iterator[Explanation]:
+    for bits in (bits for bits in _ID_BITS if choices.chosen.max() < 2**bits < choices.logits.shape[1]):
+        shares = [
+            np.exp(log_softmax(row))[token :: 2**bits].sum()
+            for row, token in zip(choices.logits, choices.chosen, strict=True)
+        ]
+        exact = _prove_exact(choices, choices.logits.argmax(axis=1) % 2**bits == choices.chosen)
+        if proof := exact or _prove(choices, "Each is the low bits of a likely id.", np.log(shares)):
+            yield Explanation(
+                f"The chosen id is cut to {bits} bits.", _ID_FIX, proof, {"mistake": "id-cut", "bits": bits}
+            )
+
+
+@explains(WrongIds, "sampler", "host")
+def keeps_the_id_in_a_signed_type(symptom: WrongIds) -> Iterator[Explanation]:
+    """A negative id is no token, so nothing after it can be judged. The logits before it must favour its low bits."""
+    last, mismatch = symptom.shards[-1].view, symptom.first
+    parent = last.conversation.link(mismatch.step).parent
+    if parent < 0 or not last.exit_known[parent] or _first_id(mismatch) >= 0:
+        return
+    chances = np.exp(log_softmax(last.exit[parent]))
+    for bits in (bits for bits in _ID_BITS if _first_id(mismatch) >= -(2 ** (bits - 1))):
+        share = chances[_first_id(mismatch) % 2**bits :: 2**bits].sum()
+        evidence = f"Ids with those low {bits} bits had {share:.0%} of the probability."
+        if proof := symptom.prove(evidence, share > policy.LIKELY_ID, strength=(bits,)):
+            message = f"The chosen id is cut to {bits} bits with a sign, and turns negative."
+            yield Explanation(message, _ID_FIX, proof, {"mistake": "id-cut", "bits": bits})
+
+
+def _first_id(mismatch: Mismatch) -> int:
+    return int(np.asarray(fed_ids(mismatch.view.call(mismatch.step)))[mismatch.step.rows[0]])
+
+
+@explains(Choices, "sampler", "host")
+def misreads_the_logits(choices: Choices) -> Iterator[Explanation]:
+    spec, vocabulary = choices.spec, choices.logits.shape[1]
+    native = np.ascontiguousarray(spec.encode(choices.logits))
+    fix = f"Read them as {spec.dtype}, one after the other, and decode them before comparing."
+    for dtype in (dtype for dtype in _TYPES if dtype != spec.dtype):
+        size = np.dtype(dtype).itemsize
+        data = native.view(np.uint8)
+        misread = np.ascontiguousarray(data[:, : data.shape[1] // size * size]).view(dtype)[:, :vocabulary]
+        if proof := _prove_exact(choices, _is_top(misread, choices.chosen)):
+            message = f"The sampler reads the logits as {dtype}, and they are {spec.dtype}."
+            yield Explanation(message, fix, proof, {"mistake": "type", "dtype": dtype})
+    for stride in _STRIDES:
+        if proof := _prove_exact(choices, _is_top(native[:, ::stride], choices.chosen)):
+            message = f"The sampler steps through the logits with a stride of {stride} elements."
+            yield Explanation(message, fix, proof, {"mistake": "stride", "stride": stride})
+
+
+def _is_top(rows: Array, chosen: Array) -> Array:
+    """A loop that compares with > passes over NaN, and numpy's argmax stops at it."""
+    with np.errstate(invalid="ignore"):
+        values = rows.astype(np.float64)
+    return np.asarray((np.nan_to_num(values, nan=-np.inf).argmax(axis=1) == chosen) | (values.argmax(axis=1) == chosen))
+
+
+@explains(Choices, "sampler", "host")
+def penalizes_each_occurrence(choices: Choices) -> Iterator[Explanation]:
+    penalty = choices.greedy_penalty(np.arange(1.05, 2.01, 0.05), for_each_occurrence=True)
+    if penalty:
+        proof = _prove_exact(choices, np.ones(len(choices.chosen), bool))
+    else:
+        fits = [
+            choices.fit(scores, policy.ORDINARY_TEMPERATURES, each)
+            for each in policy.ORDINARY_PENALTIES
+            for scores in choices.penalized(each, for_each_occurrence=True)
+        ]
+        best = max(fits, key=lambda fit: fit.chance)
+        penalty, proof = best.sampler.penalty, _prove(choices, "Frequent tokens are passed over.", best.chances)
+    if proof:
+        yield Explanation(
+            f"A repetition penalty of about {penalty:g} is applied once for each occurrence of a token.",
+            "Apply it once for each distinct id.",
+            proof,
+            {"mistake": "penalty", "penalty": penalty},
+        )
+
+
+@explains(Choices, "sampler", "host")
+def runs_hot(choices: Choices) -> Iterator[Explanation]:
+    fit = choices.fit(choices.logits, policy.HOT_TEMPERATURES)
+    temperature = fit.sampler.temperature
+    if proof := _prove(choices, "Unlikely tokens are chosen throughout.", fit.chances):
+        about = f"{temperature:g} or more" if temperature == policy.HOT_TEMPERATURES[-1] else f"about {temperature:g}"
+        yield Explanation(
+            f"The tokens are chosen as at a temperature of {about}.",
+            f"Divide the decoded logits by a temperature of 1 or less. {_IF_FORCED}",
+            proof,
+            {"mistake": "temperature", "temperature": temperature},
+        )
+
+
+@explains(Choices, "sampler", "host")
+def now_and_then(choices: Choices) -> Iterator[Explanation]:
+    """Mostly likely tokens, and some that have nothing to do with the logits. A grammar does that too."""
+    plain = np.array([log_softmax(row)[token] for row, token in zip(choices.logits, choices.chosen, strict=True)])
+    stray = np.log(policy.STRAY_SHARE / choices.logits.shape[1])
+    strays = int((plain < stray).sum())
+    if proof := _prove(choices, "", np.logaddexp(plain + np.log1p(-policy.STRAY_SHARE), stray)):
+        lead = Lead(f"{strays} of the {len(plain)} choices had next to no chance.", proof.strength)
+        yield Explanation("Some tokens are not ones that the logits allow.", f"Check the sampler. {_IF_FORCED}", lead)

@@ -1,0 +1,83 @@
+"""A call as an ordinary host would make it, and what a mistake in the host does to it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+
+from context_bins.contract.graphs import Graph
+from context_bins.contract.tensors import Array
+from parity.reference.rotary import Tables
+from qnn_runner.feeds import Step
+
+BLOCKED = -100.0  # the usual depth, which pad rows that are blocked throughout can feel
+
+Pads = Literal["left out", "blocked", "counted", "see themselves"]
+
+
+@dataclass(frozen=True)
+class Habits:
+    """What healthy hosts differ in, and a mistake can bring to light. Empty slots are taken to hold zeros."""
+
+    fills_from_the_right: bool = False
+    pads: Pads = "left out"
+
+
+EITHER_SIDE = (Habits(), Habits(fills_from_the_right=True))
+ANY_PADS = (Habits(pads="blocked"), Habits(pads="counted"), Habits(pads="see themselves"))
+
+
+@dataclass(frozen=True, eq=False)
+class HostCall:
+    step: Step
+    graph: Graph
+    real: range  # among its rows
+    decoded: int | None  # how many tokens have been decoded before this one; None in a prompt
+    entry: Array  # [rows] of ids or [rows, E]
+    positions: Array  # [rows]
+    tables: Tables
+    filled: Array  # the slots that hold the earlier tokens
+    opened: Array  # [rows, slots + rows]
+    past: Callable[[int], Array]  # layer -> [2, H, slots, D]
+    levels: tuple[float, float] | None = None  # of the mask's open and blocked columns; None blocks perfectly
+
+    def with_past(self, change: Callable[[Array], Array]) -> "HostCall":
+        """An empty cache stays as it is."""
+        return replace(self, past=lambda layer: change(self.past(layer))) if self.filled.size else self
+
+    def with_slots_opened(self, is_open: Array) -> "HostCall":
+        opened = self.opened.copy()
+        opened[self.real, : self.graph.slots] = is_open
+        return self if np.array_equal(opened, self.opened) else replace(self, opened=opened)
+
+
+Mistake = Callable[[HostCall], HostCall]  # gives the very same call where it does not act
+
+
+def no_mistake(call: HostCall) -> HostCall:
+    return call
+
+
+def when_decoding(mistake: Mistake) -> Mistake:
+    return lambda call: call if call.decoded is None else mistake(call)
+
+
+def in_shard(shard: int | None, mistake: Mistake) -> Mistake:
+    """None stands for every shard."""
+    return lambda call: mistake(call) if shard in (None, call.graph.shard) else call
+
+
+def with_levels(opened: float, blocked: float) -> Mistake:
+    return lambda call: replace(call, levels=(opened, blocked))
+
+
+def with_tables(tables: Tables) -> Mistake:
+    return lambda call: replace(call, tables=tables)
+
+
+@dataclass(frozen=True)
+class FaultyHost:
+    mistake: Mistake = no_mistake
+    habits: Habits = Habits()
+    order: tuple[int, ...] | None = None  # in which it runs the shards

@@ -1,0 +1,47 @@
+"""The choice of tokens in a dump: a finding if no ordinary sampler makes it, and else a note on the one that does."""
+
+from context_bins.findings import Finding
+from parity.causes.registry import catalogue
+from parity.compare.comparison import Answers, Comparison
+from parity.compare.inputs.sampling import Choices, read_choices
+from parity.diagnosis.wrong_inputs import Explained
+
+
+def check_sampling(comparison: Comparison) -> Explained:
+    notes: list[Finding] = []
+    for choices in filter(None, map(_choices, comparison.conversations)):
+        if choices.ordinary.sampler.temperature:
+            tried = catalogue().explain(choices)
+            notes += tried.notes
+            if tried.best:
+                return Explained([tried.best.at(_place(choices))], tried.notes)
+        if choices.ordinary.sampler.temperature or choices.ordinary.sampler.penalty > 1:
+            notes.append(_note(choices))
+    return Explained([], notes[:1])
+
+
+def _choices(answers: Answers) -> Choices | None:
+    """After a wrong input it may not be known which logits a token was chosen from."""
+    view, conversation = answers.viewed.views[-1], answers.viewed.conversation
+    if answers.mismatches and not conversation.only_appends(conversation.steps[-1]):
+        return None
+    if any(mismatch.role in ("logits", "ids") for mismatch in answers.mismatches):
+        return None
+    return read_choices(view, view.exit if answers.drift.filled_logits is None else answers.drift.filled_logits)
+
+
+def _place(choices: Choices) -> Finding:
+    step = choices.steps[int(choices.greedy_on(choices.logits).argmin())]
+    graph = step.pipeline.graphs[-1]
+    return Finding("", step=step.index, graph=graph.kind, shard=graph.shard, tensor=graph.exit.name)
+
+
+def _note(choices: Choices) -> Finding:
+    sampler = choices.ordinary.sampler
+    how = "takes the top token"
+    if sampler.temperature:
+        how = f"samples, at a temperature of about {sampler.temperature:g} and within the top {sampler.top_k}"
+    if sampler.penalty > 1:
+        how += f", perhaps after a repetition penalty of about {sampler.penalty:g}"
+    values = {"temperature": sampler.temperature, "top_k": sampler.top_k, "penalty": sampler.penalty}
+    return Finding(f"Judging by {len(choices.chosen)} tokens, the host {how}.", values=values)

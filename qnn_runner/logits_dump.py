@@ -1,0 +1,79 @@
+"""The smallest dump: for each call of a runtime, the ids that went in and the logits that came out for the last."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+
+from context_bins.bundles.bundle import Bundle
+from context_bins.contract.tensors import Array
+from context_bins.findings import QnnRunnerError
+from context_bins.system.files import require_file
+from qnn_runner.dump_files import CutFile
+from qnn_runner.feeds import Step, plan_steps
+from qnn_runner.trace import TracedCall
+
+FILE_NAME = re.compile(r"(\d{1,9})\.(ids|logits|top)")
+
+_WORD = 4  # bytes of an int32 or a float32
+
+
+def numbered_files(folder: Path) -> dict[int, dict[str, Path]]:
+    """By call and by suffix."""
+    calls: dict[int, dict[str, Path]] = {}
+    for path in sorted(folder.iterdir()):
+        match = FILE_NAME.fullmatch(path.name.lower())
+        if match and calls.setdefault(int(match[1]), {}).setdefault(match[2], path) != path:
+            raise QnnRunnerError(f"{calls[int(match[1])][match[2]]} and {path} are of the same call. Remove one.")
+    return dict(sorted(calls.items()))
+
+
+def read_call(bundle: Bundle, files: dict[str, Path], earlier: list[TracedCall]) -> list[TracedCall]:
+    """As the steps that our own scheduler would make of it."""
+    if "ids" not in files:
+        raise QnnRunnerError(f"{next(iter(files.values()))} has no .ids file beside it. Write the ids of every call.")
+    ids = _words(files["ids"], np.int32, bundle.context)
+    start = sum(len(call.rows or ()) for call in earlier if call.graph.embeds)
+    if start + len(ids) > bundle.context:
+        raise QnnRunnerError(
+            f"With {files['ids']} there are more tokens than the context of {bundle.context}. "
+            "Dump one conversation, and stop before the cache is full."
+        )
+    prompt, decoded = (len(ids), 0) if len(ids) > 1 or not start else (0, 1)
+    steps = plan_steps(bundle.pipelines, earlier[-1].step + 1 if earlier else 0, start, prompt, decoded)
+    calls = [_feeding(step, ids[step.start - start : step.tokens.stop - start]) for step in steps]
+    if "logits" not in files:
+        return calls
+    last, logits = steps[-1], _logits(files, bundle.vocabulary)
+    inputs = calls.pop().inputs if bundle.shards == 1 else {}
+    return [*calls, TracedCall(last.index, last.pipeline.graphs[-1], inputs, {}, last.rows, last_logits=logits)]
+
+
+def _feeding(step: Step, ids: Array) -> TracedCall:
+    graph = step.pipeline.graphs[0]
+    return TracedCall(step.index, graph, {graph.entry.name: step.padded(ids).reshape(graph.entry.shape)}, {}, step.rows)
+
+
+def _logits(files: dict[str, Path], vocabulary: int) -> Array:
+    """With -inf for those that were left out."""
+    values = _words(files["logits"], np.float32, vocabulary)
+    ids = _words(files["top"], np.int32, vocabulary) if "top" in files else np.arange(vocabulary)
+    if len(values) != len(ids):
+        raise (CutFile if len(values) < len(ids) or "top" in files else QnnRunnerError)(
+            f"{files['logits']} holds {len(values)} float32 values, and should hold {len(ids)}. "
+            "Write one row of logits, or the best ones with their ids in a .top file."
+        )
+    if ids.min() < 0 or ids.max() >= vocabulary or len(set(ids.tolist())) < len(ids):
+        raise QnnRunnerError(f"{files['top']} should hold different ids below {vocabulary}, as int32.")
+    logits = np.full(vocabulary, -np.inf, np.float32)
+    logits[ids] = values
+    return logits
+
+
+def _words(path: Path, dtype: type, most: int) -> Array:
+    size = require_file(path).stat().st_size
+    if size > _WORD * most:
+        raise QnnRunnerError(f"{path} has {size} bytes, which is more than {most} values of 4 bytes. Check its type.")
+    if not size or size % _WORD:
+        raise CutFile(f"{path} has {size} bytes. Write whole values of 4 bytes, with no header.")
+    return np.fromfile(path, dtype)
