@@ -18,11 +18,16 @@ from tests.support import faults, host_faults, samplers
 from tests.support.host import App
 
 TOPICS = ["gravity", "bread", "the moon", "a river", "chess", "taxes", "rain", "the violin", "sleep", "volcanoes"]
-QUESTIONS = ["What is {}?", "Write a poem about {}.", "Tell me a story about {}.", "List five facts about {}."]
+QUESTIONS = ["What is {0}?", "Write a poem about {0}.", "Tell me a story about {0}.", "List five facts about {0}."]
+# A penalty for each occurrence chooses just as the ordinary one does, until common words have come several times.
+PREAMBLE = (
+    "The teacher of the class, a friend of the family, wrote to the parents and to the pupils that the topic of the "
+    "week is {0}, and that the test is in a week, in the hall. "
+)
 
 
-def prompt_ids(subject, seed):
-    question = QUESTIONS[seed % len(QUESTIONS)].format(TOPICS[seed // len(QUESTIONS) % len(TOPICS)])
+def prompt_ids(subject, seed, preamble=""):
+    question = (preamble + QUESTIONS[seed % len(QUESTIONS)]).format(TOPICS[seed // len(QUESTIONS) % len(TOPICS)])
     text = f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n"
     return transformers.AutoTokenizer.from_pretrained(subject.checkpoint)(text)["input_ids"]
 
@@ -36,7 +41,7 @@ def judged(subject, app, scratch):
 
 def sampled(subject, choose, seed, scratch):
     app = App(subject.bundle, subject.checkpoint, choose=choose)
-    app.generate(prompt_ids(subject, seed), 24)
+    app.generate(prompt_ids(subject, seed, PREAMBLE), 24)
     return judged(subject, app, scratch)
 
 
@@ -100,7 +105,7 @@ def main():
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         quantized = {} if arguments.precision == "float32" else {"precision": arguments.precision}
-        bundle = export(SMOL, Path(name) / "bundle", chunk=24, context=64, **quantized)
+        bundle = export(SMOL, Path(name) / "bundle", chunk=24, context=104, **quantized)
         subject = faults.Subject(bundle, find_checkpoint(SMOL).folder, ())
         PARTS[arguments.part](subject, range(arguments.seed, arguments.seed + arguments.seeds), Path(name))
 

@@ -14,6 +14,7 @@ from parity.history.lineage import ROOT, Link
 
 _MOST_PARENTS = 32  # that are weighed, the latest first
 _USUAL_KEPT = (0, 1, 4, 2, 3)  # first tokens that a full cache holds on to
+_MASK_ALONE = "Only the mask shows that the host went back to an earlier token, and it may be wrong."
 _TWO_STORIES = "The mask and the positions disagree on which token this step follows, and either may be the wrong one."
 
 
@@ -24,8 +25,18 @@ def read_links(clues: Clues, room: int) -> list[Link]:
     by_mask = [*_keeping(clues, clues.count), *_dropping(clues, clues.count, room)]
     agreed = [link for link in by_mask if _clock_allows(clues, link) and not _forgets_a_choice(clues, link)]
     if agreed:
-        return _ranked(clues, agreed)
+        return [_unless_unwitnessed(clues, link) for link in _ranked(clues, agreed)]
     return [_despite_a_dispute(clues, by_mask)]
+
+
+def _unless_unwitnessed(clues: Clues, link: Link) -> Link:
+    """The positions agree with going back only if the dump has them both now and from the first time."""
+    record = clues.record
+    position = record.lineage.position(link)
+    is_witnessed = clues.clock is not None and position in record.clocks
+    if is_witnessed or position > record.lineage.positions.max() or link == _onward(clues):
+        return link
+    return replace(link, doubt=_MASK_ALONE)
 
 
 def _onward(clues: Clues) -> Link:

@@ -90,7 +90,7 @@ def _by_mask(now: Witnesses) -> list[range]:
         return []
     width = now.width
     opened = now.opened[:, -width:]  # among the call's own rows
-    always_open = np.flatnonzero(opened.all(axis=0))
+    always_open = np.flatnonzero(opened[opened.any(axis=1)].all(axis=0))
     hides_only_padding = np.triu(opened, 1).any() and always_open.size == opened.any(axis=0).sum()
     if hides_only_padding:
         return [range(always_open[0], always_open[-1] + 1)] if always_open.size < width else []

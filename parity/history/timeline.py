@@ -94,11 +94,12 @@ class Conversation:
 
 @dataclass(frozen=True)
 class Placing:
-    """One reading of a step. Without a link it opens a conversation, after `step.start` tokens that were not seen."""
+    """One reading of a step."""
 
     step: Step
-    link: Link | None
-    tree: Tree | None = None
+    link: Link
+    tree: Tree | None
+    opens: bool = False  # a conversation, after `step.start` tokens that were not seen
 
 
 @dataclass(frozen=True)
@@ -165,13 +166,12 @@ class _Reader:
         if placing is None:
             self.unplaced.append(index)
             return
-        step, now = placing.step, self._witnesses(index)
+        step, link, now = placing.step, placing.link, self._witnesses(index)
         tree = placing.tree or as_a_chain(now, step.rows)
-        if placing.link is None:
+        if placing.opens:
             self.records.append(Record(self._calls, self._loaded if index == 0 else None))
         record = self.records[-1]
         record.add_unseen(step.start - len(record.lineage))
-        link = placing.link or Link(step.start - 1, doubt=record.loaded.doubt if record.loaded else None)
         record.lineage.add(step, replace(link, branches=tree.branches, doubt=link.doubt or tree.doubt))
         ids = np.full(len(step.rows), UNKNOWN) if now.ids is None else now.ids[step.rows]
         record.note(step, np.where((ids >= 0) & (ids < self._bundle.vocabulary), ids, UNKNOWN), now.clock)
@@ -179,11 +179,15 @@ class _Reader:
     def _with_rows(self, index: int, rows: range, tree: Tree | None) -> list[Placing | None]:
         now, pipeline = self._witnesses(index), self._pipeline(index)
 
-        def opening(unseen: int | None) -> Placing | None:
-            return None if unseen is None else Placing(Step(index, pipeline, unseen, rows), None, tree)
+        def opening(unseen: int | None, doubt: str | None = None) -> Placing | None:
+            if unseen is None:
+                return None
+            return Placing(Step(index, pipeline, unseen, rows), Link(unseen - 1, doubt=doubt), tree, opens=True)
 
+        if index == 0 and self._loaded:
+            return [opening(len(self._loaded.slots), self._loaded.doubt)]
         if index == 0 or pipeline.slots == 0:
-            return [opening(len(self._loaded.slots) if self._loaded and index == 0 else 0)]
+            return [opening(0)]
         if not self.records:
             return [opening(now.open_slots)]
         record = self.records[-1]
@@ -192,9 +196,7 @@ class _Reader:
         step = Step(index, pipeline, len(lineage) + missing, rows)
         if not missing:
             links = read_links(Clues(record, step, now, self.by_step[index]), self._room(pipeline))
-            return [
-                opening(0) if link.parent == ROOT and not link.doubt else Placing(step, link, tree) for link in links
-            ]
+            return [opening(0, link.doubt) if link.parent == ROOT else Placing(step, link, tree) for link in links]
         # Each missing step is taken to have decoded one token.
         link = replace(lineage.following(lineage.tip), parent=step.start - 1)
         count = int(lineage.held[-1]) + missing

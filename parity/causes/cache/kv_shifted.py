@@ -8,8 +8,9 @@ import numpy as np
 
 from context_bins.contract.tensors import Array
 from parity import policy
-from parity.causes.cache.kv_stale import is_frozen
+from parity.causes.cache.kv_stale import is_frozen, may_be_frozen
 from parity.causes.explanation import Explanation
+from parity.causes.proof import Support
 from parity.causes.registry import explains
 from parity.causes.symptoms.cache import WrongCache, WrongHead
 from parity.causes.symptoms.run import WrongRun
@@ -20,7 +21,6 @@ from parity.compare.inputs.ordinary import (
 
 _FIX = "Write token n to the slot that the mask opens for it, along the time axis, leaving pad rows out."
 _USUAL_SHIFTS = (1, -1, 2, -2, 3, -3)
-_OLD_COPIES = "But this host moves or drops rows, which leaves copies of them in other slots."
 
 
 @explains(WrongCache, "kv-shifted", "host", order=2)
@@ -33,12 +33,16 @@ def wrong_slots(symptom: WrongCache) -> Iterator[Explanation]:
     if proof := symptom.prove_heads("The displaced rows are exactly the earlier outputs", fits):
         wrong = symptom.heads_of(showing[0])[0]
         row, slot = moves[showing[0]][0]
-        only_appends = symptom.view.conversation.only_appends(showing[0].step)
+        support: Support = proof
+        if not symptom.view.conversation.only_appends(showing[0].step):
+            support = proof.in_doubt("But this host moves or drops rows, which leaves copies of them in other slots.")
+        elif slot > wrong.slots[row] and may_be_frozen(symptom, wrong):
+            support = proof.in_doubt("A cache that is filled from the right and no longer updated looks the same.")
         yield Explanation(
             f"Cached rows are in the wrong slots: token {wrong.tokens[row]} is in slot {slot}, and the mask "
             f"expects it in {wrong.slots[row]}.",
             _FIX,
-            proof if only_appends else proof.in_doubt(_OLD_COPIES),
+            support,
             {"shift": int(slot - wrong.slots[row])},
         )
 

@@ -58,7 +58,16 @@ def _rows_are_missing(symptom: WrongCache, wrong: WrongHead) -> bool:
 def _fed_before(symptom: WrongCache, wrong: WrongHead, step: int) -> Array | None:
     graph = symptom.view.call(wrong.mismatch.step).graph
     calls = [call for call in symptom.view.conversation.calls.values() if call.graph is graph and call.step < step]
-    return wrong.head.fed(calls[-1]) if calls and has_past(calls[-1]) else None
+    return wrong.head.fed(calls[-1]) if calls and wrong.spec.name in calls[-1].inputs else None
+
+
+def may_be_frozen(symptom: WrongCache, wrong: WrongHead) -> bool:
+    """The graph has run before, and the dump does not show what it was fed then."""
+    step = wrong.mismatch.step
+    has_run = any(
+        each.pipeline is step.pipeline and each.index < step.index for each in symptom.view.conversation.steps
+    )
+    return has_run and _fed_before(symptom, wrong, step.index) is None
 
 
 @explains(WrongMask, "kv-stale", "host")

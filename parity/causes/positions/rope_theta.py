@@ -68,8 +68,9 @@ def in_the_graph(symptom: WrongOutputs) -> Iterator[Explanation]:
 
 @explains(WrongOutputs, "rope-theta", "host")
 def in_unseen_tables(symptom: WrongOutputs) -> Iterator[Explanation]:
-    cos = symptom.found.graph.cos
-    if cos and cos.name not in symptom.found.check.view.call(symptom.found.step).inputs:
+    found = symptom.found
+    tables = [spec.name for spec in (found.graph.cos, found.graph.sin) if spec]
+    if tables and not any(name in call.inputs for _, call in found.check.view.calls() for name in tables):
         yield from _behind_the_keys(symptom, "The tables, which are not in the dump, must use")
 
 
