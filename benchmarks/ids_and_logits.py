@@ -59,6 +59,18 @@ def wrong_samplers(subject, seeds, scratch):
     print(f"named, of {len(seeds)}: {dict(found)}")
 
 
+def penalties(subject, seeds, scratch):
+    """For each occurrence. Where the ordinary penalty gives the very same tokens, there is nothing to find."""
+    total = Counter()
+    for seed in seeds:
+        report = sampled(subject, samplers.ordinary(seed, 0, penalty=1.3, for_each_occurrence=True), seed, scratch)
+        if report.findings:
+            total["confirmed" if report.findings[0].confirmed else "suggested"] += 1
+        else:
+            total["in a note" if any("each occurrence" in note.message for note in report.notes) else "the same"] += 1
+    print(dict(total))
+
+
 def ordinary_samplers(subject, seeds, scratch):
     verdicts = Counter()
     for seed in seeds:
@@ -93,7 +105,12 @@ def host_mistakes(subject, seeds, scratch):
     print(dict(total))
 
 
-PARTS = {"wrong-samplers": wrong_samplers, "ordinary-samplers": ordinary_samplers, "host-faults": host_mistakes}
+PARTS = {
+    "wrong-samplers": wrong_samplers,
+    "penalties": penalties,
+    "ordinary-samplers": ordinary_samplers,
+    "host-faults": host_mistakes,
+}
 
 
 def main():

@@ -6,18 +6,17 @@ The dumps come from ONNX Runtime. tests/parity/compare/test_quantized.py has the
 import shutil
 import tempfile
 from collections import Counter
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from onnx import numpy_helper
 
-from context_bins.contract.graphs import Pipeline
 from graph_split import export
 from parity import check_dump
 from tests.support import faults, graph_faults
 from tests.support.host import App
 from tests.support.models import make_checkpoint, some_ids
+from tests.support.recipes import without_source
 
 SEEDS = 6
 
@@ -62,13 +61,6 @@ PLANTS = {
     "transposed matrix": transposed,
     "clipping": narrow_range,
 }
-
-
-def without_source(bundle):
-    return replace(
-        bundle,
-        pipelines=tuple(Pipeline(tuple(replace(g, source=None) for g in each.graphs)) for each in bundle.pipelines),
-    )
 
 
 def trial(name, subject, seed, scratch):

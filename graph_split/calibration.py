@@ -4,12 +4,15 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 import numpy as np
+from tokenizers import Tokenizer
 
 from context_bins.bundles.bundle import Bundle
 from context_bins.contract.graphs import Graph
 from context_bins.findings import QnnRunnerError
 from context_bins.graph_files.onnx_files import keep_only, load_model
 from context_bins.graph_files.topology import downstream
+from context_bins.model.checkpoint import Checkpoint
+from context_bins.system.files import read_text
 from context_bins.system.progress import log, track
 from qnn_runner.backends.ort import OrtBackend, cpu_session
 from qnn_runner.scheduler import Scheduler
@@ -32,13 +35,26 @@ def calibration_windows(bundle: Bundle, text: str | None) -> list[list[int]]:
         ids, chats = np.random.default_rng(0).integers(bundle.vocabulary, size=512).tolist(), []
     else:
         text = sample_prose() if text is None else text[: 20 * MAX_TOKENS]
-        ids = tokenizer.encode(text)[:MAX_TOKENS]
+        ids = _long_enough(tokenizer.encode(text)[:MAX_TOKENS])
         chats = [tokenizer.encode_chat([{"role": "user", "content": text[:200]}])] if tokenizer.template else []
-    if len(ids) < 2 * _DECODED:
-        raise QnnRunnerError(f"The calibration text has only {len(ids)} token(s). Give at least a paragraph.")
     windows = [ids[start : start + bundle.context] for start in range(0, len(ids), bundle.context)]
     openings = [ids[start : start + 8] for start in np.linspace(1, len(ids) - 2, _OPENINGS).astype(int)]
     return [window[: bundle.context] for window in (*windows, *chats, *openings)]
+
+
+def calibration_ids(checkpoint: Checkpoint, text: str | None) -> list[int]:
+    """For a recipe, which comes before there is a bundle. With no tokenizer, random ones."""
+    path = checkpoint.folder / "tokenizer.json"
+    if not path.exists():
+        return [*map(int, np.random.default_rng(0).integers(checkpoint.config.vocab_size or 2, size=512))]
+    text = sample_prose() if text is None else text[: 20 * MAX_TOKENS]
+    return _long_enough(Tokenizer.from_str(read_text(path)).encode(text).ids[:MAX_TOKENS])
+
+
+def _long_enough(ids: list[int]) -> list[int]:
+    if len(ids) < 2 * _DECODED:
+        raise QnnRunnerError(f"The calibration text has only {len(ids)} token(s). Give at least a paragraph.")
+    return ids
 
 
 def calibrate(bundle: Bundle, windows: Sequence[Sequence[int]]) -> Ranges:

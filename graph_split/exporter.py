@@ -5,6 +5,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import pairwise, product
 from pathlib import Path
 from typing import Literal
@@ -22,12 +23,13 @@ from context_bins.system.output import check_output, staged
 from context_bins.system.progress import track
 from graph_split.architecture import Architecture, read_architecture
 from graph_split.builder import Norm, ShardBuilder, ShardPlan
-from graph_split.calibration import calibrate, calibration_windows
-from graph_split.quantizer import Recipe, linear_modules, quantize
+from graph_split.calibration import calibrate, calibration_ids, calibration_windows
+from graph_split.quantizer import Weights, linear_modules, quantize
 from graph_split.writer import WeightsFile
 from qnn_runner.templates import named_template
 
 _MAX_SMALLER = 7
+_ROTATABLE = ("llama", "mistral", "qwen2", "qwen3")
 # Buffers that old checkpoints store although no model reads them.
 _LEFTOVERS = re.compile(r".*\.(inv_freq|attention\.bias|masked_bias)")
 
@@ -45,11 +47,13 @@ def export(
     keep_8bit: Sequence[str] = (),
     template: str | None = None,
     smaller_contexts: Sequence[int] = (),
+    recipe: Literal["nearest", "rotated-gptq"] = "nearest",
 ) -> Path:
     """Write a bundle. By default there are 4 shards and 128 tokens a chunk, or fewer where those cannot fit.
 
     `calibration` is text to take activation ranges from, and `keep_8bit` names modules that w4a16 leaves at 8 bits.
     Each of `smaller_contexts` adds a set of graphs, which is quicker for as long as the tokens fit it.
+    The `recipe` "rotated-gptq" takes minutes and PyTorch, and loses far less than rounding to nearest.
     """
     out = Path(out)
     chunk = min(128, max(context // 4, 1)) if chunk is None else chunk
@@ -64,13 +68,17 @@ def export(
     if settings.rope:
         settings.rope.frequencies(architecture.rotary_size // 2, context)  # refuses an unknown scaling
     _check_windows(architecture, context, precision)
+    _check_recipe(recipe, precision, described)
     checkpoint = find_checkpoint(described.ref)
-    _check_room(checkpoint, out, len(cuts), precision)
+    _check_room(checkpoint, out, len(cuts), precision, recipe)
     with staged(out, "export", [checkpoint.folder]) as stage:
         shapes, fused_rope = list(product(dict.fromkeys((chunk, 1)), contexts)), (norm, precision) == ("fused", "float")
         plans = [[ShardPlan(layers, *shape, norm, fused_rope) for shape in shapes] for layers in cuts]
         plain = stage if precision == "float" else Path(tempfile.mkdtemp(prefix=".float", dir=stage))
-        graphs = _write_shards(checkpoint, architecture, plans, plain)
+        source, weights = checkpoint, Weights(4 if precision == "w4a16" else 8, keep_8bit)
+        if recipe != "nearest":
+            source, weights = _by_recipe(checkpoint, weights, calibration, plain / "checkpoint")
+        graphs = _write_shards(source, read_architecture(source), plans, plain)
         manifest = Manifest(model=checkpoint.ref, precision=precision, settings=settings, graphs=graphs)
         for folder in {stage, plain}:
             copy_text_files([checkpoint.folder], folder)
@@ -78,7 +86,7 @@ def export(
                 (folder / "chat_template.jinja").write_text(jinja, encoding="utf-8")
         if plain != stage:
             write_json(plain / MANIFEST, manifest.model_dump(mode="json"))
-            _quantize(plain, stage, Recipe(int(precision[1]), keep_8bit), calibration)
+            _quantize(plain, stage, weights, calibration)
         write_manifest(stage, manifest)
     return out
 
@@ -94,12 +102,15 @@ def _contexts(chunk: int, context: int, smaller: Sequence[int]) -> list[int]:
     return sorted({*smaller, context})
 
 
-def _check_room(checkpoint: Checkpoint, out: Path, shards: int, precision: str) -> None:
+def _check_room(checkpoint: Checkpoint, out: Path, shards: int, precision: str, recipe: str) -> None:
     """In bytes for each weight. One matrix is held as stored, transposed and as float32; a quantizer holds a shard."""
     sizes = [math.prod(checkpoint.shape(name)) for name in checkpoint.names]
     tied_head = max(sizes)
     check_space(out, (4 if precision == "float" else 5) * (sum(sizes) + tied_head))
     check_memory(12 * max(sizes), "Exporting", "Close other programs.")
+    if recipe != "nearest":
+        check_space(out, 9 * (sum(sizes) + tied_head))
+        check_memory(6 * (sum(sizes) + tied_head), f"The recipe {recipe}", "Close other programs, or leave it out.")
     if precision != "float":
         check_memory(12 * (sum(sizes) // shards + tied_head), "Quantizing a shard", "Use more --shards.")
 
@@ -115,10 +126,30 @@ def _check_windows(model: Architecture, context: int, precision: str) -> None:
             )
 
 
-def _quantize(plain: Path, out: Path, recipe: Recipe, text: str | None) -> None:
+def _check_recipe(recipe: str, precision: str, checkpoint: Checkpoint) -> None:
+    if recipe not in ("nearest", "rotated-gptq"):
+        raise QnnRunnerError(f"There is no recipe {recipe!r}. Choose nearest or rotated-gptq.")
+    if recipe != "nearest" and precision == "float":
+        raise QnnRunnerError(f"--recipe {recipe} goes with --precision w8a16 or w4a16.")
+    if recipe != "nearest" and checkpoint.config.model_type not in _ROTATABLE:
+        raise QnnRunnerError(
+            f"--recipe {recipe} takes the model types {', '.join(_ROTATABLE)}, and not "
+            f"{checkpoint.config.model_type!r}. Leave it out."
+        )
+
+
+def _by_recipe(checkpoint: Checkpoint, weights: Weights, text: str | None, out: Path) -> tuple[Checkpoint, Weights]:
+    from graph_split.recipe.checkpoint import write_rounded  # PyTorch takes seconds to import
+
+    weights.check([name.removesuffix(".weight") for name in checkpoint.names if name.endswith("_proj.weight")])
+    steps = write_rounded(checkpoint, calibration_ids(checkpoint, text), weights.bits, out)
+    return find_checkpoint(out), replace(weights, steps=steps)
+
+
+def _quantize(plain: Path, out: Path, weights: Weights, text: str | None) -> None:
     bundle = open_bundle(plain)
-    recipe.check(linear_modules(bundle))
-    quantize(bundle, calibrate(bundle, calibration_windows(bundle, text)), recipe, out)
+    weights.check(linear_modules(bundle))
+    quantize(bundle, calibrate(bundle, calibration_windows(bundle, text)), weights, out)
     shutil.rmtree(plain)
 
 

@@ -2,9 +2,9 @@
 
 import fnmatch
 import logging
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from onnx import helper, numpy_helper
 
 from context_bins.bundles.bundle import Bundle
 from context_bins.contract.graphs import Graph
+from context_bins.contract.tensors import Array
 from context_bins.findings import QnnRunnerError
 from context_bins.graph_files.onnx_files import constants, load_model
 from context_bins.graph_files.qdq import DEQUANTIZE, QUANTIZE, make_edges_native
@@ -27,9 +28,12 @@ _MASK_MARGIN = 30  # how far below the lowest score a blocked one ends up
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Weights:
+    """How the matrices are quantized."""
+
     weight_bits: int
     keep_8bit: Collection[str] = ()
+    steps: Mapping[str, Array] = field(default_factory=dict)  # by module and output, for those on a grid already
 
     def bits(self, module: str) -> int:
         return (
@@ -54,7 +58,7 @@ def linear_modules(bundle: Bundle) -> list[str]:
     return [name.removesuffix(".weight") for graph in models for name in _matrices(graph)]
 
 
-def quantize(bundle: Bundle, ranges: Ranges, recipe: Recipe, out: Path) -> None:
+def quantize(bundle: Bundle, ranges: Ranges, weights: Weights, out: Path) -> None:
     """Write each graph under its own name into `out`, again with one weights file for each shard."""
     ranges = _with_mask_and_tables(bundle, ranges)
     files = {
@@ -63,7 +67,7 @@ def quantize(bundle: Bundle, ranges: Ranges, recipe: Recipe, out: Path) -> None:
     for graph in track(bundle.graphs, "Quantizing graphs"):
         if graph.source:
             with _quietly():
-                model = _quantized(onnx.load(graph.source.path), graph, ranges, recipe)
+                model = _quantized(onnx.load(graph.source.path), graph, ranges, weights)
             for tensor in model.graph.initializer:
                 tensor.CopyFrom(files[graph.shard].adopt(tensor, out))
             onnx.save(model, out / graph.source.path.name)
@@ -102,7 +106,7 @@ def _with_mask_and_tables(bundle: Bundle, measured: Ranges) -> Ranges:
     return ranges | cache | {"attention_mask": (-depth, 0.0)}
 
 
-def _quantized(model: onnx.ModelProto, graph: Graph, ranges: Ranges, recipe: Recipe) -> onnx.ModelProto:
+def _quantized(model: onnx.ModelProto, graph: Graph, ranges: Ranges, weights: Weights) -> onnx.ModelProto:
     from onnxruntime.quantization import CalibrationMethod, QDQQuantizer, QuantType
     from onnxruntime.quantization.calibrate import TensorData, TensorsData
     from onnxruntime.quantization.execution_providers.qnn import get_qnn_qdq_config
@@ -114,15 +118,11 @@ def _quantized(model: onnx.ModelProto, graph: Graph, ranges: Ranges, recipe: Rec
         if tensor.data_type == tensor.FLOAT
     }
     for name in _matrices(model.graph):
-        bits = recipe.bits(name.removesuffix(".weight"))
-        overrides[name] = [
-            {
-                "quant_type": QuantType.QInt4 if bits == 4 else QuantType.QInt8,
-                "axis": 1,
-                "symmetric": True,
-                "reduce_range": False,
-            }
-        ]
+        module = name.removesuffix(".weight")
+        by_output = {"quant_type": QuantType.QInt4 if weights.bits(module) == 4 else QuantType.QInt8, "axis": 1}
+        overrides[name] = [by_output | {"symmetric": True, "reduce_range": False}]
+        if module in weights.steps:
+            overrides[name] = [by_output | {"scale": np.array(step), "zero_point": 0} for step in weights.steps[module]]
     for port, scale in cache_scales.items():
         if port.past:
             overrides[port.past.name] = [

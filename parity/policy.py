@@ -76,10 +76,12 @@ HOT_SAMPLER = 100
 
 # What people set on purpose, with some room. Top-k is fitted, and top-p only makes likely tokens likelier.
 ORDINARY_TEMPERATURES = (0.1, 0.2, 0.35, 0.5, 0.7, 0.85, 1.0, 1.2, 1.4)
-ORDINARY_PENALTIES = (1.1, 1.2, 1.3, 1.5)
+ORDINARY_PENALTIES = (1.1, 1.2, 1.3)
 HOT_TEMPERATURES = (1.7, 2.0, 2.5, 3.0, 5.0, 10.0, 20.0)
 # The nats by which a mistake must beat every ordinary sampler. By chance, each has that lead once in 100,000 runs.
 SAMPLER_LEAD = 11.5
+# The same for a mistake that gives every token exactly, and has no temperature to fit: once in 1,000.
+EXACT_SAMPLER_LEAD = 6.9
 # The share of choices that are supposed to ignore the logits, where only some do.
 STRAY_SHARE = 0.2
 # A negative id stands for a token that had at least this probability. For a chance value that is 1 in 256 or less.
@@ -111,7 +113,28 @@ SAME_CODES = 0.98
 
 # --- Another basis ---
 
-# dB below which a hidden state has nothing to do with PyTorch's.
+# A recipe changes a tensor by more than this. Less is left to the checks for faults.
+LEAST_RECIPE = 0.05
+# The largest error of a healthy first layer, by the bits of its weights: None is float, with any edges.
+FIRST_LAYER_NOISE = {None: 0.06, 8: 0.08, 4: 0.35}
+# A map that leaves less than this is exact: on activations in float, and on an embedding table of 8 bits or more.
+EXACT_MAP = 2e-3
+EXACT_TABLE = 0.05
+# Lengths have a factor if they are this many times nearer to it than to 1, in the logarithm.
+SAME_FACTOR = 5
+# A map replaces a simpler one if it shrinks the error this many times: one with few numbers, and a whole matrix.
+SIMPLE_MAP_GAIN = 1.3
+FREE_MAP_GAIN = 2.0
+# A fit says nothing unless this share of the numbers is left to test it, and there are so many tokens.
+LEAST_UNFITTED = 1e-4
+LEAST_ROWS_TO_FIT = 4
+# With this many rows for each channel, a fitted map holds for other rows too.
+ROWS_FOR_A_MAP = 1.5
+# A map that stretches one direction this many times more than another would blow up the noise.
+WORST_CONDITION = 1e3
+# A rotation is a permutation if most of its rows have this much of their length in one entry.
+PERMUTED = 0.9
+# For a model whose weights cannot be rewritten: the dB below which a hidden state is unrelated to PyTorch's.
 UNRELATED_DECIBELS = 3
 # The error of the logits below which such shards still compute the model: in float, and quantized.
 ROTATED_FLOAT_ERROR = 0.02
@@ -123,8 +146,8 @@ ROTATED_QUANTIZED_ERROR = 0.3
 RECIPE_ALLOWANCE = 2.0
 # A constant of a few values may round badly in all of them.
 SMALL_CONSTANT_ALLOWANCE = 1.5
-# With more of its matrices beyond that allowance, a graph has moved scales between them or is another checkpoint.
-MAX_MATRICES_LEFT_OUT = 0.5
+# With this many weights beyond that allowance, and one for each layer, a recipe has moved scales between them.
+LEFT_OUT_BY_A_RECIPE = 2
 # Weights are taken to be rounded to nearest if rounding the reference's leaves less than this share of the error.
 NEAREST_ROUNDING_LEAVES = 0.7
 # Mixed precision or another recipe can be this many times as far from our rounding as the float weights are.
@@ -132,6 +155,17 @@ RECIPE_REACH = 1.25
 # Weights have 4 bits if the first values' error is over this many edge roundings and this share of 4-bit rounding's.
 EDGE_ROUNDINGS = 1.5
 FOUR_BIT_SHARE = 1 / 3
+
+# --- The direction of an error ---
+
+# A healthy block's share lies this near 1: rounding shrinks each of its matrices a little.
+BLOCK_BAND = 0.3
+# Beyond that, it must be off by this many standard errors.
+BLOCK_SPREADS = 3
+# Logits that stand in for the last hidden state, which no shard shows.
+SAMPLED_LOGITS = 256
+# A run with fewer tokens than this is followed by one on some prose, if blocks are too faint or a basis too loose.
+ENOUGH_TOKENS = 96
 
 # --- Loss ---
 

@@ -9,6 +9,7 @@ from context_bins.bundles.bundle import Bundle
 from context_bins.bundles.genie import find_genie_config
 from context_bins.findings import Finding, QnnRunnerError
 from parity import policy
+from parity.basis.rebased import Basis, Rebased, basis_of
 from parity.causes.symptoms.prompt import Ending
 from parity.compare.comparison import Comparison, compare
 from parity.compare.invariants import check_invariants, extra_check
@@ -16,7 +17,8 @@ from parity.compare.outputs.ladder import ladder_for_run
 from parity.diagnosis.prompt import all_that_fit, check_prompt
 from parity.diagnosis.stages import diagnose
 from parity.drive import further_runs, tokens
-from parity.drive.tokens import Driven
+from parity.drive.further_runs import Turns
+from parity.drive.tokens import Driven, Plan
 from parity.history.reading import read_history
 from parity.reference.model import Reference
 from parity.reference.opening import open_reference
@@ -59,11 +61,16 @@ def check_run(
     plan = tokens.plan_tokens(bundle, Chat(bundle, backend).prompt_ids(prompt, raw), continuation, fit, limit)
     reference = open_reference(bundle, reference_device)
     tokens.announce(bundle, backend, plan, reference.weights / (bundle.shards if shard else 1))
-    driven = tokens.one_shard(bundle, backend, reference, shard, plan) if shard else tokens.drive(bundle, backend, plan)
-    comparison = compare(
-        read_history(bundle, reference, driven.trace, driven.known_ids), ladder_for_run(bundle, backend)
-    )
-    further = _compare_further_runs(comparison, backend) if thorough else {}
+    driven, comparison = _run_and_compare(bundle, backend, reference, shard, plan)
+    if shard and shard > 1 and not comparison.is_clean:
+        # PyTorch fed the shard in its own basis. The first shard shows whether the stream is in another.
+        stream = basis_of(_run_and_compare(bundle, backend, reference, 1, plan)[1].history.reference).hidden
+        if stream and not stream.is_partial:
+            driven, comparison = _run_and_compare(bundle, backend, Rebased(reference, Basis(stream)), shard, plan)
+    runs = further_runs.thorough_runs(bundle) if thorough else {}
+    if not shard and _needs_more_tokens(comparison):
+        runs |= further_runs.run_on_prose(bundle)
+    further = _compare_further_runs(comparison, reference, backend, runs)
     # One shard's KL is not the bundle's, which is what the limit is for.
     diagnosis = diagnose(comparison, math.inf if shard else max_kl, further)
     told = told_by(driven, bundle, reference, prompt if isinstance(prompt, str) and not raw else None)
@@ -73,12 +80,15 @@ def check_run(
         report = _with_extra_checks(report, comparison, further, backend)
     if intermediates:
         report = with_intermediates(report, comparison.conversations[0])
-    if shard or comparison.is_clean or not diagnosis.faults:
+    if shard or comparison.is_clean or not diagnosis.faults or basis_of(comparison.history.reference).rests_on_the_rows:
         return report
     if fit is Fit.FROM_DISK:
         return replace(report, notes=[*report.notes, _NO_REPAIR])
     drive = partial(tokens.drive, plan=plan)
-    return replace(report, repairs=repair_run(bundle, backend, reference, diagnosis.faults, drive, report.outcome))
+    return replace(
+        report,
+        repairs=repair_run(bundle, backend, comparison.history.reference, diagnosis.faults, drive, report.outcome),
+    )
 
 
 def check_shard(bundle: Bundle, shard: int | None) -> None:
@@ -106,9 +116,27 @@ def _with_its_setting(finding: Finding, bundle: Bundle) -> Finding:
     return replace(finding, fix=f"{finding.fix} That is `{finding.cause}` in {genie.path.name}.")
 
 
-def _compare_further_runs(main: Comparison, backend: Backend) -> dict[str, Comparison]:
-    bundle, reference = main.history.bundle, main.history.reference
-    traces = further_runs.traces(bundle, backend)
+def _run_and_compare(
+    bundle: Bundle, backend: Backend, reference: Reference, shard: int | None, plan: Plan
+) -> tuple[Driven, Comparison]:
+    driven = tokens.one_shard(bundle, backend, reference, shard, plan) if shard else tokens.drive(bundle, backend, plan)
+    history = read_history(bundle, reference, driven.trace, driven.known_ids)
+    return driven, compare(history, ladder_for_run(bundle, backend))
+
+
+def _needs_more_tokens(comparison: Comparison) -> bool:
+    """No fault has shown, and a longer run could vouch for more."""
+    [answers] = comparison.conversations
+    has_faint_blocks = any(block.is_faint for blocks in answers.blocks.values() for block in blocks)
+    is_short = len(answers.viewed.conversation.ids) < min(policy.ENOUGH_TOKENS, comparison.history.bundle.context) / 2
+    return comparison.is_clean and is_short and has_faint_blocks
+
+
+def _compare_further_runs(
+    main: Comparison, reference: Reference, backend: Backend, runs: dict[str, Turns]
+) -> dict[str, Comparison]:
+    bundle = main.history.bundle
+    traces = further_runs.traces(bundle, backend, runs)
     return {name: compare(read_history(bundle, reference, trace), main.ladder) for name, trace in traces}
 
 

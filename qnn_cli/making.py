@@ -26,6 +26,11 @@ class Via(StrEnum):
     hub = "hub"
 
 
+class Recipe(StrEnum):
+    nearest = "nearest"
+    rotated_gptq = "rotated-gptq"
+
+
 class Norm(StrEnum):
     fused = "fused"
     decomposed = "decomposed"
@@ -45,6 +50,9 @@ def export(
     ] = "",
     norm: Annotated[Norm, Option(help="RMSNorm as one node, or as older exporters write it.")] = Norm.fused,
     precision: Annotated[Precision, Option(help="Bits of weights and activations.")] = Precision.float,
+    recipe: Annotated[Recipe, Option(help="How weights are rounded. rotated-gptq is slow, and loses far less.")] = (
+        Recipe.nearest
+    ),
     template: Template = None,
     calibration: Annotated[Path | None, Option(metavar="FILE", help="Text to take activation ranges from.")] = None,
     keep_8bit: Annotated[
@@ -64,6 +72,7 @@ def export(
         smaller_contexts=parse_ids(smaller_contexts, "--smaller-contexts"),
         norm=norm.value,
         precision=precision.value,
+        recipe=recipe.value,
         template=template,
         calibration=read_typed(calibration) if calibration else None,
         keep_8bit=[name for names in keep_8bit or () for name in names.split(",")],

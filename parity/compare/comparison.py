@@ -1,6 +1,5 @@
 """This room's entry: the three questions, asked of every call in a history."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -8,6 +7,8 @@ from context_bins.contract.tensors import Array
 from context_bins.findings import Finding
 from context_bins.system.progress import track
 from parity import policy
+from parity.basis.finding import find_basis
+from parity.basis.rebased import Rebased, basis_of, floats_for
 from parity.compare.inputs.batches import Batching, batch_shards
 from parity.compare.inputs.choice import check_choice
 from parity.compare.inputs.entries import check_entry
@@ -15,6 +16,7 @@ from parity.compare.inputs.mismatch import Mismatch
 from parity.compare.inputs.positions import check_positions
 from parity.compare.outputs.chain import ChainCheck, chain_check, outputs_on_trust, unbatched_outputs
 from parity.compare.outputs.dead import first_dead_output
+from parity.compare.outputs.directions import Block, weigh_blocks
 from parity.compare.outputs.drift import Drift, measure_drift, summarize_shard
 from parity.compare.outputs.errors import worst_excess
 from parity.compare.outputs.ladder import Ladder, hides_its_weights
@@ -23,7 +25,7 @@ from parity.compare.outputs.local import LocalCheck
 from parity.compare.outputs.quantized import BackendCheck, estimated_check, graph_check, measured_weight_bits
 from parity.history.reading import History, Viewed
 from parity.history.timeline import Placing
-from parity.reference.batch import exit_tap
+from parity.reference.batch import Precision, exit_tap
 from parity.reference.model import Reference
 from parity.report.data import ShardSummary
 from qnn_runner.trace import Trace
@@ -41,6 +43,7 @@ class Answers:
     mismatches: list[Mismatch]  # wrong inputs
     checks: list[LocalCheck]  # against PyTorch, one for each shard that could be put to it
     backend_checks: list[BackendCheck]  # against the same quantized graph on the host
+    blocks: Mapping[int, list[Block]]  # by shard, where the noise of its weights is only estimated
     chain: ChainCheck | None  # for the outputs that those left over
     drift: Drift
 
@@ -50,9 +53,17 @@ class Answers:
         wrong = {(mismatch.step.index, mismatch.view.graph.shard) for mismatch in self.mismatches}
         for check in (*self.checks, *self.backend_checks):
             wrong |= {(check.step_at(row).index, check.view.graph.shard) for row in check.failing_rows}
+        for check in (check for check in self.checks if self.first_deviant(check.view.graph.shard)):
+            wrong.add((check.step_at(0).index, check.view.graph.shard))
         for token in self.chain.failing_tokens if self.chain else ():
             wrong.add((self.viewed.conversation.step_of(token).index, len(self.shards)))
         return wrong
+
+    def first_deviant(self, shard: int) -> Block | None:
+        """The clearest of the first layer that has any. Those after it deviate as a matter of course."""
+        deviant = [block for block in self.blocks.get(shard, ()) if block.is_deviant]
+        in_the_first_layer = [block for block in deviant if block.layer == deviant[0].layer]
+        return max(in_the_first_layer, key=lambda block: abs(block.share - 1) / block.spread, default=None)
 
     @property
     def kl(self) -> float:
@@ -65,7 +76,8 @@ class Answers:
         for view in (shard.view for shard in self.shards if any(shard.view.calls())):
             own = [check for check in (*self.checks, *self.backend_checks) if check.view.graph is view.graph]
             nearest = max(own, key=lambda check: worst_excess(check.errors), default=None)
-            summaries.append(summarize_shard(view, nearest, self.drift))
+            summary = summarize_shard(view, nearest, self.drift)
+            summaries.append(replace(summary, diverged=True) if self.first_deviant(summary.shard) else summary)
         return summaries
 
 
@@ -92,6 +104,7 @@ def compare(history: History, ladder: Ladder, results: Results | None = None) ->
 
     Where a partial dump can be read in several ways, an innocent reading competes with the likeliest one.
     """
+    history = in_the_shards_basis(history, ladder)
     best = _compare_reading(history, ladder, results)
     tried: set[tuple[int, Placing | None]] = set()
     while best.wrong_calls:
@@ -102,14 +115,39 @@ def compare(history: History, ladder: Ladder, results: Results | None = None) ->
             break
         tried.add(rival)
         other = _compare_reading(best.history.with_rival(*rival), ladder, results)
-        if _first_wrong_step(other, rival[0]) > _first_wrong_step(best, rival[0]):
+        if _is_more_innocent(other, best, since=rival[0]):
             best = other
     return best
 
 
-def _first_wrong_step(comparison: Comparison, since: int) -> float:
-    """A reading is more innocent if it stays right for longer. One wrong input may hide any number of wrong outputs."""
-    return min((step for step, _ in comparison.wrong_calls if step >= since), default=math.inf)
+def in_the_shards_basis(history: History, ladder: Ladder) -> History:
+    """With a reference that works in the basis which the trace shows."""
+    bits = ladder.precision.weight_bits or (4 if hides_its_weights(history.bundle) else None)
+    noise = policy.FIRST_LAYER_NOISE[bits and (4 if bits < 8 else 8)]
+    basis = find_basis(history, set(), noise)
+    # A cache that was fed wrongly spoils the rows after it, and a map that is fitted to them.
+    wrong_steps = _steps_with_a_wrong_past(history) if basis.is_fitted else set()
+    if wrong_steps:
+        basis = find_basis(history, wrong_steps, noise)
+    if not basis.maps:
+        return history
+    known = basis_of(history.reference).hidden
+    return replace(history, reference=Rebased(history.reference, replace(basis, hidden=known or basis.hidden)))
+
+
+def _steps_with_a_wrong_past(history: History) -> set[int]:
+    steps = set()
+    for viewed in map(history.view, history.timeline.conversations):
+        for shard in batch_shards(history.bundle, viewed.views, history.reference.host_window):
+            steps |= {each.step.index for each in (*shard.mismatches, *check_entry(shard.view, viewed.views))}
+    return steps
+
+
+def _is_more_innocent(one: Comparison, other: Comparison, since: int) -> bool:
+    """It stays right for longer, and accuses no further step. Counting calls would not do: one wrong input may hide
+    any number of wrong outputs."""
+    ones, others = ({step for step, _ in each.wrong_calls if step >= since} for each in (one, other))
+    return ones < others and min(others) not in ones
 
 
 def _rivals(comparison: Comparison) -> Iterator[tuple[int, Placing | None]]:
@@ -150,8 +188,10 @@ def _answer(history: History, viewed: Viewed, ladder: Ladder, results: Results |
         ladder = replace(ladder, precision=replace(ladder.precision, weight_bits=bits))
     drift = measure_drift(reference, viewed)
     shards = [replace(shard, batches=shard.batches if _is_comparable(shard, viewed, drift) else ()) for shard in shards]
-    checks, backend_checks = _local_checks(reference, shards, ladder)
-    answers = Answers(viewed, shards, ladder, mismatches, checks, backend_checks, None, drift)
+    if basis_of(reference).is_partial and mismatches:
+        shards = [_before(mismatches, shard) for shard in shards]
+    checks, backend_checks, blocks = _local_checks(reference, shards, ladder)
+    answers = Answers(viewed, shards, ladder, mismatches, checks, backend_checks, blocks, None, drift)
     if answers.wrong_calls:  # then the chain drifts as a matter of course
         return answers
     on_trust = dict(outputs_on_trust(shards))
@@ -159,7 +199,7 @@ def _answer(history: History, viewed: Viewed, ladder: Ladder, results: Results |
     if drift.in_another_basis:
         logits = exit_tap(shards[-1].view.graph)
         wanted = {logits: wanted[logits]}
-    return replace(answers, chain=chain_check(reference, viewed, ladder.precision, wanted))
+    return replace(answers, chain=chain_check(reference, viewed, _allowing_for_a_fit(reference, ladder), wanted))
 
 
 def _wrong_inputs(reference: Reference, viewed: Viewed, shards: Sequence[Batching]) -> list[Mismatch]:
@@ -178,17 +218,36 @@ def _is_comparable(shard: Batching, viewed: Viewed, drift: Drift) -> bool:
     return knows_inputs and not drift.in_another_basis and bool(shard.view.has_output.any())
 
 
+def _before(mismatches: Sequence[Mismatch], shard: Batching) -> Batching:
+    """A basis that holds only for the rows it was fitted to says nothing of those after a wrong input."""
+    first_wrong = min(mismatch.step.start for mismatch in mismatches)
+    steps = [step for step in shard.steps_of(shard.batches) if step.start < first_wrong]
+    return replace(shard, batches=[shard.merged([step]) for step in steps])
+
+
+def _allowing_for_a_fit(reference: Reference, ladder: Ladder) -> Precision:
+    return replace(ladder.precision, floats=floats_for(reference, ladder.precision.floats))
+
+
 def _local_checks(
     reference: Reference, shards: Sequence[Batching], ladder: Ladder
-) -> tuple[list[LocalCheck], list[BackendCheck]]:
-    checks, backend_checks = [], []
+) -> tuple[list[LocalCheck], list[BackendCheck], dict[int, list[Block]]]:
+    checks, backend_checks, blocks = list[LocalCheck](), list[BackendCheck](), dict[int, list[Block]]()
+    precision = _allowing_for_a_fit(reference, ladder)
     for shard in track([shard for shard in shards if shard.batches], "Comparing shards with PyTorch"):
         if ladder.simulates:
-            checks.append(graph_check(reference, shard, ladder))
-            backend_checks.append(BackendCheck(checks[-1], shard, ladder.precision))
-        elif ladder.precision.weight_bits:
-            checks.append(estimated_check(reference, shard, ladder.precision))
+            check = graph_check(reference, shard, ladder)
+            backend_checks.append(BackendCheck(check, shard, ladder.precision))
+        elif precision.weight_bits:
+            check = estimated_check(reference, shard, precision)
         else:
-            checks.append(LocalCheck(reference, shard, shard.batches, ladder.precision))
-        checks[-1].settled()  # now, while a large model still has this shard's weights loaded
-    return checks, backend_checks
+            check = LocalCheck(reference, shard, shard.batches, precision)
+        checks.append(check)
+        # Both now, while a large model still has this shard's weights loaded.
+        passes = check.passes
+        if check.precision.weight_bits:
+            blocks[shard.view.graph.shard] = weigh_blocks(check)
+            passes = passes and not any(block.is_deviant for block in blocks[shard.view.graph.shard])
+        if not passes and basis_of(reference).rests_on_the_rows:
+            break
+    return checks, backend_checks, blocks

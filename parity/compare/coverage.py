@@ -7,11 +7,12 @@ import numpy as np
 from context_bins.contract.graphs import Graph
 from parity.compare.comparison import Answers, Comparison
 from parity.compare.outputs.chain import outputs_on_trust, unbatched_outputs
+from parity.compare.outputs.directions import Block
 from parity.compare.outputs.sensitivity import Sensitivity, chain_sensitivity, local_sensitivity
 from parity.history.fed import fed_ids
 from parity.reference.batch import Tap, exit_tap
 from parity.report.coverage import Coverage, Gap
-from parity.report.words import numbered
+from parity.report.words import counted, numbered
 
 _NOTHING = Gap(
     "No shard's result could be compared with PyTorch.",
@@ -27,9 +28,10 @@ def measure_coverage(comparisons: Sequence[Comparison], known_gaps: Sequence[Gap
     steps = [{step for step, _ in compared} for compared in results]
     sensitivities = [_sensitivities(answers) for answers in conversations]
     # A fault stands whatever was covered, and what follows from it is left uncompared as a matter of course.
-    faint = [] if has_fault else _faint_layers(sensitivities)
+    faint = [] if has_fault else _faint_layers(sensitivities, _weighed(conversations))
     gaps = [] if has_fault else list(_gaps(comparisons, shards, faint))
-    limits = []
+    faint_blocks = [] if has_fault else _faint_blocks(conversations)
+    limits = [f"{counted(len(faint_blocks), 'block')} too faint to vouch for"] if faint_blocks else []
     if sum(map(len, results)) < len(shards) * sum(map(len, steps)):
         limits.append("not each shard in each step")
     if any(answers.drift.in_another_basis for answers in conversations):
@@ -47,6 +49,7 @@ def measure_coverage(comparisons: Sequence[Comparison], known_gaps: Sequence[Gap
         tokens=sum(map(_tokens_in, conversations, steps)),
         sensitivity=max((each.smallest_fault for found in sensitivities for each in found), default=None),
         faint_layers=tuple(faint),
+        faint_blocks=tuple(faint_blocks),
         limits=tuple(limits),
         gaps=(*known_gaps, *gaps),
     )
@@ -84,14 +87,30 @@ def _sensitivities(answers: Answers) -> list[Sensitivity]:
     return [*local, chain_sensitivity(answers.chain)] if answers.chain else local
 
 
-def _faint_layers(by_conversation: Sequence[Sequence[Sensitivity]]) -> list[int]:
+def _blocks(conversations: Sequence[Answers]) -> list[Block]:
+    weighed = [block for answers in conversations for blocks in answers.blocks.values() for block in blocks]
+    return [block for block in weighed if not block.is_sharpness]
+
+
+def _weighed(conversations: Sequence[Answers]) -> set[int]:
+    """The layers that would have shown by their direction."""
+    return {block.layer for block in _blocks(conversations) if not block.is_faint}
+
+
+def _faint_blocks(conversations: Sequence[Answers]) -> list[str]:
+    blocks = _blocks(conversations)
+    clear = {block.module for block in blocks if not block.is_faint}
+    return list(dict.fromkeys(block.module for block in blocks if block.module not in clear))
+
+
+def _faint_layers(by_conversation: Sequence[Sequence[Sensitivity]], weighed: set[int]) -> list[int]:
     """One conversation in which a dead layer would show is enough."""
-    tested, vouched = set[int](), set[int]()
+    tested, vouched = set[int](), set(weighed)
     for sensitivities in by_conversation:
         layers = {layer for each in sensitivities for layer in each.layers}
         tested |= layers
-        if not layers <= vouched:
-            vouched |= layers.difference(*(each.faint_layers() for each in sensitivities))
+        open_questions = [each for each in sensitivities if not set(each.layers) <= vouched]
+        vouched |= layers.difference(*(each.faint_layers() for each in open_questions))
     return sorted(tested - vouched)
 
 

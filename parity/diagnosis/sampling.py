@@ -3,7 +3,7 @@
 from context_bins.findings import Finding
 from parity.causes.registry import catalogue
 from parity.compare.comparison import Answers, Comparison
-from parity.compare.inputs.sampling import Choices, read_choices
+from parity.compare.inputs.sampling import PENALTIES_TO_TRY, Choices, read_choices
 from parity.diagnosis.wrong_inputs import Explained
 
 
@@ -43,5 +43,8 @@ def _note(choices: Choices) -> Finding:
         how = f"samples, at a temperature of about {sampler.temperature:g} and within the top {sampler.top_k}"
     if sampler.penalty > 1:
         how += f", perhaps after a repetition penalty of about {sampler.penalty:g}"
+    hint = ""
+    if sampler.temperature and (each := choices.greedy_penalty(PENALTIES_TO_TRY, for_each_occurrence=True)):
+        hint = f" A penalty of {each:g} for each occurrence, which is a bug, fits too. A longer dump would tell."
     values = {"temperature": sampler.temperature, "top_k": sampler.top_k, "penalty": sampler.penalty}
-    return Finding(f"Judging by {len(choices.chosen)} tokens, the host {how}.", values=values)
+    return Finding(f"Judging by {len(choices.chosen)} tokens, the host {how}.{hint}", values=values)

@@ -3,25 +3,27 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from context_bins.findings import Finding
+from context_bins.findings import Finding, QnnRunnerError
 from context_bins.system.progress import log
 from parity.causes.explanation import WHERE
 from parity.causes.registry import catalogue
 from parity.causes.symptoms.run import WrongRun
 from parity.compare.comparison import Answers
 from parity.compare.outputs.chain import ChainCheck
+from parity.compare.outputs.ladder import Ladder
 from parity.compare.outputs.quantized import BackendCheck
 from parity.compare.outputs.replay import Replay
 from parity.history.fed import tap_specs
 from parity.history.timeline import Conversation
 from parity.locate.divergence import all_inputs_seen, place
+from parity.locate.inside_quantized import narrowed_on
 from parity.measure import decibels
 
 
 def unlocated_findings(answers: Answers) -> Iterator[Finding]:
     failing = [check for check in answers.backend_checks if not check.passes]
     if failing:
-        yield _against_the_graph(failing[0], answers.ladder.name)
+        yield _against_the_graph(failing[0], answers.ladder)
     if answers.chain and not answers.chain.passes:
         yield from _of_the_whole_run(answers.chain)
 
@@ -47,14 +49,18 @@ def _has_every_step(conversation: Conversation) -> bool:
     return sum(len(step.rows) for step in conversation.steps) == len(conversation.ids)
 
 
-def _against_the_graph(check: BackendCheck, backend: str) -> Finding:
+def _against_the_graph(check: BackendCheck, ladder: Ladder) -> Finding:
     finding, _, step = place(check, "the same graph on ONNX Runtime")
-    return replace(
+    finding = replace(
         finding,
-        message=f"Shard {finding.shard} gives other results ({backend}) than the same quantized graph on the host.",
+        message=f"Shard {finding.shard} gives other results ({ladder.name}) than the same quantized graph on the host.",
         origin="backend" if all_inputs_seen(check, step) else "unknown",
         fix="Check that what ran was compiled from this graph and is whole, and try another QNN release.",
     )
+    try:
+        return narrowed_on(ladder.backend, check, ladder, step, finding) if ladder.backend else finding
+    except QnnRunnerError as error:
+        return replace(finding, evidence=(*finding.evidence, f"A changed graph could not be run there: {error}"))
 
 
 def _against_the_whole_model(check: ChainCheck) -> Finding:

@@ -8,6 +8,7 @@ import numpy as np
 from context_bins.bundles.bundle import Bundle
 from context_bins.contract.tensors import Array
 from context_bins.system.progress import track
+from parity import policy
 from qnn_runner.backends.protocol import Backend
 from qnn_runner.scheduler import Scheduler
 from qnn_runner.tokenizer import load_tokenizer, sample_prose
@@ -29,9 +30,20 @@ class Invariant:
     unchanged: Array
 
 
-def traces(bundle: Bundle, backend: Backend) -> Iterator[tuple[str, Trace]]:
-    """Each with words that complete "the run with ..."."""
-    for name, turns in track(dict(_runs(bundle)).items(), "Further runs"):
+def thorough_runs(bundle: Bundle) -> dict[str, Turns]:
+    """Each under words that complete "the run with ..."."""
+    return dict(_runs(bundle))
+
+
+def run_on_prose(bundle: Bundle) -> dict[str, Turns]:
+    """As one prompt, which is the cheapest way to more tokens."""
+    room = max(pipeline.context for pipeline in bundle.pipelines if pipeline.width == _widest(bundle))
+    ids = _context_of_ids(bundle)[: min(policy.ENOUGH_TOKENS, room)]
+    return {f"{len(ids)} more tokens": [(ids, [])]}
+
+
+def traces(bundle: Bundle, backend: Backend, runs: dict[str, Turns]) -> Iterator[tuple[str, Trace]]:
+    for name, turns in track(runs.items(), "Further runs"):
         recorder = Recorder(backend)
         _replay(bundle, recorder, turns)
         yield name, recorder.trace

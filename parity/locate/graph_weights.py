@@ -10,7 +10,8 @@ from context_bins.contract.tensors import Array
 from context_bins.graph_files.onnx_files import constants, load_model
 from context_bins.graph_files.topology import downstream, node_label
 from parity import policy
-from parity.compare.outputs.quantized_weights import PRODUCTS, by_output, constant_values
+from parity.basis.constants import constant_values
+from parity.compare.outputs.quantized_weights import PRODUCTS, by_output
 from parity.locate.inside import Inside
 from parity.locate.pairing import Piece
 from parity.locate.probes import Point

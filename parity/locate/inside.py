@@ -15,7 +15,7 @@ from parity.compare.outputs.errors import within_floors
 from parity.compare.outputs.local import LocalCheck
 from parity.history.fed import output_taps
 from parity.locate.pairing import Piece, Pieces, join
-from parity.locate.probes import Point, graph_values, module_values, spoiling
+from parity.locate.probes import Point, graph_values, module_values, replacing, spoiling
 from parity.measure import lengths, relative_error, scale_of
 from parity.reference.model import Tweak
 from qnn_runner.backends.protocol import Backend, run_alone
@@ -93,7 +93,10 @@ class Inside:
         return bool(error <= min(policy.FACTOR * reading.floor, policy.INNER_LEAVES * reading.error))
 
     def first_wrong(self, readings: list[Reading]) -> Reading | None:
-        return next((each for each in readings if each.is_wrong and not self._is_folded(each, readings)), None)
+        wrong = (each for each in readings if each.is_wrong)
+        return next(
+            (each for each in wrong if not (self._is_folded(each, readings) or self._is_rescaled(each, readings))), None
+        )
 
     def worst_piece(self, reading: Reading) -> Piece:
         difference = np.nan_to_num(reading.values - self.expected[reading.point])
@@ -150,6 +153,33 @@ class Inside:
             for point, noisy in self._module_values(check.noise_tweaks(seed)).items():
                 floors[point] = max(floors[point], float(relative_error(noisy, self.expected[point]).max()))
         return floors
+
+    def _is_rescaled(self, reading: Reading, readings: list[Reading]) -> bool:
+        """Smoothing moves a factor for each channel from one module to the next. Unlike a faulty tensor, such a one
+        does not bring PyTorch's layer any nearer to the graph's."""
+        layer = self.check.reference.layer_of(reading.point.module)
+        whole = Point(self.check.reference.head if layer is None else self.check.reference.layers[layer])
+        result = next((each for each in readings if each.point == whole), None)
+        if result is None or result is reading or reading.point.module == self.check.reference.embedding:
+            return False
+        if not result.is_wrong:
+            return True
+        # An unrelated tensor may have been paired in place of one that is scaled far.
+        if not (self._differs_by_channel(reading) or reading.error > policy.UNRELATED):
+            return False
+        if not any(each.is_wrong and each is not reading and self._differs_by_channel(each) for each in readings):
+            return False  # what one module gains, another must lose
+        given = replacing(reading.point, reading.values, self.batch.real)
+        made = self._module_values([*self.check.base, given])[whole]
+        return bool(
+            relative_error(result.values, made).mean()
+            > policy.PROMISING * relative_error(result.values, self.expected[whole]).mean()
+        )
+
+    def _differs_by_channel(self, reading: Reading) -> bool:
+        expected = self.expected[reading.point]
+        factors = (reading.values * expected).sum(axis=0) / np.maximum((expected**2).sum(axis=0), 1e-30)
+        return bool(relative_error(reading.values, expected * factors).max() <= policy.FACTOR * reading.floor)
 
     def _is_folded(self, reading: Reading, readings: list[Reading]) -> bool:
         """An exporter may fold a scale into the next matrix, and then the point has no tensor of its own. That

@@ -1,13 +1,14 @@
 """Reading what goes on inside: the reference's modules, and the inner tensors of an ONNX graph."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Literal, NamedTuple
 
 import numpy as np
 import onnx
+import torch
 from torch import Tensor, nn
 
 from context_bins.contract.graphs import Graph, Source
@@ -50,15 +51,30 @@ def module_values(reference: Reference, batch: Batch, tweaks: Sequence[Tweak], u
     return values
 
 
+def replacing(point: Point, values: Array, real: range) -> Tweak:
+    """Other values for the real rows of one point, [rows, channels]."""
+
+    def replaced(tensor: Tensor) -> Tensor:
+        result = tensor.clone()
+        rows = result[0] if tensor.shape[1] == len(values) else result[0, real.start : real.stop]
+        rows.copy_(torch.from_numpy(values).reshape(rows.shape))
+        return result
+
+    return _changing(point, replaced)
+
+
 def spoiling(point: Point) -> Tweak:
     """Turns one point into NaN, which shows what depends on it."""
+    return _changing(point, lambda tensor: tensor * math.nan)
 
+
+def _changing(point: Point, change: Callable[[Tensor], Tensor]) -> Tweak:
     def tweak(name: str, stage: nn.Module, _: ExitStack) -> None:
         module = dict(stage.named_modules(prefix=name)).get(point.module)
         if module and point.side == "in":
-            module.register_forward_pre_hook(lambda _, inputs: (inputs[0] * math.nan,))
+            module.register_forward_pre_hook(lambda _, inputs: (change(inputs[0]),))
         elif module:
-            module.register_forward_hook(lambda _, __, output: output * math.nan)
+            module.register_forward_hook(lambda _, __, output: change(output))
 
     return tweak
 

@@ -1,6 +1,6 @@
 """The reference over one shard: on inputs as they were fed, or running freely on its own results."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -33,6 +33,18 @@ def with_dead_layers(
     hidden = [_enter(reference, graph, batch.entry, tweaks) for batch in batches]
     for layer in graph.layers:
         yield layer, _outputs_from(layer + 1, reference, batches, hidden, tweaks)
+        hidden, _ = _fed_layer(layer, reference, batches, hidden, tweaks)
+
+
+def with_changed_layers(
+    reference: Decoder, batches: Sequence[Batch], tweaks: Sequence[Tweak], changes: Mapping[int, Sequence[Tweak]]
+) -> Iterator[list[Iterator[Taps]]]:
+    """For each layer of the shard and each change to it alone, the outputs after it. They are computed as read."""
+    graph = batches[0].graph
+    hidden = [_enter(reference, graph, batch.entry, tweaks) for batch in batches]
+    for layer in graph.layers:
+        changed = [_fed_layer(layer, reference, batches, hidden, [*tweaks, change])[0] for change in changes[layer]]
+        yield [_outputs_from(layer + 1, reference, batches, rows, tweaks) for rows in changed]
         hidden, _ = _fed_layer(layer, reference, batches, hidden, tweaks)
 
 

@@ -22,11 +22,14 @@ class Past:
     values: Tensor
     store: Callable[[int, Tensor], Tensor] = lambda kind, rows: rows  # kind 0 is keys and 1 is values
     new: tuple[Tensor, ...] = ()
+    key_map: Tensor | None = None  # [H, D, D], for a cache that holds its keys in another basis
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        keys, values = self.store(0, keys), self.store(1, values)
-        self.new = keys, values
-        return torch.cat((self.keys, keys), dim=2), torch.cat((self.values, values), dim=2)
+        if self.key_map is not None:
+            keys = keys @ self.key_map
+        self.new = self.store(0, keys), self.store(1, values)
+        keys, values = torch.cat((self.keys, self.new[0]), dim=2), torch.cat((self.values, self.new[1]), dim=2)
+        return keys if self.key_map is None else keys @ self.key_map.inverse(), values
 
 
 def past_of(arguments: dict[str, Any]) -> Past:
@@ -50,6 +53,7 @@ def layer_forward(
         cache = Past(hidden.new_empty(0), hidden.new_empty(0))
     else:
         cache = Past(_tensor(past[0], layer), _tensor(past[1], layer))
+    cache.key_map = getattr(layer, "key_map", None)
     tables = tuple(_tensor(np.concatenate((table, table), axis=-1), layer) for table in (cos, sin))
     parameters = inspect.signature(layer.forward).parameters
     argument = next(name for name in _CACHE_ARGUMENTS if name in parameters)

@@ -86,12 +86,16 @@ class Decoder(ABC):
             raise QnnRunnerError(
                 f"The weights of {name} do not fit config.json. Use the model's own config."
             ) from error
-        if name in self.glue:
-            # An attribute, so that a tweak can take it away. Cloning copies no function, and so not the model in it.
-            module.glue = lambda result: self.glue[name](result)  # type: ignore[assignment]
-            module.register_forward_hook(lambda stage, _, result: stage.glue(result))
+        self._prepare(name, module)
         self._loaded[name] = module.to(self.device)
         return module
+
+    def _prepare(self, name: str, stage: nn.Module) -> None:
+        """What a stage needs beyond its weights."""
+        if name in self.glue:
+            # An attribute, so that a tweak can take it away. Cloning copies no function, and so not the model in it.
+            stage.glue = lambda result: self.glue[name](result)  # type: ignore[assignment]
+            stage.register_forward_hook(lambda module, _, result: module.glue(result))
 
     def _clone(self, module: nn.Module) -> nn.Module:
         """A copy with its own hooks and attributes, and the same weights."""
@@ -110,6 +114,11 @@ class Reference(Decoder):
         self.weights = _bytes(skeleton.model) // 4
         self.fits_in_memory = _bytes(skeleton.model) <= memory // (4 if device.type == "cpu" else 2)
         super().__init__(skeleton, context, device, math.inf if self.fits_in_memory else memory // 12)
+
+    @property
+    def identity(self) -> list[object]:
+        """All that its results depend on, beside their inputs."""
+        return [self.checkpoint.digest, self.device, self.rotary.frequencies, self.rotary.amplitude]
 
     def make_room(self) -> None:
         """Before a graph is loaded beside it, a model that does not fit lets go of its weights."""

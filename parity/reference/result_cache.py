@@ -47,8 +47,7 @@ def _inputs(batches: Sequence[Batch], described: Sequence[object]) -> Iterator[o
 def _remembered(reference: Reference, graph: Graph, facts: Iterable[object], compute: Callable[[], Taps]) -> Taps:
     if reference.weights < MIN_WEIGHTS:
         return compute()
-    model = reference.checkpoint.digest, reference.device, reference.rotary.frequencies, reference.rotary.amplitude
-    key = _digest((_software(), *model, graph.layers, graph.embeds, graph.predicts), facts)
+    key = _digest((_software(), *reference.identity, graph.layers, graph.embeds, graph.predicts), facts)
     path = disk.entry_path("reference", key)
     taps = _load(path)
     if taps is None:

@@ -26,6 +26,7 @@ class Coverage:
     tokens: int = 0
     sensitivity: float | None = None  # the smallest error that would have shown in every compared output
     faint_layers: tuple[int, ...] = ()  # that could be dead without showing
+    faint_blocks: tuple[str, ...] = ()  # attention or MLP modules that could be, where noise is only estimated
     limits: tuple[str, ...] = ()  # further words for the scope, such as "logits only"
     gaps: tuple[Gap, ...] = ()
 

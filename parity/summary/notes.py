@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 
 from context_bins.findings import Finding
+from parity.basis.rebased import Basis, basis_of
 from parity.compare.comparison import Comparison
 from parity.compare.inputs.entries import interleaved_steps
 from parity.compare.outputs.ladder import hides_its_weights
 from parity.history.omissions import omissions
+from parity.report.words import listed
 from parity.summary.host import notes_on_the_host
 
 _OTHER_BASIS = (
@@ -32,7 +34,26 @@ def notes_on_the_dump(comparison: Comparison) -> Iterator[Finding]:
             yield _INTERLEAVED
 
 
+def _on_the_basis(basis: Basis) -> Finding:
+    by_class = {
+        "hidden state": [basis.hidden] if basis.hidden else [],
+        "keys": basis.keys.values(),
+        "values": basis.values.values(),
+    }
+    kinds = {name: next(iter(maps)).kind for name, maps in by_class.items() if maps}
+    how = "rotated" if any("rotation" in kind for kind in kinds.values()) else "scaled"
+    message = f"The shards work in a {how} basis, and were judged in it: "
+    message += f"{listed([f'the {name} by {kind}' for name, kind in kinds.items()])}."
+    if basis.is_fitted:
+        message += " That was fitted, so errors below those of fp16 do not show."
+    if basis.is_partial:
+        message += " With so few tokens, it tests their lengths and angles, and leaves the rest to the later outputs."
+    return Finding(message, values=kinds)
+
+
 def notes_on_assumptions(comparison: Comparison) -> Iterator[Finding]:
+    if (basis := basis_of(comparison.history.reference)).maps:
+        yield _on_the_basis(basis)
     if any(answers.drift.in_another_basis for answers in comparison.conversations):
         yield Finding(_OTHER_BASIS)
     if hides_its_weights(comparison.history.bundle) and comparison.conversations:

@@ -64,9 +64,8 @@ def _fed_before(symptom: WrongCache, wrong: WrongHead, step: int) -> Array | Non
 def may_be_frozen(symptom: WrongCache, wrong: WrongHead) -> bool:
     """The graph has run before, and the dump does not show what it was fed then."""
     step = wrong.mismatch.step
-    has_run = any(
-        each.pipeline is step.pipeline and each.index < step.index for each in symptom.view.conversation.steps
-    )
+    earlier = [each for each in symptom.view.conversation.steps if each.index < step.index]
+    has_run = any(each.pipeline is step.pipeline for each in earlier)
     return has_run and _fed_before(symptom, wrong, step.index) is None
 
 

@@ -11,7 +11,7 @@ from transformers.activations import ACT2FN
 from parity.causes.explanation import Explanation
 from parity.causes.registry import explains
 from parity.causes.symptoms.reproducible import Reproducible
-from parity.causes.symptoms.scopes import scopes
+from parity.causes.symptoms.scopes import scopes, unless_weights_could
 
 _SMOOTH = ("silu", "gelu", "gelu_pytorch_tanh", "quick_gelu", "mish", "hardswish")
 _OTHERS = ("relu", "relu2", "leaky_relu", "relu6", "sigmoid", "tanh", "linear")
@@ -31,7 +31,7 @@ def other_function(symptom: Reproducible) -> Iterator[Explanation]:
         explanation = Explanation(
             f"The graph's MLP uses {nearest} {scope.words}, and the model's uses {wanted}.",
             f"Export with {wanted}, as config.json says.",
-            proofs[nearest],
+            unless_weights_could(symptom, scope, proofs[nearest]),
             {"activation": nearest},
             tweak=tweaks[nearest],
         )

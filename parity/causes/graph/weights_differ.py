@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from context_bins.contract.tensors import Array
+from parity.basis.rebased import basis_of
 from parity.causes.explanation import WHERE, Explanation
 from parity.causes.proof import Lead, Proof, prove
 from parity.causes.registry import explains
@@ -27,6 +28,7 @@ from parity.reference.tweaks import changing, is_linear, is_norm, set_parameter,
 from parity.report.words import listed
 
 _DAMAGED_FIX = "Export again from the checkpoint, and compare the file's hash with the original's."
+_FITTED_VALUES = "But the values' basis was fitted, so the fault may be in either of v_proj and o_proj."
 _SLIP_FIX = "Correct how the exporter reads that weight, and export again."
 
 
@@ -39,10 +41,28 @@ def read_from_the_source(symptom: WrongOutputs) -> Iterator[Explanation]:
     module = culprit.point.module
     evidence = f"With the graph's own values for it, PyTorch reproduces the wrong output of {module}."
     for parameter, held, node in GraphWeights(inside).differing(module):
-        fits = inside.fits(culprit, with_weights({f"{module}.{parameter}": held}))
-        if proof := prove(evidence, mistake_fits=fits, healthy_fits=not culprit.is_wrong):
-            yield replace(_described(symptom, module, parameter, held, proof), node=node)
+        tweak = with_weights({f"{module}.{parameter}": held})
+        fits = inside.fits(culprit, tweak)
+        proof = prove(evidence, mistake_fits=fits, healthy_fits=not culprit.is_wrong)
+        if proof and _other_weights_may_differ(symptom):
+            proof = symptom.prove(tweak)
+        if proof:
+            explanation = replace(_described(symptom, module, parameter, held, proof), node=node)
+            yield explanation.in_doubt(_FITTED_VALUES) if _rests_on_a_fit(symptom, module) else explanation
             return
+
+
+def _other_weights_may_differ(symptom: WrongOutputs) -> bool:
+    """By a recipe that we cannot follow. Then a weight is at fault only if it accounts for the shard's outputs."""
+    return bool(symptom.found.check.precision.weight_bits) or any(
+        each.is_fitted for each in basis_of(symptom.reference).keys.values()
+    )
+
+
+def _rests_on_a_fit(symptom: WrongOutputs, module: str) -> bool:
+    layer = symptom.reference.layer_of(module)
+    values = None if layer is None else basis_of(symptom.reference).values.get(layer)
+    return values is not None and values.is_fitted and module.endswith(("v_proj", "o_proj"))
 
 
 def _described(symptom: WrongOutputs, module: str, parameter: str, held: Array, proof: Proof) -> Explanation:

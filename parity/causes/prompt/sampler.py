@@ -11,7 +11,7 @@ from parity.causes.proof import Lead, Proof, prove
 from parity.causes.registry import explains
 from parity.causes.symptoms.inputs import WrongIds
 from parity.compare.inputs.mismatch import Mismatch
-from parity.compare.inputs.sampling import Choices
+from parity.compare.inputs.sampling import PENALTIES_TO_TRY, Choices
 from parity.history.fed import fed_ids
 from parity.measure import log_softmax
 
@@ -22,7 +22,7 @@ _ID_BITS = (8, 16)
 _STRIDES = (2, 4)
 
 
-def _prove(choices: Choices, claim: str, chances: Array) -> Proof | None:
+def _prove(choices: Choices, claim: str, chances: Array, needed: float = policy.SAMPLER_LEAD) -> Proof | None:
     """A prompt that goes through the token graphs is not sampled, so the later half must speak for the mistake too."""
     gains = chances - choices.ordinary.chances
     lead, later_lead = float(gains.sum()), float(gains[len(gains) // 2 :].sum())
@@ -30,7 +30,7 @@ def _prove(choices: Choices, claim: str, chances: Array) -> Proof | None:
     return prove(
         f"{claim} That makes the {len(gains)} choices {odds} times as likely as any ordinary sampler does.",
         mistake_fits=later_lead > 0,
-        healthy_fits=lead < policy.SAMPLER_LEAD,
+        healthy_fits=lead < needed,
         strength=(round(float(chances.sum())),),
     )
 
@@ -40,7 +40,7 @@ def _prove_exact(choices: Choices, fits: Array) -> Proof | None:
     if len(fits) < 2 or not fits[1:].all():
         return None
     claim = f"It gives exactly {fits.sum()} of the tokens."
-    return _prove(choices, claim, np.where(fits, 0, choices.ordinary.chances))
+    return _prove(choices, claim, np.where(fits, 0, choices.ordinary.chances), policy.EXACT_SAMPLER_LEAD)
 
 
 @explains(Choices, "sampler", "host")
@@ -112,7 +112,7 @@ def _is_top(rows: Array, chosen: Array) -> Array:
 
 @explains(Choices, "sampler", "host")
 def penalizes_each_occurrence(choices: Choices) -> Iterator[Explanation]:
-    penalty = choices.greedy_penalty(np.arange(1.05, 2.01, 0.05), for_each_occurrence=True)
+    penalty = choices.greedy_penalty(PENALTIES_TO_TRY, for_each_occurrence=True)
     if penalty:
         proof = _prove_exact(choices, np.ones(len(choices.chosen), bool))
     else:
@@ -124,10 +124,11 @@ def penalizes_each_occurrence(choices: Choices) -> Iterator[Explanation]:
         best = max(fits, key=lambda fit: fit.chance)
         penalty, proof = best.sampler.penalty, _prove(choices, "Frequent tokens are passed over.", best.chances)
     if proof:
+        stronger = choices.greedy_penalty(np.arange(policy.ORDINARY_PENALTIES[-1], 2.01, 0.02))
         yield Explanation(
             f"A repetition penalty of about {penalty:g} is applied once for each occurrence of a token.",
             "Apply it once for each distinct id.",
-            proof,
+            proof.in_doubt(f"So does a penalty of {stronger:g} that is applied once.") if stronger else proof,
             {"mistake": "penalty", "penalty": penalty},
         )
 

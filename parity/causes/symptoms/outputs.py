@@ -48,7 +48,8 @@ class WrongOutputs(Reproducible):
         after = before.granting(tweak)
         taps = list(before.errors)
         cured = taps[: after.progress]
-        if self.found.tap not in cured:
+        spoils_another = not after.passes and not before.errors[taps[len(cured)]].fails.any()
+        if self.found.tap not in cured or spoils_another:
             return None
         old, old_floor = _worst(before.errors, cured)
         new, floor = _worst(after.errors, cured)

@@ -12,6 +12,8 @@ from parity.history.shard_view import ShardView
 from parity.history.timeline import UNKNOWN
 from qnn_runner.feeds import Step
 
+PENALTIES_TO_TRY = np.arange(1.05, 2.01, 0.05)
+
 _MOST_CHOICES = 64  # the last of a conversation
 _USUAL_WINDOW = 64  # of tokens that a penalty looks back on
 

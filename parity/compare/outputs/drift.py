@@ -7,7 +7,7 @@ import numpy as np
 
 from context_bins.contract.tensors import Array
 from context_bins.system.progress import track
-from parity.basis.rotation import early_taps, logits_agree, looks_unrelated
+from parity.basis.unknown import early_taps, logits_agree, looks_unrelated
 from parity.compare.outputs.errors import TapError
 from parity.compare.outputs.local import LocalCheck
 from parity.history.reading import Viewed

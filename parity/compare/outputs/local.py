@@ -8,6 +8,7 @@ import numpy as np
 from context_bins.contract.graphs import Graph
 from context_bins.contract.tensors import Array
 from parity import policy
+from parity.basis.rebased import basis_of, floats_for
 from parity.compare.inputs.batches import Batching
 from parity.compare.inputs.leeway import Leeway
 from parity.compare.outputs.errors import Errors, TapError, edges, tap_error, within_floors
@@ -54,7 +55,9 @@ class LocalCheck:
 
     def on_host(self) -> "LocalCheck":
         """The same question at the precision of ONNX Runtime on the CPU."""
-        return LocalCheck(self.reference, self.batching, self.batches, Precision(), self.base)
+        return LocalCheck(
+            self.reference, self.batching, self.batches, Precision(floats_for(self.reference, "float32")), self.base
+        )
 
     def trial(self, mistake: Tweak, until: int | None = None) -> Taps:
         """What the reference gives with that mistake, up to a layer. No noise is sampled, so this is quick."""
@@ -148,7 +151,11 @@ class LocalCheck:
         else:
             values, known = observed[tap], ~np.isnan(observed[tap]).all(axis=-1)
         edge = np.concatenate([edges(tap_specs(batch.graph, tap), len(batch.tokens)) for batch in self.batches], axis=1)
-        return tap_error(values, known, expected, edge, self._noise[tap])
+        return tap_error(values, known, expected, edge, max(self._noise[tap], self._slack(tap)))
+
+    def _slack(self, tap: Tap) -> float:
+        """In float, a fit that leaves more than fp16's noise has met a fault."""
+        return basis_of(self.reference).slack(self.view.graph, tap) if self.precision.weight_bits else 0.0
 
 
 def cache_steps(reference: Reference, leeway: Leeway, graph: Graph) -> CacheSteps:

@@ -13,6 +13,7 @@ import numpy as np
 from context_bins.contract.graphs import Graph
 from context_bins.contract.tensors import Array
 from parity import policy
+from parity.basis.rebased import basis_of, floats_for
 from parity.compare.inputs.batches import Batching
 from parity.compare.outputs.ladder import Ladder
 from parity.compare.outputs.local import LocalCheck
@@ -61,11 +62,12 @@ def graph_check(reference: Reference, shard: Batching, ladder: Ladder) -> LocalC
     twin = shard.with_outputs(rerun(shard, shard.steps_of(shard.batches), ladder.on_host))
     graphs = {batch.graph.source: batch.graph for batch in shard.batches if batch.graph.source}
     first, *others = [own_weights(reference, graph, source) for source, graph in graphs.items()]
-    if first.matrices_left_out > policy.MAX_MATRICES_LEFT_OUT:
+    if first.is_another_recipe or basis_of(reference).rests_on_the_rows:
         return estimated_check(reference, twin, ladder.precision)
+    exact = Precision(floats_for(reference, "float32"))
     # A shard's graphs share their weights, unless one of them is damaged.
     weights = {name: held for found in (*others, first) for name, held in found.weights.items()}
-    return LocalCheck(reference, twin, shard.batches, Precision(), [GraphsOwnWeights(weights, first.matrices_left_out)])
+    return LocalCheck(reference, twin, shard.batches, exact, [GraphsOwnWeights(weights)])
 
 
 class BackendCheck(LocalCheck):
@@ -79,6 +81,11 @@ class BackendCheck(LocalCheck):
         self._steps, self.graph_check = shard.steps_of(shard.batches), graph_check
         super().__init__(graph_check.reference, shard, shard.batches, precision)
 
+    @property
+    def kernel_gain(self) -> float:
+        has_int4_kernels = self.precision.floats == "float16" and self.precision.weight_bits == 4
+        return policy.INT4_KERNEL_NOISE if has_int4_kernels else 1
+
     def _expect(self) -> Taps:
         return as_taps(self.batching, self._steps, rerun(self.batching, self._steps))
 
@@ -89,10 +96,8 @@ class BackendCheck(LocalCheck):
         moved = as_taps(self.batching, self._steps, rerun(self.batching, self._steps, seed=seed))
         # Whatever has no encoding runs in the backend's floats.
         rounded = exact.trial(rounding(Precision(self.precision.floats), seed))
-        has_int4_kernels = self.precision.floats == "float16" and self.precision.weight_bits == 4
-        gain = policy.INT4_KERNEL_NOISE if has_int4_kernels else 1
         return {
-            tap: rows + gain * (moved[tap] - rows) + (rounded[tap] - exact.expected[tap])
+            tap: rows + self.kernel_gain * (moved[tap] - rows) + (rounded[tap] - exact.expected[tap])
             for tap, rows in self.expected.items()
         }
 
@@ -101,7 +106,7 @@ def estimated_check(reference: Reference, shard: Batching, precision: Precision)
     """Binaries of a stated precision. If their weights are rounded to nearest, the reference's are as well."""
     entry = shard.view.graph.entry
     precision = replace(precision, hidden_step=entry.encoding.scale if entry.encoding else 0.0)
-    if _shows_first_values(shard):
+    if _shows_first_values(shard) and not basis_of(reference).is_fitted:
         ways = [RoundedWeights(reference, precision.weight_bits or 8, slack) for slack in _USUAL_SLACKS]
         errors = [_first_error(reference, shard, [way]) for way in ways]
         if min(errors) < policy.NEAREST_ROUNDING_LEAVES * _first_error(reference, shard, []):

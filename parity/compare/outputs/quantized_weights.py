@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import onnx
@@ -12,14 +11,14 @@ from torch import nn
 
 from context_bins.contract.graphs import Graph, Source
 from context_bins.contract.tensors import Array
-from context_bins.graph_files.onnx_files import constants, keep_only, load_model, tensor_value
+from context_bins.graph_files.onnx_files import constants, load_model, tensor_value
 from context_bins.graph_files.topology import downstream
 from parity import policy
+from parity.basis.constants import constant_values
 from parity.measure import distance
 from parity.reference.model import Reference
 from parity.reference.noise import round_weights
 from parity.reference.tweaks import set_parameter, with_weights
-from qnn_runner.backends.ort import cpu_session
 
 PRODUCTS = ("MatMul", "Gemm", "Conv")
 
@@ -32,7 +31,7 @@ class GraphsOwnWeights:
     as a fault."""
 
     weights: Mapping[str, Array]
-    matrices_left_out: float  # as a share
+    is_another_recipe: bool = False  # too many are left out for faults: scales have been moved between them
 
     def __call__(self, name: str, stage: nn.Module, stack: ExitStack) -> None:
         with_weights(self.weights)(name, stage, stack)
@@ -74,22 +73,25 @@ def own_weights(reference: Reference, graph: Graph, source: Source) -> GraphsOwn
         held = _stacked(right, matrices) if is_matrix else _nearest(right, others)
         if held and held.is_rounded_from(right):
             weights[name] = np.ascontiguousarray(held.values)
-    is_left_out = [name not in weights for name, is_matrix in parameters.items() if is_matrix]
-    return GraphsOwnWeights(weights, float(np.mean(is_left_out)) if is_left_out else 0.0)
+    left_out = [name for name in parameters if name not in weights]
+    # No recipe touches the embedding, but for a rotation. If that differs too, so does the checkpoint.
+    is_another_checkpoint = f"{reference.embedding}.weight" in left_out and bool(others)
+    many = max(policy.LEFT_OUT_BY_A_RECIPE, len(graph.layers))
+    moved = [name for name in left_out if parameters[name] or not _is_held_in_float(reference.weight(name), source)]
+    return GraphsOwnWeights(weights, len(moved) >= many and not is_another_checkpoint)
+
+
+def _is_held_in_float(right: Array, source: Source) -> bool:
+    """A quantizer may leave gains and biases as they are."""
+    tensors = [tensor for tensor in constants(load_model(source).graph).values() if np.prod(tensor.dims) == right.size]
+    held = (tensor_value(tensor, source.path.parent).reshape(right.shape) for tensor in tensors)
+    return any(distance(values, right) < policy.EXACT_MAP for values in held if values.dtype.kind == "f")
 
 
 def by_output(node: onnx.NodeProto, weight: Array) -> Array:
     """The weight of a product, as [outputs, inputs]."""
     stored_so = node.op_type == "Conv" or any(each.name == "transB" and each.i for each in node.attribute)
     return weight.reshape(len(weight), -1) if stored_so else weight.reshape(weight.shape[-2:]).T
-
-
-def constant_values(source: Source, names: list[str]) -> dict[str, Array]:
-    """Tensors that depend on no input, computed as the graph would."""
-    if not names:
-        return {}
-    results = cpu_session(source.edited(partial(keep_only, (), names)), as_written=True).run(names, {})
-    return {name: values.astype(np.float32) for name, values in zip(names, results, strict=True)}
 
 
 def _parameters(reference: Reference, graph: Graph) -> Iterator[tuple[str, bool]]:

@@ -2,14 +2,12 @@
 
 import json
 import re
-import shutil
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
 import pytest
 
-from graph_split import export
 from parity import check_dump, check_run, write_report
 from parity.causes.registry import catalogue
 from qnn_runner import OrtBackend, open_bundle
@@ -182,22 +180,6 @@ def test_a_foreign_graph_is_narrowed_to_its_node(samples, tmp_path):
         3,
     )
     assert "(Conv)" in found.node
-
-
-def test_a_rotated_basis_is_no_fault(checkpoint, tmp_path):
-    import safetensors.numpy
-
-    rotated = shutil.copytree(checkpoint(), tmp_path / "rotated")
-    weights, order = (
-        safetensors.numpy.load_file(rotated / "model.safetensors"),
-        np.random.default_rng(0).permutation(64),
-    )
-    for name, value in weights.items():
-        weights[name] = np.take(value, order, axis=0 if name.endswith(("o_proj.weight", "down_proj.weight")) else -1)
-    safetensors.numpy.save_file(weights, rotated / "model.safetensors")
-    report = run(open_bundle(export(rotated, tmp_path / "b", shards=2, chunk=8, context=32), model=checkpoint()))
-    assert report.verdict == "match"
-    assert "rotated basis" in report.notes[0].message
 
 
 def test_a_backend_fault_comes_with_a_reproduction(exported, tmp_path):

@@ -14,9 +14,9 @@ from tests.support import host_faults
 from tests.support.faults import Subject
 from tests.support.foreign import bare_binaries
 from tests.support.genie import genie_text
-from tests.support.graph_faults import change_weight, edited_copy
+from tests.support.graph_faults import BrokenKernel, change_weight, edited_copy
 from tests.support.host import App
-from tests.support.models import some_ids, whole_model
+from tests.support.models import altered_checkpoint, some_ids, whole_model
 
 SHAPE = {"shards": 2, "chunk": 8, "context": 32}
 MAX_KL = {"w8a16": 0.001, "w4a16": 0.14}  # about twice what these tiny models lose
@@ -101,6 +101,10 @@ def test_options_are_checked(cli, checkpoint):
         "dwon_proj"
     )
     assert cli("export", checkpoint(), "-o", "x", "--keep-8bit", "down_proj").refused("w4a16")
+    assert cli("export", checkpoint(), "-o", "x", "--recipe", "rotated-gptq").refused("--precision")
+    assert cli("export", checkpoint("neox"), "-o", "x", "--recipe", "rotated-gptq", "--precision", "w4a16").refused(
+        "gpt_neox"
+    )
 
 
 def test_calibration_that_leaves_out_the_first_token(checkpoint, tmp_path, monkeypatch):
@@ -177,8 +181,39 @@ def test_a_backend_is_judged_against_the_quantized_graph(exported, checkpoint, t
     assert [(each.cause, each.layer) for each in check(other).findings] == [("weights-differ", 3)]
 
 
-def test_genie_loads_a_quantized_bundle(htp, cli, checkpoint, tmp_path):
-    source = export(checkpoint(ascii_only=True), tmp_path / "onnx", shards=2, chunk=8, context=64, precision="w8a16")
+@pytest.mark.parametrize("module", ["model.layers.1.self_attn.o_proj", "model.layers.2.mlp.up_proj"])
+def test_a_backend_fault_gets_its_module_and_node(exported, module):
+    [found] = check(exported(precision="w8a16"), lambda: BrokenKernel(module, 3)).findings
+    assert (found.origin, found.module) == ("backend", module)
+    assert found.node == f"{module}/MatMul_0 (MatMul)"
+
+
+def test_the_recipe_loses_less_and_is_no_fault(htp, exported, checkpoint, tmp_path):
+    source = exported(precision="w4a16", recipe="rotated-gptq")
+    with OrtBackend() as backend:
+        nearest, by_recipe = (
+            evaluate(open_bundle(each), backend, TEXT).kl for each in (exported(precision="w4a16"), source)
+        )
+    assert by_recipe < nearest / 2
+    compiled = compile_bundle(open_bundle(source), tmp_path / "bins")
+    bare = check(bare_binaries(compiled, tmp_path / "bare"), HtpBackend, nearest, model=checkpoint())
+    for report in (check(source, max_kl=nearest), check(compiled, HtpBackend, nearest), bare):
+        assert report.verdict == "match"
+        assert any("hidden state by a Hadamard rotation" in note.message for note in report.notes)
+
+
+def test_a_fine_tuned_sibling_is_another_checkpoint(exported, checkpoint, tmp_path):
+    def tuned(_, old):
+        return old + 0.03 * old.std() * torch.randn(old.shape, generator=torch.Generator().manual_seed(0))
+
+    sibling = altered_checkpoint(checkpoint(), tmp_path / "m", tuned)
+    [found] = check(exported(precision="w4a16"), model=sibling).findings
+    assert ("another checkpoint" in found.message, found.confirmed) == (True, False)
+
+
+@pytest.mark.parametrize("options", [{"precision": "w8a16"}, {"precision": "w4a16", "recipe": "rotated-gptq"}])
+def test_genie_loads_a_quantized_bundle(htp, cli, checkpoint, tmp_path, options):
+    source = export(checkpoint(ascii_only=True), tmp_path / "onnx", shards=2, chunk=8, context=64, **options)
     compiled = compile_bundle(open_bundle(source), tmp_path / "bins")
     assert (
         genie_text(compiled, "Hello there", 3)

@@ -1,4 +1,4 @@
-"""Shards that work in a rotated basis, as SpinQuant makes them: hidden states unlike PyTorch's, and the same logits."""
+"""A basis that was not found, or cannot be put into the model: hidden states unlike PyTorch's, and the same logits."""
 
 from collections.abc import Sequence
 

@@ -1,0 +1,1 @@
+"""`--recipe`: a rotated copy of the checkpoint, rounded so that its outputs change least. It needs PyTorch."""

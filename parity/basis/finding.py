@@ -1,0 +1,143 @@
+"""This room's entry: the basis that the shards work in.
+
+A recipe and a fault both change a tensor. But a recipe changes every layer, by a map that fits as well as the
+precision allows, and the tensors after it are right again.
+"""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from context_bins.contract.graphs import Graph, Kind
+from parity import policy
+from parity.basis.maps import HADAMARD, IDENTITY, Map, Rows, any_linear, best_map
+from parity.basis.observing import embedding_rows, shared_rows
+from parity.basis.rebased import Basis, can_be_rebased
+from parity.history.reading import History
+from parity.reference.batch import Tap
+from parity.reference.model import Reference
+
+
+def find_basis(history: History, wrong_steps: Collection[int], noise: float) -> Basis:
+    """`noise` is the largest error that a healthy first layer can have at the shards' precision."""
+    reference, first = history.reference, history.bundle.pipelines[0].graphs[0]
+    if not can_be_rebased(reference):
+        return Basis()
+    rows: dict[Tap, Rows] = {}
+    for conversation in history.timeline.conversations:
+        for tap, more in shared_rows(reference, history.view(conversation), wrong_steps):
+            rows[tap] = rows[tap] + more if tap in rows else more
+    # A map of the hidden state is large, so only the first cut gets one.
+    fitted = [tap for tap in rows if tap.kind != "exit"] + _cuts(rows)[:1]
+    best = {tap: best_map(rows[tap], keeps_angles=tap.kind == "exit") for tap in fitted}
+    best |= {tap: each.unmapped for tap, each in rows.items() if tap.is_logits}
+    keys, values = (_of_the_cache(kind, rows, best, noise) for kind in ("key", "value"))
+    left = {tap: each.unmapped.error for tap, each in rows.items() if tap.kind != "exit" or tap.is_logits}
+    left |= {Tap(layer, "key"): each.error for layer, each in keys.items()}
+    left |= {Tap(layer, "value"): each.error for layer, each in values.items()}
+    return Basis(_of_the_stream(reference, first, rows, best, left, noise), keys, values, noise)
+
+
+def _cuts(rows: Mapping[Tap, Rows]) -> list[Tap]:
+    return [tap for tap in rows if tap.kind == "exit" and not tap.is_logits]
+
+
+def _of_the_cache(kind: Kind, rows: Mapping[Tap, Rows], best: Mapping[Tap, Map], noise: float) -> dict[int, Map]:
+    taps = [tap for tap in rows if tap.kind == kind]
+    if not taps:
+        return {}
+    first = best[taps[0]]
+    changed = [tap for tap in taps if rows[tap].unmapped.error > policy.LEAST_RECIPE]
+    if taps[0] in changed and len(changed) > len(taps) / 2:
+        gain = rows[taps[0]].unmapped.error / max(first.error, policy.LEAST_FLOOR)
+        if first.error < noise and gain > (policy.GAIN if first.is_free else policy.SIMPLE_MAP_GAIN):
+            if not first.looks_like_a_slip or _heals(taps[0], rows, best, first.error):
+                return {tap.layer: _like(first, rows[tap], best[tap]) for tap in taps}
+        elif first.error > noise and _has_a_free_map(taps, rows, best, noise):
+            maps = {tap.layer: any_linear(rows[tap], _later_error(taps[0], best)) for tap in taps}
+            return {layer: each for layer, each in maps.items() if each.is_sound}
+    # A single layer may have been rescaled, to keep it in fp16's range. Only float can tell that from a slip.
+    alone = [tap for tap in changed if best[tap].error < policy.EXACT_MAP and _heals(tap, rows, best, 0)]
+    return {tap.layer: best[tap] for tap in alone}
+
+
+def _like(first: Map, rows: Rows, own: Map) -> Map:
+    """A later layer is noisier, and may be faulty. It gets a map of its own only if the first layer's was fitted."""
+    same = rows.known(first.kind, first.matrices)
+    if first.kind == HADAMARD or own.kind == IDENTITY or same.error <= policy.FREE_MAP_GAIN * own.error:
+        return replace(same, is_fitted=first.is_fitted, is_partial=first.is_partial)
+    return own
+
+
+def _later_error(tap: Tap, best: Mapping[Tap, Map]) -> float:
+    """The least error of anything that depends on that tensor."""
+    later = [each.error for other, each in best.items() if other.layer > tap.layer]
+    return min(later, default=np.inf)
+
+
+def _heals(tap: Tap, rows: Mapping[Tap, Rows], best: Mapping[Tap, Map], own_error: float) -> bool:
+    allowed = max(policy.GAIN * own_error, policy.EXACT_MAP)
+    return _later_error(tap, best) < min(allowed, rows[tap].unmapped.error / policy.FREE_MAP_GAIN)
+
+
+def _has_a_free_map(taps: list[Tap], rows: Mapping[Tap, Rows], best: Mapping[Tap, Map], noise: float) -> bool:
+    """Any matrix fits so few rows, so only what comes after them speaks for it."""
+    is_unrelated = all(rows[tap].unmapped.error > policy.UNRELATED for tap in taps)
+    return is_unrelated and _later_error(taps[0], best) < noise
+
+
+def _of_the_stream(
+    reference: Reference,
+    first: Graph,
+    rows: Mapping[Tap, Rows],
+    best: Mapping[Tap, Map],
+    left: Mapping[Tap, float],
+    noise: float,
+) -> Map | None:
+    """`left` is the error of the other outputs, in their bases."""
+    cuts = _cuts(rows)
+    if cuts and rows[cuts[0]].unmapped.error < policy.LEAST_RECIPE:
+        return None
+    table = embedding_rows(reference, first)
+    if table:
+        return _read_off(table, rows, cuts, left, noise)
+    if not cuts or best[cuts[0]].kind == IDENTITY:
+        return None
+    found, unmapped = best[cuts[0]], rows[cuts[0]].unmapped.error
+    after = min((error for tap, error in left.items() if tap.layer >= cuts[0].layer), default=np.inf)
+    heals = after < min(unmapped / policy.FREE_MAP_GAIN, max(policy.GAIN * found.error, policy.EXACT_MAP))
+    is_recognised = HADAMARD in found.kind and found.error < unmapped / policy.SIMPLE_MAP_GAIN
+    if not (
+        heals or is_recognised or (found.error < min(noise, unmapped / policy.GAIN) and not found.looks_like_a_slip)
+    ):
+        return None
+    joined = rows[cuts[0]]
+    for tap in cuts[1:] if found.is_fitted else ():
+        with_more = best_map(joined + rows[tap], keeps_angles=True)
+        if with_more.error > max(policy.GAIN * found.error, policy.EXACT_MAP):
+            break
+        joined, found = joined + rows[tap], with_more
+    return found
+
+
+def _read_off(
+    table: Rows, rows: Mapping[Tap, Rows], cuts: list[Tap], left: Mapping[Tap, float], noise: float
+) -> Map | None:
+    """A scaled table alone is a mistake in the embedding, unless the later layers go along with it."""
+    found = best_map(table, keeps_angles=True)
+    if found.kind == IDENTITY or found.error > policy.EXACT_TABLE:
+        return None
+    factor = float(np.linalg.norm(found.matrices) / np.sqrt(table.size))
+    if found.looks_like_a_slip:
+        later = [error for tap, error in left.items() if tap.layer > 0]
+        carries_on = any(_has_the_factor(rows[tap], factor) for tap in cuts[:1] if tap.layer > 0)
+        if min(later, default=np.inf) > noise and not carries_on:
+            return None
+    return replace(found, is_fitted=bool(abs(factor - 1) > policy.EXACT_MAP))
+
+
+def _has_the_factor(rows: Rows, factor: float) -> bool:
+    """By the rows' lengths, which a fault on the way changes little."""
+    ratio = np.linalg.norm(rows.theirs) / np.linalg.norm(rows.ours)
+    return bool(abs(np.log(ratio / factor + 1e-30)) < abs(np.log(factor)) / policy.SAME_FACTOR)

@@ -1,0 +1,69 @@
+"""Rows that both the shards and PyTorch have made, from which a basis can be found."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from context_bins.contract.graphs import Graph
+from context_bins.contract.tensors import Array
+from context_bins.graph_files.onnx_files import load_model
+from context_bins.graph_files.topology import downstream
+from parity import policy
+from parity.basis.constants import constant_values
+from parity.basis.maps import Rows
+from parity.history.reading import Viewed
+from parity.history.shard_view import ShardView
+from parity.history.stretches import stretches_of
+from parity.reference.batch import Stretch, Tap, exit_tap
+from parity.reference.model import Reference
+from parity.reference.result_cache import remembered_free_run
+
+_MOST_ROWS = 512  # of a trace, beyond the hidden size
+_LOGITS_ROWS = 32
+_TABLE_ROWS = 4  # times the hidden size
+
+
+def shared_rows(reference: Reference, viewed: Viewed, wrong_steps: Collection[int]) -> Iterator[tuple[Tap, Rows]]:
+    """In execution order, for the tokens before the first wrong input. If that is in step 0, its tokens must do."""
+    conversation = viewed.conversation
+    first_wrong = next((step for step in conversation.steps if step.index in wrong_steps), None)
+    count = conversation.unbroken
+    if not count:
+        return
+    usable = min(count, first_wrong.start or first_wrong.tokens.stop) if first_wrong else count
+    entry, stretches = conversation.ids[:count], stretches_of(viewed, count, reference.host_window)
+    last_seen = max(view.graph.shard for view in viewed.views if any(view.calls()))
+    for view in viewed.views[:last_seen]:
+        free = remembered_free_run(reference, view.graph, entry, [_as_fed(view, each) for each in stretches])
+        entry = free[exit_tap(view.graph)][:, 0]
+        for tap, expected in free.items():
+            values, known = view.tap(tap)
+            tokens = np.flatnonzero(known[:usable].all(axis=1))[
+                : _LOGITS_ROWS if tap.is_logits else _MOST_ROWS + expected.shape[2]
+            ]
+            if tokens.size and not np.isneginf(values[tokens]).any() and (tap.kind != "key" or viewed.shows_positions):
+                yield tap, Rows.of(expected[tokens], values[tokens])
+
+
+def _as_fed(view: ShardView, stretch: Stretch) -> Stretch:
+    """With the host's tables where they are wrong."""
+    cos, sin = np.nan_to_num(view.cos[stretch.tokens]), np.nan_to_num(view.sin[stretch.tokens])
+    is_right = np.abs(np.hstack((cos - stretch.cos, sin - stretch.sin))).max() < policy.SAME_POSITION
+    return stretch if is_right else replace(stretch, cos=cos, sin=sin)
+
+
+def embedding_rows(reference: Reference, graph: Graph) -> Rows | None:
+    """Rows from all over the embedding table, as the ONNX source of the first shard holds it."""
+    if graph.source is None:
+        return None
+    right = reference.weight(f"{reference.embedding}.weight")
+    nodes = load_model(graph.source).graph
+    varying = {graph.entry.name, *downstream(nodes, [graph.entry.name])}
+    lookups = [node for node in nodes.node if node.op_type == "Gather" and node.input[1] in varying]
+    tables = [node.input[0] for node in lookups if node.input[0] not in varying][:1]
+    held: Array | None = next(iter(constant_values(graph.source, tables).values()), None)
+    if held is None or held.shape != right.shape:
+        return None
+    ids = np.unique(np.linspace(0, len(right) - 1, _TABLE_ROWS * right.shape[1]).astype(int))
+    return Rows.of(right[ids, None], held[ids, None])

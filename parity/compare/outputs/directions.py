@@ -1,0 +1,143 @@
+"""Seeing through the noise of quantized weights: not how large an error is, but where it points.
+
+Taking a block out of the reference moves the outputs after it in a known direction. Rounding noise has next to no part
+along that direction. A block that is zeroed, transposed or permuted has lost its contribution, and lies all the way
+along it; a doubled one lies as far the other way.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from context_bins.contract.tensors import Array
+from context_bins.system.progress import track
+from parity import policy
+from parity.compare.outputs.local import LocalCheck
+from parity.measure import scale_of
+from parity.reference.batch import Tap, Taps
+from parity.reference.forward import with_changed_layers
+from parity.reference.model import Reference, Tweak
+from parity.reference.tweaks import changing, is_attention
+
+
+@dataclass(frozen=True)
+class Block:
+    """The attention or the MLP of one layer."""
+
+    module: str
+    layer: int
+    share: float  # of its contribution that is in the shard's outputs: 1 when healthy
+    spread: float  # the standard error of that
+    is_sharpness: bool = False  # then the share is 0 where attention's scores are doubled
+
+    @property
+    def is_deviant(self) -> bool:
+        return abs(self.share - 1) > policy.BLOCK_BAND + policy.BLOCK_SPREADS * self.spread
+
+    @property
+    def is_faint(self) -> bool:
+        """It could be missing altogether, and not be called deviant."""
+        return not self.is_sharpness and policy.BLOCK_BAND + 2 * policy.BLOCK_SPREADS * self.spread > 1
+
+
+@dataclass(frozen=True)
+class _Probe:
+    module: str
+    tweak: Tweak
+    is_sharpness: bool = False
+
+
+def weigh_blocks(check: LocalCheck) -> list[Block]:
+    """Each layer's blocks are weighed in the first outputs that they reach: the next keys and values, or the exit."""
+    reference, layers = check.reference, check.view.graph.layers
+    probes = {layer: _probes(reference, layer) for layer in layers}
+    changes = {layer: [probe.tweak for probe in probes[layer]] for layer in layers}
+    trials = with_changed_layers(reference, check.batches, check.base, changes)
+    blocks: list[Block] = []
+    for layer in track(layers, f"Weighing the blocks of shard {check.view.graph.shard}"):
+        fitted = _regress(check, [next(outputs) for outputs in next(trials)])
+        for probe, (share, spread) in zip(probes[layer], fitted, strict=True):
+            blocks.append(Block(probe.module, layer, share, spread, probe.is_sharpness))
+    return blocks
+
+
+def _probes(reference: Reference, layer: int) -> list[_Probe]:
+    """Scaled queries leave most of attention's contribution in place, so they get a direction of their own."""
+    probes = []
+    for block in _blocks_of(reference, layer):
+        probes.append(_Probe(block, _without(block)))
+        if is_attention(block, reference.skeleton(block)):
+            probes.append(_Probe(block, _sharper(block), is_sharpness=True))
+    return probes
+
+
+def _sharper(block: str) -> Tweak:
+    def double_the_scores(attention: Any, _: ExitStack) -> None:
+        attention.scaling *= 2
+
+    return changing(lambda path, _: path == block, double_the_scores)
+
+
+def _blocks_of(reference: Reference, layer: int) -> list[str]:
+    children = reference.skeleton(reference.layers[layer]).named_children()
+    has_matrices = [name for name, child in children if any(isinstance(each, nn.Linear) for each in child.modules())]
+    return [f"{reference.layers[layer]}.{name}" for name in has_matrices]
+
+
+def _without(block: str) -> Tweak:
+    def zeroed(_: nn.Module, __: Any, result: Any) -> Any:
+        return (result[0] * 0, *result[1:]) if isinstance(result, tuple) else result * 0
+
+    def add_hook(module: nn.Module, _: ExitStack) -> None:
+        module.register_forward_hook(zeroed)
+
+    return changing(lambda path, _: path == block, add_hook)
+
+
+def _regress(check: LocalCheck, trials: Sequence[Taps]) -> Iterator[tuple[float, float]]:
+    """For each trial, the share and its standard error. A channel's weights are rounded on their own, so channels
+    count as independent, and tokens do not."""
+    parts = [part for tap in trials[0] if (part := _whitened(check, tap, trials)) is not None]
+    if not parts:
+        yield from ((1.0, np.inf) for _ in trials)
+        return
+    products = np.concatenate([np.einsum("atc,btc->cab", part, part) for part in parts])  # [channels, 1 + n, 1 + n]
+    moments, with_the_error = products[:, 1:, 1:], products[:, 1:, 0]
+    inverse = np.linalg.pinv(moments.sum(axis=0))
+    lost = inverse @ with_the_error.sum(axis=0)
+    influences = (with_the_error - moments @ lost) @ inverse  # [channels, n]
+    spreads = np.where(moments.sum(axis=0).diagonal() > 0, np.linalg.norm(influences, axis=0) + 1e-9, np.inf)
+    yield from zip((1 - lost).tolist(), spreads.tolist(), strict=True)
+
+
+def _whitened(check: LocalCheck, tap: Tap, trials: Sequence[Taps]) -> Array | None:
+    """The error, and then each trial's direction: [1 + trials, tokens, channels]. None if too few tokens show it."""
+    expected = check.expected[tap]
+    observed, known = (rows[check.tokens] for rows in check.view.tap(tap))
+    # The first token is unlike all others, and so large in a trained model that it would decide alone.
+    is_used = (
+        known.all(axis=1)
+        & np.isfinite(observed).all(axis=(1, 2))
+        & (check.view.conversation.positions[check.tokens] > 0)
+    )
+    if is_used.sum() < policy.LEAST_ROWS_TO_FIT:
+        return None
+    differences = np.stack([rows - expected for rows in (observed, *(trial[tap] for trial in trials))])
+    rows = (differences / scale_of(expected)[..., None])[:, is_used].astype(np.float64)
+    rows = rows.reshape(*rows.shape[:2], -1)
+    # What all tokens share is one sample of the noise, however many they are.
+    rows -= rows.mean(axis=1, keepdims=True)
+    if tap.is_logits:
+        rows = _few_independent(rows)
+    noise = rows[0].std(axis=0)
+    return np.asarray(rows / (noise + np.median(noise) + 1e-30))
+
+
+def _few_independent(logits: Array) -> Array:
+    """Logits are many views of few channels, and move together. A sample of them, less their common part, does not."""
+    sample = logits[..., :: max(logits.shape[2] // policy.SAMPLED_LOGITS, 1)]
+    return np.asarray(sample - sample.mean(axis=2, keepdims=True))

@@ -1,0 +1,86 @@
+"""Inside a quantized graph on a backend: the first tensor that is not what the same graph gives on the host."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import onnx
+
+from context_bins.contract.tensors import Array, TensorSpec
+from context_bins.findings import Finding
+from context_bins.graph_files.onnx_files import exposing, load_model
+from context_bins.graph_files.qdq import DEQUANTIZE, QUANTIZE
+from context_bins.graph_files.topology import node_label, producers
+from parity import policy
+from parity.compare.outputs.errors import within_floors
+from parity.compare.outputs.ladder import Ladder
+from parity.compare.outputs.quantized import BackendCheck, rerun
+from parity.history.fed import output_taps
+from parity.locate.inside import Inside, Reading
+from parity.locate.pairing import join
+from parity.measure import decibels, relative_error
+from qnn_runner.backends.protocol import Backend, run_alone
+from qnn_runner.feeds import Step
+
+
+def narrowed_on(backend: Backend, check: BackendCheck, ladder: Ladder, step: Step, place: Finding) -> Finding:
+    """The modules are found in the graph's float twin, whose tensors have the same names."""
+    graph = check.view.call(step).graph
+    twin, alone = ladder.on_host(graph), check.graph_check.of([check.graph_check.batching.alone(step)])
+    if graph.source is None or twin.source is None or place.layers is None:
+        return place
+    inside = Inside(alone, step, twin.source)
+    onnx_graph = load_model(graph.source).graph
+    made_by = producers(onnx_graph)
+    readings = _after_their_quantizers(inside.right_from(place.layers[0]), onnx_graph)
+    names = sorted({piece.tensor for reading in readings for piece in reading.cover} & made_by.keys())
+    exposed = exposing(graph, [TensorSpec(name, inside.values[name].shape, "float32") for name in names])
+    on_backend = run_alone(backend, exposed, inside.inputs)
+    of_the_step = BackendCheck(alone, replace(check.batching, batches=alone.batches), check.precision)
+    if within_floors(of_the_step.settled(output_taps(graph, on_backend, step.rows))):
+        return replace(place, evidence=(*place.evidence, "Exposing inner tensors made the fault go away."))
+    on_host, *moved = (rerun(check.batching, [step], lambda _: exposed, seed)[step.index] for seed in (None, 1, 2))
+
+    def rows(reading: Reading, values: Mapping[str, Array]) -> Array:
+        return join(reading.cover, values, graph.width, inside.rows)
+
+    for reading in (each for each in readings if all(piece.tensor in names for piece in each.cover)):
+        right = rows(reading, on_host)
+        floor = max(relative_error(rows(reading, each), right).max() for each in (*moved, inside.values))
+        error = relative_error(rows(reading, on_backend), right).max()
+        if error > policy.FACTOR * check.kernel_gain * max(floor, policy.FP16_ROUNDING):
+            return _at(place, inside, reading, made_by, float(error), float(floor))
+    return place
+
+
+def _after_their_quantizers(readings: Sequence[Reading], graph: onnx.GraphProto) -> list[Reading]:
+    """A backend fuses a node with the quantizer after it, so only what comes out of that can be exposed."""
+    codes = {node.input[0]: node.output[0] for node in graph.node if node.op_type == QUANTIZE}
+    values = {node.input[0]: node.output[0] for node in graph.node if node.op_type == DEQUANTIZE}
+    after = {name: values[code] for name, code in codes.items() if code in values}
+    return [
+        replace(each, cover=tuple(replace(piece, tensor=after.get(piece.tensor, piece.tensor)) for piece in each.cover))
+        for each in readings
+    ]
+
+
+def _at(
+    place: Finding, inside: Inside, reading: Reading, made_by: dict[str, onnx.NodeProto], error: float, floor: float
+) -> Finding:
+    node = made_by[reading.cover[0].tensor]
+    while node.op_type in (QUANTIZE, DEQUANTIZE) and node.input[0] in made_by:
+        node = made_by[node.input[0]]
+    module = inside.module_of(reading)
+    layer = inside.check.reference.layer_of(module)
+    evidence = (
+        f"Inside, the first wrong tensor is the {reading.point.side}put of {reading.point.module}: "
+        f"{decibels(error)} dB against a floor of {decibels(floor)} dB. The fault is at the node that writes it, or "
+        "between there and the module before."
+    )
+    return replace(
+        place,
+        layers=None if layer is None else (layer, layer),
+        layer=layer,
+        module=module,
+        node=node_label(node),
+        evidence=(*place.evidence, evidence),
+    )
