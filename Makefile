@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-models lint bench interop test-phone bench-phone
+.PHONY: demo test test-models lint bench interop interop-aimet test-phone bench-phone
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -40,6 +40,14 @@ interop: $(READY) .venv-interop/.ready
 	.venv-interop/bin/python tests/interop/export_with_qai_hub_models.py build/interop/bundle
 	$(BIN)/qnn-runner parity build/interop/bundle --model HuggingFaceTB/SmolLM2-135M-Instruct \
 		--chunk 32 --context 128 -o build/interop/report
+
+# aimet-onnx would pull in a CUDA build of torch, so it and what it imports go into a folder of their own.
+.aimet/.ready: tests/interop/aimet-requirements.txt $(READY)
+	$(BIN)/pip install --quiet --upgrade --no-deps --target .aimet -r $<
+	touch $@
+
+interop-aimet: .aimet/.ready
+	PYTHONPATH=.aimet $(BIN)/pytest -m aimet
 
 # A real adbd from Debian, and ONNX Runtime's C header from conda-forge. Needs root on x86 Debian 12, and micromamba.
 .phone/.ready:

@@ -10,10 +10,12 @@ from dataclasses import replace
 import numpy as np
 
 from context_bins.contract.graphs import Graph, Kind
+from context_bins.contract.tensors import Array
 from parity import policy
-from parity.basis.maps import HADAMARD, IDENTITY, Map, Rows, any_linear, best_map
+from parity.basis.maps import HADAMARD, IDENTITY, LINEAR, Map, Rows, any_linear, best_map
 from parity.basis.observing import embedding_rows, shared_rows
 from parity.basis.rebased import Basis, can_be_rebased
+from parity.history.fed import KINDS
 from parity.history.reading import History
 from parity.reference.batch import Tap
 from parity.reference.model import Reference
@@ -24,19 +26,42 @@ def find_basis(history: History, wrong_steps: Collection[int], noise: float) -> 
     reference, first = history.reference, history.bundle.pipelines[0].graphs[0]
     if not can_be_rebased(reference):
         return Basis()
-    rows: dict[Tap, Rows] = {}
-    for conversation in history.timeline.conversations:
-        for tap, more in shared_rows(reference, history.view(conversation), wrong_steps):
-            rows[tap] = rows[tap] + more if tap in rows else more
-    # A map of the hidden state is large, so only the first cut gets one.
-    fitted = [tap for tap in rows if tap.kind != "exit"] + _cuts(rows)[:1]
-    best = {tap: best_map(rows[tap], keeps_angles=tap.kind == "exit") for tap in fitted}
-    best |= {tap: each.unmapped for tap, each in rows.items() if tap.is_logits}
-    keys, values = (_of_the_cache(kind, rows, best, noise) for kind in ("key", "value"))
+    rows = _gathered(history, wrong_steps, None)
+    best = _best_maps(rows)
+    keys, values = (_of_the_cache(kind, rows, best, noise) for kind in KINDS)
     left = {tap: each.unmapped.error for tap, each in rows.items() if tap.kind != "exit" or tap.is_logits}
     left |= {Tap(layer, "key"): each.error for layer, each in keys.items()}
     left |= {Tap(layer, "value"): each.error for layer, each in values.items()}
-    return Basis(_of_the_stream(reference, first, rows, best, left, noise), keys, values, noise)
+    basis = Basis(_of_the_stream(reference, first, rows, best, left, noise), keys, values, noise)
+    if not basis.rests_on_the_rows or (basis.hidden and basis.hidden.is_partial):
+        return basis
+    # Each shard's own input is now understood, and rows that are made from it carry no noise of the shards before.
+    undo = np.linalg.inv(basis.hidden.matrices[0]) if basis.hidden else np.eye(reference.config.hidden_size)
+    rows = _gathered(history, wrong_steps, undo.astype(np.float32))
+    return replace(basis, keys=_refitted("key", keys, rows), values=_refitted("value", values, rows))
+
+
+def _gathered(history: History, wrong_steps: Collection[int], undo: Array | None) -> dict[Tap, Rows]:
+    rows: dict[Tap, Rows] = {}
+    for conversation in history.timeline.conversations:
+        for tap, more in shared_rows(history.reference, history.view(conversation), wrong_steps, undo):
+            rows[tap] = rows[tap] + more if tap in rows else more
+    return rows
+
+
+def _best_maps(rows: Mapping[Tap, Rows]) -> dict[Tap, Map]:
+    """A map of the hidden state is large, so only the first cut gets one."""
+    fitted = [tap for tap in rows if tap.kind != "exit"] + _cuts(rows)[:1]
+    best = {tap: best_map(rows[tap], keeps_angles=tap.kind == "exit") for tap in fitted}
+    return best | {tap: each.unmapped for tap, each in rows.items() if tap.is_logits}
+
+
+def _refitted(kind: Kind, maps: Mapping[int, Map], rows: Mapping[Tap, Rows]) -> dict[int, Map]:
+    refitted = dict(maps)
+    for layer in (layer for layer, each in maps.items() if each.is_fitted and each.kind != LINEAR):
+        own = rows[Tap(layer, kind)]
+        refitted[layer] = _like(refitted[min(maps)], own, best_map(own))
+    return refitted
 
 
 def _cuts(rows: Mapping[Tap, Rows]) -> list[Tap]:
@@ -65,7 +90,11 @@ def _of_the_cache(kind: Kind, rows: Mapping[Tap, Rows], best: Mapping[Tap, Map],
 def _like(first: Map, rows: Rows, own: Map) -> Map:
     """A later layer is noisier, and may be faulty. It gets a map of its own only if the first layer's was fitted."""
     same = rows.known(first.kind, first.matrices)
-    if first.kind == HADAMARD or own.kind == IDENTITY or same.error <= policy.FREE_MAP_GAIN * own.error:
+    if (
+        first.kind == HADAMARD
+        or own.kind == IDENTITY
+        or same.error <= (policy.FREE_MAP_GAIN if own.is_free else policy.SIMPLE_MAP_GAIN) * own.error
+    ):
         return replace(same, is_fitted=first.is_fitted, is_partial=first.is_partial)
     return own
 
@@ -78,7 +107,7 @@ def _later_error(tap: Tap, best: Mapping[Tap, Map]) -> float:
 
 def _heals(tap: Tap, rows: Mapping[Tap, Rows], best: Mapping[Tap, Map], own_error: float) -> bool:
     allowed = max(policy.GAIN * own_error, policy.EXACT_MAP)
-    return _later_error(tap, best) < min(allowed, rows[tap].unmapped.error / policy.FREE_MAP_GAIN)
+    return _later_error(tap, best) < min(allowed, rows[tap].unmapped.error)
 
 
 def _has_a_free_map(taps: list[Tap], rows: Mapping[Tap, Rows], best: Mapping[Tap, Map], noise: float) -> bool:

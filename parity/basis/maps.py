@@ -65,7 +65,7 @@ class Rows:
     def __add__(self, other: "Rows") -> "Rows":
         return Rows(np.hstack((self.ours, other.ours)), np.hstack((self.theirs, other.theirs)))
 
-    @property
+    @cached_property
     def count(self) -> int:
         """Of different rows: the first layer's values repeat wherever a token does."""
         return len(np.unique(self.ours[0].round(4), axis=0))
@@ -132,7 +132,8 @@ def _by_channel(
     rows: Rows, kind: str, before: Array, after: Array, snap: Callable[[Array], Array] = lambda factors: factors
 ) -> Map:
     ours, theirs = rows.ours @ before, rows.theirs @ after.T
-    factors = snap((ours * theirs).sum(axis=1) / np.maximum((ours**2).sum(axis=1), 1e-30))  # [heads, channels]
+    ratios = np.linalg.norm(theirs, axis=1) / np.maximum(np.linalg.norm(ours, axis=1), 1e-30)  # [heads, channels]
+    factors = snap(ratios * np.sign((ours * theirs).sum(axis=1)))
     matrices = (before * factors[:, None]) @ after
     return Map(kind, matrices, rows.error(matrices, rows.size), is_fitted=True)
 
@@ -148,13 +149,13 @@ def _hadamard_with_signs(rows: Rows, hadamard: Array) -> Iterator[Map]:
 def _hadamard_with_a_block(rows: Rows) -> Iterator[Map]:
     """For other sizes than powers of two, toolchains join Sylvester's matrix with a small one of their own."""
     part = power_of_two_in(rows.size)
-    while 1 < part < rows.size and (block := rows.size // part) <= _LARGEST_BLOCK:
+    while 0 < part < rows.size and (block := rows.size // part) <= _LARGEST_BLOCK:
         known = sylvester(part)
         ours = rows.ours.reshape(-1, block, part) @ known
-        small = _nearest_rotation(np.einsum("nap,nbp->ab", ours, rows.theirs.reshape(-1, block, part)))
+        small = _nearest_rotation(np.tensordot(ours, rows.theirs.reshape(-1, block, part), ((0, 2), (0, 2))))
         yield rows.known(HADAMARD, np.kron(np.sign(small) / np.sqrt(block), known))
         ours = known.T @ rows.ours.reshape(-1, part, block)
-        small = _nearest_rotation(np.einsum("npa,npb->ab", ours, rows.theirs.reshape(-1, part, block)))
+        small = _nearest_rotation(np.tensordot(ours, rows.theirs.reshape(-1, part, block), ((0, 1), (0, 1))))
         yield rows.known(HADAMARD, np.kron(known, np.sign(small) / np.sqrt(block)))
         part //= 2
 

@@ -24,8 +24,13 @@ _LOGITS_ROWS = 32
 _TABLE_ROWS = 4  # times the hidden size
 
 
-def shared_rows(reference: Reference, viewed: Viewed, wrong_steps: Collection[int]) -> Iterator[tuple[Tap, Rows]]:
-    """In execution order, for the tokens before the first wrong input. If that is in step 0, its tokens must do."""
+def shared_rows(
+    reference: Reference, viewed: Viewed, wrong_steps: Collection[int], undo: Array | None
+) -> Iterator[tuple[Tap, Rows]]:
+    """In execution order, for the tokens before the first wrong input. If that is in step 0, its tokens must do.
+
+    With `undo`, which takes a hidden state to PyTorch's basis, each shard starts from what it was really fed.
+    """
     conversation = viewed.conversation
     first_wrong = next((step for step in conversation.steps if step.index in wrong_steps), None)
     count = conversation.unbroken
@@ -35,6 +40,8 @@ def shared_rows(reference: Reference, viewed: Viewed, wrong_steps: Collection[in
     entry, stretches = conversation.ids[:count], stretches_of(viewed, count, reference.host_window)
     last_seen = max(view.graph.shard for view in viewed.views if any(view.calls()))
     for view in viewed.views[:last_seen]:
+        if undo is not None and not view.graph.embeds and view.entry_known[:count].all():
+            entry = view.entry[:count] @ undo
         free = remembered_free_run(reference, view.graph, entry, [_as_fed(view, each) for each in stretches])
         entry = free[exit_tap(view.graph)][:, 0]
         for tap, expected in free.items():

@@ -60,10 +60,11 @@ class Answers:
         return wrong
 
     def first_deviant(self, shard: int) -> Block | None:
-        """The clearest of the first layer that has any. Those after it deviate as a matter of course."""
+        """Those after it deviate as a matter of course, and one beside it may be dragged along a little."""
         deviant = [block for block in self.blocks.get(shard, ()) if block.is_deviant]
         in_the_first_layer = [block for block in deviant if block.layer == deviant[0].layer]
-        return max(in_the_first_layer, key=lambda block: abs(block.share - 1) / block.spread, default=None)
+        furthest = max((abs(block.share - 1) for block in in_the_first_layer), default=0)
+        return next((block for block in in_the_first_layer if abs(block.share - 1) > furthest / 2), None)
 
     @property
     def kl(self) -> float:

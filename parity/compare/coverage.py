@@ -49,6 +49,7 @@ def measure_coverage(comparisons: Sequence[Comparison], known_gaps: Sequence[Gap
         tokens=sum(map(_tokens_in, conversations, steps)),
         sensitivity=max((each.smallest_fault for found in sensitivities for each in found), default=None),
         faint_layers=tuple(faint),
+        weighed_blocks=len({block.module for block in _blocks(conversations)}),
         faint_blocks=tuple(faint_blocks),
         limits=tuple(limits),
         gaps=(*known_gaps, *gaps),

@@ -6,9 +6,26 @@ from context_bins.findings import Finding, Origin
 from parity.compare.comparison import Answers
 from parity.compare.outputs.directions import Block
 from parity.compare.outputs.local import LocalCheck
+from parity.compare.outputs.quantized import another_recipe_explains
 from parity.diagnosis.faults import Fault, Found
 
 _FIX = "Compare that block's weights in the export with the checkpoint's."
+
+
+def excused_by_a_recipe(answers: Answers) -> list[LocalCheck]:
+    """Shards that are further from our rounding than its noise, but no further than another rounding would be."""
+    weighed = [check for check in answers.checks if check.view.graph.shard in answers.blocks]
+    noisy = [check for check in weighed if not (check.passes or answers.first_deviant(check.view.graph.shard))]
+    return list(filter(another_recipe_explains, noisy))
+
+
+def on_another_recipe(check: LocalCheck) -> Finding:
+    shard = check.view.graph.shard
+    return Finding(
+        f"Shard {shard} is a little noisier than our own rounding of its weights. Mixed precision or another "
+        "quantizer would explain that.",
+        shard=shard,
+    )
 
 
 def with_deviant_blocks(found: Found, answers: Answers) -> Found:

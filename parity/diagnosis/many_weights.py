@@ -17,14 +17,16 @@ from parity.history.fed import KINDS
 def unless_many_weights_differ(found: Found, ladder: Ladder) -> Found:
     """A slip, such as a transposed matrix, is a mistake of its own however often it is made."""
     damaged = [fault for fault in _weight_faults(found) if "slip" not in fault.finding.values]
-    if len(damaged) < policy.MANY_WEIGHTS:
+    # In a quantized graph, a matrix that differs by about its rounding shows and cannot be read.
+    unread = [fault for fault in found.faults if fault.is_unexplained and fault.finding.module][:1]
+    if len(damaged) + len(unread) < policy.MANY_WEIGHTS:
         return found
     names = [fault.finding.values["weight"] for fault in damaged]
     observation = f"The search stopped after these had all been found to differ: {', '.join(names)}."
     are_of_one_kind = len({tuple(name.split(".")[-2:]) for name in names}) == 1
     if are_of_one_kind:
         return replace(found.noting([Finding(observation)]), has_given_up=True)
-    return _as_one_fault(found, damaged, observation, ladder)
+    return _as_one_fault(found, [*damaged, *unread], observation, ladder)
 
 
 def unless_no_shard_fits(found: Found, checks: Sequence[LocalCheck], ladder: Ladder) -> Found:

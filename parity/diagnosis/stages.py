@@ -9,7 +9,7 @@ from context_bins.model.settings import Rope, model_settings
 from parity.causes.registry import catalogue
 from parity.causes.symptoms.positions import WrongPositions
 from parity.compare.comparison import Answers, Comparison
-from parity.diagnosis.blocks import with_deviant_blocks
+from parity.diagnosis.blocks import excused_by_a_recipe, on_another_recipe, with_deviant_blocks
 from parity.diagnosis.faults import Fault, Found
 from parity.diagnosis.loss import Losses, assess_loss
 from parity.diagnosis.order import is_before
@@ -55,7 +55,9 @@ def _with_faults_of(comparison: Comparison, found: Found) -> Found:
     for answers in comparison.conversations:
         found = _with_wrong_inputs(found, answers, comparison.history.reference)
         found = _with_new(found, list(unlocated_findings(answers)))
-        found = explain_local_errors(found, answers.checks, answers.ladder)
+        excused = excused_by_a_recipe(answers)
+        found = explain_local_errors(found, [each for each in answers.checks if each not in excused], answers.ladder)
+        found = found.noting(map(on_another_recipe, excused))
         found = with_deviant_blocks(found, answers)
     dead = comparison.dead_output
     # What comes after a fault may be NaN as a matter of course.

@@ -105,19 +105,11 @@ def _with_next_fault(progress: _Progress, checks: Sequence[LocalCheck], ladder: 
     tried = catalogue().explain(WrongOutputs(divergence, ladder, checks), ruled_out=divergence.cleared)
     found, explanation = found.noting(tried.notes), tried.best
     if explanation is None and another_recipe_explains(check):
-        return _Progress(found.noting([_another_recipe(divergence)]), check, is_stuck=True)
+        return _Progress(found, check, is_stuck=True)
     found = unless_many_weights_differ(_recorded(found, _fault(divergence, explanation)), ladder)
     if explanation is None or explanation.tweak is None:
         return _Progress(found, check, is_stuck=True)
     return _Progress(found, check.granting(explanation.tweak))
-
-
-def _another_recipe(divergence: Divergence) -> Finding:
-    message = (
-        f"Shard {divergence.graph.shard} is a little noisier than our own rounding of its weights. Mixed precision or "
-        "another quantizer would explain that."
-    )
-    return replace(divergence.finding, message=message)
 
 
 def _recorded(found: Found, fault: Fault) -> Found:

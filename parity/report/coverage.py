@@ -26,7 +26,8 @@ class Coverage:
     tokens: int = 0
     sensitivity: float | None = None  # the smallest error that would have shown in every compared output
     faint_layers: tuple[int, ...] = ()  # that could be dead without showing
-    faint_blocks: tuple[str, ...] = ()  # attention or MLP modules that could be, where noise is only estimated
+    weighed_blocks: int = 0  # attention and MLP modules that were judged by the direction of the error
+    faint_blocks: tuple[str, ...] = ()  # those of them that could be missing without showing
     limits: tuple[str, ...] = ()  # further words for the scope, such as "logits only"
     gaps: tuple[Gap, ...] = ()
 
@@ -39,7 +40,8 @@ class Coverage:
         if not self.shards or self.sensitivity is None:
             return "no shard's result was compared"
         extent = ", ".join([self._shards_in_words, counted(self.steps, "step"), *self.limits])
-        return f"{extent}; a fault above {percent(self.sensitivity)} would have shown"
+        by_direction = "a missing attention or MLP block, or " if self.weighed_blocks else ""
+        return f"{extent}; {by_direction}a fault above {percent(self.sensitivity)} would have shown"
 
     @property
     def _shards_in_words(self) -> str:

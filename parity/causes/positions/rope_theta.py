@@ -30,9 +30,13 @@ def in_the_tables(symptom: WrongPositions) -> Iterator[Explanation]:
     wanted = symptom.rope
     for rope in _with_and_without_scaling(wanted):
         residual = partial(_frequency_residual, symptom, rope)
-        theta = tidiest(fit_positive(residual, THETAS), residual)
+        fitted = tidiest(fit_positive(residual, THETAS), residual)
         lacks_scaling = rope.rope_type != wanted.rope_type
-        fit = symptom.fit_tables(symptom.tables_of(replace(rope, rope_theta=theta)), 2 if lacks_scaling else 1)
+        # Tables that are clipped to a calibrated range pull the fit a little off.
+        for theta in dict.fromkeys((fitted, float(f"{fitted:.2g}"))):
+            fit = symptom.fit_tables(symptom.tables_of(replace(rope, rope_theta=theta)), 2 if lacks_scaling else 1)
+            if fit:
+                break
         if fit is None or theta == wanted.rope_theta:
             continue
         message = f"The cos and sin tables use RoPE theta {theta:.7g}, and the model's is {wanted.rope_theta:.10g}."

@@ -10,6 +10,7 @@ from parity import policy
 from parity.causes.proof import Lead, Support, prove
 from parity.compare.outputs.errors import worst_excess
 from parity.history.fed import open_columns
+from parity.measure import relative_error
 from qnn_runner.feeds import Step
 
 if TYPE_CHECKING:  # `diff` loads the mask's causes, and no PyTorch
@@ -40,7 +41,10 @@ def find_leak(check: "LocalCheck") -> Leak | None:
 
 
 def _test_leak(perfect: "LocalCheck", as_fed: "LocalCheck") -> Support | None:
-    effect = worst_excess(perfect.compare(perfect.expected, as_fed.expected))
+    effects = [
+        relative_error(as_fed.expected[tap], rows) / perfect.errors[tap].floor for tap, rows in perfect.expected.items()
+    ]
+    effect = max(float(each.max()) for each in effects)
     gain = worst_excess(perfect.errors) / max(worst_excess(as_fed.errors), policy.LEAST_FLOOR)
     matters = f"{effect:.3g} times the noise floor from PyTorch with a perfect one"
     proof = prove(

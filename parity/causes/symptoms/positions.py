@@ -96,9 +96,12 @@ class WrongPositions(WrongInput):
         )
 
     def _fits(self, tables: Tables, positions: Array) -> Array:
-        specs = self.call.graph.cos, self.call.graph.sin
-        sides = zip(self.fed, tables(positions), specs, strict=True)
-        return np.array([table_fits(fed, made, spec, positions) for fed, made, spec in sides])
+        """[cos and sin, tokens, pairs]. The prompt and token graphs may each have their own encodings."""
+        fits = []
+        for graph in {self.view.call(mismatch.step).graph for mismatch in self.mismatches}:
+            sides = zip(self.fed, tables(positions), (graph.cos, graph.sin), strict=True)
+            fits.append([table_fits(fed, made, spec, positions) for fed, made, spec in sides])
+        return np.asarray(np.any(fits, axis=0))
 
     def _fit_at_offset(self, tables: Tables, mistakes: int) -> TablesFit | None:
         positions = self.positions(tables)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import onnx
@@ -37,18 +37,23 @@ class GraphsOwnWeights:
         with_weights(self.weights)(name, stage, stack)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class RoundedWeights:
     """A tweak: every matrix rounded to nearest, and the head to no fewer than 8 bits."""
 
     reference: Reference
     bits: int
     slack: float = 0.5
+    _kept: dict[str, torch.Tensor] = field(default_factory=dict, repr=False)
 
     def __call__(self, name: str, stage: nn.Module, _: ExitStack) -> None:
-        for module in stage.modules():
+        """It must be the first tweak: what it has rounded once is used again, if the model fits in memory."""
+        for path, module in stage.named_modules(prefix=name):
             if isinstance(module, nn.Linear):
-                set_parameter(module, "weight", self.rounded(name, module.weight))
+                weight = self._kept[path] if path in self._kept else self.rounded(name, module.weight)
+                set_parameter(module, "weight", weight)
+                if self.reference.fits_in_memory:
+                    self._kept[path] = weight
 
     def rounded(self, module: str, weight: torch.Tensor) -> torch.Tensor:
         return round_weights(weight, max(self.bits, 8) if module == self.reference.head else self.bits, self.slack)

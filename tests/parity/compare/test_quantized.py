@@ -183,7 +183,7 @@ def test_a_backend_is_judged_against_the_quantized_graph(exported, checkpoint, t
 
 @pytest.mark.parametrize("module", ["model.layers.1.self_attn.o_proj", "model.layers.2.mlp.up_proj"])
 def test_a_backend_fault_gets_its_module_and_node(exported, module):
-    [found] = check(exported(precision="w8a16"), lambda: BrokenKernel(module, 3)).findings
+    [found] = check(exported(precision="w8a16"), lambda: BrokenKernel(module, 3.0)).findings
     assert (found.origin, found.module) == ("backend", module)
     assert found.node == f"{module}/MatMul_0 (MatMul)"
 
