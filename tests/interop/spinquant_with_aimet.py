@@ -1,6 +1,6 @@
-"""A tiny Llama through aimet-onnx: SpinQuant's R1 and R2, and then its own w4a16 quantizer.
+"""A Llama through aimet-onnx: SpinQuant's R1 and R2, and then its own w4a16 quantizer.
 
-    python -m tests.interop.spinquant_with_aimet CHECKPOINT OUT
+    python -m tests.interop.spinquant_with_aimet CHECKPOINT OUT [CHUNK CONTEXT]
 
 It writes one prompt and one token graph, each with its `.encodings`.
 """
@@ -17,13 +17,13 @@ from aimet_onnx.spinquant import apply_spinquant
 
 from graph_split import export
 from qnn_runner import OrtBackend, Scheduler, open_bundle
+from qnn_runner.tokenizer import load_tokenizer, sample_prose
 from qnn_runner.trace import Recorder
-from tests.support.models import some_ids
 
 
-def rotated(checkpoint, scratch):
+def rotated(checkpoint, scratch, chunk=16, context=64):
     """AIMET rotates a whole model, and is older than RMSNormalization."""
-    whole = export(checkpoint, scratch / "whole", shards=1, chunk=16, context=64, norm="decomposed")
+    whole = export(checkpoint, scratch / "whole", shards=1, chunk=chunk, context=context, norm="decomposed")
     (scratch / "rotated").mkdir()
     for path in whole.glob("*.onnx"):
         model = onnx.load(path)
@@ -37,9 +37,10 @@ def rotated(checkpoint, scratch):
 
 def quantize(bundle, out):
     with Recorder(OrtBackend()) as recorder:
-        for seed in range(12):
-            ids = some_ids(48, seed)
-            list(Scheduler(bundle, recorder).replay(ids[:30], ids[30:]))
+        ids = load_tokenizer(bundle).encode(sample_prose())[:1024]
+        for start in range(0, len(ids) - 8, bundle.context):
+            window = [1, *ids[start : start + bundle.context - 1]]
+            list(Scheduler(bundle, recorder).replay(window[:-4], window[-4:]))
     out.mkdir(parents=True)
     for graph in bundle.graphs:
         calls = [dict(call.inputs) for call in recorder.trace if call.graph is graph]
@@ -51,10 +52,11 @@ def quantize(bundle, out):
             dummy_input=feeds[0],
             providers=["CPUExecutionProvider"],
         )
+        sim.qc_quantize_op_dict["lm_head.weight"].set_bitwidth(8)  # as AI Hub has it
         sim.compute_encodings(feeds)
         sim.export(str(out), graph.source.path.stem)
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name:
-        quantize(rotated(Path(sys.argv[1]), Path(name)), Path(sys.argv[2]))
+        quantize(rotated(sys.argv[1], Path(name), *map(int, sys.argv[3:])), Path(sys.argv[2]))
