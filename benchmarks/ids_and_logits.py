@@ -34,7 +34,7 @@ def prompt_ids(subject, seed, preamble=""):
 
 def judged(subject, app, scratch):
     dump = app.write(scratch / "dump", lambda call, side, name: name in ("input_ids", "logits"))
-    report = check_dump(subject.open(), dump)
+    report = check_dump(subject.open(), dump, max_kl=np.inf)  # a finding must come of the noise floor
     shutil.rmtree(dump)
     return report
 

@@ -82,6 +82,8 @@ HOT_TEMPERATURES = (1.7, 2.0, 2.5, 3.0, 5.0, 10.0, 20.0)
 SAMPLER_LEAD = 11.5
 # The same for a mistake that gives every token exactly, and has no temperature to fit: once in 1,000.
 EXACT_SAMPLER_LEAD = 6.9
+# It must also account for this many tokens that are not the top ones. One may have been read from another row.
+LEAST_DEPARTURES = 2
 # The share of choices that are supposed to ignore the logits, where only some do.
 STRAY_SHARE = 0.2
 # A negative id stands for a token that had at least this probability. For a chance value that is 1 in 256 or less.
@@ -132,6 +134,8 @@ LEAST_ROWS_TO_FIT = 4
 ROWS_FOR_A_MAP = 1.5
 # A map that stretches one direction this many times more than another would blow up the noise.
 WORST_CONDITION = 1e3
+# Rows of length 1 that are nearer than this have something in common. Unrelated ones are 1.41 apart.
+FAINTLY_RELATED = 1.2
 # A rotation is a permutation if most of its rows have this much of their length in one entry.
 PERMUTED = 0.9
 # For a model whose weights cannot be rewritten: the dB below which a hidden state is unrelated to PyTorch's.

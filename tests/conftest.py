@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import settings
+from hypothesis import Phase, settings
 
 from context_bins.compiling import qnn
 from graph_split import export
@@ -14,7 +14,9 @@ from qnn_cli import main
 from tests.support.foreign import legacy_bundle, with_quantized_edges
 from tests.support.models import make_checkpoint, some_ids
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=25, phases=[Phase.generate]
+)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
 

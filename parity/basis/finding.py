@@ -12,7 +12,7 @@ import numpy as np
 from context_bins.contract.graphs import Graph, Kind
 from context_bins.contract.tensors import Array
 from parity import policy
-from parity.basis.maps import HADAMARD, IDENTITY, LINEAR, Map, Rows, any_linear, best_map
+from parity.basis.maps import HADAMARD, IDENTITY, LINEAR, Map, Rows, any_linear, best_map, faint_hadamard
 from parity.basis.observing import embedding_rows, shared_rows
 from parity.basis.rebased import Basis, can_be_rebased
 from parity.history.fed import KINDS
@@ -131,8 +131,10 @@ def _of_the_stream(
     table = embedding_rows(reference, first)
     if table:
         return _read_off(table, rows, cuts, left, noise)
-    if not cuts or best[cuts[0]].kind == IDENTITY:
+    if not cuts:
         return None
+    if best[cuts[0]].kind == IDENTITY:
+        return faint_hadamard(rows[cuts[0]])
     found, unmapped = best[cuts[0]], rows[cuts[0]].unmapped.error
     after = min((error for tap, error in left.items() if tap.layer >= cuts[0].layer), default=np.inf)
     heals = after < min(unmapped / policy.FREE_MAP_GAIN, max(policy.GAIN * found.error, policy.EXACT_MAP))
@@ -140,7 +142,7 @@ def _of_the_stream(
     if not (
         heals or is_recognised or (found.error < min(noise, unmapped / policy.GAIN) and not found.looks_like_a_slip)
     ):
-        return None
+        return faint_hadamard(rows[cuts[0]])
     joined = rows[cuts[0]]
     for tap in cuts[1:] if found.is_fitted else ():
         with_more = best_map(joined + rows[tap], keeps_angles=True)

@@ -65,6 +65,13 @@ class Rows:
     def __add__(self, other: "Rows") -> "Rows":
         return Rows(np.hstack((self.ours, other.ours)), np.hstack((self.theirs, other.theirs)))
 
+    @property
+    def directions(self) -> "Rows":
+        """Without their lengths, and without what all tokens share. A gross fault leaves something of these."""
+        centred = [rows - np.median(rows, axis=1, keepdims=True) for rows in (self.ours, self.theirs)]
+        ours, theirs = (rows / (np.linalg.norm(rows, axis=2, keepdims=True) + 1e-30) for rows in centred)
+        return Rows(ours, theirs)
+
     @cached_property
     def count(self) -> int:
         """Of different rows: the first layer's values repeat wherever a token does."""
@@ -100,6 +107,20 @@ def best_map(rows: Rows, keeps_angles: bool = False) -> Map:
         if margin * candidate.error + policy.FLOAT32_SLACK < best.error and candidate.is_sound:
             best = candidate
     return best
+
+
+def faint_hadamard(rows: Rows) -> Map | None:
+    """For rows that a fault has spoiled. A whole Hadamard matrix that fits even a little is no chance."""
+    directions = rows.directions
+    hadamard = spreading_rotation(rows.size)
+    candidates = [directions.known(HADAMARD, hadamard), *_hadamard_with_a_block(directions)]
+    best = min(candidates, key=lambda each: each.error)
+    is_clear = best.error < min(policy.FAINTLY_RELATED, directions.unmapped.error / policy.SIMPLE_MAP_GAIN)
+    return best if is_clear else None
+
+
+def _is_a_rotation(matrix: Array) -> bool:
+    return bool(np.allclose(matrix @ matrix.T, np.eye(len(matrix)), atol=policy.EXACT_MAP))
 
 
 def _candidates(rows: Rows, keeps_angles: bool) -> Iterator[Map]:
@@ -153,10 +174,12 @@ def _hadamard_with_a_block(rows: Rows) -> Iterator[Map]:
         known = sylvester(part)
         ours = rows.ours.reshape(-1, block, part) @ known
         small = _nearest_rotation(np.tensordot(ours, rows.theirs.reshape(-1, block, part), ((0, 2), (0, 2))))
-        yield rows.known(HADAMARD, np.kron(np.sign(small) / np.sqrt(block), known))
+        if _is_a_rotation(signs := np.sign(small) / np.sqrt(block)):
+            yield rows.known(HADAMARD, np.kron(signs, known))
         ours = known.T @ rows.ours.reshape(-1, part, block)
         small = _nearest_rotation(np.tensordot(ours, rows.theirs.reshape(-1, part, block), ((0, 1), (0, 1))))
-        yield rows.known(HADAMARD, np.kron(known, np.sign(small) / np.sqrt(block)))
+        if _is_a_rotation(signs := np.sign(small) / np.sqrt(block)):
+            yield rows.known(HADAMARD, np.kron(known, signs))
         part //= 2
 
 

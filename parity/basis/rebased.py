@@ -55,8 +55,13 @@ class Basis:
 
     @property
     def rests_on_the_rows(self) -> bool:
-        """Then a fault has spoiled the maps after it, and later shards cannot be judged."""
+        """It may not hold for other tokens."""
         return self.is_partial or any(each.is_fitted for each in (*self.keys.values(), *self.values.values()))
+
+    @property
+    def may_be_spoiled_by_a_fault(self) -> bool:
+        """Then later shards cannot be judged. A recipe that rotates the cache often rotates the stream too."""
+        return self.rests_on_the_rows or (bool(self.maps) and self.hidden is None)
 
     @property
     def is_partial(self) -> bool:

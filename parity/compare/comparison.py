@@ -249,6 +249,6 @@ def _local_checks(
         if check.precision.weight_bits:
             blocks[shard.view.graph.shard] = weigh_blocks(check)
             passes = passes and not any(block.is_deviant for block in blocks[shard.view.graph.shard])
-        if not passes and basis_of(reference).rests_on_the_rows:
+        if not passes and basis_of(reference).may_be_spoiled_by_a_fault:
             break
     return checks, backend_checks, blocks

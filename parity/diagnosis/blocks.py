@@ -77,7 +77,7 @@ def _narrowed(finding: Finding, deviant: Block | None, blocks: list[Block]) -> F
     if finding.layers is None or finding.module:
         return finding
     first, last = finding.layers
-    if deviant and deviant.layer <= last:
+    if deviant:  # even a later one: keys or values that were wrong before it would have made their attention deviate
         return _at(deviant, finding)
     faint = [block.layer for block in blocks if block.is_faint and block.layer >= first]
     start = max(first, min([*faint, last - 1]))

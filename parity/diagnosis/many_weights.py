@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from context_bins.findings import Finding
 from parity import policy
 from parity.causes.registry import catalogue
@@ -39,6 +41,8 @@ def unless_no_shard_fits(found: Found, checks: Sequence[LocalCheck], ladder: Lad
     has_source = any(graph.source for fault in unexplained for graph in fault.graphs)
     if has_source or not all(error.fails.any() for error in first_outputs):
         return found
+    if layered[0].precision.weight_bits and np.median(first_outputs[0].error) < policy.FIRST_LAYER_NOISE[4]:
+        return found  # another recipe can do that much
     observation = "Every shard differs from its very first keys and values on, and no single mistake reproduces that."
     return _as_one_fault(found, unexplained, observation, ladder)
 

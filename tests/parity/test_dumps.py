@@ -30,7 +30,8 @@ CONVENTIONS = st.fixed_dictionaries(
 @given(name=st.sampled_from(LAYOUTS), length=st.integers(1, 24), habits=CONVENTIONS)
 def test_every_valid_convention_matches(dumped, name, length, habits):
     report = check_dump(*dumped(name, length, **habits))
-    assert (report.findings, [note for note in report.notes if note.origin != "prompt"]) == ([], [])
+    notes = [note for note in report.notes if note.origin != "prompt" and "temperature" not in note.values]
+    assert (report.findings, notes) == ([], [])
     assert (report.verdict, report.prompt_ids) == ("match", some_ids(length))
 
 

@@ -37,7 +37,8 @@ def _prove(choices: Choices, claim: str, chances: Array, needed: float = policy.
 
 def _prove_exact(choices: Choices, fits: Array) -> Proof | None:
     """The first token comes from the prompt graph's logits, which other code may read."""
-    if len(fits) < 2 or not fits[1:].all():
+    departures = (fits & ~choices.greedy_on(choices.logits)).sum()
+    if departures < policy.LEAST_DEPARTURES or not fits[1:].all():
         return None
     claim = f"It gives exactly {fits.sum()} of the tokens."
     return _prove(choices, claim, np.where(fits, 0, choices.ordinary.chances), policy.EXACT_SAMPLER_LEAD)

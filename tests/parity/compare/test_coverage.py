@@ -4,7 +4,7 @@ import shutil
 
 import numpy as np
 import pytest
-from hypothesis import Phase, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from parity import check_dump, diff_dumps
@@ -139,7 +139,7 @@ def damage_files(dump, groups, share, renames, seed):
     return [path for path in files if path not in hit], bool(hit and renames)
 
 
-@settings(max_examples=70, phases=[Phase.generate])
+@settings(max_examples=70)
 @given(name=st.sampled_from(["current", "legacy", "current-quantized"]), plant=st.sampled_from(PLANTS), harm=damage())
 def test_any_part_of_a_dump_is_judged_soundly(layout, checkpoint, tmp_path_factory, name, plant, harm):
     scratch, random = tmp_path_factory.mktemp("x"), np.random.default_rng(harm["seed"])
