@@ -171,4 +171,5 @@ def _read_off(
 def _has_the_factor(rows: Rows, factor: float) -> bool:
     """By the rows' lengths, which a fault on the way changes little."""
     ratio = np.linalg.norm(rows.theirs) / np.linalg.norm(rows.ours)
-    return bool(abs(np.log(ratio / factor + 1e-30)) < abs(np.log(factor)) / policy.SAME_FACTOR)
+    apart = abs(np.log(max(ratio / factor, 1e-30)))
+    return bool(apart < abs(np.log(factor)) / policy.SAME_FACTOR)

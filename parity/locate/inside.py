@@ -169,12 +169,19 @@ class Inside:
             return False
         if not any(each.is_wrong and each is not reading and self._differs_by_channel(each) for each in readings):
             return False  # what one module gains, another must lose
+        if not any(self._keeps_its_matrix(each) for each in readings if each.point.module.startswith(whole.module)):
+            return False  # these are other weights altogether
         given = replacing(reading.point, reading.values, self.batch.real)
         made = self._module_values([*self.check.base, given])[whole]
         return bool(
             relative_error(result.values, made).mean()
             > policy.PROMISING * relative_error(result.values, self.expected[whole]).mean()
         )
+
+    def _keeps_its_matrix(self, reading: Reading) -> bool:
+        is_a_product = reading.point.side == "out" and Point(reading.point.module, "in") in self.expected
+        is_scaled = len(self.rows) >= policy.LEAST_ROWS_TO_FIT and self._differs_by_channel(reading)
+        return is_a_product and (is_scaled or not reading.is_wrong)
 
     def _differs_by_channel(self, reading: Reading) -> bool:
         expected = self.expected[reading.point]

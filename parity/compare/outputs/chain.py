@@ -219,8 +219,11 @@ def outputs_on_trust(shards: Sequence[Batching]) -> Iterator[tuple[Tap, Array]]:
     """Those of calls with a cache or hidden state that nothing vouches for: the outputs it came from are missing."""
     for before, shard in zip((None, *shards), shards, strict=False):
         view = shard.view
-        is_on_trust = np.zeros(len(view.entry), bool) if before is None else ~before.view.exit_known
-        for step, _ in view.calls():
-            is_on_trust[step.tokens] |= not view.cache_known[..., view.conversation.past(step).tokens].all()
+        is_on_trust = np.zeros(len(view.entry), bool)
+        for step, call in view.calls():
+            has_its_entry = before is None or before.view.exit_known[step.tokens].all()
+            has_its_past = view.cache_known[..., view.conversation.past(step).tokens].all()
+            we_fed_it = call.rows is not None and bool(call.outputs)
+            is_on_trust[step.tokens] = not (we_fed_it or (has_its_entry and has_its_past))
         for tap in taps_of(view.graph):
             yield tap, view.tap(tap)[1].any(axis=1) & is_on_trust
