@@ -180,10 +180,11 @@ class Inside:
 
     def _keeps_its_matrix(self, reading: Reading) -> bool:
         is_a_product = reading.point.side == "out" and Point(reading.point.module, "in") in self.expected
-        is_scaled = len(self.rows) >= policy.LEAST_ROWS_TO_FIT and self._differs_by_channel(reading)
-        return is_a_product and (is_scaled or not reading.is_wrong)
+        return is_a_product and (not reading.is_wrong or self._differs_by_channel(reading))
 
     def _differs_by_channel(self, reading: Reading) -> bool:
+        if len(self.rows) < policy.LEAST_ROWS_TO_FIT:  # any one row is some other row times factors
+            return False
         expected = self.expected[reading.point]
         factors = (reading.values * expected).sum(axis=0) / np.maximum((expected**2).sum(axis=0), 1e-30)
         return bool(relative_error(reading.values, expected * factors).max() <= policy.FACTOR * reading.floor)
