@@ -28,6 +28,7 @@ from parity.reference.tweaks import changing, is_linear, is_norm, set_parameter,
 from parity.report.words import listed
 
 _DAMAGED_FIX = "Export again from the checkpoint, and compare the file's hash with the original's."
+_MAY_BE_UNDONE = "But that does not account for the layer's result, and a recipe may undo the factor elsewhere."
 _FITTED_VALUES = "But the values' basis was fitted, so the fault may be in either of v_proj and o_proj."
 _SLIP_FIX = "Correct how the exporter reads that weight, and export again."
 
@@ -48,7 +49,11 @@ def read_from_the_source(symptom: WrongOutputs) -> Iterator[Explanation]:
             proof = symptom.prove(tweak)
         if proof:
             explanation = replace(_described(symptom, module, parameter, held, proof), node=node)
-            yield explanation.in_doubt(_FITTED_VALUES) if _rests_on_a_fit(symptom, module) else explanation
+            if _rests_on_a_fit(symptom, module):
+                explanation = explanation.in_doubt(_FITTED_VALUES)
+            elif explanation.values.get("slip", "").startswith("is scaled") and not _gets_past(symptom, module, tweak):
+                explanation = explanation.in_doubt(_MAY_BE_UNDONE)
+            yield explanation
             return
 
 
@@ -57,6 +62,12 @@ def _other_weights_may_differ(symptom: WrongOutputs) -> bool:
     return bool(symptom.found.check.precision.weight_bits) or any(
         each.is_fitted for each in basis_of(symptom.reference).keys.values()
     )
+
+
+def _gets_past(symptom: WrongOutputs, module: str, tweak: Tweak) -> bool:
+    """Whether an output after the module's layer is right once PyTorch makes the mistake."""
+    layer, granted = symptom.reference.layer_of(module), symptom.found.check.granting(tweak)
+    return layer is None or any(tap.layer > layer for tap in list(granted.errors)[: granted.progress])
 
 
 def _rests_on_a_fit(symptom: WrongOutputs, module: str) -> bool:

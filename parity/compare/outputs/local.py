@@ -8,7 +8,7 @@ import numpy as np
 from context_bins.contract.graphs import Graph
 from context_bins.contract.tensors import Array
 from parity import policy
-from parity.basis.rebased import basis_of, floats_for
+from parity.basis.rebased import Basis, basis_of, floats_for
 from parity.compare.inputs.batches import Batching
 from parity.compare.inputs.leeway import Leeway
 from parity.compare.outputs.errors import Errors, TapError, edges, tap_error, within_floors
@@ -62,6 +62,10 @@ class LocalCheck:
     def trial(self, mistake: Tweak, until: int | None = None) -> Taps:
         """What the reference gives with that mistake, up to a layer. No noise is sampled, so this is quick."""
         return as_fed(self.reference, self.batches, [*self.base, mistake], until)
+
+    @property
+    def basis(self) -> Basis:
+        return basis_of(self.reference)
 
     @property
     def graphs(self) -> list[Graph]:
@@ -155,7 +159,7 @@ class LocalCheck:
 
     def _slack(self, tap: Tap) -> float:
         """In float, a fit that leaves more than fp16's noise has met a fault."""
-        return basis_of(self.reference).slack(self.view.graph, tap) if self.precision.weight_bits else 0.0
+        return self.basis.slack(self.view.graph, tap) if self.precision.weight_bits else 0.0
 
 
 def cache_steps(reference: Reference, leeway: Leeway, graph: Graph) -> CacheSteps:
