@@ -12,10 +12,11 @@ from parity.causes.positions.rope_theta import THETAS
 from parity.causes.proof import Proof
 from parity.causes.registry import explains
 from parity.causes.symptoms.cache import WrongCache
-from parity.history.fed import fed_past
+from parity.history.fed import KINDS, fed_past
 from parity.reference.rotary import Rotary, as_pairs, turned
 
 _FIX = "After dropping n tokens, turn each later key by -n with the model's own RoPE, and lower the positions by n."
+_KEYS, _VALUES = KINDS.index("key"), KINDS.index("value")
 _BASES = 100  # to start fitting from: the angles wrap, so the residual has many dips
 
 
@@ -28,11 +29,21 @@ class _TurnedKeys:
         wrong = inputs.wrong_rows(slots)
         rows = wrong.any(axis=(0, 1, 2))
         made_room = bool(inputs.view.conversation.link(inputs.step).dropped)
-        self.are_all = bool(made_room and inputs.known.all() and not wrong[:, 1].any())
-        self.fed, self.made = fed_past(inputs.call, slots)[:, 0][:, :, rows], inputs.made[:, 0][:, :, rows]
-        self.due, self.rotary = inputs.turns[rows], inputs.view.rotary
-        self._allowed = (inputs.leeway.slack + inputs.turning_slack)[:, 0][:, :, rows]
-        self._limits = inputs.leeway.low[:, 0], inputs.leeway.high[:, 0]
+
+        def wrong_keys(cache: Array) -> Array:
+            return cache[:, _KEYS][:, :, rows]
+
+        self.only_keys_are_wrong = bool(made_room and inputs.known.all() and not wrong[:, _VALUES].any())
+        self.rotary = inputs.view.rotary
+        self.fed = wrong_keys(fed_past(inputs.call, slots))
+        self.made = wrong_keys(inputs.made)
+        self.due = inputs.turns[rows]  # by how many positions each should have been turned
+        self._allowed = wrong_keys(inputs.leeway.slack + inputs.turning_slack)
+        self._limits = inputs.leeway.low[:, _KEYS], inputs.leeway.high[:, _KEYS]
+
+    @property
+    def come_of_a_shift(self) -> bool:
+        return self.only_keys_are_wrong and bool(self.due.all())
 
     def residual(self, turn: Array) -> Array:
         return np.asarray(self.fed - turned(self.made, turn).clip(*self._limits))
@@ -46,7 +57,7 @@ class _TurnedKeys:
 @explains(WrongCache, "position-offset", "host")
 def by_another_distance(symptom: WrongCache) -> Iterator[Explanation]:
     keys = _TurnedKeys(symptom)
-    if not keys.are_all:
+    if not keys.only_keys_are_wrong:
         return
     context = symptom.call.graph.context
     errors = np.arange(-2 * context, 2 * context + 1)
@@ -63,7 +74,7 @@ def by_another_distance(symptom: WrongCache) -> Iterator[Explanation]:
 @explains(WrongCache, "rope-theta", "host")
 def with_another_base(symptom: WrongCache) -> Iterator[Explanation]:
     keys = _TurnedKeys(symptom)
-    if not (keys.are_all and keys.due.all()):
+    if not keys.come_of_a_shift:
         return
 
     def turn(theta: float) -> Array:
@@ -81,7 +92,7 @@ def with_another_base(symptom: WrongCache) -> Iterator[Explanation]:
 @explains(WrongCache, "rope-pairing", "host")
 def in_adjacent_pairs(symptom: WrongCache) -> Iterator[Explanation]:
     keys = _TurnedKeys(symptom)
-    if not (keys.are_all and keys.due.all()):
+    if not keys.come_of_a_shift:
         return
     size, channels = 2 * len(keys.rotary.frequencies), keys.made.shape[-1]
     halves = np.concatenate((np.arange(0, size, 2), np.arange(1, size, 2), np.arange(size, channels)))
