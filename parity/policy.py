@@ -175,6 +175,8 @@ ENOUGH_TOKENS = 96
 
 # The share of a row that its limits must cut off to count. Less is what any calibration leaves on new text.
 NOTABLE_CLIPPING = 0.15
+# Inside bare binaries it cannot be seen. It excuses errors below that size in up to this share of a graph's tokens.
+CLIPPED_TOKENS = 0.1
 # Clipping beyond this is a finding even where this prompt's logits get away with it.
 GRAVE_CLIPPING = 0.5
 # The tensor that is named for clipping must cause this share of the error alone.

@@ -2,7 +2,10 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from context_bins.findings import Finding, Origin
+from parity import policy
 from parity.compare.comparison import Answers
 from parity.compare.outputs.directions import Block
 from parity.compare.outputs.local import LocalCheck
@@ -13,17 +16,24 @@ _FIX = "Compare that block's weights in the export with the checkpoint's."
 
 
 def excused_by_a_recipe(answers: Answers) -> list[LocalCheck]:
-    """Shards that are further from our rounding than its noise, but no further than another rounding would be."""
+    """Shards that are further from our rounding than its noise, but no further than another recipe would be."""
     weighed = [check for check in answers.checks if check.view.graph.shard in answers.blocks]
     noisy = [check for check in weighed if not (check.passes or answers.first_deviant(check.view.graph.shard))]
-    return list(filter(another_recipe_explains, noisy))
+    return [check for check in noisy if another_recipe_explains(check) or _may_be_clipped(check)]
+
+
+def _may_be_clipped(check: LocalCheck) -> bool:
+    """Any calibration leaves the odd token of new text a little beyond the range of an inner tensor."""
+    fails = np.isin(np.arange(len(check.tokens)), check.failing_rows)
+    is_rare = all(fails[check.rows_of(graph)].mean() <= policy.CLIPPED_TOKENS for graph in check.graphs)
+    return is_rare and all(tap.error[tap.fails].max(initial=0) < policy.NOTABLE_CLIPPING for tap in check.errors.values())
 
 
 def on_another_recipe(check: LocalCheck) -> Finding:
     shard = check.view.graph.shard
     return Finding(
-        f"Shard {shard} is a little noisier than our own rounding of its weights. Mixed precision or another "
-        "quantizer would explain that.",
+        f"Shard {shard} is a little noisier than our own rounding of its weights. Mixed precision, another "
+        "quantizer or a little clipping would explain that.",
         shard=shard,
     )
 

@@ -91,6 +91,21 @@ def quantized_cache(steps: CacheSteps) -> Tweak:
     return _before_each_layer(steps, change)
 
 
+def disturbed_entry(stage_name: str, error: float, seed: int) -> Tweak:
+    """Each row that goes into that stage is off by this share of its length."""
+
+    def disturbed(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        rows, random = inputs[0], torch.Generator().manual_seed(seed)
+        size = error * rows.square().mean(dim=-1, keepdim=True).sqrt()
+        return rows + size * torch.randn(rows.shape, generator=random).to(rows.device), *inputs[1:]
+
+    def tweak(name: str, stage: nn.Module, _: ExitStack) -> None:
+        if name == stage_name:
+            stage.register_forward_pre_hook(disturbed)
+
+    return tweak
+
+
 def unseen_past(steps: CacheSteps) -> Tweak:
     """A past that is not in the trace may have been requantized on its way, by truncating, or kept in fp16."""
 

@@ -84,7 +84,7 @@ class WrongOutputs(Reproducible):
         goes_on = found.tap.layer < found.graph.layers.stop or sum(not check.passes for check in self.others) > 1
         # Maps that were fitted after the fault can make it seem to recur.
         goes_on = goes_on and not found.check.basis.rests_on_the_rows
-        if found.culprit or (is_everywhere and len(self.reference.layers) > 1 and goes_on):
+        if found.has_sound_inputs or (is_everywhere and len(self.reference.layers) > 1 and goes_on):
             return None
         return "Other weights could do the same." + ("" if found.graph.source else " The ONNX source would tell.")
 

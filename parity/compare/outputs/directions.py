@@ -33,15 +33,16 @@ class Block:
     share: float  # of its contribution that is in the shard's outputs: 1 when healthy
     spread: float  # the standard error of that
     is_sharpness: bool = False  # then the share is 0 where attention's scores are doubled
+    band: float = policy.BLOCK_BAND  # how far from 1 a healthy share may lie
 
     @property
     def is_deviant(self) -> bool:
-        return abs(self.share - 1) > policy.BLOCK_BAND + policy.BLOCK_SPREADS * self.spread
+        return abs(self.share - 1) > self.band + policy.BLOCK_SPREADS * self.spread
 
     @property
     def is_faint(self) -> bool:
         """It could be missing altogether, and not be called deviant."""
-        return not self.is_sharpness and policy.BLOCK_BAND + 2 * policy.BLOCK_SPREADS * self.spread > 1
+        return not self.is_sharpness and self.band + 2 * policy.BLOCK_SPREADS * self.spread > 1
 
 
 @dataclass(frozen=True)
@@ -61,8 +62,15 @@ def weigh_blocks(check: LocalCheck) -> list[Block]:
     for layer in track(layers, f"Weighing the blocks of shard {check.view.graph.shard}"):
         fitted = _regress(check, [next(outputs) for outputs in next(trials)])
         for probe, (share, spread) in zip(probes[layer], fitted, strict=True):
-            blocks.append(Block(probe.module, layer, share, spread, probe.is_sharpness))
+            blocks.append(Block(probe.module, layer, share, spread, probe.is_sharpness, _band(check, probe, layer)))
     return blocks
+
+
+def _band(check: LocalCheck, probe: _Probe, layer: int) -> float:
+    """A map of the values that was fitted to noisy rows points a little aside, which shrinks attention's share."""
+    values = check.basis.values.get(layer)
+    is_aside = values and values.is_free and is_attention(probe.module, check.reference.skeleton(probe.module))
+    return policy.BLOCK_BAND + (min(values.error, policy.UNRELATED) ** 2 if values and is_aside else 0)
 
 
 def _probes(reference: Reference, layer: int) -> list[_Probe]:

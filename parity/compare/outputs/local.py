@@ -17,7 +17,7 @@ from parity.measure import relative_error
 from parity.reference.batch import Batch, Precision, Tap, Taps
 from parity.reference.forward import as_fed
 from parity.reference.model import Reference, Tweak
-from parity.reference.noise import CacheSteps, quantized_cache, rounding, unseen_past
+from parity.reference.noise import CacheSteps, disturbed_entry, quantized_cache, rounding, unseen_past
 from parity.reference.result_cache import remembered_as_fed
 from qnn_runner.feeds import Step
 
@@ -118,6 +118,9 @@ class LocalCheck:
         tweaks = [*self.base]
         if self.precision.weight_bits:
             tweaks.append(quantized_cache(self._cache_steps))
+        if self._entry_slack:
+            first_stage = self.reference.stages_of(self.view.graph)[0]
+            tweaks.append(disturbed_entry(first_stage, self._entry_slack, seed))
         if not self._past_was_seen:
             tweaks.append(unseen_past(self._cache_steps))
         return [*tweaks, rounding(self.precision, seed)]
@@ -127,6 +130,12 @@ class LocalCheck:
         graph = self.batches[-1].graph
         return cache_steps(self.reference, self.batching.leeways[graph], graph)
 
+    @property
+    def _entry_slack(self) -> float:
+        """What a fitted map gets wrong of the shard's input grows on its way through the layers."""
+        graph = self.view.graph
+        return 0.0 if graph.embeds else self._slack(Tap(graph.layers.start, "exit"))
+
     @cached_property
     def _past_was_seen(self) -> bool:
         return all(has_past(call) for _, call in self.view.calls())
@@ -135,7 +144,7 @@ class LocalCheck:
         return self._as_fed(self.base, ())
 
     def _noisy(self, seed: int) -> Taps:
-        described = (self.precision, seed, self._past_was_seen, *self._cache_steps.values())
+        described = (self.precision, seed, self._past_was_seen, self._entry_slack, *self._cache_steps.values())
         return self._as_fed(self.noise_tweaks(seed), described)
 
     def _as_fed(self, tweaks: Sequence[Tweak], described: Sequence[object]) -> Taps:
