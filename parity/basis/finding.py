@@ -146,7 +146,7 @@ def _of_the_stream(
     joined = rows[cuts[0]]
     for tap in cuts[1:] if found.is_fitted else ():
         with_more = best_map(joined + rows[tap], keeps_angles=True)
-        if with_more.error > max(policy.GAIN * found.error, policy.EXACT_MAP):
+        if with_more.kind == IDENTITY or with_more.error > max(policy.GAIN * found.error, policy.EXACT_MAP):
             break
         joined, found = joined + rows[tap], with_more
     return found

@@ -106,10 +106,31 @@ def _with_next_fault(progress: _Progress, checks: Sequence[LocalCheck], ladder: 
     found, explanation = found.noting(tried.notes), tried.best
     if explanation is None and another_recipe_explains(check):
         return _Progress(found, check, is_stuck=True)
-    found = unless_many_weights_differ(_recorded(found, _fault(divergence, explanation)), ladder)
+    fault = _fault(divergence, explanation)
+    if _may_only_follow(fault, found):
+        return _Progress(found.noting([_on_a_later_error(fault.finding)]), check, is_stuck=True)
+    found = unless_many_weights_differ(_recorded(found, fault), ladder)
     if explanation is None or explanation.tweak is None:
         return _Progress(found, check, is_stuck=True)
     return _Progress(found, check.granting(explanation.tweak))
+
+
+def _may_only_follow(fault: Fault, found: Found) -> bool:
+    """After a fault, values leave the ranges that quantized graphs were calibrated for. A second fault still shows by
+    its direction, or inside the graph."""
+    is_estimated = fault.check is not None and bool(fault.check.precision.weight_bits)
+    is_vague = fault.is_unexplained and fault.finding.module is None
+    follows = any(is_before(known.finding, fault.finding) for known in found.faults)
+    return is_estimated and is_vague and follows and not any(known.is_same_as(fault) for known in found.faults)
+
+
+def _on_a_later_error(finding: Finding) -> Finding:
+    return Finding(
+        f"Shard {finding.shard} is further from PyTorch than the findings explain. After a fault, values leave their "
+        "calibrated ranges, and that may be all it is.",
+        shard=finding.shard,
+        fix="Mend the fault, and check again.",
+    )
 
 
 def _recorded(found: Found, fault: Fault) -> Found:

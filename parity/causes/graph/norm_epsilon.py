@@ -13,6 +13,7 @@ from parity.reference.model import Tweak
 from parity.reference.tweaks import epsilon_name, is_norm
 
 _STARTS = np.array([1e-3, 0.3, 3, 30, 1e3, 3e4])  # times the model's
+_SWITCHES_OFF = "So large an epsilon all but switches the block off, as a zeroed matrix would."
 
 
 @explains(Reproducible, "norm-epsilon", "graph")
@@ -21,10 +22,11 @@ def other_epsilon(symptom: Reproducible) -> Iterator[Explanation]:
         norm = next(iter(suspect_modules(symptom, scope.selects).values()))
         wanted = getattr(norm, epsilon_name(norm))
         if fitted := symptom.fit(partial(_with_epsilon, scope), wanted * _STARTS):
+            support = unless_weights_could(symptom, scope, fitted.proof)
             explanation = Explanation(
                 f"The graph's norm uses epsilon {fitted.value:.3g} {scope.words}, and the model's is {wanted:g}.",
                 f"Export with epsilon {wanted:g}, from config.json.",
-                unless_weights_could(symptom, scope, fitted.proof),
+                fitted.proof.in_doubt(_SWITCHES_OFF) if fitted.value > 1 else support,
                 {"epsilon": fitted.value, "model_epsilon": wanted},
                 tweak=_with_epsilon(scope, fitted.value),
             )
