@@ -5,6 +5,7 @@
 It writes one prompt and one token graph, each with its `.encodings`.
 """
 
+import json
 import re
 import sys
 import tempfile
@@ -13,6 +14,7 @@ from pathlib import Path
 
 import onnx
 from aimet_onnx import QuantizationSimModel, int4, int16
+from aimet_onnx.common.hadamard.hadamard_utils import get_hadamard_matrix
 from aimet_onnx.spinquant import apply_spinquant
 
 from graph_split import export
@@ -21,16 +23,26 @@ from qnn_runner.tokenizer import load_tokenizer, sample_prose
 from qnn_runner.trace import Recorder
 
 
+def has_hadamard(size):
+    """AIMET has none for SmolLM2-135M's 576 channels, which therefore gets R2 alone."""
+    try:
+        get_hadamard_matrix(size)
+    except AssertionError:
+        return False
+    return True
+
+
 def rotated(checkpoint, scratch, chunk=16, context=64):
     """AIMET rotates a whole model, and is older than RMSNormalization."""
     whole = export(checkpoint, scratch / "whole", shards=1, chunk=chunk, context=context, norm="decomposed")
     (scratch / "rotated").mkdir()
+    has_r1 = has_hadamard(json.loads((whole / "config.json").read_text())["hidden_size"])
     for path in whole.glob("*.onnx"):
         model = onnx.load(path)
         for node in model.graph.node:  # AIMET knows the projections by the names that torch.onnx gives them
             node.name = "/" + re.sub(r"\.(?!\d)", "/", node.name).removesuffix("_0")
         with warnings.catch_warnings(action="ignore"):
-            apply_spinquant(model, enable_r1=True, enable_r2=True)
+            apply_spinquant(model, enable_r1=has_r1, enable_r2=True)
         onnx.save(model, scratch / "rotated" / path.name)
     return open_bundle(scratch / "rotated", model=checkpoint)
 
