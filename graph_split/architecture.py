@@ -1,4 +1,4 @@
-"""A checkpoint's config, resolved into the numbers that the graph builder needs, or refused by name."""
+"""A checkpoint's config, resolved into the numbers that the graph builder needs."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +12,6 @@ ACTIVATIONS = ("silu", "swish", "gelu", "gelu_new", "gelu_fast", "gelu_pytorch_t
 
 # Options that change the maths and are not built, each with the value under which it does nothing.
 _UNHANDLED = {
-    "quantization_config": None,
     "rope_interleaved": False,
     "attn_logit_softcapping": None,
     "final_logit_softcapping": None,
@@ -39,18 +38,18 @@ class Architecture:
     own_windows: tuple[int | None, ...]  # where layers differ; a window that they all share is the host's to mask
 
 
-def read_architecture(checkpoint: Checkpoint) -> Architecture:
+def read_architecture(checkpoint: Checkpoint) -> Architecture | None:
+    """None for a type that has no entry, or an option that the builder does not know. Such a model is traced."""
     config, path = checkpoint.config, checkpoint.folder / "config.json"
-    if (family := FAMILIES.get(config.model_type)) is None:
-        raise QnnRunnerError(
-            f"{path}: the architecture {config.model_type!r} is not supported. "
-            f"Use a model of one of these types: {', '.join(FAMILIES)}."
-        )
+    family = FAMILIES.get(config.model_type)
+    if family is None:
+        return None
     options = {**family.defaults, **config.model_dump(exclude_none=True)}
-    _refuse_unhandled(options, checkpoint)
+    if not _is_handled(options, checkpoint):
+        return None
     try:
         head_size = options.get("head_dim") or options["hidden_size"] // options["num_attention_heads"]
-        rotary = config.rope_keys.get("partial_rotary_factor", options[family.rotary_key]) if family.rotary_key else 1
+        rotary = config.rope_keys().get("partial_rotary_factor", options[family.rotary_key]) if family.rotary_key else 1
         sizes = {
             "layers": options["num_hidden_layers"],
             "hidden": options["hidden_size"],
@@ -75,17 +74,8 @@ def read_architecture(checkpoint: Checkpoint) -> Architecture:
     )
 
 
-def _refuse_unhandled(options: dict[str, Any], checkpoint: Checkpoint) -> None:
-    refused = [key for key, idle in _UNHANDLED.items() if options.get(key, idle) != idle]
-    if not FAMILIES[checkpoint.config.model_type].rotary_key:
-        options["partial_rotary_factor"] = checkpoint.config.rope_keys.get(
-            "partial_rotary_factor", options.get("partial_rotary_factor", 1)
-        )
-        refused += ["partial_rotary_factor"] * (options["partial_rotary_factor"] != 1)
-    if options["hidden_act"] not in ACTIVATIONS:
-        refused.append("hidden_act")
-    for key in refused:
-        raise QnnRunnerError(
-            f"{checkpoint.folder / 'config.json'}: {key} = {str(options[key])[:60]} changes the maths and is not "
-            "supported. Use a float checkpoint without that option."
-        )
+def _is_handled(options: dict[str, Any], checkpoint: Checkpoint) -> bool:
+    rotary_share = checkpoint.config.rope_keys().get("partial_rotary_factor", options.get("partial_rotary_factor", 1))
+    has_its_rope = rotary_share == 1 or FAMILIES[checkpoint.config.model_type].rotary_key is not None
+    are_idle = all(options.get(key, idle) == idle for key, idle in _UNHANDLED.items())
+    return has_its_rope and are_idle and options["hidden_act"] in ACTIVATIONS

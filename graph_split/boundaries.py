@@ -4,9 +4,7 @@ from itertools import pairwise
 
 import onnx
 
-from context_bins.graph_files.topology import downstream, upstream
-
-_ATTENTION = {"Softmax", "Attention", "GroupQueryAttention", "MultiHeadAttention"}
+from context_bins.graph_files.topology import ATTENTION, downstream, upstream
 
 
 def waists(graph: onnx.GraphProto, entry: str, exit: str) -> list[str]:
@@ -27,5 +25,5 @@ def layer_starts(graph: onnx.GraphProto, stream: list[str]) -> list[str]:
     return [
         start
         for start, end in pairwise(stream)
-        if any(node.op_type in _ATTENTION for node in upstream(graph, [end], stop=stream[: stream.index(end)]))
+        if any(node.op_type in ATTENTION for node in upstream(graph, [end], stop=stream[: stream.index(end)]))
     ]

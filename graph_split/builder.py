@@ -6,7 +6,6 @@ Shapes: AR tokens per call, CL context, E hidden size, H cache heads, G query he
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
 
 import numpy as np
 import onnx
@@ -15,9 +14,10 @@ from context_bins.contract.tensors import Array
 from context_bins.findings import QnnRunnerError
 from context_bins.model.checkpoint import Checkpoint
 from graph_split.architecture import Architecture
+from graph_split.blocks import Cached, Norm, attend, rms_norm
 from graph_split.writer import GraphWriter, WeightsFile, transposed
 
-Norm = Literal["fused", "decomposed"]
+Adapt = Callable[[str], Array | None]  # a parameter's name -> its values, if an adapter changes them
 
 
 @dataclass(frozen=True)
@@ -30,9 +30,11 @@ class ShardPlan:
 
 
 class ShardBuilder:
-    def __init__(self, checkpoint: Checkpoint, model: Architecture, plan: ShardPlan, weights: WeightsFile) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, model: Architecture, plan: ShardPlan, weights: WeightsFile, adapt: Adapt
+    ) -> None:
         self._checkpoint, self._model, self._plan, self._weights = checkpoint, model, plan, weights
-        self._family = model.family
+        self._family, self._adapt = model.family, adapt
         self._graph = GraphWriter()
         self.used: set[str] = set()
 
@@ -102,17 +104,12 @@ class ShardBuilder:
         return graph.node(module, "Transpose", by_token, perm=(1, 2, 0, 3), out=out)
 
     def _attend(self, module: str, layer: int, query: str, key: str, value: str) -> str:
-        """Past and new rows are multiplied apart, so that the cache is never copied."""
         graph, model, width = self._graph, self._model, self._plan.width
         slots = self._plan.context - width
         past_key = graph.input(f"past_key_{layer}_in", (model.kv_heads, 1, model.head_size, slots))
         past_value = graph.input(f"past_value_{layer}_in", (model.kv_heads, 1, slots, model.head_size))
-        query = graph.node(module, "Mul", query, graph.scalar(model.head_size**-0.5))
-        parts = [graph.node(module, "MatMul", query, keys) for keys in (past_key, key)]
-        scores = graph.node(module, "Add", graph.node(module, "Concat", *parts, axis=-1), self._mask(module, layer))
-        on_past, on_new = graph.split(module, graph.node(module, "Softmax", scores, axis=-1), slots, width)
-        parts = [graph.node(module, "MatMul", on_past, past_value), graph.node(module, "MatMul", on_new, value)]
-        return graph.node(module, "Add", *parts)  # [H, G, AR, D]
+        cached = Cached(past_key, past_value, key, value, slots, width)
+        return attend(graph, module, query, cached, self._mask(module, layer), model.head_size**-0.5)
 
     def _mask(self, module: str, layer: int) -> str:
         """A layer with a window of its own keeps only the last so many of the columns that the host opened."""
@@ -210,11 +207,7 @@ class ShardBuilder:
         if self._family.norm == "layer":
             bias = self._weight(f"{module}.bias", (size,))
             return graph.node(module, "LayerNormalization", tensor, weight, bias, epsilon=epsilon, axis=-1, out=module)
-        if self._plan.norm == "fused":
-            return graph.node(module, "RMSNormalization", tensor, weight, epsilon=epsilon, axis=-1, out=module)
-        mean = graph.node(module, "ReduceMean", graph.node(module, "Mul", tensor, tensor), graph.ints(-1))
-        root = graph.node(module, "Sqrt", graph.node(module, "Add", mean, graph.scalar(epsilon)))
-        return graph.node(module, "Mul", graph.node(module, "Div", tensor, root), weight, out=module)
+        return rms_norm(graph, module, tensor, weight, epsilon, self._plan.norm, out=module)
 
     def _linear(self, module: str, tensor: str, inner: int, outer: int, stored_as: str = "", out: str = "") -> str:
         weight = self._weight(f"{stored_as or module}.weight", (outer, inner), transposed_as=f"{module}.weight")
@@ -233,7 +226,8 @@ class ShardBuilder:
         self.used.add(name)
 
         def load() -> Array:
-            tensor = checkpoint.tensor(name)
+            adapted = self._adapt(transposed_as or name)
+            tensor = checkpoint.tensor(name) if adapted is None else adapted
             return transposed(tensor) if transposed_as else tensor.astype(np.float32, copy=False)
 
         return self._graph.initializer(self._weights.store(transposed_as or name, load))

@@ -1,7 +1,6 @@
 """`export`: a Hugging Face checkpoint to N prompt and N token graphs."""
 
 import math
-import re
 import shutil
 import tempfile
 from collections.abc import Sequence
@@ -15,23 +14,21 @@ import onnx
 from context_bins.bundles.manifest import MANIFEST, MAX_SHARDS, GraphEntry, Manifest, check_lengths, write_manifest
 from context_bins.bundles.reader import open_bundle
 from context_bins.findings import QnnRunnerError
-from context_bins.model.checkpoint import Checkpoint, copy_text_files, find_checkpoint
+from context_bins.model.checkpoint import Checkpoint, copy_text_files, find_checkpoint, model_ref
 from context_bins.model.settings import model_settings
 from context_bins.system.files import write_json
 from context_bins.system.limits import check_memory, check_space
 from context_bins.system.output import check_output, staged
-from context_bins.system.progress import track
-from graph_split.architecture import Architecture, read_architecture
-from graph_split.builder import Norm, ShardBuilder, ShardPlan
+from graph_split.blocks import Norm
+from graph_split.builder import ShardPlan
 from graph_split.calibration import calibrate, calibration_ids, calibration_windows
+from graph_split.makers import Maker, maker_for
 from graph_split.quantizer import Weights, linear_modules, quantize
 from graph_split.writer import WeightsFile
 from qnn_runner.templates import named_template
 
 _MAX_SMALLER = 7
 _ROTATABLE = ("llama", "mistral", "qwen2", "qwen3")
-# Buffers that old checkpoints store although no model reads them.
-_LEFTOVERS = re.compile(r".*\.(inv_freq|attention\.bias|masked_bias)")
 
 
 def export(
@@ -48,12 +45,14 @@ def export(
     template: str | None = None,
     smaller_contexts: Sequence[int] = (),
     recipe: Literal["nearest", "rotated-gptq"] = "nearest",
+    adapter: str | Path | None = None,
 ) -> Path:
     """Write a bundle. By default there are 4 shards and 128 tokens a chunk, or fewer where those cannot fit.
 
     `calibration` is text to take activation ranges from, and `keep_8bit` names modules that w4a16 leaves at 8 bits.
     Each of `smaller_contexts` adds a set of graphs, which is quicker for as long as the tokens fit it.
     The `recipe` "rotated-gptq" takes minutes and PyTorch, and loses far less than rounding to nearest.
+    `adapter` is a PEFT adapter to merge in.
     """
     out = Path(out)
     chunk = min(128, max(context // 4, 1)) if chunk is None else chunk
@@ -62,12 +61,10 @@ def export(
         raise QnnRunnerError("--keep-8bit goes with --precision w4a16, and --calibration with w8a16 or w4a16.")
     jinja = template and named_template(template)
     check_output(out, "export")
-    described = find_checkpoint(model, weights=False)
-    architecture, settings = read_architecture(described), model_settings(described.folder)
-    cuts = spread(architecture.layers, min(4, architecture.layers) if shards is None else shards)
-    if settings.rope:
-        settings.rope.frequencies(architecture.rotary_size // 2, context)  # refuses an unknown scaling
-    _check_windows(architecture, context, precision)
+    described = find_checkpoint(model_ref(model, adapter), weights=False)
+    maker = maker_for(described, context, precision)
+    settings = maker.settings(model_settings(described.folder))
+    cuts = spread(maker.layers, min(4, maker.layers) if shards is None else shards)
     _check_recipe(recipe, precision, described)
     checkpoint = find_checkpoint(described.ref)
     _check_room(checkpoint, out, len(cuts), precision, recipe)
@@ -78,7 +75,8 @@ def export(
         source, weights = checkpoint, Weights(4 if precision == "w4a16" else 8, keep_8bit)
         if recipe != "nearest":
             source, weights = _by_recipe(checkpoint, weights, calibration, plain / "checkpoint")
-        graphs = _write_shards(source, read_architecture(source), plans, plain)
+            maker = maker_for(source, context, precision)
+        graphs = _write_shards(maker, source, plans, plain)
         manifest = Manifest(model=checkpoint.ref, precision=precision, settings=settings, graphs=graphs)
         for folder in {stage, plain}:
             copy_text_files([checkpoint.folder], folder)
@@ -113,17 +111,6 @@ def _check_room(checkpoint: Checkpoint, out: Path, shards: int, precision: str, 
         check_memory(6 * (sum(sizes) + tied_head), f"The recipe {recipe}", "Close other programs, or leave it out.")
     if precision != "float":
         check_memory(12 * (sum(sizes) // shards + tied_head), "Quantizing a shard", "Use more --shards.")
-
-
-def _check_windows(model: Architecture, context: int, precision: str) -> None:
-    # Such layers count open columns inside the graph, and fp16 counts exactly only so far.
-    for window in (window for window in model.own_windows if window and window < context):
-        if precision != "float" or window >= 2048 or context > 8192:
-            raise QnnRunnerError(
-                f"sliding_window {window} on only some layers (layer_types) is supported in float, below 2048 "
-                f"and up to a context of 8192. "
-                f"Use a --context of at most {window}."
-            )
 
 
 def _check_recipe(recipe: str, precision: str, checkpoint: Checkpoint) -> None:
@@ -163,25 +150,17 @@ def spread(layers: int, shards: int) -> list[range]:
     return [range(*ends) for ends in pairwise(shard * size + min(shard, longer) for shard in range(shards + 1))]
 
 
-def _write_shards(
-    checkpoint: Checkpoint, model: Architecture, plans: list[list[ShardPlan]], folder: Path
-) -> list[GraphEntry]:
-    entries, used = [], set()
-    for shard, shard_plans in enumerate(track(plans, "Writing shards"), 1):
-        suffix = f"{shard}_of_{len(plans)}"
-        weights = WeightsFile(folder / f"weights_{suffix}.data")
-        for plan in shard_plans:
-            role = "TokenGenerator" if plan.width == 1 else "PromptProcessor"
-            is_largest = plan.context == max(each.context for each in shard_plans)
-            name = f"{role}_{suffix}" if is_largest else f"{role}_cl{plan.context}_{suffix}"
-            builder = ShardBuilder(checkpoint, model, plan, weights)
-            onnx.save(builder.build(name), folder / f"{name}.onnx")
+def _write_shards(maker: Maker, checkpoint: Checkpoint, plans: list[list[ShardPlan]], folder: Path) -> list[GraphEntry]:
+    """`plans` are by shard, and then by shape."""
+    maker.load(checkpoint)
+    suffixes = [f"{shard}_of_{len(plans)}" for shard in range(1, len(plans) + 1)]
+    files = [WeightsFile(folder / f"weights_{suffix}.data") for suffix in suffixes]
+    largest, entries = max(plan.context for plan in plans[0]), []
+    for of_one_shape in zip(*plans, strict=True):
+        width, context = of_one_shape[0].width, of_one_shape[0].context
+        role = "TokenGenerator" if width == 1 else "PromptProcessor"
+        names = [f"{role}_{suffix}" if context == largest else f"{role}_cl{context}_{suffix}" for suffix in suffixes]
+        for shard, (name, graph) in enumerate(zip(names, maker.graphs(of_one_shape, files, names), strict=True), 1):
+            onnx.save(graph, folder / f"{name}.onnx")
             entries.append(GraphEntry(shard=shard, file=f"{name}.onnx"))
-            used |= builder.used
-    for name in checkpoint.names:
-        if name not in used and not _LEFTOVERS.fullmatch(name):
-            raise QnnRunnerError(
-                f"{checkpoint.ref.name} holds {name}, which this architecture does not use, so the export would "
-                "not be that model. Check model_type and num_hidden_layers in config.json."
-            )
-    return entries
+    return sorted(entries, key=lambda entry: entry.shard)

@@ -94,16 +94,18 @@ def _with_mask_and_tables(bundle: Bundle, measured: Ranges) -> Ranges:
     nodes = [
         node for graph in bundle.pipelines[0].graphs if graph.source for node in load_model(graph.source).graph.node
     ]
+    groups = [group for graph in bundle.graphs for group in graph.groups]
+    masks = {group.mask.name for group in groups}
     masked = {
-        node.output[0]: ranges[node.input[0]]
-        for node in nodes
-        if node.op_type == "Add" and node.input[1] == "attention_mask"
+        node.output[0]: ranges[node.input[0]] for node in nodes if node.op_type == "Add" and node.input[1] in masks
     }
     depth = float(np.ceil(max(100, *(high - low + _MASK_MARGIN for low, high in masked.values()))))
     ranges |= {name: (low - depth, high) for name, (low, high) in masked.items()}
-    ranges |= dict.fromkeys(("position_ids_cos", "position_ids_sin"), (-bundle.rope.amplitude, bundle.rope.amplitude))
+    for group in groups:
+        amplitude = bundle.rope_of(group.slides).amplitude
+        ranges |= {table.name: (-amplitude, amplitude) for table in (group.cos, group.sin) if table}
     cache = {port.new.name: measured[port.new.name] for graph in bundle.graphs for port in graph.cache}
-    return ranges | cache | {"attention_mask": (-depth, 0.0)}
+    return ranges | cache | dict.fromkeys(masks, (-depth, 0.0))
 
 
 def _quantized(model: onnx.ModelProto, graph: Graph, ranges: Ranges, weights: Weights) -> onnx.ModelProto:

@@ -7,16 +7,20 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from context_bins.bundles.genai import genai_settings
 from context_bins.bundles.manifest import GraphEntry, Manifest, check_lengths, write_manifest
-from context_bins.contract import roles
-from context_bins.contract.graphs import Signature
+from context_bins.bundles.shaping import USUAL_SIZES
+from context_bins.contract import names, roles
+from context_bins.contract.graphs import CachePort, Signature, Source
 from context_bins.contract.tensors import DYNAMIC, Array, TensorSpec
 from context_bins.findings import QnnRunnerError
 from context_bins.graph_files.aimet_qdq import open_with_encodings
-from context_bins.graph_files.onnx_files import set_edges, weight_files
+from context_bins.graph_files.growing_cache import length_inputs, with_fixed_cache
+from context_bins.graph_files.onnx_files import load_model, set_edges, weight_files
+from context_bins.graph_files.residual_cuts import unfuse_additions
 from context_bins.graph_files.topology import downstream, producers, rename, upstream
-from context_bins.model.checkpoint import copy_text_files, find_checkpoint
-from context_bins.model.settings import Settings
+from context_bins.model.checkpoint import copy_text_files, find_checkpoint, model_ref
+from context_bins.model.settings import Settings, model_settings
 from context_bins.system.limits import check_space
 from context_bins.system.output import staged
 from context_bins.system.progress import track
@@ -35,14 +39,23 @@ def split(
     model: str | Path | None = None,
     chunk: int | None = None,
     context: int | None = None,
+    adapter: str | Path | None = None,
 ) -> Path:
     """Write a bundle. Dynamic shapes stay dynamic, with `chunk` and `context` kept as the bundle's defaults."""
     path, out = Path(file), Path(out)
     if chunk and context:
         check_lengths(chunk, context)
-    whole = _Whole(*open_with_encodings(path))
+    if adapter and not model:
+        raise QnnRunnerError("--adapter goes with --model, the checkpoint that it is merged into.")
+    given = find_checkpoint(model_ref(model, adapter), weights=False) if model else None
+    stated = genai_settings(path.parent).over(model_settings(path.parent))
+    stated = stated.over(model_settings(given.folder)) if given else stated
+    signature, _ = open_with_encodings(path)
+    if length_inputs(signature):
+        context = context or USUAL_SIZES.context
+        chunk = chunk or min(USUAL_SIZES.chunk or 1, (context or 2) // 2)
+    whole = _Whole(with_fixed_cache(signature, stated.head_size))
     cuts = [whole.starts[layers.start] for layers in spread(len(whole.starts), shards)[1:]]
-    given = find_checkpoint(model, weights=False) if model else None
     check_space(out, sum(each.stat().st_size for each in (path, *weight_files(whole.model, path))))
     with staged(out, "split") as stage:
         entries, ends = [], list(zip([whole.entry, *cuts], [*cuts, whole.exit], strict=True))
@@ -51,14 +64,16 @@ def split(
             onnx.save(whole.part(entry, exit, WeightsFile(stage / f"{name}.data")), stage / f"{name}.onnx")
             entries.append(GraphEntry(shard=shard, file=f"{name}.onnx"))
         copy_text_files([path.parent, *([given.folder] if given else [])], stage)
-        settings = Settings(chunk=chunk, context=context)
+        settings = Settings(chunk=chunk, context=context).over(genai_settings(path.parent))
         write_manifest(stage, Manifest(model=given.ref if given else None, settings=settings, graphs=entries))
     return out
 
 
 class _Whole:
-    def __init__(self, signature: Signature, model: onnx.ModelProto) -> None:
+    def __init__(self, signature: Signature) -> None:
         roles.refuse_unsupported(signature)
+        model = load_model(signature.source or Source(signature.path))
+        unfuse_additions(model)
         self.signature, self.model = _new_rows_only(signature, model), model
         self.graph = roles.infer_graph(roles.with_shapes(self.signature, *_PROBES[0]), 1)
         self.entry, self.exit = self.graph.entry.name, self.graph.exit.name
@@ -78,8 +93,8 @@ class _Whole:
         outputs = [exit, *(port.new.name for port in ports)]
         elsewhere = {self.entry, *downstream(graph, [self.entry])} - own - {entry}
         elsewhere |= {port.past.name for port in self.graph.cache if port.past and port not in ports}
-        nodes = upstream(self._with_shapes_of(elsewhere), outputs, stop=[entry])
-        used = {name for node in nodes for name in node.input}
+        nodes = self._with_own_past(upstream(self._with_shapes_of(elsewhere), outputs, stop=[entry]), ports)
+        used = {self.graph.mask and self.graph.mask.name, *(name for node in nodes for name in node.input)}
         inputs = [entry, *(spec.name for spec in self.signature.inputs if spec.name in used and spec.name != entry)]
         tensors = [
             weights.adopt(tensor, self.signature.path.parent) for tensor in graph.initializer if tensor.name in used
@@ -91,6 +106,12 @@ class _Whole:
             ir_version=self.model.ir_version,
             functions=self.model.functions,
         )
+
+    def _with_own_past(self, nodes: list[onnx.NodeProto], ports: list[CachePort]) -> list[onnx.NodeProto]:
+        """Of another part's cache, only the length can matter, and this part's has the same."""
+        own = {port.kind: port.past.name for port in ports if port.past}
+        rename(nodes, {port.past.name: own[port.kind] for port in self.graph.cache if port.past and port not in ports})
+        return nodes
 
     def _edge(self, name: str) -> onnx.ValueInfoProto:
         specs = {spec.name: spec for spec in (*self.signature.inputs, *self.signature.outputs)}
@@ -162,7 +183,7 @@ def _new_rows_only(signature: Signature, model: onnx.ModelProto) -> Signature:
     made_by, inputs, outputs = producers(model.graph), {spec.name: spec for spec in signature.inputs}, []
     for spec in signature.outputs:
         node = made_by[spec.name]
-        if roles.cache_name(spec.name) and node.op_type == "Concat" and (past := inputs.get(node.input[0])):
+        if names.cache_name(spec.name) and node.op_type == "Concat" and (past := inputs.get(node.input[0])):
             rename(model.graph.node, {spec.name: f"{spec.name}/whole"})
             model.graph.node.append(helper.make_node("Identity", node.input[1:], [spec.name]))
             axis, shape = node.attribute[0].i, list(spec.shape)

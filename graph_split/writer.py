@@ -11,6 +11,7 @@ from onnx import helper, numpy_helper
 
 from context_bins.contract.tensors import Array, TensorSpec
 from context_bins.graph_files.onnx_files import raw_bytes, value_info
+from context_bins.graph_files.topology import rename, upstream
 
 OPSET = 23  # the first with RMSNormalization
 _PAGE = 4096  # ONNX Runtime maps aligned weights in place of copying them
@@ -66,18 +67,18 @@ class GraphWriter:
     """A module's output carries the module's name; tensors inside it are named `module/Op_n`."""
 
     def __init__(self) -> None:
-        self._inputs: list[TensorSpec] = []
-        self._outputs: list[TensorSpec] = []
+        self._inputs: dict[str, TensorSpec] = {}
+        self._outputs: dict[str, TensorSpec] = {}
         self._nodes: list[onnx.NodeProto] = []
         self._initializers: dict[str, onnx.TensorProto] = {}
         self._counts: Counter[str] = Counter()
 
     def input(self, name: str, shape: Sequence[int], dtype: str = "float32") -> str:
-        self._inputs.append(TensorSpec(name, tuple(shape), dtype))
+        self._inputs[name] = TensorSpec(name, tuple(shape), dtype)
         return name
 
     def output(self, name: str, shape: Sequence[int]) -> str:
-        self._outputs.append(TensorSpec(name, tuple(shape), "float32"))
+        self._outputs[name] = TensorSpec(name, tuple(shape), "float32")
         return name
 
     def initializer(self, tensor: onnx.TensorProto) -> str:
@@ -98,15 +99,22 @@ class GraphWriter:
     def reshape(self, module: str, tensor: str, *shape: int, out: str | None = None) -> str:
         return self.node(module, "Reshape", tensor, self.ints(*shape), out=out)
 
-    def split(self, module: str, tensor: str, *sizes: int) -> list[str]:
+    def split(self, module: str, tensor: str, *sizes: int, axis: int = -1) -> list[str]:
         name = self._name(module, "Split")
         parts = [f"{name}_{index}" for index in range(len(sizes))]
-        self._nodes.append(helper.make_node("Split", [tensor, self.ints(*sizes)], parts, name, axis=-1))
+        self._nodes.append(helper.make_node("Split", [tensor, self.ints(*sizes)], parts, name, axis=axis))
         return parts
 
+    def rename(self, old: str, new: str) -> None:
+        rename(self._nodes, {old: new})
+
     def model(self, name: str) -> onnx.ModelProto:
-        edges = [[value_info(spec) for spec in specs] for specs in (self._inputs, self._outputs)]
-        graph = helper.make_graph(self._nodes, name, edges[0], edges[1], list(self._initializers.values()))
+        """Without whatever no output needs."""
+        nodes = upstream(onnx.GraphProto(node=self._nodes), self._outputs)
+        used = {name for node in nodes for name in node.input}
+        inputs = [value_info(spec) for spec in self._inputs.values() if spec.name in used]
+        constants = [tensor for tensor in self._initializers.values() if tensor.name in used]
+        graph = helper.make_graph(nodes, name, inputs, [*map(value_info, self._outputs.values())], constants)
         opsets = [helper.make_opsetid("", OPSET)]
         return helper.make_model(graph, opset_imports=opsets, ir_version=11, producer_name="qnn-runner")
 

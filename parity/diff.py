@@ -111,7 +111,7 @@ def _read_side(bundle: Bundle, name: str, dump: Dump, ids: Mapping[int, Array]) 
     conversations = [view_shards(conversation, _any_rotary(bundle)) for conversation in timeline.conversations]
     findings, notes = list[Finding](), list(omissions(bundle, dump.trace))
     for views in conversations:
-        shards = batch_shards(bundle, views, bundle.settings.window)
+        shards = batch_shards(bundle, views, {False: bundle.settings.window, True: bundle.settings.sliding_window})
         mismatches = [each for shard in shards for each in (*check_entry(shard.view, views), *shard.mismatches)]
         explained = explain_mismatches(mismatches, shards, catalogue(WITHOUT_PYTORCH))
         findings += explained.findings
@@ -145,8 +145,9 @@ def _loaded_past(timeline: Timeline) -> Loaded | None:
 
 def _any_rotary(bundle: Bundle) -> Rotary:
     """Turns position ids into tables. With no model, any frequencies will do."""
-    layered = next(graph for graph in bundle.graphs if graph.cache)
-    return Rotary(np.zeros(layered.cos.shape[-1]) if layered.cos else np.array([1.0, 1e-3]))
+    pairs = {group.slides: group.cos.shape[-1] for graph in bundle.graphs for group in graph.groups if group.cos}
+    sliding = Rotary(np.zeros(pairs[True])) if True in pairs else None
+    return Rotary(np.zeros(pairs[False]) if False in pairs else np.array([1.0, 1e-3]), sliding=sliding)
 
 
 def _share(first: Sequence[ShardView], second: Sequence[ShardView]) -> _Shared:

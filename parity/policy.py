@@ -47,6 +47,8 @@ TURNING_STEPS = 2.5
 FP16_ROUNDING = 2.0**-11
 FP16_TRUNCATION = 2 * FP16_ROUNDING
 FP16_LEAST = 2.0**-24
+# A host's embedding table may have been scaled in bfloat16, as the checkpoint is stored.
+BFLOAT16_TRUNCATION = 2.0**-7
 # cos and sin may be off by this many steps of their tensor, since truncating and a rounded scale add up.
 TABLE_STEPS = 1.5
 # Angles computed in float32 and in float64 differ by this much, and by this much more for each position.
@@ -175,7 +177,7 @@ ENOUGH_TOKENS = 96
 
 # The share of a row that its limits must cut off to count. Less is what any calibration leaves on new text.
 NOTABLE_CLIPPING = 0.15
-# Inside bare binaries it cannot be seen. It excuses errors below that size in up to this share of a graph's tokens.
+# Inside bare binaries it cannot be seen. It excuses errors below that size in one token, or this share of them.
 CLIPPED_TOKENS = 0.1
 # Clipping beyond this is a finding even where this prompt's logits get away with it.
 GRAVE_CLIPPING = 0.5

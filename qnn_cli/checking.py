@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 from typer import Argument, Context, Exit, Option
 
 from qnn_cli.options import (
+    Adapter,
     BackendFlags,
     BackendName,
     BundleFlags,
@@ -46,9 +47,10 @@ def inspect(bundle: BundleFlags, as_json: Json = False) -> None:
     if as_json:
         say_json(inspection.to_json())
     else:
-        render.show_inspection(inspection.findings)
+        render.show_inspection(inspection.verdict, inspection.findings)
         render.show_notes(inspection.notes)
         render.show_graphs(inspection.to_json()["graphs"])
+        render.show_files(inspection.to_json()["unread"])
     finish(inspection.verdict)
 
 
@@ -206,6 +208,7 @@ def audit(
     output_ids: Annotated[str | None, Option(metavar="1,2,3", help="The same as ids.")] = None,
     system: Annotated[str | None, Option(help="The system message, if the app sets one.")] = None,
     template: Template = None,
+    adapter: Adapter = None,
     reference_device: ReferenceDevice = "cpu",
     as_json: Json = False,
 ) -> None:
@@ -219,7 +222,7 @@ def audit(
     asked, printed = prompt.require(), parse_ids(output_ids or "", "--output-ids") if text is None else text
     from parity import Auditor
 
-    result = Auditor(model, template, reference_device=reference_device).audit(
+    result = Auditor(model, template, reference_device=reference_device, adapter=adapter).audit(
         asked, printed, raw=prompt.raw, system=system
     )
     if as_json:

@@ -7,6 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from qnn_cli.options import (
+    Adapter,
     BundleFlags,
     HubFlags,
     Model,
@@ -54,6 +55,7 @@ def export(
         Recipe.nearest
     ),
     template: Template = None,
+    adapter: Adapter = None,
     calibration: Annotated[Path | None, Option(metavar="FILE", help="Text to take activation ranges from.")] = None,
     keep_8bit: Annotated[
         list[str] | None, Option(metavar="MODULE...", help="Modules that w4a16 leaves at 8 bits.")
@@ -74,6 +76,7 @@ def export(
         precision=precision.value,
         recipe=recipe.value,
         template=template,
+        adapter=adapter,
         calibration=read_typed(calibration) if calibration else None,
         keep_8bit=[name for names in keep_8bit or () for name in names.split(",")],
     )
@@ -90,12 +93,13 @@ def split(
         int | None, Option(min=1, help="Default tokens per prompt call, where shapes are dynamic.")
     ] = None,
     context: Annotated[int | None, Option(min=2, help="Default context, where shapes are dynamic.")] = None,
+    adapter: Adapter = None,
 ) -> None:
     """Cut a whole-model ONNX file at layer boundaries."""
     import graph_split
     from qnn_cli.terminal import say
 
-    graph_split.split(file, out, shards, model=model, chunk=chunk, context=context)
+    graph_split.split(file, out, shards, model=model, chunk=chunk, context=context, adapter=adapter)
     say(f"Wrote {out}")
 
 

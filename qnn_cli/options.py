@@ -21,6 +21,7 @@ Out = Annotated[Path, Option("--out", "-o", metavar="DIR", help="Folder to write
 Model = Annotated[str, Argument(metavar="MODEL", help="Hugging Face id or folder.")]
 Limit = Annotated[int, Option("--max-tokens", "-n", min=1, help="Most tokens to generate.")]
 Template = Annotated[str | None, Option(help="Chat template: dolly, another built-in name, or a Jinja file.")]
+Adapter = Annotated[str | None, Option(help="A PEFT adapter, by id or folder, to merge into the model.")]
 ReferenceDevice = Annotated[str, Option(metavar="cpu|cuda", help="Where PyTorch runs.")]
 Timeout = Annotated[float, Option(min=0.001, max=1e6, help="Seconds that one QNN or device operation may take.")]
 
@@ -78,6 +79,7 @@ class BundleFlags:
     )
     precision: Annotated[Precision | None, Option(help="What is inside binaries that do not say.")] = None
     template: Template = None
+    adapter: Adapter = None
     no_verify: Annotated[bool, Option("--no-verify", help="Accept files that were edited on purpose.")] = False
 
     def options(self) -> "Options":
@@ -96,6 +98,7 @@ class BundleFlags:
             "nothing" if self.no_verify else "hashes",
             self.precision and self.precision.value,
             self.template,
+            adapter=self.adapter,
         )
 
     def open(self) -> "Bundle":

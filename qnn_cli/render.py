@@ -34,9 +34,8 @@ def show_findings(findings: Sequence[Finding]) -> None:
     _list_findings(findings)
 
 
-def show_inspection(findings: Sequence[Finding]) -> None:
-    verdict = verdict_of(findings)
-    say(f"Verdict: {verdict}" if findings else "No fault shows in the files.", _COLOURS[verdict])
+def show_inspection(verdict: Verdict, findings: Sequence[Finding]) -> None:
+    say("No fault shows in the files." if verdict == "match" else f"Verdict: {verdict}", _COLOURS[verdict])
     say("Nothing was run, so this says nothing about the numbers. `qnn-runner parity` checks those.")
     _list_findings(findings)
 
@@ -135,6 +134,15 @@ def show_graphs(graphs: Sequence[dict[str, Any]]) -> None:
         say(f"\nShard {graph['shard']}, {graph['graph']}: {shape}{target}\n{file}", "bold")
         rows = [row for side in ("inputs", "outputs") for row in _tensor_rows(side[:-4], graph[side])]
         say_table(("", "Role", "Tensor", "Type", "Shape", "Scale", "Zero point"), rows)
+
+
+def show_files(files: Sequence[dict[str, Any]]) -> None:
+    """Every tensor, as the file has it. A size that is left open shows as -1."""
+    for file in files:
+        say(f"\nShard {file['shard']}: {file['file']}", "bold")
+        tensors = [(side[:-4], each) for side in ("inputs", "outputs") for each in file[side]]
+        rows = [(side, each["name"], each["dtype"], list(each["shape"])) for side, each in tensors]
+        say_table(("", "Tensor", "Type", "Shape"), rows)
 
 
 def _tensor_rows(side: str, tensors: Sequence[dict[str, Any]]) -> list[tuple[object, ...]]:

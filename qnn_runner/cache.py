@@ -1,11 +1,11 @@
-"""The key/value cache of one shard, kept in the backend's buffers with the oldest token in slot 0."""
+"""The key/value cache of one shard and group, in the backend's buffers. Token t is in slot t, or around a ring."""
 
 from collections.abc import Callable, Sequence
 
 from context_bins.contract.graphs import Graph
 from context_bins.contract.tensors import Array, TensorSpec
 from qnn_runner.backends.protocol import Backend, Slice
-from qnn_runner.feeds import Step
+from qnn_runner.feeds import Step, runs_of_slots
 
 Conversion = Callable[[Array], Array] | None  # None where two tensors store values alike
 _Route = tuple[str, int, str, int, Conversion]  # from a buffer and its time axis, to another
@@ -27,12 +27,12 @@ def hand_over(backend: Backend, source: Slice, target: Slice, convert: Conversio
 
 
 class ShardCache:
-    """Each graph has cache inputs of its own length. The graph with the most slots for a context is its home:
+    """Each graph has cache inputs of its own length. The graph with the most room for a context is its home:
     it always holds every token, and the others catch up from it."""
 
     def __init__(self, backend: Backend, graphs: Sequence[Graph]) -> None:
         self._backend = backend
-        self._homes = {graph.context: graph for graph in sorted(graphs, key=lambda graph: graph.slots)}
+        self._homes = {graph.context: graph for graph in sorted(graphs, key=lambda graph: graph.room)}
         self._home: Graph | None = None
         self._filled: dict[Graph, int] = {}
         self._routes: dict[tuple[Graph, Graph, bool], list[_Route]] = {}
@@ -49,14 +49,16 @@ class ShardCache:
 
     def after(self, graph: Graph, step: Step) -> None:
         for target in dict.fromkeys((self._home_for(graph, step), graph)):
-            if count := min(len(step.rows), target.slots - step.start):
-                self._move(graph, range(step.rows.start, step.rows.start + count), target, step.start, new=True)
-                self._filled[target] = step.start + count
+            stop = step.tokens.stop if target.slides else min(step.tokens.stop, target.slots)
+            for token, slot, count in runs_of_slots(range(max(step.start, stop - target.slots), stop), target.slots):
+                row = step.rows.start + token - step.start
+                self._move(graph, range(row, row + count), target, slot, new=True)
+                self._filled[target] = stop
 
     def _home_for(self, graph: Graph, step: Step) -> Graph:
         """The token that fills a context has no slot in it, and goes to the next larger one."""
         homes = [home for context, home in sorted(self._homes.items()) if context >= graph.context]
-        return next((home for home in homes if home.slots >= step.tokens.stop), homes[-1])
+        return next((home for home in homes if home.room >= step.tokens.stop), homes[-1])
 
     def _catch_up(self, graph: Graph, tokens: int) -> None:
         if graph not in self._filled:
@@ -65,7 +67,10 @@ class ShardCache:
                     self._backend.allocate(buffer_name(graph, port.past), port.past)
             self._filled[graph] = 0
         if self._home and (filled := self._filled[graph]) < tokens:
-            self._move(self._home, range(filled, tokens), graph, filled, new=False)
+            home = self._home
+            missing = range(max(filled, tokens - min(home.slots, graph.slots)), tokens)
+            for token, slot, count in runs_of_slots(missing, home.slots, graph.slots):
+                self._move(home, range(token % home.slots, token % home.slots + count), graph, slot, new=False)
             self._filled[graph] = tokens
 
     def _move(self, source: Graph, rows: range, target: Graph, slot: int, new: bool) -> None:

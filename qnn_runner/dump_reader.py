@@ -56,6 +56,7 @@ def read_dump(folder: Path, bundle: Bundle) -> Dump:
     """Every file's size is checked now; its values are read when they are asked for."""
     if not folder.is_dir() or (folder / UNFINISHED).exists():
         raise QnnRunnerError(f"{folder} is not a dump. Give the folder that holds step_0000, step_0001, ...")
+    bundle.require_tables()
     version = read_json(folder / DUMP_INFO, _Info).format if (folder / DUMP_INFO).exists() else DUMP_FORMAT
     if version > DUMP_FORMAT:
         raise QnnRunnerError(f"{folder} has format {version}, from a later release. Upgrade qnn-runner.")
@@ -158,7 +159,8 @@ class _Scan:
 
     def _call(self, index: int, graph: Graph, sides: Mapping[Side, _Listing]) -> TracedCall:
         inputs, outputs = self._tensors(graph, "in", sides.get("in")), self._tensors(graph, "out", sides.get("out"))
-        float_ids = graph.embeds and graph.entry.name in inputs and inputs.holds_floats(graph.entry.name)
+        takes_ids = graph.embeds and graph.entry_lookup is None
+        float_ids = takes_ids and graph.entry.name in inputs and inputs.holds_floats(graph.entry.name)
         return TracedCall(index, graph, inputs, outputs, float_ids=float_ids)
 
     def _tensors(self, graph: Graph, side: Side, listing: _Listing | None) -> TensorFiles:

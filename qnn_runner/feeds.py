@@ -1,14 +1,14 @@
 """A step, and the ids, mask, positions and RoPE tables that the host makes for it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from context_bins.contract.graphs import Pipeline
-from context_bins.contract.tensors import Array
+from context_bins.contract.graphs import Graph, Pipeline
+from context_bins.contract.tensors import Array, TensorSpec
 from context_bins.findings import QnnRunnerError
-from context_bins.model.settings import Rope
+from context_bins.model.rope import Rope
 
 # Encoding turns this into a quantized or fp16 mask's lowest value. -100 is too weak for models with large scores.
 BLOCKED = -1e9
@@ -64,13 +64,59 @@ def rope_tables(rope: Rope, frequencies: Array, at: Array) -> tuple[Array, Array
     return np.cos(angles) * np.float32(rope.amplitude), np.sin(angles) * np.float32(rope.amplitude)
 
 
-def attention_mask(step: Step, window: int | None) -> Array:
-    """[width, context], with the past in the first slots. A pad row sees itself, so its softmax stays finite."""
-    width, slots = step.pipeline.width, step.pipeline.slots
-    mask = np.full((width, slots + width), BLOCKED, np.float32)
+def attention_mask(step: Step, group: Graph, window: int | None) -> Array:
+    """[width, slots + width]. Token t is in slot t, or around a ring if the group slides.
+
+    A pad row sees itself, so that its softmax stays finite.
+    """
+    slots = group.slots
+    mask = np.full((group.width, group.columns), BLOCKED, np.float32)
     np.fill_diagonal(mask[:, slots:], 0)
     for row, token in zip(step.rows, step.tokens, strict=True):
         oldest = max(0, token + 1 - window) if window else 0
-        mask[row, oldest : step.start] = 0
+        for _, slot, count in runs_of_slots(range(max(oldest, step.start - slots), step.start), slots):
+            mask[row, slot : slot + count] = 0
         mask[row, slots + step.rows.start + max(0, oldest - step.start) : slots + row] = 0
     return mask
+
+
+def runs_of_slots(tokens: range, *rings: int) -> Iterator[tuple[int, int, int]]:
+    """The tokens in runs that wrap around none of these rings: the first token, its slot in the last, and the count."""
+    token = tokens.start
+    while token < tokens.stop:
+        count = min(tokens.stop - token, *(ring - token % ring for ring in rings))
+        yield token, token % rings[-1], count
+        token += count
+
+
+def scattered(mask: Array, index: int) -> Array:
+    """For a graph that writes its rows into the slots from `index` on: [width, slots + width] -> [width, slots]"""
+    width = len(mask)
+    slots = mask[:, :-width].copy()
+    slots[:, index : index + width] = mask[:, -width:]
+    return slots
+
+
+def unscattered(mask: Array, index: int) -> Array:
+    """The other way. The slots that are written over are blocked."""
+    width = len(mask)
+    index = min(max(index, 0), mask.shape[1] - width)
+    whole = np.hstack((mask, mask[:, index : index + width]))
+    whole[:, index : index + width] = min(mask.min(), BLOCKED) if mask.min() == mask.max() else mask.min()
+    return whole
+
+
+def attention_inputs(group: Graph, mask: Array, index: int) -> list[tuple[TensorSpec, Array]]:
+    """What the group takes for a mask of slots and rows, with the first free slot at `index`."""
+    if group.mask is None:
+        return []
+    if group.index is None:
+        return [(group.mask, mask)]
+    return [(group.mask, scattered(mask, index)), (group.index, np.array([index]))]
+
+
+def token_inputs(graph: Graph, step: Step, ids: Array, pad: int = 0) -> list[tuple[TensorSpec, Array]]:
+    """All that is made of the step's ids. Pad rows of an embedding are zeros."""
+    looked_up = [(each.spec, step.padded(each.table.rows(ids))) for each in graph.lookups if each.table]
+    takes_ids = graph.embeds and graph.entry_lookup is None
+    return [(graph.entry, step.padded(ids, pad)), *looked_up] if takes_ids else looked_up

@@ -10,7 +10,7 @@ from context_bins.contract.tensors import Array
 from context_bins.findings import QnnRunnerError
 from context_bins.system.files import require_file
 from qnn_runner.dump_files import CutFile
-from qnn_runner.feeds import Step, plan_steps
+from qnn_runner.feeds import Step, plan_steps, token_inputs
 from qnn_runner.trace import TracedCall
 
 FILE_NAME = re.compile(r"(\d{1,9})\.(ids|logits|top)")
@@ -33,6 +33,8 @@ def read_call(bundle: Bundle, files: dict[str, Path], earlier: list[TracedCall])
     if "ids" not in files:
         raise QnnRunnerError(f"{next(iter(files.values()))} has no .ids file beside it. Write the ids of every call.")
     ids = _words(files["ids"], np.int32, bundle.context)
+    if bundle.tables and not 0 <= ids.min() <= ids.max() < bundle.vocabulary:
+        raise QnnRunnerError(f"{files['ids']} holds an id that no table has a row for. Write the ids as int32.")
     start = sum(len(call.rows or ()) for call in earlier if call.graph.embeds)
     if start + len(ids) > bundle.context:
         raise QnnRunnerError(
@@ -51,7 +53,8 @@ def read_call(bundle: Bundle, files: dict[str, Path], earlier: list[TracedCall])
 
 def _feeding(step: Step, ids: Array) -> TracedCall:
     graph = step.pipeline.graphs[0]
-    return TracedCall(step.index, graph, {graph.entry.name: step.padded(ids).reshape(graph.entry.shape)}, {}, step.rows)
+    inputs = {spec.name: spec.encode(rows).reshape(spec.shape) for spec, rows in token_inputs(graph, step, ids)}
+    return TracedCall(step.index, graph, inputs, {}, step.rows)
 
 
 def _logits(files: dict[str, Path], vocabulary: int) -> Array:

@@ -28,17 +28,29 @@ class Scheduler:
         self.bundle, self.backend = bundle, backend
         self.fit = backend.prepare(bundle.graphs)
         self._steps, self._claim = 0, object()
-        pairs = next((graph.cos.shape[-1] for graph in bundle.graphs if graph.cos), 0)
-        self._frequencies = bundle.rope.frequencies(pairs, bundle.context) if pairs else np.empty(0)
+        bundle.require_tables()
+        groups = [group for graph in bundle.graphs for group in graph.groups]
+        self._windows = {group.slides: bundle.window_of(group.slides) for group in groups}
+        self._frequencies = {
+            group.slides: bundle.rope_of(group.slides).frequencies(group.cos.shape[-1], bundle.context)
+            for group in groups
+            if group.cos
+        }
+        self._shortest_ring = min((group.slots for group in groups if group.slides), default=bundle.context)
         self._start_afresh()
 
     def _start_afresh(self) -> None:
         self.ids: list[int] = []
         shards = zip(*(pipeline.graphs for pipeline in self.bundle.pipelines), strict=True)
-        self._caches = [ShardCache(self.backend, graphs) for graphs in shards]
+        self._caches = {
+            (graphs[0].shard, slides): ShardCache(self.backend, [graph.by_group[slides] for graph in graphs])
+            for graphs in shards
+            for slides in graphs[0].by_group
+        }
         self._buffers: dict[Graph, dict[str, str]] = {}
         self._written: dict[str, int | None] = {}  # for each mask or table buffer, the step that it is for
         self._loaded: Graph | None = None
+        self._ran: list[tuple[Graph, Step]] = []  # whose new rows are not in the cache yet
 
     def generate(
         self, prompt: Sequence[int], limit: int, sample: Callable[[Array], int] = greedy, stop_ids: Collection[int] = ()
@@ -81,7 +93,7 @@ class Scheduler:
         that would otherwise be read from disk for each step.
         """
         steps = self.plan(prompt, continuation)
-        if not (self.fit is Fit.FROM_DISK if by_shard is None else by_shard):
+        if self.bundle.carries or not (self.fit is Fit.FROM_DISK if by_shard is None else by_shard):
             for step in track(steps, "Replaying"):
                 self._run_step(step)
                 yield self._exit(step, self.bundle.shards)
@@ -94,10 +106,18 @@ class Scheduler:
 
     def replay_shard(self, shard: int, steps: Sequence[Step], entries: Sequence[Array]) -> list[Array]:
         """Run one shard alone on each step's ids or hidden state, and give what it makes of them."""
+        if self.bundle.pipelines[0].graphs[shard - 1].carried_in:
+            raise QnnRunnerError(
+                f"Shard {shard} takes more than the hidden state from those before it, so it cannot run by itself. "
+                "Run the whole bundle."
+            )
         exits = []
         for step, entry in zip(track(steps, f"Replaying shard {shard}"), entries, strict=True):
-            self._write_entry(step.pipeline.graphs[shard - 1], step, entry)
-            self._run_graph(step.pipeline.graphs[shard - 1], step)
+            graph = step.pipeline.graphs[shard - 1]
+            if not graph.embeds:
+                self._write(graph, graph.entry, step.padded(entry))
+            self._run_graph(graph, step, entry if graph.embeds else self._step_ids(step))
+            self._update_caches()
             exits.append(self._exit(step, shard))
         return exits
 
@@ -110,9 +130,13 @@ class Scheduler:
 
     def rewind(self, tokens: int = 0) -> None:
         """Keep only the first tokens in the cache."""
-        del self.ids[tokens:]
-        for cache in self._caches:
-            cache.rewind(tokens)
+        is_written_over = self._shortest_ring < len(self.ids) and 0 < tokens < len(self.ids)
+        kept, again = (0, self.ids[:tokens]) if is_written_over else (tokens, [])
+        del self.ids[kept:]
+        for cache in self._caches.values():
+            cache.rewind(kept)
+        if again:
+            self.prefill(again)
 
     def plan(self, prompt: Sequence[int], continuation: Sequence[int]) -> list[Step]:
         """Take the ids on and give the steps that will feed them: the prompt in chunks, the rest one by one."""
@@ -145,45 +169,60 @@ class Scheduler:
             )
 
     def _run_step(self, step: Step) -> None:
-        graphs = step.pipeline.graphs
-        self._write_entry(graphs[0], step, self._step_ids(step))
-        for graph, following in zip(graphs, (*graphs[1:], None), strict=True):
-            self._run_graph(graph, step)
-            if following:
-                target = self._slice(following, following.entry)
-                hand_over(self.backend, self._slice(graph, graph.exit), target, conversion(graph.exit, following.entry))
+        graphs, ids = step.pipeline.graphs, self._step_ids(step)
+        for before, graph in zip((None, *graphs), graphs, strict=False):
+            if before:
+                self._hand_over(before, before.exit, graph, graph.entry)
+            for spec in graph.carried_in:
+                if given := step.pipeline.giver(graph, spec):
+                    self._hand_over(*given, graph, spec)
+            self._run_graph(graph, step, ids)
+        self._update_caches()
 
-    def _run_graph(self, graph: Graph, step: Step) -> None:
+    def _hand_over(self, giver: Graph, sent: TensorSpec, taker: Graph, wanted: TensorSpec) -> None:
+        hand_over(self.backend, self._slice(giver, sent), self._slice(taker, wanted), conversion(sent, wanted))
+
+    def _run_graph(self, graph: Graph, step: Step, ids: Array) -> None:
         if self.fit is not Fit.TOGETHER and graph is not self._loaded:
             self.backend.unload()
-        cache, self._loaded = self._caches[graph.shard - 1], graph
-        self._write_side_inputs(graph, step)
-        cache.before(graph, step)
+        self._loaded = graph
+        self._write_inputs(graph, step, ids)
+        for slides, group in graph.by_group.items():
+            self._caches[graph.shard, slides].before(group, step)
         self.backend.run([Call(graph, self._bound(graph), step.index, step.rows)])
-        cache.after(graph, step)
+        self._ran.append((graph, step))
+
+    def _update_caches(self) -> None:
+        """Not before the step is over, since a later shard may read an earlier one's cache as it was."""
+        for graph, step in self._ran:
+            for slides, group in graph.by_group.items():
+                self._caches[graph.shard, slides].after(group, step)
+        self._ran.clear()
 
     def _step_ids(self, step: Step) -> Array:
         return np.array(self.ids[step.start : step.tokens.stop])
 
-    def _write_entry(self, graph: Graph, step: Step, real: Array) -> None:
+    def _write_inputs(self, graph: Graph, step: Step, ids: Array) -> None:
         pad = self.bundle.settings.pad_id or 0
-        self._write(
-            graph, graph.entry, step.padded(real, pad if graph.embeds and 0 < pad < self.bundle.vocabulary else 0)
-        )
+        inputs = feeds.token_inputs(graph, step, ids, pad if 0 < pad < self.bundle.vocabulary else 0)
+        if graph.positions and self._is_due(graph, step, graph.positions):
+            inputs.append((graph.positions, feeds.positions(step)))
+        for slides, group in graph.by_group.items():
+            if self._is_due(graph, step, group.mask, group.index):
+                mask = feeds.attention_mask(step, group, self._windows[slides])
+                inputs += feeds.attention_inputs(group, mask, step.start)
+            if group.cos and group.sin and self._is_due(graph, step, group.cos, group.sin):
+                tables = feeds.rope_tables(
+                    self.bundle.rope_of(slides), self._frequencies[slides], feeds.positions(step)
+                )
+                inputs += zip((group.cos, group.sin), tables, strict=True)
+        for spec, real in inputs:
+            self._write(graph, spec, real)
 
-    def _write_side_inputs(self, graph: Graph, step: Step) -> None:
-        if graph.mask and self._is_due(graph, graph.mask, step):
-            self._write(graph, graph.mask, feeds.attention_mask(step, self.bundle.settings.window))
-        if graph.positions and self._is_due(graph, graph.positions, step):
-            self._write(graph, graph.positions, feeds.positions(step))
-        if graph.cos and graph.sin and self._is_due(graph, graph.cos, step) | self._is_due(graph, graph.sin, step):
-            cos, sin = feeds.rope_tables(self.bundle.rope, self._frequencies, feeds.positions(step))
-            self._write(graph, graph.cos, cos)
-            self._write(graph, graph.sin, sin)
-
-    def _is_due(self, graph: Graph, spec: TensorSpec, step: Step) -> bool:
-        buffer = self._bound(graph)[spec.name]
-        due, self._written[buffer] = self._written[buffer] != step.index, step.index
+    def _is_due(self, graph: Graph, step: Step, *specs: TensorSpec | None) -> bool:
+        buffers = [self._bound(graph)[spec.name] for spec in specs if spec]
+        due = any(self._written[buffer] != step.index for buffer in buffers)
+        self._written |= dict.fromkeys(buffers, step.index)
         return due
 
     def _write(self, graph: Graph, spec: TensorSpec, real: Array) -> None:
@@ -203,9 +242,11 @@ class Scheduler:
         """The buffer of each tensor. Shards share a mask or table where they store it alike."""
         if graph not in self._buffers:
             buffers = {spec.name: buffer_name(graph, spec) for spec in (*graph.inputs, *graph.outputs)}
-            for spec in (graph.entry, *graph.outputs):
+            looked_up = (lookup.spec for lookup in graph.lookups)
+            for spec in dict.fromkeys((graph.entry, *looked_up, *graph.zeros, *graph.carried_in, *graph.outputs)):
                 self.backend.allocate(buffers[spec.name], spec)
-            for spec in filter(None, (graph.mask, graph.cos, graph.sin, graph.positions)):
+            of_groups = (spec for group in graph.groups for spec in (group.mask, group.index, group.cos, group.sin))
+            for spec in filter(None, (*of_groups, graph.positions)):
                 buffers[spec.name] = shared = repr(spec)
                 if shared not in self._written:
                     self.backend.allocate(shared, spec)

@@ -7,9 +7,11 @@ from pathlib import Path
 
 from context_bins.bundles.manifest import Verify
 from context_bins.contract.graphs import Graph, Pipeline
+from context_bins.contract.tables import Table
 from context_bins.findings import Finding, QnnRunnerError
 from context_bins.model.checkpoint import Checkpoint, ModelRef, find_checkpoint
-from context_bins.model.settings import Rope, Settings
+from context_bins.model.rope import Rope
+from context_bins.model.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Options:
     precision: str | None = None
     template: str | None = None
     assume_shapes: bool = False  # for looking only: dynamic shapes get any size that fits
+    adapter: str | Path | None = None
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,33 @@ class Bundle:
         return self.pipelines[0].graphs[-1].exit.shape[-1]
 
     @property
+    def slides(self) -> bool:
+        """Whether the sliding layers have a cache group of their own."""
+        return any(group.slides for graph in self.graphs for group in graph.groups)
+
+    @property
+    def carries(self) -> bool:
+        """Whether more than the hidden state crosses a cut, so that no later shard can run by itself."""
+        return any(graph.carried_in for graph in self.graphs)
+
+    @property
+    def tables(self) -> list[Table]:
+        return list({each.table: None for graph in self.graphs for each in graph.lookups if each.table})
+
+    def require_tables(self) -> None:
+        for lookup in (each for graph in self.graphs for each in graph.lookups):
+            if lookup.table is None:
+                raise QnnRunnerError(
+                    f"The graphs take `{lookup.spec.name}`, and {self.folder} lacks the {lookup.role} table to fill it "
+                    "from. Put the file there that its Genie config names as lut-path, or embedding_weights.raw."
+                )
+            if lookup.table.spec.shape[0] < self.vocabulary:
+                raise QnnRunnerError(
+                    f"{lookup.table.path} has {lookup.table.spec.shape[0]} rows of {lookup.table.spec.dtype} for a "
+                    f"vocabulary of {self.vocabulary}. Copy it again, and check its datatype in the Genie config."
+                )
+
+    @property
     def weight_bits(self) -> int | None:
         """The fewest bits of any weight, if the bundle says that it is quantized."""
         found = re.match(r"w(\d+)", self.precision or "")
@@ -64,12 +94,24 @@ class Bundle:
 
     @property
     def rope(self) -> Rope:
-        if self.settings.rope is None:
+        return self.rope_of(slides=False)
+
+    def rope_of(self, slides: bool) -> Rope:
+        rope = self.settings.sliding_rope if slides else self.settings.rope
+        if rope is None and slides:
+            raise QnnRunnerError(f"{self.folder} does not say which RoPE its sliding layers have. Pass --model MODEL.")
+        if rope is None:
             raise QnnRunnerError(
                 f"{self.folder} does not say how to compute position_ids_cos and position_ids_sin. "
                 "Pass --model MODEL, or --rope-theta."
             )
-        return self.settings.rope
+        return rope
+
+    def window_of(self, slides: bool) -> int | None:
+        """That the host's mask applies."""
+        if slides and self.settings.sliding_window is None:
+            raise QnnRunnerError(f"{self.folder} does not say how long its sliding window is. Pass --model MODEL.")
+        return self.settings.sliding_window if slides else self.settings.window
 
     def text_file(self, name: str) -> Path | None:
         return next((folder / name for folder in self.text_folders if (folder / name).exists()), None)

@@ -30,8 +30,9 @@ _QNN_TYPES = {
     "UINT": "uint",
     "INT": "int",
     "FLOAT": "float",
+    "BOOL": "uint",
 }
-_DTYPES = re.compile(r"u?int(8|16|32|64)|float(16|32)")
+_DTYPES = re.compile(r"u?int(8|16|32|64)|float(16|32)|bool")
 _SHARD_NUMBERS = (
     r"(\d+)[_\- ]?of[_\- ]?\d+",
     r"(?:part|shard|split|sha|processor|generator|prompt|token|(?<![a-z])pp|(?<![a-z])tg)[_\- ]?(\d+)(?![\db])",

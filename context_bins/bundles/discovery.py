@@ -11,7 +11,7 @@ from context_bins.contract.graphs import Signature
 from context_bins.findings import Finding, QnnRunnerError
 from context_bins.graph_files.aimet_qdq import open_with_encodings
 
-_NOT_A_SHARD = re.compile(r"\..*|pytorch_model.*|training_args.*")
+_NOT_A_SHARD = re.compile(r"\..*|.*_lut\.bin|pytorch_model.*|training_args.*")
 
 
 @dataclass(frozen=True)
@@ -78,8 +78,21 @@ def _without_strays(paths: Sequence[Path]) -> list[Path]:
     return [path for path in paths if shard_number(path.stem) is not None] or list(paths)
 
 
+def _by_hand_over(files: dict[Path, list[Signature]]) -> dict[Path, int | None]:
+    """Each file comes after those whose outputs it takes. Empty if the tensors' names do not chain them all."""
+    takes = {path: {spec.name for each in found for spec in each.inputs} for path, found in files.items()}
+    gives = {path: {spec.name for each in found for spec in each.outputs} for path, found in files.items()}
+    givers = {path: {other for other in files if gives[other] & takes[path]} for path in files}
+    numbers: dict[Path, int | None] = {}
+    for number in range(1, len(files) + 1):
+        numbers |= {path: number for path in files if path not in numbers and givers[path] <= numbers.keys()}
+    return numbers if len(numbers) == len(files) and any(givers.values()) else {}
+
+
 def _numbered(files: dict[Path, list[Signature]]) -> list[tuple[int, Signature]]:
     numbers = {path: shard_number(path.stem) for path in files}
+    if None in numbers.values():
+        numbers = _by_hand_over(files) or numbers
     if None in numbers.values():  # no name says "part": take the last number that differs between the names
         columns = zip(*([int(n) for n in re.findall(r"\d+", path.stem)][::-1] for path in files), strict=False)
         varying = next((c for c in columns if len(set(c)) > 1 and max(c) <= len(files) + 1), [1] * len(files))

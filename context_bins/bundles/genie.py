@@ -2,12 +2,15 @@
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from pydantic import AliasChoices, AliasPath, BaseModel, Field
+from pydantic import AliasChoices, AliasPath, BaseModel, Field, PositiveFloat
 
 from context_bins.bundles.socs import Soc
-from context_bins.model.settings import Rope, Settings, id_list
+from context_bins.contract.tables import TableFile, TableRole
+from context_bins.contract.tensors import Encoding
+from context_bins.model.rope import Rope
+from context_bins.model.settings import Settings, id_list
 from context_bins.system.files import read_json, validate, write_json
 
 GENIE_CONFIG = "genie_config.json"
@@ -15,15 +18,28 @@ HTP_CONFIG = "htp_backend_ext_config.json"
 
 _HTP = ("engine", "backend", "QnnHtp")
 _ROPE = ("engine", "model", "positional-encoding")
+_LUT_TYPES: dict[str, Any] = {"float32": "float32", "float16": "float16", "ufixed8": "uint8", "ufixed16": "uint16"}
 _SCALING_KEYS = {
     "linear": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
     "longrope": ("factor", "original_max_position_embeddings", "short_factor", "long_factor"),
 }
+GENIE_ROPE_TYPES = ("default", *_SCALING_KEYS)
 
 
 def _at(*paths: tuple[str, ...]) -> Any:
     return Field(None, validation_alias=AliasChoices(*(AliasPath(*path) for path in paths)))
+
+
+class _Lut(BaseModel):
+    path: str | None = _at(("lut-path",))
+    datatype: Literal["float32", "float16", "ufixed8", "ufixed16"] = "float32"
+    scale: PositiveFloat | None = _at(("quant-param", "scale"))
+    offset: int | None = _at(("quant-param", "offset"))
+
+    def file(self, role: TableRole) -> TableFile:
+        encoding = Encoding(self.scale, -(self.offset or 0)) if self.scale and "fixed" in self.datatype else None
+        return TableFile(role, self.path or "", _LUT_TYPES[self.datatype], encoding)
 
 
 class Dialog(BaseModel):
@@ -38,6 +54,13 @@ class Dialog(BaseModel):
     theta: float | None = _at((*_ROPE, "rope-theta"), (*_HTP, "rope-theta"))
     files: list[str] | None = _at(("engine", "model", "binary", "ctx-bins"))
     scaling: dict[str, Any] | None = _at((*_ROPE, "rope-scaling"))
+    embedding: _Lut | None = None
+    per_layer: _Lut | None = _at(("perlayer-embedding",))
+
+    @property
+    def tables(self) -> tuple[TableFile, ...]:
+        sections: dict[TableRole, _Lut | None] = {"embedding": self.embedding, "per-layer embedding": self.per_layer}
+        return tuple(section.file(role) for role, section in sections.items() if section and section.path)
 
 
 class _File(BaseModel):
@@ -66,6 +89,7 @@ def read_genie_config(path: Path) -> GenieConfig:
         bos_id=next(iter(id_list(dialog.bos)), None),
         pad_id=next(iter(id_list(dialog.pad)), None),
         context=dialog.size,
+        tables=dialog.tables or None,
     )
     return GenieConfig(path, dialog, settings)
 

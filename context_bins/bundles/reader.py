@@ -2,30 +2,29 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import combinations
 from pathlib import Path
 
 from context_bins.bundles.bundle import Bundle, Options
 from context_bins.bundles.descriptions import read_metadata
 from context_bins.bundles.discovery import Found, discover
+from context_bins.bundles.genai import genai_settings
 from context_bins.bundles.genie import find_genie_config
 from context_bins.bundles.manifest import (
     MANIFEST,
-    MAX_CONTEXT,
     Compiled,
     Manifest,
-    check_lengths,
     read_manifest,
     verify_files,
 )
-from context_bins.contract import chain, roles
+from context_bins.bundles.shaping import CannotRun, shaped_graphs
+from context_bins.contract import chain
 from context_bins.contract.graphs import Binary, Graph, Pipeline, Signature
-from context_bins.contract.tensors import DYNAMIC
 from context_bins.findings import Finding, QnnRunnerError
-from context_bins.graph_files.onnx_files import edited, open_onnx, set_edges
-from context_bins.model.checkpoint import find_checkpoint
-from context_bins.model.settings import Rope, Settings, model_settings
+from context_bins.graph_files.onnx_files import open_onnx
+from context_bins.model.checkpoint import find_checkpoint, model_ref
+from context_bins.model.rope import Rope
+from context_bins.model.settings import Settings, model_settings
 from context_bins.system.files import inside
 from context_bins.system.output import UNFINISHED
 
@@ -41,18 +40,19 @@ def open_bundle(
     precision: str | None = None,
     template: str | None = None,
     verify: bool = True,
+    adapter: str | Path | None = None,
 ) -> Bundle:
     """Read a folder of shards and work out what each tensor means.
 
     `model` supplies the reference and whatever the folder lacks. `chunk` and `context` fix dynamic shapes or
     choose among static ones. `rename` says what a tensor is whose name is not recognised. `precision`
     (float, w8a16 or w4a16) says what is inside binaries that do not say. `template` is a built-in chat
-    template's name or a Jinja file.
+    template's name or a Jinja file. `adapter` is a PEFT adapter to merge into the model.
     """
     options = Options(
         model, chunk, context, rope_theta, rename or {}, "hashes" if verify else "nothing", precision, template
     )
-    return whole_bundle(Path(folder), options)
+    return whole_bundle(Path(folder), replace(options, adapter=adapter))
 
 
 def whole_bundle(folder: Path, options: Options) -> Bundle:
@@ -74,27 +74,25 @@ def read_bundle(folder: Path, options: Options) -> Bundle:
     )
     if not found.signatures:
         raise QnnRunnerError(f"{folder} holds no .onnx or .bin shards. If it is a checkpoint, `export` it first.")
-    given = find_checkpoint(options.model, weights=False) if options.model else None
+    given = find_checkpoint(model_ref(options.model, options.adapter), weights=False) if options.model else None
     text_folders = (folder, given.folder) if given else (folder,)
     settings = _settings(text_folders, manifest, options)
+    shaped = shaped_graphs(found.signatures, options, settings, folder)
+    remembered = model_ref(manifest.model, options.adapter) if manifest and manifest.model else None
+    if options.adapter and not (given or remembered):
+        raise QnnRunnerError(f"{folder} does not say which model it came from, so --adapter needs --model too.")
     bundle = Bundle(
         folder=folder,
-        pipelines=_pipelines(folder, found.signatures, options, settings),
+        pipelines=_pipelines(folder, found, shaped.graphs, options, settings),
         settings=settings,
-        model=given.ref if given else manifest.model if manifest else None,
+        model=given.ref if given else remembered,
         text_folders=text_folders,
         options=options,
         precision=options.precision or _precision(folder, manifest, found),
-        notes=(
-            *found.notes,
-            *(note for _, each in found.signatures for note in each.notes),
-            *_assumed_shapes(found, options, settings),
-        ),
+        notes=(*found.notes, *shaped.notes),
     )
     if found.sources:
-        return _with_sources(
-            bundle, [g for shard, each in found.sources for g in _graphs(each, shard, _shapes_of(bundle), settings)]
-        )
+        return _with_sources(bundle, shaped_graphs(found.sources, _shapes_of(bundle), settings, folder).graphs)
     return _with_remembered_source(bundle, manifest.compiled) if manifest and manifest.compiled else bundle
 
 
@@ -106,7 +104,7 @@ def read_file(path: Path, options: Options) -> list[Graph]:
     signatures = discover(folder, path).signatures if path.exists() else []
     if not signatures:
         raise QnnRunnerError(f"{path} is not a shard. Give a bundle's folder, a .bin or .onnx file, or a Genie config.")
-    return [graph for shard, signature in signatures for graph in _graphs(signature, shard, options, Settings())]
+    return shaped_graphs(signatures, options, genai_settings(folder), folder).graphs
 
 
 def _precision(folder: Path, manifest: Manifest | None, found: Found) -> str | None:
@@ -126,6 +124,7 @@ def _settings(text_folders: Sequence[Path], manifest: Manifest | None, options: 
     settings = Settings()
     for folder in reversed(text_folders):
         settings = model_settings(folder).over(settings)
+    settings = genai_settings(text_folders[0]).over(settings)
     if genie := find_genie_config(text_folders[0]):
         settings = genie.settings.over(settings)
     if manifest:
@@ -157,17 +156,20 @@ def _listed(folder: Path, manifest: Manifest) -> list[tuple[int, Signature]]:
 
 
 def _pipelines(
-    folder: Path, signatures: list[tuple[int, Signature]], options: Options, settings: Settings
+    folder: Path, found: Found, graphs: list[Graph], options: Options, settings: Settings
 ) -> tuple[Pipeline, ...]:
-    graphs = [graph for shard, signature in signatures for graph in _graphs(signature, shard, options, settings)]
     for a, b in combinations(graphs, 2):
-        if a.mask and (a.shard, a.width, a.context) == (b.shard, b.width, b.context):
+        if chain.has_context(a) and (a.shard, a.width, a.context) == (b.shard, b.width, b.context):
             raise QnnRunnerError(
                 f"{_file_of(a)} and {_file_of(b)} both read as {a.label}. Move one, or number them _1_of_N."
             )
-    pipelines = chain.link(graphs)
+    pipelines = chain.link(graphs, settings.shared_layers or 0)
     if not pipelines:
-        raise QnnRunnerError(f"No graph in {folder} takes an attention mask. Give the folder with every part.")
+        message = f"No graph in {folder} takes an attention mask. Give the folder with every part."
+        raise CannotRun(message, found.signatures)
+    if not any(graph.positions or (graph.cos and graph.sin) for each in graphs for graph in each.by_group.values()):
+        message = f"No graph in {folder} takes position_ids, or position_ids_cos and position_ids_sin. Export it so."
+        raise CannotRun(message, found.signatures)
     chosen = tuple(
         pipeline
         for pipeline in pipelines
@@ -178,47 +180,6 @@ def _pipelines(
         have = ", ".join(f"chunk {pipeline.width} at context {pipeline.context}" for pipeline in pipelines)
         raise QnnRunnerError(f"{folder} has only these static shapes: {have}. Change or drop --chunk and --context.")
     return chosen
-
-
-def _graphs(signature: Signature, shard: int, options: Options, settings: Settings) -> list[Graph]:
-    """One graph from a static signature; a prompt and a token graph from a dynamic one."""
-    signature = replace(signature, aliases={**signature.aliases, **options.rename})
-    roles.refuse_unsupported(signature)
-    if signature.stands_for_many:
-        one = roles.infer_graph(signature, shard)
-        signature = roles.as_dynamic(signature, one)
-        settings = Settings(
-            chunk=one.width if one.width > 1 else None, context=one.context if one.mask else MAX_CONTEXT
-        )
-    if (dynamic := _dynamic_input(signature)) is None:
-        return [roles.infer_graph(signature, shard)]
-    chunk, context = _lengths(options, settings)
-    if chunk is None or context is None:
-        flags = " and ".join(flag for flag, value in (("--chunk", chunk), ("--context", context)) if value is None)
-        raise QnnRunnerError(f"{signature.path}: the shape of `{dynamic}` is not fixed. Fix it with {flags}.")
-    check_lengths(chunk, context)
-    graphs = [roles.infer_graph(roles.with_shapes(signature, width, context), shard) for width in {chunk, 1}]
-    return [edited(g, partial(set_edges, g.inputs, g.outputs)) if g.source else g for g in graphs]
-
-
-def _dynamic_input(signature: Signature) -> str | None:
-    return next((spec.name for spec in signature.inputs if DYNAMIC in spec.shape), None)
-
-
-def _lengths(options: Options, settings: Settings) -> tuple[int | None, int | None]:
-    chunk, context = options.chunk or settings.chunk, options.context or settings.context
-    if options.assume_shapes:
-        context = context or 4096
-        chunk = chunk or min(128, context // 2)
-    return chunk, context
-
-
-def _assumed_shapes(found: Found, options: Options, settings: Settings) -> list[Finding]:
-    given = _lengths(replace(options, assume_shapes=False), settings)
-    if None in given and any(_dynamic_input(signature) for _, signature in found.signatures):
-        message = "Shapes are dynamic, and are shown for chunk {} and context {}.".format(*_lengths(options, settings))
-        return [Finding(message, fix="Running needs --chunk and --context.")]
-    return []
 
 
 def _shapes_of(bundle: Bundle) -> Options:

@@ -1,5 +1,6 @@
 """`compile`: a bundle of ONNX graphs to a bundle of context binaries that remembers its source."""
 
+import shutil
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 import psutil
 
 from context_bins.bundles.bundle import Bundle
-from context_bins.bundles.genie import GenieSizes, write_genie_config
+from context_bins.bundles.genie import GENIE_ROPE_TYPES, GenieSizes, write_genie_config
 from context_bins.bundles.manifest import Compiled, GraphEntry, Manifest, file_entries, write_manifest
 from context_bins.bundles.socs import DEFAULT_SOC, Soc, require_soc
 from context_bins.compiling import qnn
@@ -67,6 +68,9 @@ def finish_bundle(
 ) -> None:
     """All that goes beside the binaries."""
     copy_text_files(source.text_folders, folder)
+    for table in source.tables:
+        (folder / table.spec.name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(table.path, folder / table.spec.name)
     compiled = Compiled(
         soc_model=chip.model if chip else None,
         compiler=compiler,
@@ -83,7 +87,9 @@ def finish_bundle(
             model=source.model, precision=source.precision, settings=source.settings, graphs=entries, compiled=compiled
         ),
     )
-    if chip:  # after the manifest, because people edit these and that is no damage
+    if chip and not _suits_our_genie_config(source):
+        log.info("No Genie config is written: these graphs or their RoPE need settings that it would not have.")
+    elif chip:  # after the manifest, because people edit these and that is no damage
         write_genie_config(
             folder, list(dict.fromkeys(entry.file for entry in entries)), _sizes(source), source.settings, chip
         )
@@ -91,9 +97,14 @@ def finish_bundle(
         log.info("%s %s", note.message, note.fix)
 
 
+def _suits_our_genie_config(bundle: Bundle) -> bool:
+    has_known_rope = bundle.settings.rope is None or bundle.settings.rope.rope_type in GENIE_ROPE_TYPES
+    return has_known_rope and not (bundle.slides or bundle.carries or any(graph.lookups for graph in bundle.graphs))
+
+
 def _sizes(bundle: Bundle) -> GenieSizes:
     layered = next(graph for graph in bundle.graphs if graph.cache)
-    pairs = layered.cos.shape[-1] if layered.cos else 0
+    pairs = next((graph.cos.shape[-1] for graph in bundle.graphs if graph.cos), 0)
     return GenieSizes(bundle.context, bundle.vocabulary, layered.cache[0].head_size, pairs)
 
 

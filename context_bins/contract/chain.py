@@ -5,28 +5,66 @@ from dataclasses import replace
 from itertools import pairwise
 
 from context_bins.contract.graphs import Graph, Pipeline
+from context_bins.contract.names import layer_in
 from context_bins.contract.tensors import plain_name
 from context_bins.findings import Finding
 
+_NORM_OPERATORS = ("Norm", "Reduce", "Sqrt", "Pow")
 
-def link(graphs: Sequence[Graph]) -> tuple[Pipeline, ...]:
-    """One pipeline for each width and context: smallest context first, and in it the widest."""
-    shapes = {(graph.context, graph.width) for graph in graphs if graph.mask}
+
+def link(graphs: Sequence[Graph], shared_layers: int = 0) -> tuple[Pipeline, ...]:
+    """One pipeline for each width and context: smallest context first, and in it the widest.
+
+    The model's last `shared_layers` have no cache of their own.
+    """
+    shapes = {(graph.context, graph.width) for graph in graphs if has_context(graph)}
     ordered = sorted(shapes, key=lambda shape: (shape[0], -shape[1]))
-    return tuple(_pipeline(graphs, width, context) for context, width in ordered)
+    return tuple(_pipeline(graphs, width, context, shared_layers) for context, width in ordered)
 
 
-def _pipeline(graphs: Sequence[Graph], width: int, context: int) -> Pipeline:
-    # A part without layers has no context of its own, and fits every pipeline of its width.
-    fitting = {g.shard: g for g in graphs if g.width == width and (g.context == context or not g.mask)}
+def has_context(graph: Graph) -> bool:
+    """A part without global layers has none of its own, and fits every pipeline of its width that has room for it."""
+    return bool(graph.groups) and not graph.slides
+
+
+def _pipeline(graphs: Sequence[Graph], width: int, context: int, shared_layers: int) -> Pipeline:
+    alike = sorted((graph for graph in graphs if graph.width == width), key=lambda graph: graph.context)
+    fitting = {g.shard: g for g in alike if g.context == context or (g.context < context and not has_context(g))}
     chain = [fitting[shard] for shard in sorted(fitting)]
     restarts = all(graph.layers.start == 0 for graph in chain)
-    linked, next_layer = [], 0
+    linked, next_layer = list[Graph](), 0
     for graph in chain:
         first = next_layer if restarts or not graph.cache else graph.layers.start
-        linked.append(_renumbered(graph, first, context))
-        next_layer = linked[-1].layers.stop
-    return Pipeline(tuple(linked))
+        graph = _renumbered(graph, first, context)
+        later = [other for other in chain if other.shard > graph.shard]
+        if shared_layers and graph.groups and not any(other.cache for other in later):
+            owners = max(port.layer for each in (*linked, graph) for port in each.cache) + 1
+            graph = _with_borrowing_layers(graph, owners + shared_layers, any(other.groups for other in later))
+        linked.append(graph)
+        next_layer = graph.layers.stop
+    return Pipeline(_with_the_final_norm_placed(linked))
+
+
+def _with_borrowing_layers(graph: Graph, layers: int, is_followed: bool) -> Graph:
+    named = layer_in(graph.exit_alias or graph.exit.name)
+    if not is_followed:
+        stop = layers
+    elif graph.source and graph.source.depth:
+        stop = graph.layers.start + graph.source.depth
+    elif named is not None:
+        stop = named + 1
+    else:
+        return replace(graph, knows_its_layers=False)
+    return replace(graph, layers=range(graph.layers.start, stop))
+
+
+def _with_the_final_norm_placed(graphs: Sequence[Graph]) -> tuple[Graph, ...]:
+    """A part with just the head's matrix takes a hidden state that has been through the norm."""
+    *others, last = graphs
+    operators = last.source.operators if last.source else _NORM_OPERATORS
+    if last.groups or not others or any(word in name for name in operators for word in _NORM_OPERATORS):
+        return tuple(graphs)
+    return *others[:-1], replace(others[-1], has_final_norm=True), replace(last, has_final_norm=False)
 
 
 def _renumbered(graph: Graph, first: int, context: int) -> Graph:
@@ -70,6 +108,10 @@ def _gap(graphs: Sequence[Graph], shards: int, layers: int | None) -> tuple[int,
         from_elsewhere = name in exits and name != plain_name(before.exit.name)
         if after.embeds or before.exit.size != after.entry.size or from_elsewhere:
             return (after.shard, f"shard {before.shard} gives `{before.exit.name}`, but the next takes `{name}`")
+        for spec in after.carried_in:
+            given = Pipeline(tuple(graphs)).giver(after, spec)
+            if given is None or given[1].shape != spec.shape:
+                return after.shard, f"shard {after.shard} takes `{spec.name}`, which no earlier shard has"
     if not last.predicts:
         return last.shard + 1, f"the last shard, {last.shard}, gives `{last.exit.name}` and no logits"
     if layers is not None and last.layers.stop != layers:

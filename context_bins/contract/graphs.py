@@ -9,7 +9,8 @@ from typing import Literal
 import numpy as np
 import onnx
 
-from context_bins.contract.tensors import Array, TensorSpec
+from context_bins.contract.tables import Lookup
+from context_bins.contract.tensors import Array, TensorSpec, plain_name
 from context_bins.findings import Finding
 
 Kind = Literal["key", "value"]
@@ -25,6 +26,8 @@ class Source:
     encodings: Path | None = None  # AIMET's, if one of the edits applies them
     weight_bits: int | None = None  # the fewest of any matrix, if they are quantized
     weights: int = 0  # how many numbers its constants hold
+    operators: frozenset[str] = frozenset()
+    depth: int = 0  # how many attentions follow one another in it
 
     def edited(self, edit: Edit) -> "Source":
         return replace(self, edits=(*self.edits, edit))
@@ -53,6 +56,7 @@ class Signature:
     source: Source | None = None
     binary: Binary | None = None
     stands_for_many: bool = False  # the file has graphs of other widths too, which nothing describes
+    handed: frozenset[str] = frozenset()  # the plain names that one file of the bundle gives and another takes
     notes: tuple[Finding, ...] = ()
     aliases: Mapping[str, str] = field(default_factory=dict)  # usual names for tensors that have unusual ones
 
@@ -70,6 +74,7 @@ class CachePort:
     time_axis: int
     past: TensorSpec | None
     new: TensorSpec
+    slides: bool = False  # it is in the group of the sliding layers
 
     @property
     def head_size(self) -> int:
@@ -85,6 +90,22 @@ class CachePort:
         return np.ascontiguousarray(stacked).reshape(*self.new.shape[:2], *stacked.shape[1:])
 
 
+@dataclass(frozen=True)
+class CacheGroup:
+    """What some layers share: a mask, RoPE tables, the length of their caches and the way in which they fill.
+
+    The mask's columns are the slots and then the call's own rows, unless there is an `index`. Then they are the slots
+    alone, and the graph first writes its rows into them, from that slot on.
+    """
+
+    slides: bool  # the caches hold just a window of the latest tokens
+    slots: int
+    mask: TensorSpec
+    cos: TensorSpec | None
+    sin: TensorSpec | None
+    index: TensorSpec | None = None
+
+
 @dataclass(frozen=True, eq=False)
 class Graph:
     """One shard at one width (tokens per call) and context."""
@@ -95,17 +116,59 @@ class Graph:
     layers: range
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
-    entry: TensorSpec  # token ids if `embeds`, else the hidden state
+    entry: TensorSpec  # tokens if `embeds`, as ids or as the rows of a lookup; else the hidden state
     exit: TensorSpec  # logits if `predicts`, else the hidden state
     embeds: bool
     predicts: bool
-    mask: TensorSpec | None
-    cos: TensorSpec | None
-    sin: TensorSpec | None
+    groups: tuple[CacheGroup, ...]  # the global one first
     positions: TensorSpec | None
     cache: tuple[CachePort, ...]  # by layer, keys before values, then by head
     source: Source | None
     binary: Binary | None
+    has_final_norm: bool = False
+    lookups: tuple[Lookup, ...] = ()
+    zeros: tuple[TensorSpec, ...] = ()  # inputs for images, which hold nothing while there is only text
+    carried_in: tuple[TensorSpec, ...] = ()  # what an earlier shard has under the same name, beside the hidden state
+    carried_out: tuple[TensorSpec, ...] = ()
+    exit_alias: str | None = None  # what the user calls it
+    widest_cache: tuple[int, int] = (0, 0)  # the most heads, and the most channels a head, of any of its layers
+    knows_its_layers: bool = True  # layers without a cache of their own leave no mark on a binary's tensors
+
+    @property
+    def mask(self) -> TensorSpec | None:
+        """This and the next few are the first group's. `by_group` has the others'."""
+        return self.groups[0].mask if self.groups else None
+
+    @property
+    def cos(self) -> TensorSpec | None:
+        return self.groups[0].cos if self.groups else None
+
+    @property
+    def sin(self) -> TensorSpec | None:
+        return self.groups[0].sin if self.groups else None
+
+    @property
+    def index(self) -> TensorSpec | None:
+        return self.groups[0].index if self.groups else None
+
+    @property
+    def slides(self) -> bool:
+        return bool(self.groups) and self.groups[0].slides
+
+    @cached_property
+    def by_group(self) -> dict[bool, "Graph"]:
+        """By whether it slides, the graph as if it had that group alone."""
+        if len(self.groups) < 2:
+            return {self.slides: self}
+        ports = {slides: tuple(port for port in self.cache if port.slides == slides) for slides in (False, True)}
+        return {group.slides: replace(self, groups=(group,), cache=ports[group.slides]) for group in self.groups}
+
+    def group_of(self, layer: int) -> "Graph":
+        return self.by_group[next(port.slides for port in self.cache if port.layer == layer)]
+
+    @property
+    def entry_lookup(self) -> Lookup | None:
+        return next((lookup for lookup in self.lookups if lookup.spec == self.entry), None)
 
     @property
     def kind(self) -> str:
@@ -114,7 +177,17 @@ class Graph:
     @property
     def slots(self) -> int:
         """How many earlier tokens the cache inputs hold."""
+        return self.groups[0].slots if self.groups else self.room
+
+    @property
+    def room(self) -> int:
+        """How many tokens may come before a call."""
         return self.context - self.width
+
+    @property
+    def columns(self) -> int:
+        """Of a mask that has the slots and then the call's own rows."""
+        return self.slots + self.width
 
     @property
     def exit_rows(self) -> int:
@@ -149,18 +222,31 @@ class Pipeline:
         """With logits for the last row only, the last real token has to sit there."""
         return self.graphs[-1].exit_rows < self.width
 
+    def giver(self, taker: Graph, spec: TensorSpec) -> tuple[Graph, TensorSpec] | None:
+        """Of a carried input: the shard that gives it, or that owns it as a cache input, and its tensor."""
+        for graph in reversed(self.graphs[: taker.shard - 1]):
+            for given in (*graph.outputs, *(port.past for port in graph.cache if port.past)):
+                if plain_name(given.name) == plain_name(spec.name):
+                    return graph, given
+        return None
+
 
 def input_roles(graph: Graph) -> list[tuple[str, TensorSpec]]:
-    roles = [
-        ("ids" if graph.embeds else "hidden", graph.entry),
-        ("mask", graph.mask),
-        ("cos", graph.cos),
-        ("sin", graph.sin),
-        ("positions", graph.positions),
-        *((port.kind, port.past) for port in graph.cache),
-    ]
+    roles: list[tuple[str, TensorSpec | None]] = [(lookup.role, lookup.spec) for lookup in graph.lookups]
+    if graph.entry_lookup is None:
+        roles.insert(0, ("ids" if graph.embeds else "hidden", graph.entry))
+    for group in graph.groups:
+        kind = "sliding " if group.slides else ""
+        roles += [(f"{kind}mask", group.mask), (f"{kind}cos", group.cos), (f"{kind}sin", group.sin)]
+        roles.append(("index", group.index))
+    roles.append(("positions", graph.positions))
+    roles += [("zeros", spec) for spec in graph.zeros]
+    roles += [("carried", spec) for spec in graph.carried_in]
+    roles += [(port.kind, port.past) for port in graph.cache]
     return [(role, spec) for role, spec in roles if spec]
 
 
 def output_roles(graph: Graph) -> list[tuple[str, TensorSpec]]:
-    return [("logits" if graph.predicts else "hidden", graph.exit), *((port.kind, port.new) for port in graph.cache)]
+    carried = [("carried", spec) for spec in graph.carried_out]
+    cache = [(port.kind, port.new) for port in graph.cache]
+    return [("logits" if graph.predicts else "hidden", graph.exit), *carried, *cache]

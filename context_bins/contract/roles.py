@@ -1,76 +1,53 @@
-"""From a signature to a contract. This is the only place that reads meaning into tensor names."""
+"""From a signature to a contract."""
 
-import re
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from context_bins.contract.graphs import CachePort, Graph, Kind, Signature
+from context_bins.contract import names
+from context_bins.contract.graphs import CacheGroup, CachePort, Graph, Kind, Signature, input_roles
+from context_bins.contract.names import CacheName, Side
+from context_bins.contract.tables import Lookup, TableRole
 from context_bins.contract.tensors import DYNAMIC, TensorSpec, plain_name
 from context_bins.findings import QnnRunnerError
 
-_CACHE = re.compile(r"(?:past|present|new)_(?P<kind>key|value)s?_(?P<layer>\d+)(?:_h(?P<head>\d+))?(?:_in|_out)?")
-_HF_CACHE = re.compile(r"(?:past_key_values|present)_(?P<layer>\d+)_(?P<kind>key|value)(?P<head>)")
-_SIDE_INPUTS = {
-    "mask": re.compile(r"(\w*_)?mask"),
-    "cos": re.compile(r"(\w*_)?cos"),
-    "sin": re.compile(r"(\w*_)?sin"),
-    "positions": re.compile(r"position_ids|positions"),
-}
-_UNSUPPORTED = {
-    r"cache_index|.*nativekvcache.*": "the native (scatter) cache layout",
-    r"inputs?_embeds|pixel_values|.*(image|vision|visual).*": "vision or embedding inputs",
-    r"swa_.*": "a separate sliding-window cache",
-}
+_TABLES: tuple[TableRole, ...] = ("embedding", "per-layer embedding")
 
-
-@dataclass(frozen=True, order=True)
-class _CacheName:
-    layer: int
-    kind: Kind
-    head: int
-
-
-def cache_name(name: str) -> _CacheName | None:
-    plain = plain_name(name).lower()
-    if not (found := _CACHE.fullmatch(plain) or _HF_CACHE.fullmatch(plain)):
-        return None
-    return _CacheName(int(found["layer"]), "key" if found["kind"] == "key" else "value", int(found["head"] or 0))
-
-
-def side_role(name: str) -> str | None:
-    plain = plain_name(name).lower()
-    return next((role for role, pattern in _SIDE_INPUTS.items() if pattern.fullmatch(plain)), None)
+Sides = Mapping[tuple[Side, bool], TensorSpec]  # by role, and whether it is the sliding group's
 
 
 def refuse_unsupported(signature: Signature) -> None:
     for spec in signature.inputs:
-        for pattern, layout in _UNSUPPORTED.items():
-            if re.fullmatch(pattern, plain_name(signature.usual_name(spec)).lower()):
-                raise QnnRunnerError(
-                    f"{signature.path} takes `{spec.name}`: {layout} is not supported. "
-                    "Use a text-only export with past_key_N_in and past_value_N_in inputs."
-                )
-        if side_role(signature.usual_name(spec)) == "mask" and len(spec.shape) != 4:
+        if what := names.unsupported_input(signature.usual_name(spec)):
             raise QnnRunnerError(
-                f"{signature.path}: `{spec.name}` has {len(spec.shape)} axes. Only an additive mask of "
-                "shape [1, 1, tokens, context] is supported: export the model with one."
+                f"{signature.path} takes `{spec.name}`: {what} is not supported. "
+                "Give the language part of a model whose layers all have a cache of keys and values."
+            )
+        if names.side_role(signature.usual_name(spec)) == "mask" and len(spec.shape) != 4:
+            raise QnnRunnerError(
+                f"{signature.path}: `{spec.name}` has {len(spec.shape)} axes. That is read only in an ONNX file with "
+                "dynamic shapes. Export the model so, or with an additive mask of shape [1, 1, tokens, context]."
             )
 
 
-def with_shapes(signature: Signature, width: int, context: int) -> Signature:
+def with_shapes(signature: Signature, width: int, context: int, window: int | None = None) -> Signature:
     """The signature with every dynamic axis given the size that its tensor's role demands."""
+    scatters = ("index", False) in _sides(signature)
 
     def fixed(spec: TensorSpec, is_input: bool) -> TensorSpec:
-        if cache_name(signature.usual_name(spec)):
-            time = context - width if is_input else width
+        name = signature.usual_name(spec)
+        slots = min(window or context, context - width) if names.slides(name) else context - width
+        if cache := names.cache_name(name):
+            time = (context if scatters else slots) if is_input and not cache.is_output else width
             wanted = (1, 1, time, time)
-        elif side_role(signature.usual_name(spec)) == "mask":
-            wanted = (1, 1, width, context)
+        elif names.side_role(name) == "mask":
+            wanted = (1, 1, width, slots + width)
+        elif names.side_role(name) in ("cos", "sin") and len(spec.shape) == 4:
+            wanted = (1, 1, width, 1)
         else:
-            wanted = (1, 1, width, 1) if len(spec.shape) == 4 else (1, width, 1, 1)
+            wanted = (1, width, 1, 1)
         sizes = zip(spec.shape, wanted, strict=False)
         return replace(spec, shape=tuple(new if old == DYNAMIC else old for old, new in sizes))
 
@@ -79,65 +56,116 @@ def with_shapes(signature: Signature, width: int, context: int) -> Signature:
 
 
 def as_dynamic(signature: Signature, graph: Graph) -> Signature:
-    """The signature with the axes that depend on the width left open."""
-    axes = {spec: port.time_axis for port in graph.cache for spec in (port.past, port.new)}
+    """The signature with the axes that depend on the width or the context left open."""
+    time_axes = {spec: port.time_axis for port in graph.cache for spec in (port.past, port.new)}
 
     def opened(spec: TensorSpec) -> TensorSpec:
-        axis = axes.get(spec, len(spec.shape) - 2 if len(spec.shape) > 2 else len(spec.shape) - 1)
-        return replace(spec, shape=(*spec.shape[:axis], DYNAMIC, *spec.shape[axis + 1 :]))
+        name = signature.usual_name(spec)
+        role, cache = names.side_role(name), names.cache_name(name)
+        if cache:
+            axes = [time_axes.get(spec, 3 if cache.is_transposed else 2)]
+        elif role == "index" or (role == "zeros" and spec.dtype != "bool"):
+            axes = []
+        elif role == "mask":
+            axes = [2, 3]
+        else:
+            axes = [2] if role in ("cos", "sin") and len(spec.shape) == 4 else [min(1, len(spec.shape) - 1)]
+        return replace(spec, shape=tuple(DYNAMIC if axis in axes else size for axis, size in enumerate(spec.shape)))
 
     return replace(
         signature, inputs=tuple(map(opened, signature.inputs)), outputs=tuple(map(opened, signature.outputs))
     )
 
 
+def stream_tensors(signature: Signature, specs: Sequence[TensorSpec]) -> list[TensorSpec]:
+    """By elimination: what is no mask, position or cache is the tokens, a hidden state or the logits."""
+    usual = {spec: signature.usual_name(spec) for spec in specs}
+    left = [spec for spec in specs if not names.cache_name(usual[spec])]
+    return [spec for spec in left if spec in signature.outputs or names.side_role(usual[spec]) in (None, "embedding")]
+
+
 def infer_graph(signature: Signature, shard: int) -> Graph:
     """The contract of one static graph. Its layers keep the numbers that its own names give them."""
-    side = {role: spec for spec in signature.inputs if (role := side_role(signature.usual_name(spec)))}
-    entry = _only([spec for spec in signature.inputs if spec not in side.values()], "input", signature)
-    exit = _only(signature.outputs, "output", signature)
-    embeds = entry.encoding is None and np.dtype(entry.dtype).kind in "iu" and len(entry.shape) <= 2
-    width = entry.size if embeds else entry.size // entry.shape[-1]
-    cache = _cache_ports(signature, width)
+    sides = _sides(signature)
+    entry, *further_inputs = _main_first(signature, signature.inputs, "input")
+    exit, *carried_out = _main_first(signature, signature.outputs, "output")
+    takes_ids = entry.encoding is None and np.dtype(entry.dtype).kind in "iu" and len(entry.shape) <= 2
+    width = entry.size if takes_ids else entry.size // entry.shape[-1]
+    fed = {role: spec for role in _TABLES if (spec := sides.get((role, False)))}
+    lookups = tuple(Lookup(role, spec) for role, spec in fed.items() if plain_name(spec.name) not in signature.handed)
+    embeds = takes_ids or any(lookup.spec == entry for lookup in lookups)
+    looked_up = [entry, *(lookup.spec for lookup in lookups)]
+    cache, borrowed = _cache_ports(signature, width)
+    groups = _groups(sides, width)
+    is_wider = not takes_ids and exit.shape[-1] != entry.shape[-1]
+    predicts = "logits" in signature.usual_name(exit).lower() or is_wider
     graph = Graph(
         shard=shard,
         width=width,
-        context=side["mask"].shape[-1] if "mask" in side else width,
+        context=groups[0].mask.shape[-1] if groups else width,
         layers=range(cache[0].layer, cache[-1].layer + 1) if cache else range(0),
         inputs=signature.inputs,
         outputs=signature.outputs,
         entry=entry,
         exit=exit,
         embeds=embeds,
-        predicts="logits" in signature.usual_name(exit).lower() or (not embeds and exit.shape[-1] != entry.shape[-1]),
-        mask=side.get("mask"),
-        cos=side.get("cos"),
-        sin=side.get("sin"),
-        positions=side.get("positions"),
+        predicts=predicts,
+        groups=groups,
+        positions=sides.get(("positions", False)),
         cache=cache,
         source=signature.source,
         binary=signature.binary,
+        has_final_norm=predicts,
+        lookups=lookups,
+        zeros=tuple(spec for spec in signature.inputs if names.side_role(signature.usual_name(spec)) == "zeros"),
+        carried_in=(*further_inputs, *(spec for spec in fed.values() if spec not in looked_up), *borrowed),
+        carried_out=tuple(carried_out),
+        widest_cache=(max((p.heads.stop for p in cache), default=0), max((p.head_size for p in cache), default=0)),
+        exit_alias=signature.aliases.get(exit.name),
     )
     _check(graph, signature)
     return graph
 
 
-def _only(specs: Sequence[TensorSpec], direction: str, signature: Signature) -> TensorSpec:
-    """By elimination: what is not mask, position or cache is the ids, the hidden state or the logits."""
-    left = [spec for spec in specs if not cache_name(signature.usual_name(spec))]
-    if len(left) != 1:
-        names = ", ".join(f"`{spec.name}`" for spec in left[:6]) or "none"
+def _sides(signature: Signature) -> Sides:
+    usual = {spec: signature.usual_name(spec) for spec in signature.inputs}
+    return {(role, names.slides(name)): spec for spec, name in usual.items() if (role := names.side_role(name))}
+
+
+def _groups(sides: Sides, width: int) -> tuple[CacheGroup, ...]:
+    groups = []
+    for slides in (False, True):
+        if mask := sides.get(("mask", slides)):
+            index = sides.get(("index", slides))
+            slots = mask.shape[-1] - (0 if index else width)
+            groups.append(
+                CacheGroup(slides, slots, mask, sides.get(("cos", slides)), sides.get(("sin", slides)), index)
+            )
+    return tuple(groups)
+
+
+def _main_first(signature: Signature, specs: Sequence[TensorSpec], direction: str) -> list[TensorSpec]:
+    """Of several tensors that cross a cut, the hidden state is the widest that has a row for each token."""
+    left = sorted(
+        stream_tensors(signature, specs), key=lambda spec: (len(spec.shape) > 3, -max(spec.shape[-1:] or [0]))
+    )
+    are_handed_on = all(plain_name(spec.name) in signature.handed for spec in left[1:])
+    if not (left and are_handed_on) or any(spec.shape == left[0].shape for spec in left[1:]):
+        listed = ", ".join(f"`{spec.name}`" for spec in left[:6]) or "none"
         raise QnnRunnerError(
             f"{signature.path}: expected one {direction} for ids, hidden state or logits beside the mask, "
-            f"positions and cache, but found {names}. Say what each is with --rename OLD=NEW "
+            f"positions and cache, but found {listed}. Say what each is with --rename OLD=NEW "
             "(attention_mask, position_ids_cos, past_key_0_in, ...)."
         )
-    return left[0]
+    return left
 
 
-def _cache_ports(signature: Signature, width: int) -> tuple[CachePort, ...]:
-    past = {key: spec for spec in signature.inputs if (key := cache_name(signature.usual_name(spec)))}
-    new = {key: spec for spec in signature.outputs if (key := cache_name(signature.usual_name(spec)))}
+def _cache_ports(signature: Signature, width: int) -> tuple[tuple[CachePort, ...], list[TensorSpec]]:
+    """The graph's own, and the inputs through which it reads the cache of an earlier shard's layers."""
+    inputs = [(key, spec) for spec in signature.inputs if (key := names.cache_name(signature.usual_name(spec)))]
+    lent = {key for key, _ in inputs if key.is_output}
+    past = {key: spec for key, spec in inputs if key not in lent}
+    new = {key: spec for spec in signature.outputs if (key := names.cache_name(signature.usual_name(spec)))}
     for key in past.keys() ^ new.keys() if past else ():
         raise QnnRunnerError(
             f"{signature.path}: `{(past | new)[key].name}` has no partner: each cache input needs an output "
@@ -145,17 +173,17 @@ def _cache_ports(signature: Signature, width: int) -> tuple[CachePort, ...]:
         )
     ports = []
     next_head: dict[tuple[int, Kind], int] = defaultdict(int)
-    for key, spec in sorted(new.items()):
-        axis = _time_axis(key.kind, past.get(key), spec, width, signature)
+    for key in sorted(new):
+        spec = new[key]
+        axis = _time_axis(key, past.get(key), spec, width, signature)
         first = next_head[key.layer, key.kind]
         next_head[key.layer, key.kind] = last = first + spec.shape[0] * spec.shape[1]
-        ports.append(CachePort(key.kind, key.layer, range(first, last), axis, past.get(key), spec))
-    return tuple(ports)
+        ports.append(CachePort(key.kind, key.layer, range(first, last), axis, past.get(key), spec, key.slides))
+    return tuple(ports), [spec for key, spec in inputs if key in lent]
 
 
-def _time_axis(kind: Kind, past: TensorSpec | None, new: TensorSpec, width: int, signature: Signature) -> int:
-    # Keys are stored transposed unless the shapes say otherwise.
-    for axis in (3, 2) if kind == "key" else (2, 3):
+def _time_axis(key: CacheName, past: TensorSpec | None, new: TensorSpec, width: int, signature: Signature) -> int:
+    for axis in (3, 2) if key.is_transposed else (2, 3):
         if len(new.shape) != 4 or new.shape[axis] != width:
             continue
         if past is None or past.shape[5 - axis] == new.shape[5 - axis]:
@@ -167,18 +195,25 @@ def _time_axis(kind: Kind, past: TensorSpec | None, new: TensorSpec, width: int,
 
 
 def _check(graph: Graph, signature: Signature) -> None:
-    if graph.cache and not (graph.mask and ((graph.cos and graph.sin) or graph.positions)):
-        raise QnnRunnerError(
-            f"{signature.path} has layers but no attention_mask, or neither position_ids nor "
-            "position_ids_cos and position_ids_sin. Export it with those inputs."
-        )
     for port in graph.cache:
-        if (port.past.shape[port.time_axis] if port.past else 0) != graph.slots:
+        group = next((group for group in graph.groups if group.slides == port.slides), None)
+        if group is None:
             raise QnnRunnerError(
-                f"{signature.path}: the mask has {graph.context} columns for {graph.width} new token(s), which "
-                f"does not fit `{(port.past or port.new).name}`. Export it with a past of {graph.slots} slots."
+                f"{signature.path} has `{port.new.name}`, but no {'swa_' if port.slides else ''}attention_mask for it. "
+                "Export it with that input."
             )
-    exact = (graph.entry if graph.embeds else None, graph.positions)
+        if (port.past.shape[port.time_axis] if port.past else 0) != group.slots:
+            raise QnnRunnerError(
+                f"{signature.path}: the mask has {group.mask.shape[-1]} columns for {graph.width} new token(s), which "
+                f"does not fit `{(port.past or port.new).name}`. Export it with a past of {group.slots} slots."
+            )
+    if strays := set(graph.inputs) - {spec for _, spec in input_roles(graph)}:
+        raise QnnRunnerError(
+            f"{signature.path}: nothing says what to feed `{min(spec.name for spec in strays)}`. Say what it is with "
+            "--rename OLD=NEW, or export the graph without it."
+        )
+    takes_ids = graph.embeds and graph.entry_lookup is None
+    exact = (graph.entry if takes_ids else None, graph.positions, graph.index, *graph.zeros)
     for spec in (*graph.inputs, *graph.outputs):
         if np.dtype(spec.dtype).kind != "f" and spec.encoding is None and spec not in exact:
             raise QnnRunnerError(

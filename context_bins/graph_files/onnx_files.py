@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -15,7 +16,7 @@ from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 from context_bins.contract.graphs import Edit, Graph, Signature, Source
 from context_bins.contract.tensors import DYNAMIC, Array, Encoding, TensorSpec, checked_encoding
 from context_bins.findings import QnnRunnerError
-from context_bins.graph_files.topology import upstream
+from context_bins.graph_files.topology import attention_depth, upstream
 from context_bins.system.files import inside, require_file
 
 
@@ -78,7 +79,10 @@ def open_onnx(path: Path, source: Source | None = None) -> tuple[Signature, onnx
         return tuple(_spec(value, encodings.get(name)) for name, value in once.items())
 
     weights = sum(math.prod(tensor.dims) for tensor in known.values())
-    source = replace(source, weight_bits=_weight_bits(graph), weights=weights)
+    operators = frozenset(node.op_type for node in graph.node)
+    source = replace(
+        source, weight_bits=_weight_bits(graph), weights=weights, operators=operators, depth=attention_depth(graph)
+    )
     return Signature(path, specs(graph.input), specs(graph.output), source), model
 
 
@@ -93,7 +97,13 @@ def _weight_bits(graph: onnx.GraphProto) -> int | None:
         if node.input[0] in known or node.input[0] in folded
     ]
     types = (onnx.TensorProto.DataType.Name(tensor.data_type) for tensor in stored if tensor)
-    return min((int(name.partition("INT")[2]) for name in types if "INT" in name), default=None)
+    bits = [int(name.partition("INT")[2]) for name in types if "INT" in name]
+    packed = (attributes_of(node).get("bits", 4) for node in graph.node if node.op_type == "MatMulNBits")
+    return min([*bits, *packed], default=None)
+
+
+def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
+    return {each.name: helper.get_attribute_value(each) for each in node.attribute}
 
 
 def _spec(value: onnx.ValueInfoProto, encoding: Encoding | None) -> TensorSpec:

@@ -9,6 +9,7 @@ import onnx
 from onnx import helper
 
 from context_bins.graph_files.onnx_files import constants, tensor_value
+from context_bins.graph_files.packed_weights import unpack_products
 from context_bins.graph_files.topology import downstream, producers, rename, upstream
 
 QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
@@ -57,6 +58,7 @@ def make_edges_native(model: onnx.ModelProto) -> None:
 
 def with_float_activations(model: onnx.ModelProto, clipped: Collection[Quantizer] = ()) -> None:
     """Keep the quantized weights and edges, and compute all between in float. `clipped` keep their limits."""
+    unpack_products(model)
     graph, made_by, limits = model.graph, producers(model.graph), {each.codes: each for each in clipped}
     varying = {*(value.name for value in graph.input), *downstream(graph, [value.name for value in graph.input])}
     for node in graph.node:

@@ -4,6 +4,8 @@ from collections.abc import Collection, Iterable, Mapping
 
 import onnx
 
+ATTENTION = ("Softmax", "Attention", "GroupQueryAttention", "MultiHeadAttention")
+
 
 def producers(graph: onnx.GraphProto) -> dict[str, onnx.NodeProto]:
     return {name: node for node in graph.node for name in node.output}
@@ -27,6 +29,15 @@ def upstream(graph: onnx.GraphProto, ends: Iterable[str], stop: Collection[str] 
             needed.update(name for name in node.input if name and name not in stop)
             found.append(node)
     return found[::-1]
+
+
+def attention_depth(graph: onnx.GraphProto) -> int:
+    """How many attentions follow one another: the number of layers, whether or not their heads are computed apart."""
+    depths: dict[str, int] = {}
+    for node in graph.node:
+        before = max((depths.get(name, 0) for name in node.input), default=0)
+        depths |= dict.fromkeys(node.output, before + (node.op_type in ATTENTION))
+    return max(depths.values(), default=0)
 
 
 def node_label(node: onnx.NodeProto) -> str:

@@ -10,7 +10,9 @@ from context_bins.bundles.bundle import Bundle
 from context_bins.bundles.genie import GenieConfig
 from context_bins.contract.graphs import Graph
 from context_bins.findings import Finding
-from context_bins.model.settings import ModelConfig, Rope, Settings
+from context_bins.model.config import ModelConfig
+from context_bins.model.rope import Rope
+from context_bins.model.settings import Settings
 
 # With 4096 empty slots, a mask of -20 leaks 1e-5 of the attention even when all scores are equal. AI Hub ships -50.
 _LEAKING_MASK, _USUAL_MASK = -20, -99
@@ -52,9 +54,8 @@ def genie_notes(bundle: Bundle) -> Iterator[Finding]:
 
 def mask_ranges(graphs: Sequence[Graph]) -> tuple[list[Finding], list[Finding]]:
     """The finding and the note, at most one in all, for the shallowest mask."""
-    depths = [
-        (graph.mask.limits[0] - min(graph.mask.limits[1], 0), graph.mask.name, graph) for graph in graphs if graph.mask
-    ]
+    masks = [(group.mask, graph) for graph in graphs for group in graph.groups]
+    depths = [(mask.limits[0] - min(mask.limits[1], 0), mask.name, graph) for mask, graph in masks]
     depth, name, graph = max(depths, key=lambda each: each[0], default=(-np.inf, "", None))
     if graph is None or depth <= _USUAL_MASK:
         return [], []
@@ -91,6 +92,8 @@ def rope_against_model(rope: Rope | None, where: str, model: Settings, pairs: in
 def genie_sizes(genie: GenieConfig, graphs: Sequence[Graph], config: ModelConfig | None) -> Iterator[Finding]:
     """Against the graphs, or against the model where no graph says."""
     dialog, config = genie.dialog, config or ModelConfig()
+    if any(group.slides for graph in graphs for group in graph.groups):  # which group a size is meant for is not known
+        dialog = dialog.model_copy(update={"head_size": None, "rope_pairs": None})
     by_config = config.hidden_size and config.num_attention_heads and config.hidden_size // config.num_attention_heads
     sizes = {
         "n-vocab": (dialog.vocabulary, [graph.exit.shape[-1] for graph in graphs if graph.predicts], config.vocab_size),

@@ -2,9 +2,10 @@
 
 import shutil
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import ml_dtypes  # noqa: F401  Teaches numpy bfloat16, which most checkpoints are stored in.
 from pydantic import BaseModel
@@ -12,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 
 from context_bins.contract.tensors import Array
 from context_bins.findings import QnnRunnerError
-from context_bins.model.settings import ModelConfig
+from context_bins.model.config import ModelConfig, read_config
 from context_bins.system.files import inside, read_json, require_file, sha256
 from context_bins.system.progress import log, track
 
@@ -24,8 +25,10 @@ TEXT_FILES = (
     "special_tokens_map.json",
     "chat_template.jinja",
 )
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _SLOW_TOKENIZER = ("vocab.json", "merges.txt", "tokenizer.model")
 _INDEX = "model.safetensors.index.json"
+_GIVE_FLOAT = "Give the float checkpoint that it was made from: a folder or id with config.json and safetensors."
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,11 @@ class ModelRef:
 
     name: str
     revision: str | None = None
+    adapter: "ModelRef | None" = None  # a PEFT adapter that is merged into it
+
+
+class _AdapterConfig(BaseModel):
+    base_model_name_or_path: str | None = None
 
 
 class _Index(BaseModel):
@@ -44,14 +52,20 @@ class _Index(BaseModel):
 class Checkpoint:
     ref: ModelRef
     folder: Path
+    adapter: Path | None = None  # its folder
 
     @cached_property
     def config(self) -> ModelConfig:
-        return read_json(self.folder / "config.json", ModelConfig)
+        return read_config(self.folder / "config.json")
 
     @cached_property
     def _files(self) -> dict[str, Path]:
         index = self.folder / _INDEX
+        if stated := read_json(self.folder / "config.json", dict[str, Any]).get("quantization_config"):
+            method = stated.get("quant_method", "unnamed") if isinstance(stated, dict) else "unnamed"
+            raise QnnRunnerError(
+                f"{self.ref.name} is quantized already: its config has a quantization_config ({method}). {_GIVE_FLOAT}"
+            )
         if index.exists():
             names = sorted(set(read_json(index, _Index).weight_map.values()))
         elif (self.folder / "model.safetensors").exists():
@@ -68,6 +82,7 @@ class Checkpoint:
     def digest(self) -> str:
         """The hashes of the config and the weights."""
         files = [self.folder / "config.json", *sorted(set(self._files.values()))]
+        files += [self.adapter / ADAPTER_CONFIG, self.adapter / ADAPTER_WEIGHTS] if self.adapter else []
         return " ".join(map(sha256, track(files, "Hashing the checkpoint")))
 
     @property
@@ -98,17 +113,58 @@ def _open(path: Path) -> safe_open:
         raise QnnRunnerError(f"{path} is cut or damaged ({error}). Download or copy it again.") from error
 
 
-def find_checkpoint(model: str | Path | ModelRef, weights: bool = True) -> Checkpoint:
-    """A folder as it is, or a Hugging Face id, downloaded (without its weights unless they are needed)."""
+def model_ref(model: str | Path | ModelRef, adapter: str | Path | None = None) -> ModelRef:
     ref = model if isinstance(model, ModelRef) else ModelRef(str(model))
-    if Path(ref.name).is_dir():
-        folder = Path(ref.name).resolve()
-        require_file(folder / "config.json")
-        return Checkpoint(ModelRef(str(folder)), folder)
-    if Path(ref.name).exists() or Path(ref.name).is_absolute() or ref.name.startswith("."):
+    return replace(ref, adapter=ModelRef(str(adapter))) if adapter else ref
+
+
+def find_checkpoint(model: str | Path | ModelRef, weights: bool = True) -> Checkpoint:
+    """A folder as it is, or a Hugging Face id, downloaded (without its weights unless they are needed).
+
+    As in transformers, an adapter that lies beside the weights is applied, and one alone brings its base model.
+    """
+    wanted = model_ref(model)
+    patterns = [*TEXT_FILES, ADAPTER_CONFIG, *(["model*.safetensors", _INDEX, *_SLOW_TOKENIZER] if weights else [])]
+    ref, folder = _located(wanted, patterns)
+    has_adapter = (folder / ADAPTER_CONFIG).exists()
+    if has_adapter and not (folder / "config.json").exists():
+        return find_checkpoint(ModelRef(_base_of(folder), adapter=wanted.adapter or ref), weights)
+    if not (folder / "config.json").exists() and any(folder.glob("*.gguf")):
+        raise QnnRunnerError(f"{ref.name} holds a GGUF file, which is not read. {_GIVE_FLOAT}")
+    require_file(folder / "config.json")
+    if not (wanted.adapter or has_adapter):
+        return Checkpoint(ref, folder)
+    adapter, its_folder = _located(wanted.adapter or ref, [ADAPTER_CONFIG, ADAPTER_WEIGHTS])
+    require_file(its_folder / ADAPTER_CONFIG)
+    if not (its_folder / ADAPTER_WEIGHTS).exists():
+        raise QnnRunnerError(
+            f"{adapter.name} has no {ADAPTER_WEIGHTS}. Pickled weights can run code and are never loaded: save the "
+            "adapter as safetensors."
+        )
+    return Checkpoint(replace(ref, adapter=adapter), folder, its_folder)
+
+
+def _located(ref: ModelRef, patterns: list[str]) -> tuple[ModelRef, Path]:
+    path = Path(ref.name)
+    if path.is_dir():
+        return ModelRef(str(path.resolve())), path.resolve()
+    if ref.name.lower().endswith((".gguf", "-gguf")):
+        raise QnnRunnerError(f"{ref.name} is in the GGUF format, which is not read. {_GIVE_FLOAT}")
+    if path.exists() or path.is_absolute() or ref.name.startswith("."):
         raise QnnRunnerError(f"The model {ref.name} is not a folder. Give the checkpoint's folder or its id.")
-    folder = _download(ref, [*TEXT_FILES, *(["model*.safetensors", _INDEX, *_SLOW_TOKENIZER] if weights else [])])
-    return Checkpoint(ModelRef(ref.name, folder.name), folder)
+    folder = _download(ref, patterns)
+    return ModelRef(ref.name, folder.name), folder
+
+
+def _base_of(adapter: Path) -> str:
+    base = read_json(adapter / ADAPTER_CONFIG, _AdapterConfig).base_model_name_or_path
+    is_gone = not base or (base.startswith(("/", ".")) and not Path(base).is_dir())
+    if is_gone or (Path(base or "") / ADAPTER_CONFIG).exists() > (Path(base or "") / "config.json").exists():
+        raise QnnRunnerError(
+            f"{adapter} is an adapter, and the base model that it names, {base!r}, is not there. Give the base as "
+            "the model, and this folder with --adapter."
+        )
+    return str(base)
 
 
 def _download(ref: ModelRef, patterns: list[str]) -> Path:

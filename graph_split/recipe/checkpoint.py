@@ -10,6 +10,7 @@ import transformers
 from torch import Tensor
 
 from context_bins.contract.tensors import Array
+from context_bins.decoder.weights import whole_model
 from context_bins.model.checkpoint import Checkpoint
 from context_bins.system.progress import log, track
 from graph_split.recipe.rotation import rotate
@@ -34,10 +35,7 @@ def write_rounded(
 ) -> dict[str, Array]:
     """`ids` is calibration text, and `bits` gives a module's. The result has each module's steps, by output."""
     transformers.logging.disable_progress_bar()
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        checkpoint.folder, dtype=torch.float32, use_safetensors=True, trust_remote_code=False
-    )
-    model.eval().requires_grad_(False)
+    model = whole_model(checkpoint, torch.float32)
     rotate(model)
     texts, steps = _texts(model, ids), {}
     hidden = float_hidden = model.model.embed_tokens(texts)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from context_bins.findings import Finding, QnnRunnerError, Verdict, findings_json, verdict_of
-from context_bins.model.checkpoint import find_checkpoint
+from context_bins.model.checkpoint import find_checkpoint, model_ref
 from context_bins.system.progress import track
 from parity import policy
 from parity.audit.output import find_loop, mended, with_hidden_stop
@@ -53,9 +53,16 @@ class Audit:
 class Auditor:
     """Loads a causal model once, for any number of outputs. `template` is a built-in name or a Jinja file."""
 
-    def __init__(self, model: str | Path, template: str | None = None, *, reference_device: str = "cpu") -> None:
+    def __init__(
+        self,
+        model: str | Path,
+        template: str | None = None,
+        *,
+        reference_device: str = "cpu",
+        adapter: str | Path | None = None,
+    ) -> None:
         device = torch_device(reference_device)
-        checkpoint = find_checkpoint(model)
+        checkpoint = find_checkpoint(model_ref(model, adapter))
         tokenizer = true_tokenizer(checkpoint, template and named_template(template))
         if tokenizer is None:
             raise QnnRunnerError(f"{model} has no tokenizer. Give the folder or id that holds tokenizer.json too.")

@@ -11,6 +11,7 @@ import torch
 import transformers
 
 from context_bins.contract.tensors import Array
+from context_bins.decoder.weights import whole_model
 from context_bins.findings import QnnRunnerError
 from context_bins.model.checkpoint import Checkpoint
 from context_bins.system.limits import check_memory, memory_budget
@@ -37,10 +38,9 @@ class Scorer:
         transformers.logging.disable_progress_bar()
         self._device, dtype = device, _widest_that_fits(checkpoint, device)
         try:
-            model = transformers.AutoModelForCausalLM.from_pretrained(
-                checkpoint.folder, dtype=dtype, use_safetensors=True, trust_remote_code=False
-            )
-            self.model = model.eval().to(device)
+            self.model = whole_model(checkpoint, dtype).to(device)
+        except QnnRunnerError:
+            raise
         except Exception as error:  # transformers reports a bad model with many exception types.
             reason = str(error).strip().partition("\n")[0]
             raise QnnRunnerError(

@@ -11,6 +11,7 @@ import numpy as np
 
 from context_bins.contract.graphs import Graph, Kind
 from context_bins.contract.tensors import Array
+from context_bins.model.rotations import spreading_rotation
 from parity import policy
 from parity.basis.maps import HADAMARD, IDENTITY, LINEAR, Map, Rows, any_linear, best_map, faint_hadamard
 from parity.basis.observing import embedding_rows, shared_rows
@@ -33,12 +34,30 @@ def find_basis(history: History, wrong_steps: Collection[int], noise: float) -> 
     left |= {Tap(layer, "key"): each.error for layer, each in keys.items()}
     left |= {Tap(layer, "value"): each.error for layer, each in values.items()}
     basis = Basis(_of_the_stream(reference, first, rows, best, left, noise), keys, values, noise)
-    if not basis.rests_on_the_rows or (basis.hidden and basis.hidden.is_partial):
+    spoiled = [kind for kind, maps in zip(KINDS, (keys, values), strict=True) if not maps and _is_unrelated(kind, rows)]
+    if not (basis.rests_on_the_rows or spoiled) or (basis.hidden and basis.hidden.is_partial):
         return basis
     # Each shard's own input is now understood, and rows that are made from it carry no noise of the shards before.
     undo = np.linalg.inv(basis.hidden.matrices[0]) if basis.hidden else np.eye(reference.config.hidden_size)
     rows = _gathered(history, wrong_steps, undo.astype(np.float32))
-    return replace(basis, keys=_refitted("key", keys, rows), values=_refitted("value", values, rows))
+    starts = [graph.layers.start for graph in history.bundle.pipelines[0].graphs if graph.cache]
+    keys, values = (
+        _by_a_later_shard(kind, rows, starts, noise) if kind in spoiled else _refitted(kind, maps, rows)
+        for kind, maps in zip(KINDS, (keys, values), strict=True)
+    )
+    return replace(basis, keys=keys, values=values)
+
+
+def _is_unrelated(kind: Kind, rows: Mapping[Tap, Rows]) -> bool:
+    errors = [each.unmapped.error for tap, each in rows.items() if tap.kind == kind]
+    return bool(errors) and min(errors) > policy.UNRELATED
+
+
+def _by_a_later_shard(kind: Kind, rows: Mapping[Tap, Rows], starts: list[int], noise: float) -> dict[int, Map]:
+    """Where a fault has spoiled the first layer. A Hadamard matrix that fits another shard's first is no chance."""
+    taps = [tap for tap in rows if tap.kind == kind]
+    maps = {tap.layer: rows[tap].known(HADAMARD, spreading_rotation(rows[tap].size)) for tap in taps}
+    return maps if any(maps[layer].error < noise for layer in starts if layer in maps) else {}
 
 
 def _gathered(history: History, wrong_steps: Collection[int], undo: Array | None) -> dict[Tap, Rows]:

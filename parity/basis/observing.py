@@ -15,7 +15,9 @@ from parity.basis.maps import Rows
 from parity.history.reading import Viewed
 from parity.history.shard_view import ShardView
 from parity.history.stretches import stretches_of
-from parity.reference.batch import Stretch, Tap, exit_tap
+from parity.reference.batch import Stretch, Tap, Taps, exit_tap
+from parity.reference.forward import lent_by
+from parity.reference.layers import call_stage
 from parity.reference.model import Reference
 from parity.reference.result_cache import remembered_free_run
 
@@ -39,10 +41,12 @@ def shared_rows(
     usable = min(count, first_wrong.start or first_wrong.tokens.stop) if first_wrong else count
     entry, stretches = conversation.ids[:count], stretches_of(viewed, count, reference.host_window)
     last_seen = max(view.graph.shard for view in viewed.views if any(view.calls()))
+    lent = Taps()
     for view in viewed.views[:last_seen]:
         if undo is not None and not view.graph.embeds and view.entry_known[:count].all():
             entry = view.entry[:count] @ undo
-        free = remembered_free_run(reference, view.graph, entry, [_as_fed(view, each) for each in stretches])
+        free = remembered_free_run(reference, view.graph, entry, [_as_fed(view, each) for each in stretches], lent)
+        lent |= lent_by(reference, free)
         entry = free[exit_tap(view.graph)][:, 0]
         for tap, expected in free.items():
             values, known = view.tap(tap)
@@ -61,16 +65,24 @@ def _as_fed(view: ShardView, stretch: Stretch) -> Stretch:
 
 
 def embedding_rows(reference: Reference, graph: Graph) -> Rows | None:
-    """Rows from all over the embedding table, as the ONNX source of the first shard holds it."""
+    """Rows from all over the embedding table, as the bundle's own table or the first shard's ONNX source holds it."""
+    right = reference.weight(f"{reference.embedding}.weight")
+    ids = np.unique(np.linspace(0, len(right) - 1, _TABLE_ROWS * right.shape[1]).astype(int))
+    lookup = graph.entry_lookup
+    if lookup and lookup.table:
+        with reference.stage(reference.embedding) as stage:
+            return Rows.of(call_stage(stage, ids)[:, None], lookup.table.rows(ids)[:, None])
+    held = _table_in(graph)
+    if held is None or held.shape[1:] != right.shape[1:] or len(held) < len(right):
+        return None
+    return Rows.of(right[ids, None], held[ids, None])
+
+
+def _table_in(graph: Graph) -> Array | None:
     if graph.source is None:
         return None
-    right = reference.weight(f"{reference.embedding}.weight")
     nodes = load_model(graph.source).graph
     varying = {graph.entry.name, *downstream(nodes, [graph.entry.name])}
     lookups = [node for node in nodes.node if node.op_type == "Gather" and node.input[1] in varying]
     tables = [node.input[0] for node in lookups if node.input[0] not in varying][:1]
-    held: Array | None = next(iter(constant_values(graph.source, tables).values()), None)
-    if held is None or held.shape != right.shape:
-        return None
-    ids = np.unique(np.linspace(0, len(right) - 1, _TABLE_ROWS * right.shape[1]).astype(int))
-    return Rows.of(right[ids, None], held[ids, None])
+    return next(iter(constant_values(graph.source, tables).values()), None)

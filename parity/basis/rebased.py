@@ -70,12 +70,14 @@ class Basis:
 
 def can_be_rebased(reference: Reference) -> bool:
     """Llama's layout, with RMS norms that multiply by their weight as it is."""
-    layer = reference.skeleton(reference.layers[0])
-    with_weights = {name for name, module in layer.named_modules() if list(module.parameters(recurse=False))}
-    if with_weights - set(_HEAD_NORMS) != {*_READERS, *_READERS.values(), *_WRITERS}:
-        return False
+    for layer in map(reference.skeleton, reversed(reference.layers)):
+        with_weights = {name for name, module in layer.named_modules() if list(module.parameters(recurse=False))}
+        if with_weights - set(_HEAD_NORMS) != {*_READERS, *_READERS.values(), *_WRITERS}:
+            return False
     norm = copy.copy(layer.get_submodule("input_layernorm"))
     probe = torch.ones(1, reference.config.hidden_size)
+    if [name for name, _ in norm.named_parameters()] != ["weight"]:
+        return False
     return bool(torch.func.functional_call(norm, {"weight": probe[0]}, probe).round().eq(1).all())
 
 

@@ -139,7 +139,7 @@ def in_the_shards_basis(history: History, ladder: Ladder) -> History:
 def _steps_with_a_wrong_past(history: History) -> set[int]:
     steps = set()
     for viewed in map(history.view, history.timeline.conversations):
-        for shard in batch_shards(history.bundle, viewed.views, history.reference.host_window):
+        for shard in batch_shards(history.bundle, viewed.views, history.reference.mask_windows):
             steps |= {each.step.index for each in (*shard.mismatches, *check_entry(shard.view, viewed.views))}
     return steps
 
@@ -178,7 +178,7 @@ def _judged(trace: Trace, results: Results | None) -> Trace:
 
 def _answer(history: History, viewed: Viewed, ladder: Ladder, results: Results | None) -> Answers:
     reference = history.reference
-    shards = batch_shards(history.bundle, viewed.views, reference.host_window)
+    shards = batch_shards(history.bundle, viewed.views, reference.mask_windows)
     mismatches = _wrong_inputs(reference, viewed, shards)
     if results is not None:
         shards = [shard.with_outputs(results.get(shard.view.graph.shard, {})) for shard in shards]
@@ -214,7 +214,7 @@ def _wrong_inputs(reference: Reference, viewed: Viewed, shards: Sequence[Batchin
 
 def _is_comparable(shard: Batching, viewed: Viewed, drift: Drift) -> bool:
     """By itself. A past that is turned by positions which nothing shows cannot be read with ours."""
-    needs_positions = bool(shard.view.graph.cache)
+    needs_positions = bool(shard.view.graph.layers)
     knows_inputs = viewed.shows_positions or not needs_positions
     return knows_inputs and not drift.in_another_basis and bool(shard.view.has_output.any())
 

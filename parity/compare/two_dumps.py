@@ -28,6 +28,11 @@ class Pair:
 
 def pair_up(first: ShardView, second: ShardView, count: int) -> Iterator[Pair]:
     """A shard's tables and outputs for the first so many tokens, in execution order."""
+    for ours, theirs in zip(first.by_group, second.by_group, strict=True):
+        yield from _of_a_group(ours, theirs, count, has_exit=ours is first.by_group[-1])
+
+
+def _of_a_group(first: ShardView, second: ShardView, count: int, has_exit: bool) -> Iterator[Pair]:
     graph = first.graph
     has_tables = _has_tables(first)[:count] & _has_tables(second)[:count]
     turns = _turns(first)[:count], _turns(second)[:count]
@@ -36,7 +41,7 @@ def pair_up(first: ShardView, second: ShardView, count: int) -> Iterator[Pair]:
         if spec:
             tables = _with_ones(part(turns[0])), _with_ones(part(turns[1] * shift))
             yield _pair(first, None, [spec], *tables, has_tables[:, None])
-    for tap in taps_of(graph):
+    for tap in taps_of(graph)[: None if has_exit else -1]:
         ours, in_first = (rows[:count] for rows in first.tap(tap))
         theirs, in_second = (rows[:count] for rows in second.tap(tap))
         if tap.kind == "key" and graph.cos:

@@ -25,8 +25,11 @@ def excused_by_a_recipe(answers: Answers) -> list[LocalCheck]:
 def _may_be_clipped(check: LocalCheck) -> bool:
     """Any calibration leaves the odd token of new text a little beyond the range of an inner tensor."""
     fails = np.isin(np.arange(len(check.tokens)), check.failing_rows)
-    is_rare = all(fails[check.rows_of(graph)].mean() <= policy.CLIPPED_TOKENS for graph in check.graphs)
-    return is_rare and all(tap.error[tap.fails].max(initial=0) < policy.NOTABLE_CLIPPING for tap in check.errors.values())
+    by_graph = [fails[check.rows_of(graph)] for graph in check.graphs]
+    is_rare = all(rows.sum() <= max(policy.CLIPPED_TOKENS * len(rows), len(rows) > 1) for rows in by_graph)
+    return is_rare and all(
+        tap.error[tap.fails].max(initial=0) < policy.NOTABLE_CLIPPING for tap in check.errors.values()
+    )
 
 
 def on_another_recipe(check: LocalCheck) -> Finding:

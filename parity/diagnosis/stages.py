@@ -2,13 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 from context_bins.findings import Finding
-from context_bins.model.settings import Rope, model_settings
+from context_bins.model.rope import Rope
+from context_bins.model.settings import model_settings
 from parity.causes.registry import catalogue
 from parity.causes.symptoms.positions import WrongPositions
 from parity.compare.comparison import Answers, Comparison
+from parity.compare.inputs.batches import Batching
+from parity.compare.inputs.mismatch import Mismatch
 from parity.diagnosis.blocks import excused_by_a_recipe, on_another_recipe, with_deviant_blocks
 from parity.diagnosis.faults import Fault, Found
 from parity.diagnosis.loss import Losses, assess_loss
@@ -67,8 +69,13 @@ def _with_faults_of(comparison: Comparison, found: Found) -> Found:
 
 
 def _with_wrong_inputs(found: Found, answers: Answers, reference: Reference) -> Found:
-    rope = model_settings(reference.checkpoint.folder).rope or Rope()
-    positions = partial(WrongPositions, model=reference.rotary, rope=rope, offset=answers.viewed.offset)
+    settings = model_settings(reference.checkpoint.folder)
+
+    def positions(mismatches: list[Mismatch], shards: Sequence[Batching]) -> WrongPositions:
+        view = mismatches[0].view
+        rope = (settings.sliding_rope if view.graph.slides else None) or settings.rope or Rope()
+        return WrongPositions(mismatches, shards, view.rotary, rope, answers.viewed.offset)
+
     explained = explain_mismatches(answers.mismatches, answers.shards, catalogue(), positions)
     return _with_new(found, explained.findings).noting(explained.notes)
 

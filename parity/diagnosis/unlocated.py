@@ -33,7 +33,8 @@ def _of_the_whole_run(check: ChainCheck) -> Iterator[Finding]:
     place, conversation = _against_the_whole_model(check), check.viewed.conversation
     has_wrong_logits = check.logits_tap in check.errors and check.logits.fails.any()
     is_plain = conversation.only_appends(conversation.steps[-1]) and _has_every_step(conversation)
-    if not (has_wrong_logits and is_plain and check.reference.fits_in_memory):
+    is_simple = check.reference.rotary.sliding is None and not any(call.lender for call in check.reference.calls)
+    if not (has_wrong_logits and is_plain and is_simple and check.reference.fits_in_memory):
         yield place
         return
     log.info("Only the logits can say why, so each known mistake is now made in PyTorch, over the whole run.")

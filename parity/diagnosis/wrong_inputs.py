@@ -17,6 +17,9 @@ Symptom = Callable[[list[Mismatch], Sequence[Batching]], WrongInput]
 _SYMPTOMS: Mapping[Role, Symptom] = {
     "ids": WrongIds,
     "hidden": WrongHidden,
+    "carried": WrongInput,
+    "lookup": WrongInput,
+    "index": WrongInput,
     "mask": WrongMask,
     "cache": WrongCache,
     "loaded": WrongInput,
@@ -38,9 +41,9 @@ def explain_mismatches(
     mismatches: Sequence[Mismatch], shards: Sequence[Batching], catalogue: Catalogue, positions: Symptom = WrongInput
 ) -> Explained:
     """`positions` makes the symptom for wrong tables, which takes a model."""
-    groups: dict[tuple[Role, int], list[Mismatch]] = defaultdict(list)
+    groups: dict[tuple[Role, int, bool], list[Mismatch]] = defaultdict(list)
     for mismatch in sorted(mismatches, key=lambda each: (each.step.index, each.view.graph.shard)):
-        groups[mismatch.role, mismatch.view.graph.shard].append(mismatch)
+        groups[mismatch.role, mismatch.view.graph.shard, mismatch.view.graph.slides].append(mismatch)
     alike: dict[tuple[Role, str | None], list[Finding]] = defaultdict(list)
     notes = []
     for role, symptom in {"positions": positions, **_SYMPTOMS}.items():

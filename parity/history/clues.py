@@ -54,7 +54,7 @@ class Record:
     def made_rows(self, graph: Graph) -> Array:
         """Each token's telling rows as that shard gave them, [2, tokens, channels]. NaN where they are not known."""
         port = _telling_ports(graph)[0]
-        rows = np.full((len(KINDS), len(self.lineage), len(port.heads) * port.head_size), np.nan, np.float32)
+        rows = np.full((len(KINDS), len(self.lineage), len(port.heads) * graph.widest_cache[1]), np.nan, np.float32)
         for step in self.steps:
             call = self.calls.get((step.index, graph.shard))
             if call and self.loaded and step is self.steps[0] and has_past(call):
@@ -67,23 +67,25 @@ class Record:
 
 
 def _telling_ports(graph: Graph) -> list[CachePort]:
-    """A shard's last layer knows most of each token's past, and so tells equal ids apart."""
-    return [port_at(graph, graph.layers[-1], kind, 0) for kind in KINDS]
+    """A shard's last global layer knows most of each token's past, and so tells equal ids apart."""
+    return [port_at(graph, graph.by_group[False].cache[-1].layer, kind, 0) for kind in KINDS]
 
 
-def _by_token(port: CachePort, values: Array) -> Array:
-    rows = port.to_rows(values).swapaxes(0, 1)
+def _by_token(graph: Graph, port: CachePort, values: Array) -> Array:
+    rows = np.pad(port.to_rows(values), ((0, 0), (0, 0), (0, graph.widest_cache[1] - port.head_size))).swapaxes(0, 1)
     return rows.reshape(len(rows), -1)
 
 
 def _new_rows(call: TracedCall) -> Array:
     ports = _telling_ports(call.graph)
-    return np.stack([_by_token(port, port.new.decode(call.outputs[port.new.name])) for port in ports])
+    return np.stack([_by_token(call.graph, port, port.new.decode(call.outputs[port.new.name])) for port in ports])
 
 
 def _fed_rows(call: TracedCall) -> Array:
     ports = _telling_ports(call.graph)
-    return np.stack([_by_token(port, port.past.decode(call.inputs[port.past.name])) for port in ports if port.past])
+    return np.stack(
+        [_by_token(call.graph, port, port.past.decode(call.inputs[port.past.name])) for port in ports if port.past]
+    )
 
 
 class Clues:
@@ -121,7 +123,8 @@ class Clues:
         if self.slots is None or not self.slots.size:
             return None
         for call in reversed(self._calls):
-            made = self.record.made_rows(call.graph) if call.graph.cache and has_past(call) else None
+            has_global_cache = any(not port.slides for port in call.graph.cache)
+            made = self.record.made_rows(call.graph) if has_global_cache and has_past(call) else None
             if made is not None and not np.isnan(made).all():
                 fed = np.nan_to_num(_fed_rows(call)[:, self.slots], posinf=0, neginf=0)
                 nearest = np.minimum(*map(_nearest, made, fed))

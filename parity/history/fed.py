@@ -1,7 +1,7 @@
 """Reading a call's tensors by their meaning. Whatever a partial dump lacks is None."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from context_bins.contract.graphs import CachePort, Graph, Kind
 from context_bins.contract.tensors import Array, TensorSpec
 from parity import policy
 from parity.reference.batch import Tap, Taps, exit_tap
+from qnn_runner.feeds import unscattered
 from qnn_runner.trace import TracedCall
 
 KINDS: tuple[Kind, Kind] = ("key", "value")
@@ -35,9 +36,9 @@ class Witnesses:
 
 
 def witnesses(calls: Sequence[TracedCall], known_ids: Array | None, window: int | None) -> Witnesses:
-    """From whichever of a step's calls shows each."""
+    """From whichever of a step's calls shows each. Only the global group has every token in sight."""
     ids = _first_present([*map(fed_ids, calls), known_ids])
-    mask = _first_present([fed_mask(call) for call in calls])
+    mask = _first_present([meant_mask(call) for call in calls if not call.graph.slides])
     clock = _first_present([_clock(call) for call in calls])
     return Witnesses(calls[0].graph.width, ids, None if mask is None else open_columns(mask), clock, window)
 
@@ -69,7 +70,12 @@ def has_past(call: TracedCall) -> bool:
 
 
 def has_mask(call: TracedCall) -> bool:
-    return call.graph.mask is not None and call.graph.mask.name in call.inputs
+    return bool(call.graph.groups) and all(group.mask.name in call.inputs for group in call.graph.groups)
+
+
+def in_group(call: TracedCall, slides: bool) -> TracedCall:
+    """As if its graph had that cache group alone."""
+    return call if len(call.graph.groups) < 2 else replace(call, graph=call.graph.by_group[slides])
 
 
 def fed_rows(call: TracedCall, spec: TensorSpec | None) -> Array | None:
@@ -79,14 +85,36 @@ def fed_rows(call: TracedCall, spec: TensorSpec | None) -> Array | None:
     return spec.decode(call.inputs[spec.name]).reshape(call.graph.width, -1)
 
 
+def fed_index(call: TracedCall) -> int | None:
+    spec = call.graph.index
+    return int(call.inputs[spec.name].item()) if spec and spec.name in call.inputs else None
+
+
 def fed_mask(call: TracedCall) -> Array | None:
-    """[width, context]"""
-    return fed_rows(call, call.graph.mask)
+    """As it acts: [width, slots + width]"""
+    mask, index = fed_rows(call, call.graph.mask), fed_index(call)
+    return meant_mask(call) if mask is None or index is None else unscattered(mask, index)
+
+
+def meant_mask(call: TracedCall) -> Array | None:
+    """The same, but with the call's own rows where the mask itself has them, whatever index was fed."""
+    mask = fed_rows(call, call.graph.mask)
+    return mask if mask is None or call.graph.index is None else unscattered(mask, index_by_mask(mask))
+
+
+def index_by_mask(mask: Array) -> int:
+    """The first row sees itself last."""
+    return int(np.flatnonzero(open_columns(mask)[0]).max(initial=0))
 
 
 def fed_ids(call: TracedCall) -> Array | None:
-    graph = call.graph
-    return call.inputs[graph.entry.name].reshape(-1) if graph.embeds and graph.entry.name in call.inputs else None
+    """Rows of an embedding give their ids away. One that is no token's gives a negative id."""
+    graph, lookup = call.graph, call.graph.entry_lookup
+    if not graph.embeds or graph.entry.name not in call.inputs:
+        return None
+    if lookup and lookup.table:
+        return lookup.table.ids_of(np.asarray(fed_rows(call, graph.entry)), graph.entry)
+    return call.inputs[graph.entry.name].reshape(-1)
 
 
 def open_columns(mask: Array) -> Array:
@@ -98,14 +126,14 @@ def open_columns(mask: Array) -> Array:
 
 def fed_past(call: TracedCall, slots: Any = slice(None), layer: int | None = None) -> Array:
     """The cache inputs at these slots, [layers, 2, H, slots, D], or one layer of them."""
-    graph = call.graph
+    graph = call.graph if layer is None or len(call.graph.groups) < 2 else call.graph.group_of(layer)
     layers, *rest = cache_shape(graph, len(np.arange(graph.slots)[slots]))
     past = np.zeros((layers if layer is None else 1, *rest), np.float32)
     for port in graph.cache:
         if port.past and layer in (None, port.layer):
             index, kind, heads = stacked_at(graph, port)
             rows = port.to_rows(call.inputs[port.past.name])[:, slots]
-            past[index if layer is None else 0, kind, heads] = port.past.decode(rows)
+            past[index if layer is None else 0, kind, heads, :, : port.head_size] = port.past.decode(rows)
     return past if layer is None else past[0]
 
 
@@ -115,8 +143,9 @@ def stacked_at(graph: Graph, port: CachePort) -> tuple[int, int, slice]:
 
 
 def cache_shape(graph: Graph, time: int) -> tuple[int, int, int, int, int]:
-    heads = max((port.heads.stop for port in graph.cache), default=0)
-    return len(graph.layers), 2, heads, time, graph.cache[0].head_size if graph.cache else 0
+    """Layers with fewer heads or channels than others, or with no cache of their own, are padded with zeros."""
+    heads, size = graph.widest_cache
+    return len(graph.layers), 2, heads, time, size
 
 
 def port_at(graph: Graph, layer: int, kind: str, head: int) -> CachePort:

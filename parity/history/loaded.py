@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from context_bins.contract.tensors import Array
-from parity.history.fed import fed_mask, open_columns
+from parity.history.fed import meant_mask, open_columns
 from qnn_runner.feeds import Step
 from qnn_runner.trace import TracedCall
 
@@ -21,7 +21,8 @@ class Loaded:
 
 def opened_before_any_token(step: Step, calls: list[TracedCall]) -> Loaded | None:
     """The slots that step 0's mask opens, taken as they lie."""
-    mask = next((mask for mask in map(fed_mask, calls) if mask is not None), None)
+    masks = (meant_mask(call) for call in calls if not call.graph.slides)
+    mask = next((mask for mask in masks if mask is not None), None)
     if step.index or mask is None:
         return None
     slots = np.flatnonzero(open_columns(mask)[step.rows[0], : -len(mask)])

@@ -37,8 +37,14 @@ def offset_in_keys(reference: Reference, views: Sequence[ShardView]) -> int | No
 
 
 def _offset_of(reference: Reference, view: ShardView, token: int, keys: Array, known: Array) -> int:
-    rotary, layer = reference.rotary, view.graph.layers.start
-    batch = batch_with_no_past(view.graph, view.entry[[token]], *rotary.tables(view.conversation.positions[[token]]))
+    layer = view.graph.layers.start
+    rotary, tables = (
+        reference.rotary.of(reference.slides(layer)),
+        reference.rotary.tables(view.conversation.positions[[token]]),
+    )
+    if not reference.turns_halves:
+        return 0
+    batch = batch_with_no_past(view.graph, view.entry[[token]], *tables)
     [unturned] = as_fed(reference, [batch], until=layer)[Tap(layer, "key")]
     seen, made = (as_pairs(rows[known], len(rotary.frequencies)) for rows in (keys, unturned))
     turn = np.exp(1j * np.angle((seen * made.conj()).sum(axis=0)))[None] * rotary.amplitude
@@ -71,16 +77,17 @@ def _ids_behind(rows: Array, table: Array) -> Array:
 
 def recognised_past(reference: Reference, opening: Conversation) -> Loaded | None:
     """`opening` is step 0 alone. None unless its host means the open slots as a past: a mask may just be wrong."""
-    step, rotary = opening.steps[0], reference.rotary
+    step = opening.steps[0]
     calls = opening.calls_of(step)
     loaded = opened_before_any_token(step, calls)
     if loaded is None:
         return None
     first = first_with_positions((step, call) for call in calls)
+    rotary = reference.rotary.of(bool(first and first[1].graph.slides))
     position = fed_offset(*first, 0, rotary.tables) if first else None
     counts_them = position is None or position >= len(loaded.slots)
     call = next((call for call in calls if call.graph.cache and 0 in call.graph.layers and has_past(call)), None)
-    if call is None:
+    if call is None or reference.rotary.sliding or not reference.turns_halves:
         return loaded if counts_them else None
     keys, values = fed_past(call, loaded.slots, layer=0).swapaxes(1, 2)  # each [slots, H, D]
     embedder = replace(call.graph, embeds=True)

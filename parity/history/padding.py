@@ -8,6 +8,7 @@ from itertools import compress
 
 import numpy as np
 
+from context_bins.contract.tables import NO_ID
 from context_bins.contract.tensors import Array
 from context_bins.model.settings import Settings
 from parity import policy
@@ -144,7 +145,7 @@ def _by_ids(ids: Array | None, settings: Settings) -> list[range]:
     if ids is None:
         return []
     width = len(ids)
-    usual_pads = {0, settings.pad_id, settings.bos_id, *(settings.stop_ids or ())}
+    usual_pads = {0, NO_ID, settings.pad_id, settings.bos_id, *(settings.stop_ids or ())}
     leading, trailing = _runs_at_the_ends(ids)
     spans = []
     if trailing > 1 or ids[-1] in usual_pads:

@@ -7,6 +7,7 @@ import numpy as np
 
 from context_bins.bundles.bundle import Bundle
 from context_bins.contract.tensors import Array
+from context_bins.findings import QnnRunnerError
 from parity import policy
 from parity.history.fed import fed_rows
 from parity.history.loaded import Loaded
@@ -50,18 +51,28 @@ class History:
 
     def view(self, conversation: Conversation) -> Viewed:
         rotary = self.reference.rotary
+        self._refuse_turned_keys(conversation)
         calls = [(step, call) for step in conversation.steps for call in conversation.calls_of(step)]
         first = first_with_positions(calls)
         if first is None:
             offset = offset_in_keys(self.reference, view_shards(conversation, rotary))
             return self._viewed(conversation, offset, offset is not None)
         position = int(conversation.positions[first[0].start])
-        offset = fed_offset(*first, position, rotary.tables)
+        slides = first[1].graph.slides
+        offset = fed_offset(*first, position, rotary.of(slides).tables)
         if offset is None:
-            offset = fed_offset(*first, position, self.reference.rotary_for(1).tables)
+            offset = fed_offset(*first, position, self.reference.rotary_for(1).of(slides).tables)
         if conversation.loaded and conversation.loaded.offset is not None:
             offset = conversation.loaded.offset
         return self._viewed(conversation, offset, True)
+
+    def _refuse_turned_keys(self, conversation: Conversation) -> None:
+        shifting = [step for step in conversation.steps if conversation.link(step).shifts]
+        if shifting and not self.reference.turns_halves:
+            raise QnnRunnerError(
+                f"In step {shifting[0].index} the host turns its cached keys back. That is followed only in models "
+                "whose every layer pairs channel i with i + half. Dump the steps before it."
+            )
 
     def _viewed(self, conversation: Conversation, offset: int | None, shows_positions: bool) -> Viewed:
         rotary, positions = self.reference.rotary, conversation.positions + (offset or 0)
@@ -86,7 +97,8 @@ def _fits_better(
     for call in conversation.calls_of(step):
         fed = fed_rows(call, call.graph.sin)
         if fed is not None:
-            error, others = (np.abs(fed[step.rows] - each.tables(positions)[1]).max() for each in (rotary, other))
+            sines = (each.of(call.graph.slides).tables(positions)[1] for each in (rotary, other))
+            error, others = (np.abs(fed[step.rows] - sin).max() for sin in sines)
             return as_before if error == others else bool(error < others and error < policy.SAME_POSITION)
     return as_before
 

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from context_bins.contract.graphs import Graph
 from context_bins.contract.tensors import Array
-from parity.history.fed import KINDS, cache_shape, fed_past, fed_rows, has_past, stacked_at
+from parity.history.fed import KINDS, cache_shape, fed_past, fed_rows, has_past, in_group, stacked_at
 from parity.history.timeline import UNKNOWN, Conversation
 from parity.reference.batch import Tap
 from parity.reference.rotary import Rotary
@@ -30,21 +31,44 @@ class ShardView:
     cache_known: Array  # [layers, 2, H, T]
     exit: Array  # [T, E or vocabulary]
     exit_known: Array  # [T]
+    group: bool | None = None  # if it is the view of one cache group among several, whether that slides
 
     def calls(self) -> Iterator[tuple[Step, TracedCall]]:
         for step in self.conversation.steps:
-            if call := self.conversation.calls.get((step.index, self.graph.shard)):
-                yield step, call
+            if (step.index, self.graph.shard) in self.conversation.calls:
+                yield step, self.call(step)
 
     def call(self, step: Step) -> TracedCall:
-        return self.conversation.calls[step.index, self.graph.shard]
+        call = self.conversation.calls[step.index, self.graph.shard]
+        return call if self.group is None else in_group(call, self.group)
+
+    @cached_property
+    def by_group(self) -> list["ShardView"]:
+        """Each as if the shard had that cache group alone, and with its tables alone."""
+        if len(self.graph.groups) < 2 and self.rotary.sliding is None:
+            return [self]
+        views = []
+        for slides, graph in self.graph.by_group.items():
+            is_own, columns = _ports_in(graph)[..., None], self.rotary.columns(slides)
+            view = replace(self, graph=graph, group=slides, rotary=self.rotary.of(slides))
+            view = replace(view, cos=self.cos[:, columns], sin=self.sin[:, columns])
+            cache, known = np.where(is_own[..., None], self.cache, 0), self.cache_known | ~is_own
+            views.append(replace(view, cache=cache, cache_known=known))
+        return views
+
+    @property
+    def cache_seen(self) -> Array:
+        """Where `cache_known` stands for a row, and not for padding."""
+        return np.asarray(self.cache_known & _ports_in(self.graph)[..., None])
 
     def tap(self, tap: Tap) -> tuple[Array, Array]:
         """The values [T, heads, channels], and where they are known [T, heads]."""
         if tap.kind == "exit":
             return self.exit[:, None], self.exit_known[:, None]
         at = tap.layer - self.graph.layers.start, KINDS.index(tap.kind)
-        return self.cache[at].swapaxes(0, 1), self._cache_outputs[at].T
+        last = [port for port in self.graph.cache if (port.layer, port.kind) == tap[:2]][-1]
+        heads = last.heads.stop
+        return self.cache[at][:heads, :, : last.head_size].swapaxes(0, 1), self._cache_outputs[at][:heads].T
 
     @property
     def has_output(self) -> Array:
@@ -54,12 +78,13 @@ class ShardView:
     @property
     def _cache_outputs(self) -> Array:
         """The rows of a loaded cache are known too, but are no outputs."""
-        return np.asarray(self.cache_known & (np.arange(len(self.entry)) >= self.conversation.steps[0].start))
+        return np.asarray(self.cache_seen & (np.arange(len(self.entry)) >= self.conversation.steps[0].start))
 
     def with_outputs(self, outputs: Mapping[int, Mapping[str, Array]]) -> "ShardView":
         """The same inputs, with the native outputs that something else gave for them, by step."""
         blank = {name: np.zeros_like(getattr(self, name)) for name in ("cache", "cache_known", "exit", "exit_known")}
         view = replace(self, **blank)
+        view.cache_known[~_ports_in(self.graph)] = True
         for step, call in view.calls():
             _read_outputs(view, step, replace(call, outputs=outputs.get(step.index, {})))
         return view
@@ -96,16 +121,24 @@ def _blank(
         cos=tables[0].copy(),
         sin=tables[1].copy(),
         cache=np.zeros(shape, np.float32),
-        cache_known=np.zeros(shape[:4], bool),
+        cache_known=np.repeat(~_ports_in(graph)[..., None], len(ids), axis=-1),
         exit=np.zeros((len(ids), graph.exit.shape[-1]), np.float32),
         exit_known=np.zeros(len(ids), bool),
     )
 
 
+def _ports_in(graph: Graph) -> Array:
+    """[layers, 2, H]: what is no padding in the shard's stacked cache."""
+    held = np.zeros(cache_shape(graph, 0)[:3], bool)
+    for port in graph.cache:
+        held[stacked_at(graph, port)] = True
+    return held
+
+
 def _read_loaded(view: ShardView) -> None:
     loaded, first = view.conversation.loaded, view.conversation.steps[0]
     call = view.conversation.calls.get((first.index, view.graph.shard))
-    if loaded and call and has_past(call):
+    if loaded and call and has_past(call) and not any(group.slides for group in call.graph.groups):
         view.cache[:, :, :, : first.start] = fed_past(call, loaded.slots)
         view.cache_known[..., : first.start] = True
 
@@ -127,12 +160,14 @@ def _read_tables(view: ShardView, step: Step, call: TracedCall, rotary: Rotary) 
     positions = fed_rows(call, call.graph.positions)
     if positions is not None:
         view.cos[step.tokens], view.sin[step.tokens] = rotary.tables(positions[step.rows, 0])
-    for spec, table in ((call.graph.cos, view.cos), (call.graph.sin, view.sin)):
-        fed = fed_rows(call, spec)
-        if fed is not None:
-            table[step.tokens] = fed[step.rows]
-        elif spec:
-            table[step.tokens] = spec.decode(spec.encode(table[step.tokens]))
+    for group in call.graph.groups:
+        at = step.tokens, rotary.columns(group.slides)
+        for spec, table in ((group.cos, view.cos), (group.sin, view.sin)):
+            fed = fed_rows(call, spec)
+            if fed is not None:
+                table[at] = fed[step.rows]
+            elif spec:
+                table[at] = spec.decode(spec.encode(table[at]))
 
 
 def _read_outputs(view: ShardView, step: Step, call: TracedCall) -> None:
@@ -141,7 +176,7 @@ def _read_outputs(view: ShardView, step: Step, call: TracedCall) -> None:
     for port in graph.cache:
         if port.new.name in call.outputs:
             at = (*stacked_at(graph, port), tokens)
-            view.cache[at] = port.new.decode(port.to_rows(call.outputs[port.new.name])[:, rows])
+            view.cache[at][..., : port.head_size] = port.new.decode(port.to_rows(call.outputs[port.new.name])[:, rows])
             view.cache_known[at] = True
     if call.last_logits is not None:
         view.exit[step.tokens[-1]], view.exit_known[step.tokens[-1]] = call.last_logits, True

@@ -20,7 +20,10 @@ def stretches_of(viewed: Viewed, count: int, window: int | None) -> list[Stretch
     stretches = []
     for start, stop in zip(starts, [*starts[1:], count], strict=True):
         turn = viewed.views[0].rotary.turn(turns[start][:start]) if turns[start].any() else None
-        stretches.append(Stretch(range(start, stop), cos[start:stop], sin[start:stop], seen[start:stop, :stop], turn))
+        ids = viewed.conversation.ids[start:stop]
+        stretches.append(
+            Stretch(range(start, stop), ids, cos[start:stop], sin[start:stop], seen[start:stop, :stop], turn)
+        )
     return stretches
 
 

@@ -99,8 +99,11 @@ def _suspect_layers(errors: Errors, tap: Tap, graph: Graph) -> tuple[int, int] |
         is_fine_enough = policy.FACTOR * np.median(error.floor) < size
         return bool(error.known.any() and error.excess.max() <= policy.ONSET and is_fine_enough)
 
+    def is_cleared(layer: int) -> bool:
+        return all(Tap(layer, kind) in errors and clears(errors[Tap(layer, kind)]) for kind in KINDS)
+
     onset = tap.layer
-    while onset > graph.layers.start and not all(clears(errors[Tap(onset - 1, kind)]) for kind in KINDS):
+    while onset > graph.layers.start and not is_cleared(onset - 1):
         onset -= 1
     return max(onset - 1, graph.layers.start), min(tap.layer, graph.layers[-1])
 

@@ -16,6 +16,7 @@ from parity.locate.inside import Inside
 from parity.locate.pairing import Piece
 from parity.locate.probes import Point
 from parity.measure import distance, relative_error
+from parity.reference.tweaks import adds_one
 
 Matrix = tuple[Array, str]  # [outputs, inputs], and its node
 
@@ -35,6 +36,7 @@ class GraphWeights:
                 candidates = self._assembled(module, right)
             else:
                 candidates = self._same_size(right, "Gather" if right.ndim == 2 else None)
+                candidates += [(held - 1, node) for held, node in candidates if adds_one(skeleton, parameter)]
             ranked = sorted(candidates, key=lambda each: distance(each[0], right))
             if ranked and distance(ranked[0][0], right) > policy.SAME_WEIGHT:
                 yield from ((parameter, np.ascontiguousarray(held), node) for held, node in ranked)
@@ -59,7 +61,8 @@ class GraphWeights:
         ]
         weights = {name: self._reference.weight(f"{name}.weight") for name in siblings}
         found: dict[tuple[str, int], Matrix] = {}
-        matrices = [(_nearest_block(matrix[0], weights), matrix) for matrix in self._reading(fed)]
+        read = [part for matrix in self._reading(fed) for part in _apart(matrix, list(weights.values()))]
+        matrices = [(_nearest_block(matrix[0], weights), matrix) for matrix in read]
         for (error, owner, start), matrix in sorted(matrices, key=lambda each: each[0][0]):
             if error < policy.UNRELATED:
                 found.setdefault((owner, start), matrix)
@@ -87,6 +90,13 @@ class GraphWeights:
 
     def _values(self, names: list[str]) -> dict[str, Array]:
         return constant_values(self._inside.source, list(dict.fromkeys(names)))
+
+
+def _apart(matrix: Matrix, weights: list[Array]) -> list[Matrix]:
+    """One that is as large as all of these together is them, joined."""
+    values, node = matrix
+    ends = np.cumsum([len(weight) for weight in weights])
+    return [(part, node) for part in np.split(values, ends[:-1])] if len(values) == ends[-1] else [matrix]
 
 
 def _nearest_block(matrix: Array, weights: dict[str, Array]) -> tuple[float, str, int]:

@@ -12,6 +12,7 @@ from context_bins.graph_files.onnx_files import exposing, load_model
 from context_bins.graph_files.topology import node_label, producers
 from parity import policy
 from parity.compare.outputs.errors import within_floors
+from parity.compare.outputs.joined_matrices import possible_joins
 from parity.compare.outputs.local import LocalCheck
 from parity.history.fed import output_taps
 from parity.locate.pairing import Piece, Pieces, join
@@ -54,7 +55,8 @@ class Inside:
     @cached_property
     def values(self) -> dict[str, Array]:
         """The graph's inner tensors on the host."""
-        widest = max(rows.shape[1] for rows in self.expected.values())
+        widths = (rows.shape[1] for rows in self.expected.values())
+        widest = max(*widths, *possible_joins(self.check.reference, self.batch.graph), 1)
         self.check.reference.make_room()
         return graph_values(self.batch.graph, self.source, self.inputs, widest)
 
@@ -136,7 +138,9 @@ class Inside:
     @cached_property
     def _pieces(self) -> Pieces:
         graph = self.batch.graph
-        return Pieces(self.values, graph.width, self.rows[self._sample], graph.cache[0].head_size if graph.cache else 2)
+        narrowest = min((port.head_size for port in graph.cache), default=2)
+        joins = possible_joins(self.check.reference, graph)
+        return Pieces(self.values, graph.width, self.rows[self._sample], narrowest, joins)
 
     def _module_values(self, tweaks: Sequence[Tweak]) -> dict[Point, Array]:
         return module_values(self.check.reference, self.batch, tweaks, self._until)
@@ -162,7 +166,7 @@ class Inside:
         result = next((each for each in readings if each.point == whole), None)
         if result is None or result is reading or reading.point.module == self.check.reference.embedding:
             return False
-        if not result.is_wrong:
+        if not result.is_wrong or self._is_undone(reading, readings):
             return True
         # An unrelated tensor may have been paired in place of one that is scaled far.
         if not (self._differs_by_channel(reading) or reading.error > policy.UNRELATED):
@@ -177,6 +181,13 @@ class Inside:
             relative_error(result.values, made).mean()
             > policy.PROMISING * relative_error(result.values, self.expected[whole]).mean()
         )
+
+    def _is_undone(self, reading: Reading, readings: list[Reading]) -> bool:
+        """A matrix that reads this tensor gives the right result all the same, which it could not hide."""
+        fed = self.expected[reading.point]
+        readers = {point.module for point, rows in self.expected.items() if point.side == "in" and np.array_equal(rows, fed)}
+        results = [each for each in readings if each.point.side == "out" and each.point.module in readers]
+        return any(not each.is_wrong and reading.error > policy.GAIN_IF_PARTLY * each.floor for each in results)
 
     def _keeps_its_matrix(self, reading: Reading) -> bool:
         is_a_product = reading.point.side == "out" and Point(reading.point.module, "in") in self.expected

@@ -40,7 +40,11 @@ class Simulation:
 
     @cached_property
     def exact(self) -> Array:
-        return FreeRun(self.reference).logits(self.ids)
+        return self._exact_run.logits(self.ids)
+
+    @cached_property
+    def _exact_run(self) -> FreeRun:
+        return FreeRun(self.reference)
 
     @cached_property
     def whole_kl(self) -> float:
@@ -113,14 +117,13 @@ class Simulation:
     def _shares(self) -> dict[str, float]:
         """For each matrix of the layers, the KL's gradient along its rounding error: one backward pass, a layer at a
         time, in place of a forward pass for each."""
-        reference = self.reference
+        reference, exact = self.reference, torch.from_numpy(self.exact).to(self.reference.device)
         names = [reference.embedding, *reference.layers, reference.final_norm, reference.head]
         rows, inputs = torch.tensor([self.ids], device=reference.device), {}
         for name in names:
             inputs[name] = rows
             with reference.stage(name, self.weights) as stage:
                 rows = self._forward(name, stage, rows)
-        exact = torch.from_numpy(self.exact).to(reference.device)
         gradient = (rows.softmax(-1) - exact.softmax(-1)) / len(self.ids)
         shares: dict[str, float] = {}
         for name in reversed(names[1:]):
@@ -132,8 +135,12 @@ class Simulation:
         reference, tokens = self.reference, range(len(self.ids))
         if name not in reference.layers:
             return torch.as_tensor(stage(rows))
-        mask = causal_mask(tokens, np.zeros(len(tokens), int), 0, reference.windows[reference.layers.index(name)])
-        return layer_forward(stage, rows, *reference.rotary.tables(np.array(tokens)), mask, None)[0]
+        layer = reference.layers.index(name)
+        mask = causal_mask(tokens, np.zeros(len(tokens), int), 0, reference.windows[layer])
+        lender = reference.calls[layer].lender
+        past = None if lender is None else self._exact_run.cache[lender]
+        feed = reference.feed(layer, *reference.rotary.tables(np.array(tokens)), mask, past, np.array(self.ids))
+        return layer_forward(stage, rows, feed)[0]
 
     def _backward(self, name: str, rows: Tensor, gradient: Tensor) -> tuple[Tensor, dict[str, float]]:
         reference = self.reference
@@ -144,7 +151,9 @@ class Simulation:
                 module.weight = nn.Parameter(module.weight)
             rows = rows.detach().requires_grad_()
             leaves = [rows, *(module.weight for module in linear.values())]
-            gradient, *slopes = torch.autograd.grad(self._forward(name, stage, rows), leaves, gradient)
+            gradient, *slopes = torch.autograd.grad(
+                self._forward(name, stage, rows), leaves, gradient, materialize_grads=True
+            )
         shares = {}
         for (path, module), slope in zip(linear.items(), slopes, strict=True):
             right = torch.from_numpy(reference.weight(f"{path}.weight")).to(reference.device)

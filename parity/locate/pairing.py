@@ -5,12 +5,13 @@ An exporter may keep a module's output whole or cut it by head, and may put the 
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from context_bins.contract.tensors import Array
 from parity import policy
+from parity.compare.outputs.joined_matrices import Joined
 from parity.measure import relative_error, scale_of
 
 _FLOAT64_ROUNDING = 1e-14
@@ -20,9 +21,11 @@ _FLOAT64_ROUNDING = 1e-14
 class Piece:
     tensor: str
     token_axis: int
+    channels: tuple[int, int] | None = None  # the first and the end, where it is only part of the tensor
 
     def rows(self, values: Mapping[str, Array], width: int, rows: Array) -> Array:
-        return np.moveaxis(values[self.tensor], self.token_axis, 0).reshape(width, -1)[rows].astype(np.float32)
+        whole = np.moveaxis(values[self.tensor], self.token_axis, 0).reshape(width, -1)[rows]
+        return whole[:, slice(*self.channels or [None])].astype(np.float32)
 
 
 def join(pieces: tuple[Piece, ...], values: Mapping[str, Array], width: int, rows: Array) -> Array:
@@ -32,13 +35,17 @@ def join(pieces: tuple[Piece, ...], values: Mapping[str, Array], width: int, row
 class Pieces:
     """Some rows of every inner tensor, grouped by their number of channels."""
 
-    def __init__(self, values: Mapping[str, Array], width: int, rows: Array, narrowest: int) -> None:
+    def __init__(self, values: Mapping[str, Array], width: int, rows: Array, narrowest: int, joined: Joined) -> None:
         self._values, self._width, self._rows = values, width, rows
         by_size: dict[int, list[Piece]] = defaultdict(list)
         for name, value in values.items():
             axes = [axis for axis, size in enumerate(value.shape) if size == width]
             if value.size >= narrowest * width:
                 by_size[value.size // width] += [Piece(name, axis) for axis in (axes[:1] if width == 1 else axes)]
+        for size, spans in joined.items():
+            for whole in [piece for piece in by_size.get(size, ()) if piece.channels is None]:
+                for first, end in spans:
+                    by_size[end - first].append(replace(whole, channels=(first, end)))
         self._groups = {
             size: (pieces, np.stack([piece.rows(values, width, rows) for piece in pieces]).astype(np.float64))
             for size, pieces in sorted(by_size.items(), reverse=True)

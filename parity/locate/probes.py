@@ -32,7 +32,9 @@ def module_values(reference: Reference, batch: Batch, tweaks: Sequence[Tweak], u
     """Every point's real rows as [rows, channels], in execution order."""
     values: dict[Point, Array] = {}
 
-    def keep(point: Point, tensor: Tensor) -> None:
+    def keep(point: Point, tensor: object) -> None:
+        if not isinstance(tensor, Tensor) or tensor.ndim < 3 or not tensor.is_floating_point():
+            return  # such as a router's choice, or the rows that one expert takes
         rows = tensor.numpy(force=True)[0]
         if point.module in (reference.final_norm, reference.head):
             values[point] = rows

@@ -1,6 +1,6 @@
 """What goes into the reference and what comes out of it. None of this needs PyTorch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -21,6 +21,7 @@ class Tap(NamedTuple):
     is_logits: bool = False  # a shard with the head alone ends at the same layer as the shard before it
 
 
+Rows = Array | Sequence[Array]  # a layer's keys and values, each [H, time, D]. A past may be padded in H and D
 Taps = dict[Tap, Array]  # in execution order, each [rows, heads or 1, channels]
 
 
@@ -29,7 +30,8 @@ def exit_tap(graph: Graph) -> Tap:
 
 
 def taps_of(graph: Graph) -> list[Tap]:
-    cache = [tap for layer in graph.layers for tap in (Tap(layer, "key"), Tap(layer, "value"))]
+    owners = dict.fromkeys(port.layer for port in graph.cache)
+    cache = [tap for layer in owners for tap in (Tap(layer, "key"), Tap(layer, "value"))]
     return [*cache, exit_tap(graph)]
 
 
@@ -43,8 +45,9 @@ class Batch:
     entry: Array  # [rows] of ids or [rows, E]
     cos: Array  # [rows, pairs]
     sin: Array
-    mask: Callable[[], Array]  # [rows, slots + rows]
-    past: Callable[[int], Array | None]  # layer -> [2, H, slots, D]
+    mask: Callable[[bool], Array]  # whether the group slides -> [rows, slots + rows]
+    past: Callable[[int], Rows | None]  # by layer. For one in an earlier shard, these rows' own come after the slots
+    ids: Array | None = None  # [rows], which some models feed to every layer
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +55,7 @@ class Stretch:
     """Tokens of a free run that go through a layer together."""
 
     tokens: range
+    ids: Array
     cos: Array  # [tokens, pairs]
     sin: Array
     seen: Array  # [tokens, all tokens up to the last of them]
@@ -87,4 +91,12 @@ def batch_with_no_past(graph: Graph, entry: Array, cos: Array, sin: Array) -> Ba
     """For what a shard's first layer makes of each row before attention: its keys and values."""
     rows = range(len(entry))
     mask = causal_mask(rows, np.zeros(len(rows), int), 0, None)
-    return Batch(graph, rows, rows, entry, cos, sin, lambda: mask, lambda _: None)
+    return Batch(graph, rows, rows, entry, cos, sin, lambda _: mask, lambda _: None)
+
+
+def joined(past: Rows | None, new: Rows) -> list[Array]:
+    """Along the time axis, without any padding of the past."""
+    if past is None:
+        return list(new)
+    pairs = zip(past, new, strict=True)
+    return [np.concatenate((old[: len(rows), :, : rows.shape[2]], rows), axis=1) for old, rows in pairs]

@@ -1,17 +1,18 @@
 """Calling one of transformers' modules on arrays, with a past that we supply."""
 
-import inspect
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from context_bins.contract.tensors import Array
-
-_CACHE_ARGUMENTS = ("cache", "layer_past", "past_key_values")
+from context_bins.decoder.layer_calls import MASK, POSITIONS, TABLES, LayerCall
+from parity import policy
+from parity.reference.batch import Rows
 
 
 @dataclass
@@ -28,8 +29,27 @@ class Past:
         if self.key_map is not None:
             keys = keys @ self.key_map
         self.new = self.store(0, keys), self.store(1, values)
-        keys, values = torch.cat((self.keys, self.new[0]), dim=2), torch.cat((self.values, self.new[1]), dim=2)
+        keys, values = _after(self.keys, self.new[0]), _after(self.values, self.new[1])
         return keys if self.key_map is None else keys @ self.key_map.inverse(), values
+
+    def get_seq_length(self, *_: Any) -> int:
+        return (self.keys.shape[2] if self.keys.numel() else 0) + (self.new[0].shape[2] if self.new else 0)
+
+
+def _after(past: Tensor, new: Tensor) -> Tensor:
+    return torch.cat((past[:, : new.shape[1], :, : new.shape[3]], new), dim=2) if past.numel() else new
+
+
+@dataclass(frozen=True, eq=False)
+class Feed:
+    """What a layer gets beside the hidden state."""
+
+    call: LayerCall
+    cos: Array  # [rows, pairs], of this layer's tables
+    sin: Array
+    mask: Array  # [rows, slots + rows]
+    past: Rows | None  # for a layer with no cache of its own, its lender's, with these rows' too
+    of_the_tokens: Mapping[str, Tensor] = field(default_factory=dict)
 
 
 def past_of(arguments: dict[str, Any]) -> Past:
@@ -37,28 +57,50 @@ def past_of(arguments: dict[str, Any]) -> Past:
     return next(value for value in arguments.values() if isinstance(value, Past))
 
 
-def call_layer(
-    layer: nn.Module, hidden: Array, cos: Array, sin: Array, mask: Array, past: Array | None
-) -> tuple[Array, Array]:
-    """hidden [rows, E], cos and sin [rows, pairs], mask [rows, slots + rows], past [2, H, slots, D]
-    -> the next hidden state, and the new cache rows [2, H, rows, D]."""
-    result, new = layer_forward(layer, _tensor(hidden, layer), cos, sin, mask, past)
-    return result[0].numpy(force=True), np.concatenate([rows.numpy(force=True) for rows in new])
+def call_layer(layer: nn.Module, hidden: Array, feed: Feed) -> tuple[Array, list[Array]]:
+    """[rows, E] -> the next hidden state, and the new keys and values, if the layer has any of its own."""
+    result, new = layer_forward(layer, _tensor(hidden, layer), feed)
+    return result[0].numpy(force=True), [rows[0].numpy(force=True) for rows in new]
 
 
-def layer_forward(
-    layer: nn.Module, hidden: Tensor, cos: Array, sin: Array, mask: Array, past: Array | None
-) -> tuple[Tensor, tuple[Tensor, ...]]:
-    if past is None:
-        cache = Past(hidden.new_empty(0), hidden.new_empty(0))
-    else:
-        cache = Past(_tensor(past[0], layer), _tensor(past[1], layer))
-    cache.key_map = getattr(layer, "key_map", None)
-    tables = tuple(_tensor(np.concatenate((table, table), axis=-1), layer) for table in (cos, sin))
-    parameters = inspect.signature(layer.forward).parameters
-    argument = next(name for name in _CACHE_ARGUMENTS if name in parameters)
-    result = layer(hidden, attention_mask=_tensor(mask[None], layer), position_embeddings=tables, **{argument: cache})
+def layer_forward(layer: nn.Module, hidden: Tensor, feed: Feed) -> tuple[Tensor, tuple[Tensor, ...]]:
+    """With the arguments that the model's own `forward` gives it, but for those that depend on the call."""
+    call = feed.call
+    keys, values = (hidden.new_empty(0),) * 2 if feed.past is None else (_tensor(rows, layer) for rows in feed.past)
+    cache = Past(keys, values, key_map=getattr(layer, "key_map", None))
+    cos, sin = getattr(layer, "change_tables", lambda *tables: tables)(feed.cos, feed.sin)
+    tokens_before = (feed.mask > -policy.OPEN_DEPTH).sum(axis=1).clip(1) - 1
+    ours = {
+        MASK: _tensor(feed.mask[None], layer),
+        TABLES: call.tables(_tensor(cos, layer), _tensor(sin, layer)),
+        POSITIONS: _tensor(tokens_before, layer),
+        call.cache_argument: cache,
+        **{name: defaultdict(lambda: (keys, values)) for name in call.shared_arguments},
+        **{name: rows.to(hidden.device) for name, rows in feed.of_the_tokens.items()},
+    }
+    _, *names = call.arguments
+    result = layer(hidden, **{name: ours.get(name, call.arguments[name]) for name in names})
     return result, cache.new
+
+
+class _Reached(Exception):
+    """Ends a call that has shown what was wanted of it."""
+
+
+def cache_shapes(empty_layer: nn.Module, hidden: Array, feed: Feed) -> list[tuple[int, int]]:
+    """The heads and channels of its keys and values. The layer has no weights, and runs only as far as its cache."""
+    shapes: list[tuple[int, int]] = []
+
+    def note(kind: int, rows: Tensor) -> Tensor:
+        shapes.append((rows.shape[1], rows.shape[3]))
+        if kind:
+            raise _Reached
+        return rows
+
+    empty_layer.register_forward_pre_hook(lambda _, __, given: setattr(past_of(given), "store", note), with_kwargs=True)
+    with suppress(_Reached):
+        call_layer(empty_layer.to("meta"), hidden, feed)
+    return shapes
 
 
 def call_stage(stage: nn.Module, rows: Array) -> Array:

@@ -5,52 +5,91 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cache, partial
-from typing import Any
+from dataclasses import dataclass
+from functools import cache, cached_property, lru_cache
 
 import numpy as np
 import torch
-from safetensors import safe_open
-from torch import nn
+from torch import Tensor, nn
 
 from context_bins.contract.graphs import Graph
+from context_bins.contract.tables import Table
 from context_bins.contract.tensors import Array
+from context_bins.decoder.layer_calls import LayerCall, find_layer_calls, turnings
+from context_bins.decoder.shell import Arguments, Shell
+from context_bins.decoder.skeleton import Skeleton
+from context_bins.decoder.weights import Weights
 from context_bins.findings import QnnRunnerError
 from context_bins.model.checkpoint import Checkpoint
+from context_bins.system.files import sha256
 from context_bins.system.limits import check_memory
+from parity import policy
+from parity.reference.batch import Rows
 from parity.reference.devices import memory_on
+from parity.reference.layers import Feed, cache_shapes
 from parity.reference.rotary import Rotary
-from parity.reference.skeleton import Skeleton, Unsupported, find_glue
 
 # A tweak changes a private copy of one stage (embedding, layer, final norm or head), given with its PyTorch
 # name. Whatever it enters on the stack lasts while that copy is in use. Noise, taps and trial mistakes are tweaks.
 Tweak = Callable[[str, nn.Module, ExitStack], None]
 
-_IGNORE_WINDOWS = ("llama", "gpt_neox", "phi")  # transformers ignores `sliding_window` in these
+
+@dataclass(frozen=True)
+class Fitting:
+    """What the reference has to know of the bundle."""
+
+    context: int
+    has_sliding_group: bool = False  # then those layers' tables are fed apart, even where they are the same
+    tables: Sequence[Table] = ()  # that the host looks tokens up in
 
 
 class Decoder(ABC):
     """Weights are loaded when a stage is first used, and dropped again once they fill `budget` bytes."""
 
-    def __init__(self, skeleton: Skeleton, context: int, device: torch.device, budget: float = math.inf) -> None:
-        self._model, self.config, self.device = skeleton.model, skeleton.model.config, device
+    def __init__(self, skeleton: Skeleton, fitting: Fitting, device: torch.device, budget: float = math.inf) -> None:
+        self._model, self.config, self.device = skeleton.model, skeleton.config, device
         self.embedding, self.layers = skeleton.embedding, skeleton.layers
         self.final_norm, self.head = skeleton.final_norm, skeleton.head
-        self.rotary = _rotary(self._model, context)
-        self.rotary_for = cache(partial(_rotary, self._model))  # as transformers has it for a text of that length
-        self.windows = _windows(self.config)
-        self.glue = find_glue(skeleton)
+        self._fitting, self._budget = fitting, budget
         self._loaded: dict[str, nn.Module] = {}
-        self._budget = budget
+        self._shell = Shell(skeleton, self._run_extra)
+        self.calls = find_layer_calls(self._shell, fitting.context)
+        self.vocabulary, self.hidden_size = self._model.get_submodule(self.embedding).weight.shape
+        self.windows = [call.window for call in self.calls]
+        self.rotary = self._rotary(self.calls)
+        self.rotary_for = cache(self._rotary_for)
+        self.glue = self._shell.glue
+        self._arguments_for = lru_cache(maxsize=8)(self._arguments_from_ids)
 
     @abstractmethod
     def weight(self, name: str) -> Array:
-        """A parameter by its PyTorch name, as float32."""
+        """A parameter or buffer by its PyTorch name, as float32."""
+
+    def weight_rows(self, name: str, ids: Sequence[int]) -> Array:
+        return np.asarray(self.weight(name)[list(ids)])
 
     @property
     def host_window(self) -> int | None:
-        """The window that the host's mask must apply. Where layers differ, the graph applies them."""
+        """The window that the host's main mask must apply. Where layers differ, the graph or a second mask does."""
         return self.windows[0] if len(set(self.windows)) == 1 else None
+
+    @property
+    def mask_windows(self) -> dict[bool, int | None]:
+        """By whether the mask is that of a sliding group."""
+        return {False: self.host_window, True: max(filter(None, self.windows), default=None)}
+
+    def slides(self, layer: int) -> bool:
+        return self.windows[layer] != self.host_window
+
+    def feed(self, layer: int, cos: Array, sin: Array, mask: Array, past: Rows | None, ids: Array | None) -> Feed:
+        """`cos` and `sin` hold all of the model's tables."""
+        call, columns = self.calls[layer], self.rotary.columns(self.slides(layer))
+        made = {}
+        if call.token_arguments:
+            known = np.zeros(len(mask), int) if ids is None else ids.clip(0, self.vocabulary - 1)
+            made = self._arguments_for(tuple(known.tolist()))[layer]
+        of_the_tokens = {name: made[name] for name in call.token_arguments}
+        return Feed(call, cos[:, columns], sin[:, columns], mask, past, of_the_tokens)
 
     def skeleton(self, name: str) -> nn.Module:
         """A module's structure, without its weights."""
@@ -59,8 +98,11 @@ class Decoder(ABC):
 
     def stages_of(self, graph: Graph) -> list[str]:
         before = [self.embedding] if graph.embeds else []
-        after = [self.final_norm, self.head] if graph.predicts else []
-        return [*before, *self.layers[graph.layers.start : graph.layers.stop], *after]
+        return [*before, *self.layers[graph.layers.start : graph.layers.stop], *self.stages_after_layers(graph)]
+
+    def stages_after_layers(self, graph: Graph) -> list[str]:
+        held = {self.final_norm: graph.has_final_norm, self.head: graph.predicts}
+        return [stage for stage, is_held in held.items() if is_held]
 
     def layer_of(self, module: str) -> int | None:
         return next((index for index, name in enumerate(self.layers) if f"{module}.".startswith(f"{name}.")), None)
@@ -79,7 +121,8 @@ class Decoder(ABC):
         module = self._clone(self.skeleton(name))
         while self._loaded and sum(map(_bytes, (module, *self._loaded.values()))) > self._budget:
             del self._loaded[next(iter(self._loaded))]
-        state = {key: torch.from_numpy(self.weight(f"{name}.{key}")) for key in module.state_dict()}
+        empty = module.state_dict()
+        state = {key: torch.from_numpy(self.weight(f"{name}.{key}")).to(empty[key].dtype) for key in empty}
         try:
             module.load_state_dict(state, assign=True)
         except RuntimeError as error:
@@ -92,33 +135,95 @@ class Decoder(ABC):
 
     def _prepare(self, name: str, stage: nn.Module) -> None:
         """What a stage needs beyond its weights."""
+        if name in self.layers:
+            stage.register_forward_hook(lambda _, __, result: result[0] if isinstance(result, tuple) else result)
         if name in self.glue:
             # An attribute, so that a tweak can take it away. Cloning copies no function, and so not the model in it.
             stage.glue = lambda result: self.glue[name](result)  # type: ignore[assignment]
             stage.register_forward_hook(lambda module, _, result: module.glue(result))
+        if name == self.embedding and self._fitting.tables:
+            stage.register_forward_hook(lambda _, given, rows: self._as_in_the_tables(given[0], rows))
+
+    def _as_in_the_tables(self, ids: Tensor, rows: Tensor) -> Tensor:
+        """The host's own table gives the values that are just these, rounded. That rounding is no error."""
+        for table in self._fitting.tables:
+            if table.spec.shape[1] == rows.shape[-1] and int(ids.max()) < table.spec.shape[0]:
+                theirs = torch.from_numpy(table.rows(ids.numpy(force=True))).to(rows.device)
+                step = policy.REQUANTIZING_STEPS * (table.spec.encoding.scale if table.spec.encoding else 0)
+                is_rounded = (theirs - rows).abs() <= step + policy.BFLOAT16_TRUNCATION * rows.abs()
+                rows = torch.where(is_rounded, theirs, rows)
+        return rows
+
+    def _arguments_from_ids(self, ids: tuple[int, ...]) -> list[Arguments]:
+        tokens = torch.tensor([ids])
+        with self.stage(self.embedding) as stage:
+            embedded = type(stage).forward(stage, tokens.to(self.device)).cpu()
+        results = {self.embedding: self._as_in_the_tables(tokens, embedded)}
+        return self._shell.forward(torch.arange(len(ids))[None], ids=tokens, results=results).layers
+
+    def _run_extra(self, name: str, given: Tensor) -> Tensor:
+        """Of a further embedding, which can be larger than the rest of the model, only the rows in use are read."""
+        module, state, inputs = copy.copy(self.skeleton(name)), {}, given
+        del module.forward  # which stands in for it in the shell
+        if isinstance(module, nn.Embedding):
+            ids, inputs = given.unique(return_inverse=True)
+            module.padding_idx, state = None, {"weight": self.weight_rows(f"{name}.weight", ids.tolist())}
+        state = state or {key: self.weight(f"{name}.{key}") for key, _ in module.named_parameters()}
+        given_values = {key: nn.Parameter(torch.from_numpy(values), False) for key, values in state.items()}
+        module._parameters = module._parameters | given_values
+        result: Tensor = module(inputs)
+        return self._as_in_the_tables(given, result) if isinstance(module, nn.Embedding) else result
+
+    def _rotary_for(self, length: int) -> Rotary:
+        """As transformers has it for a text of that length."""
+        return self._rotary(find_layer_calls(self._shell, max(length, 2)))
+
+    def _rotary(self, calls: list[LayerCall]) -> Rotary:
+        of_global, of_sliding = turnings(calls)
+        sliding = Rotary(np.array(of_sliding.frequencies, np.float32), of_sliding.amplitude)
+        is_apart = self._fitting.has_sliding_group or of_sliding != of_global
+        return Rotary(np.array(of_global.frequencies, np.float32), of_global.amplitude, sliding if is_apart else None)
 
     def _clone(self, module: nn.Module) -> nn.Module:
         """A copy with its own hooks and attributes, and the same weights."""
-        return copy.deepcopy(module, {id(shared): shared for shared in (*module.parameters(), self.config)})
+        return copy.deepcopy(
+            module, {id(shared): shared for shared in (*module.parameters(), self.config, self._model.config)}
+        )
 
 
 class Reference(Decoder):
     """A checkpoint's decoder. `load_reference` makes one that has been checked."""
 
-    def __init__(self, checkpoint: Checkpoint, skeleton: Skeleton, context: int, device: torch.device) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, skeleton: Skeleton, fitting: Fitting, device: torch.device, turns_halves: bool
+    ) -> None:
         stages = map(skeleton.model.get_submodule, (skeleton.embedding, *skeleton.layers, skeleton.head))
         largest = max(map(_bytes, stages))
         check_memory(3 * largest, "One layer of the reference", "Close other programs.")  # as stored, and two tweaks
         memory = memory_on(device)
-        self.checkpoint = checkpoint
-        self.weights = _bytes(skeleton.model) // 4
-        self.fits_in_memory = _bytes(skeleton.model) <= memory // (4 if device.type == "cpu" else 2)
-        super().__init__(skeleton, context, device, math.inf if self.fits_in_memory else memory // 12)
+        self.checkpoint, self._stored = checkpoint, Weights(checkpoint, skeleton.model)
+        self.turns_halves = turns_halves  # every layer's keys turn with their position, channel i with i + half
+        whole = _bytes(nn.ModuleList(map(skeleton.model.get_submodule, skeleton.stages)))
+        self.weights = whole // 4
+        self.fits_in_memory = whole <= memory // (4 if device.type == "cpu" else 2)
+        super().__init__(skeleton, fitting, device, math.inf if self.fits_in_memory else memory // 12)
 
     @property
     def identity(self) -> list[object]:
         """All that its results depend on, beside their inputs."""
-        return [self.checkpoint.digest, self.device, self.rotary.frequencies, self.rotary.amplitude]
+        tables = [(sha256(table.path), table.spec) for table in self._fitting.tables]
+        return [self.checkpoint.digest, self.device, *self.rotary.tables(np.array([1])), *tables]
+
+    @cached_property
+    def cache_shapes(self) -> dict[int, list[tuple[int, int]]]:
+        """By layer, the heads and channels of its keys and of its values. No weights are read for that."""
+        shapes, (cos, sin) = {}, self.rotary.tables(np.zeros(1))
+        hidden = np.zeros((1, self.hidden_size), np.float32)
+        for layer, name in enumerate(self.layers):
+            if self.calls[layer].lender is None:
+                feed = self.feed(layer, cos, sin, np.zeros((1, 1), np.float32), None, None)
+                shapes[layer] = cache_shapes(self._clone(self.skeleton(name)), hidden, feed)
+        return shapes
 
     def make_room(self) -> None:
         """Before a graph is loaded beside it, a model that does not fit lets go of its weights."""
@@ -126,48 +231,11 @@ class Reference(Decoder):
             self._loaded.clear()
 
     def weight(self, name: str) -> Array:
-        stored = self._stored_name(name)
-        # PyTorch reads the mapped file without a copy and converts on every core, into numpy's huge pages.
-        mapped = safe_open(self.checkpoint.file_of(stored), framework="pt").get_tensor(stored)
-        values = np.empty(mapped.shape, np.float32)
-        if not torch.from_numpy(values).copy_(mapped).sum().isfinite():
-            raise QnnRunnerError(
-                f"{self.checkpoint.ref.name}: {name} holds NaN or infinity. Give a sound checkpoint as the reference."
-            )
-        return values
+        return self._stored[name]
 
-    def _stored_name(self, name: str) -> str:
-        spellings = [name]
-        if name.startswith(f"{self.head}."):
-            spellings.append(name.replace(self.head, "embed_out"))
-            if getattr(self.config, "tie_word_embeddings", False):
-                spellings.append(name.replace(self.head, self.embedding))
-        for spelling in spellings:
-            if spelling in self.checkpoint:
-                return spelling
-        raise QnnRunnerError(
-            f"{self.checkpoint.ref.name} has no tensor {name}, which a {self.config.model_type!r} model needs. Check "
-            "that config.json is this model's. Weights that transformers renames as it loads them, as in mixtures of "
-            "experts, are not supported."
-        )
+    def weight_rows(self, name: str, ids: Sequence[int]) -> Array:
+        return self._stored.rows(name, ids)
 
 
 def _bytes(module: nn.Module) -> int:
     return sum(4 * parameter.numel() for parameter in module.parameters())
-
-
-def _rotary(model: Any, context: int) -> Rotary:
-    rotary = type(model.base_model.rotary_emb)(model.config)
-    if not hasattr(rotary, "inv_freq"):
-        raise Unsupported("its layers do not all take the same RoPE tables")
-    # longrope chooses its factors by the last position that it has seen, and a static bundle by its context.
-    rotary(torch.zeros(1), torch.tensor([[context - 1]]))
-    return Rotary(rotary.inv_freq.numpy().copy(), float(rotary.attention_scaling))
-
-
-def _windows(config: Any) -> list[int | None]:
-    window = None if config.model_type in _IGNORE_WINDOWS else getattr(config, "sliding_window", None)
-    kinds = None if config.model_type == "mistral" else getattr(config, "layer_types", None)
-    if not kinds:
-        return [window] * config.num_hidden_layers
-    return [window if kind == "sliding_attention" else None for kind in kinds]

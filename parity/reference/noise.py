@@ -46,7 +46,7 @@ class EveryResult(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         is_computed = getattr(func, "__name__", "") not in _MOVES_DATA
-        if is_computed and isinstance(result, Tensor) and result.is_floating_point():
+        if is_computed and isinstance(result, Tensor) and result.dtype == torch.float32:
             return self._change(result)
         return result
 
@@ -129,15 +129,16 @@ def cache_through_edges(edges: Mapping[str, Array], seed: int) -> Tweak:
     """
 
     def tweak(name: str, stage: nn.Module, _: ExitStack) -> None:
-        if name not in edges:
+        if name not in edges or not edges[name].size:
             return
         step, low, high = torch.from_numpy(edges[name])[:, :, None, :, None, None]  # each [2, 1, H, 1, 1]
         random = torch.Generator().manual_seed(seed)
 
         def store(kind: int, rows: Tensor) -> Tensor:
-            truncating = _within_half(step[kind], rows, random) - step[kind].to(rows.device) / 2
+            truncating = _within_half(step[kind], rows, random) - step[kind, :, : rows.shape[1]].to(rows.device) / 2
             in_fp16 = rows * _within_half(torch.tensor(policy.FP16_TRUNCATION), rows, random)
-            return torch.clamp(rows + truncating + in_fp16, low[kind].to(rows.device), high[kind].to(rows.device))
+            limits = (each[kind, :, : rows.shape[1]].to(rows.device) for each in (low, high))
+            return torch.clamp(rows + truncating + in_fp16, *limits)
 
         stage.register_forward_pre_hook(lambda _, __, given: setattr(past_of(given), "store", store), with_kwargs=True)
 
@@ -146,7 +147,7 @@ def cache_through_edges(edges: Mapping[str, Array], seed: int) -> Tweak:
 
 def _before_each_layer(steps: CacheSteps, change: Callable[[Tensor, dict[str, Any]], None]) -> Tweak:
     def tweak(name: str, stage: nn.Module, _: ExitStack) -> None:
-        if name in steps:
+        if name in steps and steps[name].size:
             step = torch.from_numpy(steps[name])[:, None, :, None, None]  # [2, 1, H, 1, 1]
             stage.register_forward_pre_hook(lambda _, __, arguments: change(step, arguments), with_kwargs=True)
 
@@ -154,6 +155,7 @@ def _before_each_layer(steps: CacheSteps, change: Callable[[Tensor, dict[str, An
 
 
 def _within_half(step: Tensor, like: Tensor, random: torch.Generator) -> Tensor:
+    step = step[:, : like.shape[1]] if step.ndim else step  # layers may differ in their heads
     return (step * (torch.rand(like.shape, generator=random) - 0.5)).to(like.device)
 
 
@@ -170,8 +172,8 @@ def quantized_activations(headroom: float = 1.0, hidden_step: float = 0.0) -> Tw
     def tweak(_: str, stage: nn.Module, __: ExitStack) -> None:
         peaks: dict[tuple[nn.Module, str], float] = {}
 
-        def quantized(module: nn.Module, side: str, tensor: Tensor) -> Tensor:
-            if not tensor.is_floating_point():
+        def quantized(module: nn.Module, side: str, tensor: Any) -> Any:
+            if not (isinstance(tensor, Tensor) and tensor.is_floating_point()):
                 return tensor
             peak = max(peaks.get((module, side), 1e-30), float(tensor.abs().max()))
             peaks[module, side] = peak

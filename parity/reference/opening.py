@@ -1,22 +1,28 @@
 """Opening a reference that can be trusted: one that reproduces its model, and has the shards' shape."""
 
+import json
 from functools import lru_cache
-from pathlib import Path
-from typing import Any
-
-import transformers
 
 from context_bins.bundles.bundle import Bundle
+from context_bins.contract.graphs import Graph
+from context_bins.decoder.skeleton import build_skeleton, config_of, refusing
 from context_bins.findings import QnnRunnerError
 from context_bins.model.checkpoint import Checkpoint
+from context_bins.model.config import transformers_config
+from context_bins.system.files import read_json
 from parity.reference.devices import torch_device
-from parity.reference.model import Reference
+from parity.reference.model import Fitting, Reference
 from parity.reference.self_check import check_against_forward
-from parity.reference.skeleton import Unsupported, build_skeleton
 
 
 def open_reference(bundle: Bundle, device: str = "cpu") -> Reference:
-    reference = load_reference(bundle.checkpoint(), bundle.context, device)
+    bundle.require_tables()
+    for graph in (graph for graph in bundle.graphs if not graph.knows_its_layers):
+        raise QnnRunnerError(
+            f"Nothing says which layers shard {graph.shard} holds, since some have no cache of their own. Name its "
+            f"last layer L with --rename {graph.exit.name}=layers_L."
+        )
+    reference = load_reference(bundle.checkpoint(), Fitting(bundle.context, bundle.slides, bundle.tables), device)
     for what, (have, wanted) in _sizes(bundle, reference).items():
         if have != wanted:
             raise QnnRunnerError(
@@ -26,56 +32,45 @@ def open_reference(bundle: Bundle, device: str = "cpu") -> Reference:
     return reference
 
 
-def load_reference(checkpoint: Checkpoint, context: int, device: str = "cpu") -> Reference:
-    on_device = torch_device(device)
-    transformers.logging.set_verbosity_error()
-    try:
-        config = _read_config(checkpoint.folder)
-    except Exception as error:  # transformers reports a bad config with many exception types.
-        raise QnnRunnerError(
-            f"transformers cannot build {checkpoint.ref.name}: {_first_line(error)} Check --model."
-        ) from error
-    try:
-        _check_once(checkpoint.folder, config.to_json_string(), context)
-        return Reference(checkpoint, build_skeleton(config), context, on_device)
-    except QnnRunnerError:
-        raise
-    except Exception as error:  # whatever a model raises when it is called in a way that it does not expect
-        reason = str(error) if isinstance(error, Unsupported) else f"run a layer at a time, it raises {error!r:.200}"
-        raise QnnRunnerError(
-            f"The architecture {config.model_type!r} is not supported as a reference: {reason}. "
-            "Check --model. `audit` and `diff` work with any model."
-        ) from error
-
-
-def _read_config(folder: Path) -> Any:
-    return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+def load_reference(checkpoint: Checkpoint, fitting: Fitting, device: str = "cpu") -> Reference:
+    on_device, config = torch_device(device), config_of(checkpoint)
+    with refusing(config, "as a reference", "Check --model. `audit` and `diff` work with any model."):
+        keys = read_json(checkpoint.folder / "config.json", dict[str, object])
+        turns_halves = _check_once(checkpoint.folder.as_posix(), json.dumps(keys), fitting.context)
+        return Reference(checkpoint, build_skeleton(config), fitting, on_device, turns_halves)
 
 
 @lru_cache
-def _check_once(folder: Path, config_text: str, context: int) -> None:
-    """`config_text` is here for the cache's key: the folder may change between calls."""
-    check_against_forward(_read_config(folder), context)
+def _check_once(_: str, config_text: str, context: int) -> bool:
+    return check_against_forward(transformers_config(json.loads(config_text)), context)
 
 
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]
-
-
-def _sizes(bundle: Bundle, reference: Reference) -> dict[str, tuple[int, int]]:
+def _sizes(bundle: Bundle, reference: Reference) -> dict[str, tuple[object, object]]:
     """Each size that the shards show, beside the model's."""
-    config, graphs = reference.config, bundle.pipelines[0].graphs
-    layered = next(graph for graph in graphs if graph.cache)
-    cache_heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    sizes = {
-        "layers": (graphs[-1].layers.stop, config.num_hidden_layers),
-        "logits": (bundle.vocabulary, config.vocab_size),
-        "cache heads": (layered.cache[-1].heads.stop, cache_heads),
-        "channels a head": (layered.cache[0].head_size, head_size),
+    graphs = bundle.pipelines[0].graphs
+    owners = {port.layer for graph in graphs for port in graph.cache}
+    sizes: dict[str, tuple[object, object]] = {
+        "layers": (graphs[-1].layers.stop, len(reference.layers)),
+        "layers with a cache": (len(owners), sum(call.lender is None for call in reference.calls)),
+        "logits": (bundle.vocabulary, reference.skeleton(reference.head).out_features),
     }
-    if len(graphs) > 1:
-        sizes["hidden channels"] = (graphs[-1].entry.shape[-1], config.hidden_size)
-    if layered.cos:
-        sizes["RoPE pairs"] = (layered.cos.shape[-1], len(reference.rotary.frequencies))
+    if len(graphs) > 1 or graphs[0].entry_lookup:
+        sizes["hidden channels"] = (graphs[-1].entry.shape[-1], reference.hidden_size)
+    if any(have != wanted for have, wanted in sizes.values()):
+        return sizes
+    for group in (group for graph in graphs for group in graph.groups if group.cos):
+        pairs = len(reference.rotary.of(group.slides).frequencies)
+        sizes[f"RoPE pairs{' for sliding layers' if group.slides else ''}"] = (group.cos and group.cos.shape[-1], pairs)
+    return _cache_sizes(graphs, reference) | sizes
+
+
+def _cache_sizes(graphs: tuple[Graph, ...], reference: Reference) -> dict[str, tuple[object, object]]:
+    shapes = reference.cache_shapes
+    sizes: dict[str, tuple[object, object]] = {}
+    for port in (port for graph in graphs for port in graph.cache):
+        heads, size = shapes[port.layer][port.kind == "value"]
+        sizes[f"cache heads in layer {port.layer}"] = (port.heads.stop, heads)
+        sizes[f"channels a head in the {port.kind}s of layer {port.layer}"] = (port.head_size, size)
+        if port.slides and not reference.slides(port.layer):
+            sizes[f"sliding caches in layer {port.layer}"] = (1, 0)
     return sizes

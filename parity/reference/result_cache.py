@@ -6,13 +6,14 @@ import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
 import torch
 import transformers
 
+from context_bins import decoder
 from context_bins.contract.graphs import Graph
 from context_bins.contract.tensors import Array
 from context_bins.system import cache as disk
@@ -23,9 +24,12 @@ from parity.reference.model import Reference, Tweak
 MIN_WEIGHTS = 10_000_000  # a smaller model is run again in less time than a file takes
 
 
-def remembered_free_run(reference: Reference, graph: Graph, entry: Array, stretches: Sequence[Stretch]) -> Taps:
-    facts = [fact for each in stretches for fact in (each.tokens, each.cos, each.sin, each.seen, each.turn)]
-    return _remembered(reference, graph, ["free", entry, *facts], lambda: along(reference, graph, entry, stretches))
+def remembered_free_run(
+    reference: Reference, graph: Graph, entry: Array, stretches: Sequence[Stretch], earlier: Taps
+) -> Taps:
+    facts = [fact for each in stretches for fact in (each.tokens, each.ids, each.cos, each.sin, each.seen, each.turn)]
+    compute = partial(along, reference, graph, entry, stretches, earlier=earlier)
+    return _remembered(reference, graph, ["free", entry, *facts, *earlier.values()], compute)
 
 
 def remembered_as_fed(
@@ -33,21 +37,26 @@ def remembered_as_fed(
 ) -> Taps:
     """`described` must hold all that the tweaks depend on, as arrays or things with a full repr."""
     return _remembered(
-        reference, batches[0].graph, _inputs(batches, described), lambda: as_fed(reference, batches, tweaks)
+        reference, batches[0].graph, _inputs(reference, batches, described), lambda: as_fed(reference, batches, tweaks)
     )
 
 
-def _inputs(batches: Sequence[Batch], described: Sequence[object]) -> Iterator[object]:
+def _inputs(reference: Reference, batches: Sequence[Batch], described: Sequence[object]) -> Iterator[object]:
+    calls = (reference.calls[layer] for layer in batches[0].graph.layers)
+    lenders = {call.lender for call in calls if call.lender is not None}
     yield from ("as fed", len(described), *described)
     for batch in batches:
-        yield from (batch.real, batch.entry, batch.cos, batch.sin, batch.mask())
-        yield from map(batch.past, batch.graph.layers)
+        yield from (batch.real, batch.entry, batch.ids, batch.cos, batch.sin)
+        yield from map(batch.mask, batch.graph.by_group if batch.graph.groups else ())
+        for layer in sorted({port.layer for port in batch.graph.cache} | lenders):
+            past = batch.past(layer)
+            yield from () if past is None else past
 
 
 def _remembered(reference: Reference, graph: Graph, facts: Iterable[object], compute: Callable[[], Taps]) -> Taps:
     if reference.weights < MIN_WEIGHTS:
         return compute()
-    key = _digest((_software(), *reference.identity, graph.layers, graph.embeds, graph.predicts), facts)
+    key = _digest((_software(), *reference.identity, *reference.stages_of(graph), *graph.by_group), facts)
     path = disk.entry_path("reference", key)
     taps = _load(path)
     if taps is None:
@@ -89,5 +98,6 @@ def _digest(*groups: Iterable[object]) -> str:
 @cache
 def _software() -> str:
     """Results depend on other rooms too, such as the policy's numbers and the tweaks that `compare` chooses."""
-    sources = [path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))]
+    folders = Path(__file__).parents[1], Path(decoder.__file__).parent
+    sources = [path.read_bytes() for folder in folders for path in sorted(folder.rglob("*.py"))]
     return _digest([torch.__version__, transformers.__version__, np.__version__, *sources])

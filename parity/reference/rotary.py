@@ -15,15 +15,28 @@ Tables = Callable[[Array], tuple[Array, Array]]  # positions -> cos, sin
 class Rotary:
     frequencies: Array  # [pairs], radians per position
     amplitude: float = 1.0
+    sliding: "Rotary | None" = None  # where the sliding layers have tables of their own. Their columns come last
 
     def tables(self, positions: Array) -> tuple[Array, Array]:
         """cos and sin, each [positions, pairs]."""
         angles = positions.astype(np.float32)[:, None] * self.frequencies.astype(np.float32)
-        return np.cos(angles) * np.float32(self.amplitude), np.sin(angles) * np.float32(self.amplitude)
+        cos, sin = np.cos(angles) * np.float32(self.amplitude), np.sin(angles) * np.float32(self.amplitude)
+        if self.sliding is None:
+            return cos, sin
+        sliding_cos, sliding_sin = self.sliding.tables(positions)
+        return np.hstack((cos, sliding_cos)), np.hstack((sin, sliding_sin))
 
     def turn(self, positions: Array) -> Array:
         """What moves a key by so many positions: complex [positions, pairs]."""
-        return np.asarray(np.exp(1j * positions[:, None] * self.frequencies))
+        frequencies = np.append(self.frequencies, self.sliding.frequencies) if self.sliding else self.frequencies
+        return np.asarray(np.exp(1j * positions[:, None] * frequencies))
+
+    def of(self, slides: bool) -> "Rotary":
+        """The tables of those layers alone."""
+        return self.sliding if slides and self.sliding else Rotary(self.frequencies, self.amplitude)
+
+    def columns(self, slides: bool) -> slice:
+        return slice(len(self.frequencies), None) if slides and self.sliding else slice(len(self.frequencies))
 
 
 def as_pairs(keys: Array, pairs: int) -> Array:

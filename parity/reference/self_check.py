@@ -5,6 +5,7 @@ a few megabytes however large the model is.
 """
 
 import copy
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -12,69 +13,116 @@ import torch
 from torch import Tensor
 
 from context_bins.contract.tensors import Array
+from context_bins.decoder.skeleton import Skeleton, Unsupported, build_skeleton
 from parity import policy
 from parity.measure import relative_error
 from parity.reference.forward import FreeRun
-from parity.reference.model import Decoder
-from parity.reference.skeleton import Skeleton, Unsupported, build_skeleton
+from parity.reference.model import Decoder, Fitting
+from parity.reference.rotary import turned
 from parity.report.words import percent
 
 _TOKENS, _WINDOW, _VOCABULARY, _MLP_WIDTH = 8, 3, 32, 16
-_MOST_WEIGHTS = 100_000_000
+_POOL = 1 << 22  # random numbers, which all parameters are windows on
 
 
 class _InMemory(Decoder):
     def weight(self, name: str) -> Array:
-        values: Array = self._model.get_parameter(name).numpy()
+        module, _, key = name.rpartition(".")
+        values: Array = getattr(self._model.get_submodule(module), key).float().numpy()
         return values
 
 
-def check_against_forward(config: Any, context: int) -> None:
-    """Raises `Unsupported` if running the model a layer at a time changes its logits."""
-    skeleton = build_skeleton(_narrowed(config))
-    _fill_at_random(skeleton)
+def check_against_forward(config: Any, context: int) -> bool:
+    """Raises `Unsupported` if running the model a layer at a time changes its logits.
+
+    The result says whether every layer's keys turn with their position, each channel with the one half a head on.
+    """
     ids = list(range(1, _TOKENS + 1))
     first = max(context - _TOKENS, 0)  # some kinds of RoPE go by the last position, as the reference's by the context
-    positions = torch.arange(first, first + _TOKENS)[None]
-    with torch.no_grad():
-        theirs = skeleton.model(torch.tensor([ids]), position_ids=positions, use_cache=False).logits[0].numpy()
-    run = FreeRun(_InMemory(skeleton, first + _TOKENS, torch.device("cpu")), offset=first)
+    skeleton, theirs = _own_logits(config, ids, first)
+    decoder = _InMemory(skeleton, Fitting(first + _TOKENS), torch.device("cpu"))
+    run = FreeRun(decoder, offset=first)
     ours = np.concatenate([run.logits(ids[:-2]), run.logits(ids[-2:])])  # the second call has a past
     error = float(relative_error(ours, theirs).max())
     if error > policy.SELF_CHECK_ERROR:
         raise Unsupported(f"run a layer at a time, its logits are {percent(error)} from those of its own forward")
+    if len(run.cache) != sum(call.lender is None for call in decoder.calls):
+        raise Unsupported("not all of its layers keep keys and values")
+    return _turns_halves(decoder, ids[0])
 
 
-def _narrowed(config: Any) -> Any:
+def _own_logits(config: Any, ids: list[int], first: int) -> tuple[Skeleton, Array]:
+    """Some models tie other sizes to the number of heads. They keep their heads."""
+
+    def with_narrowed(narrow: Any) -> tuple[Skeleton, Array]:
+        skeleton = build_skeleton(narrow)
+        _fill_at_random(skeleton)
+        positions = torch.arange(first, first + len(ids))[None]
+        with torch.no_grad():
+            logits = skeleton.model(input_ids=torch.tensor([ids]), position_ids=positions, use_cache=False).logits
+        return skeleton, logits[0].numpy()
+
+    try:
+        return with_narrowed(_narrowed(config, _two_heads(config.get_text_config(decoder=True))))
+    except Unsupported:
+        raise
+    except Exception:  # whatever a model raises when its sizes do not fit each other
+        return with_narrowed(_narrowed(config, {}))
+
+
+def _two_heads(config: Any) -> dict[str, int]:
     heads = config.num_attention_heads
     is_grouped = getattr(config, "num_key_value_heads", heads) != heads
-    sizes = {
+    return {
         "hidden_size": 2 * (config.hidden_size // heads),
         "num_attention_heads": 2,
         "num_key_value_heads": 1 if is_grouped else 2,
-        "vocab_size": _VOCABULARY,
-        "sliding_window": _WINDOW,
     }
-    narrow = copy.deepcopy(config)
+
+
+def _narrowed(config: Any, heads: dict[str, int]) -> Any:
+    whole = copy.deepcopy(config)
+    narrow = whole.get_text_config(decoder=True)
     narrow.pad_token_id = None
-    for key, value in vars(config).items():
-        if value and key in sizes:
-            setattr(narrow, key, sizes[key])
-        elif isinstance(value, int) and key.endswith("intermediate_size"):
+    for key, value in dict(vars(narrow)).items():
+        if not isinstance(value, int) or isinstance(value, bool) or not value:
+            continue
+        if key.startswith("vocab_size"):
+            setattr(narrow, key, _VOCABULARY)
+        elif key.endswith("intermediate_size"):
             setattr(narrow, key, _MLP_WIDTH)
-    return narrow
+        elif key == "sliding_window":
+            setattr(narrow, key, _WINDOW)
+        elif key in heads:
+            setattr(narrow, key, heads[key])
+    return whole
 
 
 def _fill_at_random(skeleton: Skeleton) -> None:
-    empty = dict(skeleton.model.named_parameters(remove_duplicate=False))
-    if sum(parameter.numel() for parameter in empty.values()) > _MOST_WEIGHTS:
-        raise Unsupported("its config cannot be narrowed to a copy that is small enough to check")
-    generator = torch.Generator().manual_seed(0)
-    values = {name: _random_like(parameter, generator) for name, parameter in empty.items()}
-    skeleton.model.load_state_dict(values, strict=False, assign=True)
-
-
-def _random_like(parameter: Tensor, generator: torch.Generator) -> Tensor:
     """Large enough that attention is uneven, and that no gain or bias can be dropped unnoticed."""
-    noise = torch.randn(parameter.shape, generator=generator)
-    return noise / parameter.shape[-1] ** 0.5 if parameter.ndim > 1 else 1 + noise / 8
+    model, generator = skeleton.model, torch.Generator().manual_seed(0)
+    within = (f"{skeleton.trunk}.", f"{skeleton.head}.")
+    empty = {name: each for name, each in model.named_parameters(remove_duplicate=False) if name.startswith(within)}
+    size = max(_POOL, 2 * max(parameter.numel() for parameter in empty.values()))
+    noise = torch.randn(size, generator=generator)
+    pools = cache(lambda inputs: noise / 2 ** (inputs / 2) if inputs else 1 + noise / 8)
+
+    def window_for(parameter: Tensor) -> Tensor:
+        start = int(torch.randint(size - parameter.numel(), (), generator=generator))
+        pool = pools(parameter.shape[-1].bit_length() - 1 if parameter.ndim > 1 else 0)
+        return pool[start : start + parameter.numel()].view(parameter.shape)
+
+    model.load_state_dict({name: window_for(each) for name, each in empty.items()}, strict=False, assign=True)
+
+
+def _turns_halves(decoder: Decoder, token: int) -> bool:
+    runs = FreeRun(decoder), FreeRun(decoder, offset=1)
+    for run in runs:
+        run.logits([token])
+    for layer, (keys, _) in runs[0].cache.items():
+        turn = decoder.rotary.of(decoder.slides(layer)).turn(np.array([1]))
+        if keys.shape[-1] < 2 * turn.shape[-1]:
+            return False
+        if relative_error(turned(keys, turn), runs[1].cache[layer][0]).max() > policy.SELF_CHECK_ERROR:
+            return False
+    return True

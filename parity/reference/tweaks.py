@@ -27,6 +27,15 @@ def is_linear(_: str, module: nn.Module) -> bool:
     return isinstance(module, nn.Linear)
 
 
+def adds_one(module: nn.Module, parameter: str) -> bool:
+    """Whether it is a norm that keeps its gain less 1, as Gemma's do. A graph holds the gain itself."""
+    if parameter != "weight" or not is_norm("", module) or list(module.children()):
+        return False
+    zeros = {name: torch.zeros(each.shape) for name, each in module.named_parameters()}
+    rows = torch.arange(zeros["weight"].numel()).float().reshape(1, 1, *zeros["weight"].shape)
+    return bool(torch.func.functional_call(module, zeros, rows).any())
+
+
 def epsilon_name(norm: nn.Module) -> str:
     return "eps" if hasattr(norm, "eps") else "variance_epsilon"
 

@@ -62,7 +62,7 @@ def _repairing(fault: Fault, so_far: _Repaired, reference: Reference, backend: s
         action = f"PyTorch stood in for {numbered('shard', guilty)}."
         return replace(so_far, stood_in=so_far.stood_in | guilty, action=action)
     model = model_settings(reference.checkpoint.folder)
-    settings = replace(bundle.settings, rope=model.rope, window=model.window)
+    settings = replace(bundle.settings, rope=model.rope, window=model.window, sliding_rope=model.sliding_rope)
     action = f"The shards ran on {backend} again, with the model's own RoPE and window."
     return replace(so_far, bundle=replace(bundle, settings=settings), action=action)
 

@@ -5,7 +5,8 @@ from collections.abc import Collection, Iterator, Sequence
 import numpy as np
 
 from context_bins.contract.tensors import Array, TensorSpec
-from parity.history.fed import fed_ids, fed_mask, fed_past, fed_rows, open_columns
+from context_bins.findings import QnnRunnerError
+from parity.history.fed import fed_ids, fed_mask, fed_past, fed_rows, in_group, open_columns
 from parity.reference.batch import HARD, Batch, Tap, exit_tap
 from parity.reference.forward import as_fed
 from parity.reference.model import Reference
@@ -30,6 +31,8 @@ class WithPyTorch(BackendWrapper):
 
     def _outputs(self, call: TracedCall) -> Iterator[tuple[TensorSpec, Array]]:
         graph = call.graph
+        if graph.carried_in or graph.carried_out:
+            raise QnnRunnerError(f"PyTorch cannot stand in for shard {graph.shard}: several tensors cross its cuts.")
         taps = as_fed(self._reference, [self._batch(call)])
         yield graph.exit, taps[exit_tap(graph)][-graph.exit_rows :]
         for port in graph.cache:
@@ -38,11 +41,13 @@ class WithPyTorch(BackendWrapper):
     def _batch(self, call: TracedCall) -> Batch:
         graph, rows = call.graph, range(call.graph.width)
         entry = fed_ids(call) if graph.embeds else fed_rows(call, graph.entry)
-        cos, sin, positions = (fed_rows(call, spec) for spec in (graph.cos, graph.sin, graph.positions))
-        if cos is None or sin is None:  # a shard with no layers has no positions either
-            cos, sin = self._reference.rotary.tables(np.zeros(graph.width) if positions is None else positions[:, 0])
+        positions, rotary = fed_rows(call, graph.positions), self._reference.rotary
+        cos, sin = rotary.tables(np.zeros(graph.width) if positions is None else positions[:, 0])
+        for group in (group for group in graph.groups if group.cos):
+            columns = rotary.columns(group.slides)
+            cos[:, columns], sin[:, columns] = fed_rows(call, group.cos), fed_rows(call, group.sin)
 
-        def perfect_mask() -> Array:
-            return np.where(open_columns(np.asarray(fed_mask(call))), np.float32(0), HARD)
+        def perfect_mask(slides: bool) -> Array:
+            return np.where(open_columns(np.asarray(fed_mask(in_group(call, slides)))), np.float32(0), HARD)
 
         return Batch(graph, rows, rows, np.asarray(entry), cos, sin, perfect_mask, lambda at: fed_past(call, layer=at))

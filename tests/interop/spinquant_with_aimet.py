@@ -65,6 +65,9 @@ def quantize(bundle, out):
             providers=["CPUExecutionProvider"],
         )
         sim.qc_quantize_op_dict["lm_head.weight"].set_bitwidth(8)  # as AI Hub has it
+        for name, quantizer in sim.qc_quantize_op_dict.items():
+            if "norm/" in name:  # HTP has a norm as one operator, with nothing quantized inside it
+                quantizer.enabled = False
         sim.compute_encodings(feeds)
         sim.export(str(out), graph.source.path.stem)
 

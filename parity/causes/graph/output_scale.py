@@ -65,7 +65,9 @@ def _left_out(symptom: WrongOutputs, stage: str) -> Iterator[Explanation]:
 
 def _factor_of(reference: Reference, stage: str) -> float | None:
     """None if what the model does after the stage is more than a factor."""
-    probe = torch.linspace(1, 100, reference.config.hidden_size)[None, None]
+    probe = torch.linspace(1, 100, reference.vocabulary if stage == reference.head else reference.hidden_size)[
+        None, None
+    ]
     ratios = reference.glue[stage](probe) / probe
     return float(ratios.mean()) if torch.allclose(ratios, ratios.mean()) else None
 

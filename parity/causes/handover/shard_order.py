@@ -11,7 +11,7 @@ from parity.causes.registry import explains
 from parity.causes.symptoms.inputs import WrongHidden
 from parity.causes.symptoms.outputs import WrongOutputs
 from parity.causes.symptoms.run import WrongRun
-from parity.compare.inputs.entries import differs
+from parity.compare.inputs.leeway import differs
 from parity.compare.inputs.mismatch import Mismatch
 from parity.compare.inputs.ordinary import (
     FaultyHost,

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from context_bins.contract.tensors import Array
-from context_bins.model.settings import Rope
+from context_bins.model.rope import Rope
 from parity.causes.explanation import Explanation
 from parity.causes.fitting import fit_positive, tidiest
 from parity.causes.positions.rope_theta import THETAS

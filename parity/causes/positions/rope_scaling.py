@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from context_bins.contract.tensors import Array
-from context_bins.model.settings import Rope, model_settings
+from context_bins.model.rope import Rope
+from context_bins.model.settings import model_settings
 from parity.causes.explanation import Explanation
 from parity.causes.fitting import fit_positive, tidiest
 from parity.causes.registry import explains

@@ -4,14 +4,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
-import torch
 from torch import nn
 
 from context_bins.contract.tensors import Array
-from context_bins.model.settings import ROPE_TYPES, Rope, model_settings
+from context_bins.model.rope import ROPE_TYPES, Rope
+from context_bins.model.settings import model_settings
 from parity import policy
 from parity.causes.explanation import Explanation
 from parity.causes.fitting import fit_positive, tidiest
@@ -99,17 +98,15 @@ def _behind_the_keys(symptom: WrongOutputs, subject: str) -> Iterator[Explanatio
 
 
 def _with_tables(reference: Reference, other: Rotary, context: int) -> Tweak:
-    pairs = len(reference.rotary.frequencies)
-
-    def swap_tables(_: nn.Module, __: Any, arguments: dict[str, Any]) -> None:
-        cos, sin = (table[0, :, :pairs].numpy(force=True) for table in arguments["position_embeddings"])
-        positions, _found = nearest_positions(reference.rotary.tables, cos, sin, context)
-        tables = [torch.from_numpy(np.tile(table, 2))[None] for table in other.tables(positions)]
-        arguments["position_embeddings"] = tuple(table.to(reference.device) for table in tables)
+    def swap_tables(cos: Array, sin: Array) -> tuple[Array, Array]:
+        return other.tables(nearest_positions(reference.rotary.of(False).tables, cos, sin, context)[0])
 
     def tweak(name: str, stage: nn.Module, _: ExitStack) -> None:
-        if name in reference.layers:
-            stage.register_forward_pre_hook(swap_tables, with_kwargs=True)
+        has_other_tables = (
+            reference.rotary.sliding and name in reference.layers and reference.slides(reference.layers.index(name))
+        )
+        if name in reference.layers and not has_other_tables:
+            stage.change_tables = swap_tables  # type: ignore[assignment]
 
     return tweak
 

@@ -47,7 +47,7 @@ class WrongInput:
         return numbered("step", [mismatch.step.index for mismatch in self.sample])
 
     def attention(self, mismatch: Mismatch) -> AttentionInputs:
-        return self.shards[self.view.graph.shard - 1].attention(mismatch.step)
+        return self.shards[self.view.graph.shard - 1].attention(mismatch.step, mismatch.view)
 
     def prove(self, evidence: str, mistake_fits: ArrayLike, strength: Strength = ()) -> Proof | None:
         """A mismatch is where the healthy explanation has failed already."""

@@ -53,12 +53,14 @@ class WrongOutputs(Reproducible):
             return None
         old, old_floor = _worst(before.errors, cured)
         new, floor = _worst(after.errors, cured)
+        # A mistake may raise the floor, and so pass without coming any nearer.
+        has_shrunk = after.errors[self.found.tap].error.max() < policy.PROMISING * before.errors[self.found.tap].error.max()
         needed_gain = policy.GAIN if after.passes else policy.GAIN_IF_PARTLY
         extent = "every output of the shard" if after.passes else f"the outputs before layer {taps[len(cured)].layer}"
         return prove(
             f"Making that mistake in PyTorch reproduces {extent}, for {len(before.tokens)} token(s): the worst "
             f"goes from {decibels(old)} dB to {decibels(new)} dB, with a noise floor of {decibels(floor)} dB.",
-            mistake_fits=old / old_floor >= needed_gain * new / floor,
+            mistake_fits=old / old_floor >= needed_gain * new / floor and has_shrunk,
             healthy_fits=before.passes,
             strength=(len(cured),),
         )

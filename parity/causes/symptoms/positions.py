@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from context_bins.contract.tensors import Array
-from context_bins.model.settings import Rope
+from context_bins.model.rope import Rope
 from parity import policy
 from parity.causes.explanation import Explanation
 from parity.causes.proof import Proof

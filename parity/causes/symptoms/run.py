@@ -11,7 +11,7 @@ import numpy as np
 
 from context_bins.contract.graphs import Graph, input_roles
 from context_bins.contract.tensors import Array
-from context_bins.model.settings import Rope
+from context_bins.model.rope import Rope
 from parity import policy
 from parity.causes.explanation import Explanation
 from parity.causes.proof import Proof, prove

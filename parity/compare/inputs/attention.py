@@ -10,7 +10,18 @@ from context_bins.contract.tensors import Array
 from parity import policy
 from parity.compare.inputs.leeway import Leeway
 from parity.compare.inputs.mismatch import Mismatch
-from parity.history.fed import KINDS, fed_mask, fed_past, has_past, open_columns, port_at
+from parity.history.fed import (
+    KINDS,
+    fed_index,
+    fed_mask,
+    fed_past,
+    fed_rows,
+    has_past,
+    index_by_mask,
+    meant_mask,
+    open_columns,
+    port_at,
+)
 from parity.history.shard_view import ShardView
 from parity.reference.rotary import turned
 from qnn_runner.feeds import Step
@@ -36,6 +47,7 @@ class AttentionInputs:
         self._held, self._ranks = len(past.tokens), np.flatnonzero(self.sight[0, past.tokens])
         self.in_sight, self.turns = past.tokens[self._ranks], past.turns[self._ranks]
         self.known = view.cache_known[:, :, :, self.in_sight]
+        self._shows_a_row = bool(view.cache_seen[:, :, :, self.in_sight].any())
         self.made = view.cache[:, :, :, self.in_sight]  # [layers, 2, H, tokens in sight, D]
         self.sent = self._turned(self.made)  # as they should be fed
         if self.turns.any() and not view.rotary.frequencies.any():  # `diff` has no model to turn them with
@@ -44,16 +56,22 @@ class AttentionInputs:
     @cached_property
     def mask(self) -> Array | None:
         """The real rows, [tokens, context]."""
-        mask = fed_mask(self.call)
+        mask = meant_mask(self.call) if self._index_is_at_fault else fed_mask(self.call)
         return None if mask is None else mask[self.step.rows.start : self.step.rows.stop]
+
+    @cached_property
+    def _index_is_at_fault(self) -> bool:
+        """The mask has the call's own rows just after the cached ones, and the index has them elsewhere."""
+        index, mask = fed_index(self.call), fed_rows(self.call, self.graph.mask)
+        return index not in (None, self._held) and mask is not None and index_by_mask(mask) == self._held
 
     @property
     def past_is_checkable(self) -> bool:
-        return has_past(self.call) and bool(self.known.any())
+        return has_past(self.call) and self._shows_a_row and bool(self.known.any())
 
     def check(self) -> Attended:
         slots, past = self._find_tokens()
-        mismatches = []
+        mismatches = list(self._index_mismatch())
         if self.past_is_checkable and past is None:
             mismatches.append(self._cache_mismatch(slots))
         if mask_mismatch := self._mask_mismatch(slots, cache_is_right=not mismatches):
@@ -70,7 +88,7 @@ class AttentionInputs:
     def expected_open(self, slots: Array) -> Array:
         """[tokens, context], if the tokens in sight are in these slots."""
         step, graph = self.step, self.graph
-        opened = np.zeros((len(step.rows), graph.context), bool)
+        opened = np.zeros((len(step.rows), graph.columns), bool)
         opened[:, slots] = self.sight[:, self.in_sight]
         opened[:, graph.slots + step.rows.start : graph.slots + step.rows.stop] = self.sight[:, step.tokens]
         return opened
@@ -114,6 +132,8 @@ class AttentionInputs:
         yield from usual
         # Attention does not care about the order of its columns, so a ring buffer is as good as any.
         yield from self._found_among(usual[0])
+        if self.mask is None and self.graph.slides:
+            yield from self._found_among(np.arange(self.graph.slots))
         if self._slots_by_mask is None and self._opened_slots is not None:
             # The mask is wrong. The rows may be sound all the same, wherever the host keeps them.
             blocked = np.setdiff1d(np.arange(self.graph.slots), self._opened_slots)
@@ -121,8 +141,10 @@ class AttentionInputs:
 
     def _found_among(self, slots: Array) -> Iterator[Array]:
         """The slot that is nearest to each token's row, by the keys and then by the values, if all are different."""
-        fed = np.nan_to_num(fed_past(self.call, slots, self.graph.layers[-1]), posinf=0, neginf=0).astype(np.float64)
-        for rows, sent, known in zip(fed, self.sent[-1], self.known[-1].all(axis=1), strict=True):
+        layer = self.graph.cache[-1].layer
+        last = layer - self.graph.layers.start
+        fed = np.nan_to_num(fed_past(self.call, slots, layer), posinf=0, neginf=0).astype(np.float64)
+        for rows, sent, known in zip(fed, self.sent[last], self.known[last].all(axis=1), strict=True):
             if not known.any():
                 continue
             rows, sent = (np.hstack(list(heads)) for heads in (rows, sent))  # [slots or tokens, H * D]
@@ -161,13 +183,18 @@ class AttentionInputs:
         once = policy.TURNING_STEPS * (self.leeway.slack + policy.FP16_TRUNCATION * largest)
         return np.asarray(once * max(self.view.conversation.lineage.shifts_up_to(self.step), 1))
 
+    def _index_mismatch(self) -> Iterator[Mismatch]:
+        if self.graph.index and self._index_is_at_fault:
+            problem = f"is {fed_index(self.call)}, but the first free slot is {self._held}, as the mask has it"
+            yield Mismatch("index", self.view, self.step, self.graph.index.name, problem)
+
     def _cache_mismatch(self, slots: Array) -> Mismatch:
         wrong = self.wrong_rows(slots)
         layer, kind, head, row = (int(index) for index in np.argwhere(wrong)[0])
         port = port_at(self.graph, layer + self.graph.layers.start, KINDS[kind], head)
         problem = (
             f"does not hold token {self.in_sight[row]}'s {port.kind} in slot {slots[row]}; "
-            f"{wrong.sum()} of the shard's {self.known.sum()} cached rows are wrong"
+            f"{wrong.sum()} of the shard's {self.view.cache_seen[..., self.in_sight].sum()} cached rows are wrong"
         )
         return Mismatch("cache", self.view, self.step, (port.past or port.new).name, problem, port.layer, slots=slots)
 

@@ -16,12 +16,24 @@ from context_bins.contract.tensors import Array
 from context_bins.system.progress import track
 from parity import policy
 from parity.compare.inputs.attention import AttentionInputs
+from parity.compare.inputs.further import carried_value, check_carried_in
 from parity.compare.inputs.leeway import Leeway, leeway
 from parity.compare.inputs.mismatch import Mismatch
-from parity.history.fed import KINDS, fed_ids, fed_mask, fed_past, fed_rows, has_mask, has_past
+from parity.history.fed import (
+    KINDS,
+    fed_ids,
+    fed_mask,
+    fed_past,
+    fed_rows,
+    has_mask,
+    has_past,
+    in_group,
+    output_taps,
+    stacked_at,
+)
 from parity.history.shard_view import ShardView
-from parity.reference.batch import BATCH_ROWS, HARD, Batch
-from qnn_runner.feeds import BLOCKED, Step
+from parity.reference.batch import BATCH_ROWS, HARD, Batch, Rows, Tap, joined
+from qnn_runner.feeds import BLOCKED, Step, attention_inputs, token_inputs
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,14 +41,18 @@ class Batching:
     """What came of reading one shard's masks and caches."""
 
     view: ShardView
-    window: int | None
+    windows: Mapping[bool, int | None]  # that the masks apply, by whether their group slides
     leeways: Mapping[Graph, Leeway]  # of each of the shard's graphs
     pasts: Mapping[Graph, Array]  # the cache as each graph was fed it, [layers, 2, H, T, D]
+    earlier: Sequence["Batching"] = ()  # the shards before it, whose keys and values its layers may read
     mismatches: Sequence[Mismatch] = ()
     batches: Sequence[Batch] = ()  # the calls that can be put to the reference
+    mergeable: frozenset[Step] = frozenset()  # those whose past is just the earlier tokens
 
-    def attention(self, step: Step) -> AttentionInputs:
-        return AttentionInputs(self.view, step, self.window, self.leeways[self.view.call(step).graph])
+    def attention(self, step: Step, view: ShardView | None = None) -> AttentionInputs:
+        """`view` is that of one cache group, by default the first."""
+        view = view or self.view.by_group[0]
+        return AttentionInputs(view, step, self.windows[view.graph.slides], self.leeways[self.view.call(step).graph])
 
     def steps_of(self, batches: Sequence[Batch]) -> list[Step]:
         tokens = {token for batch in batches for token in batch.tokens}
@@ -48,7 +64,22 @@ class Batching:
 
     def is_complete(self, step: Step) -> bool:
         call = self.view.call(step)
-        return has_mask(call) and has_past(call)
+        lenders = self.lenders(step)
+        return has_mask(call) and has_past(call) and all(has_past(each.view.call(step)) for each in lenders)
+
+    def knows_its_entries(self, step: Step) -> bool:
+        """Its hidden state or ids, and all that is carried over to it."""
+        view, graph = self.view, self.view.call(step).graph
+        needs_ids = bool(graph.lookups or graph.carried_in)
+        if not view.entry_known[step.tokens].all() or (needs_ids and view.conversation.unbroken < step.tokens.stop):
+            return False
+        has_givers = all(carried_value(view, step, spec) is not None for spec in graph.carried_in)
+        is_wrong = any(check_carried_in(view, step))
+        return (
+            has_givers
+            and not is_wrong
+            and all(each.view.cache_known[..., : step.tokens.stop].all() for each in self.lenders(step))
+        )
 
     def alone(self, step: Step) -> Batch:
         """One call, exactly as fed if its mask and cache are in the trace."""
@@ -56,8 +87,8 @@ class Batching:
 
     def merged(self, steps: Sequence[Step]) -> Batch:
         view, graph = self.view, self.view.call(steps[0]).graph
-        tokens, slots = range(steps[0].start, steps[-1].tokens.stop), steps[-1].start
-        at, past = slice(tokens.start, tokens.stop), self.pasts.get(graph, view.cache)
+        tokens = range(steps[0].start, steps[-1].tokens.stop)
+        at = slice(tokens.start, tokens.stop)
         return Batch(
             graph,
             tokens,
@@ -66,29 +97,63 @@ class Batching:
             cos=view.cos[at],
             sin=view.sin[at],
             mask=partial(self._merged_mask, steps),
-            past=lambda layer: past[layer - graph.layers.start, :, :, :slots],
+            past=partial(self._merged_past, steps),
+            ids=view.conversation.ids[at],
         )
 
     def full_inputs(self, step: Step) -> dict[str, Array]:
         """Native inputs for running the call again. What the trace lacks is made as our scheduler would."""
         view, call = self.view, self.view.call(step)
-        graph = call.graph
+        graph, conversation = call.graph, view.conversation
         made = [
-            (graph.entry, step.padded(view.entry[step.tokens])),
-            (graph.cos, step.padded(view.cos[step.tokens])),
-            (graph.sin, step.padded(view.sin[step.tokens])),
-            (graph.positions, step.padded(view.conversation.positions[step.tokens])),
+            (None if graph.embeds else graph.entry, step.padded(view.entry[step.tokens])),
+            *token_inputs(graph, step, conversation.ids[step.tokens].clip(0)),
+            *((each.call(step).graph.cos, step.padded(each.cos[step.tokens])) for each in view.by_group),
+            *((each.call(step).graph.sin, step.padded(each.sin[step.tokens])) for each in view.by_group),
+            (graph.positions, step.padded(conversation.positions[step.tokens])),
+            *((spec, np.zeros(spec.shape)) for spec in graph.zeros),
+            *((spec, np.asarray(carried_value(view, step, spec))) for spec in graph.carried_in),
         ]
         inputs = {spec.name: spec.encode(rows).reshape(spec.shape) for spec, rows in made if spec}
         inputs |= {name: call.inputs[name] for name in call.inputs}
-        return inputs if self.is_complete(step) else inputs | self._own_attention_inputs(step, graph)
+        has_index = graph.index is None or graph.index.name in call.inputs
+        for group in () if self.is_complete(step) and has_index else view.by_group:
+            inputs |= self._own_attention_inputs(step, group)
+        return inputs
 
-    def _merged_mask(self, steps: Sequence[Step]) -> Array:
+    def lenders(self, step: Step) -> list["Batching"]:
+        """The earlier shards whose keys and values it reads."""
+        graph = self.view.call(step).graph
+        given = filter(None, (step.pipeline.giver(graph, spec) for spec in graph.carried_in))
+        shards = {giver.shard for giver, spec in given if any(spec == port.new for port in giver.cache)}
+        return [self.earlier[shard - 1] for shard in shards]
+
+    def _owner(self, layer: int) -> "Batching":
+        return next(shard for shard in (self, *self.earlier) if layer in shard.view.graph.layers)
+
+    def _merged_past(self, steps: Sequence[Step], layer: int) -> Rows:
+        owner = self._owner(layer)
+        graph = owner.view.call(steps[0]).graph
+        past = owner.pasts.get(graph, owner.view.cache)[layer - graph.layers.start, :, :, : steps[-1].start]
+        if owner is self:
+            return past
+        tokens = slice(steps[0].start, steps[-1].tokens.stop)
+        return joined(past, [owner.view.tap(Tap(layer, kind))[0][tokens].swapaxes(0, 1) for kind in KINDS])
+
+    def _exact_past(self, step: Step, layer: int) -> Rows:
+        owner = self._owner(layer)
+        call = owner.view.call(step)
+        if owner is self:
+            return fed_past(call, layer=layer)
+        outputs = output_taps(call.graph, call.outputs, range(call.graph.width))
+        return joined(fed_past(call, layer=layer), [outputs[Tap(layer, kind)].swapaxes(0, 1) for kind in KINDS])
+
+    def _merged_mask(self, steps: Sequence[Step], slides: bool) -> Array:
         """A row sees its own call among the batch's columns, and earlier calls in the past, as they were fed back."""
         first, slots, stop = steps[0].start, steps[-1].start, steps[-1].tokens.stop
         seen = np.zeros((stop - first, slots + stop - first), bool)
         for step in steps:
-            sight = self.view.conversation.lineage.sight(step, self.window)
+            sight = self.view.conversation.lineage.sight(step, self.windows[slides])
             rows = slice(step.start - first, step.tokens.stop - first)
             seen[rows, : step.start] = sight[:, : step.start]
             seen[rows, slots + rows.start : slots + rows.stop] = sight[:, step.start :]
@@ -98,43 +163,43 @@ class Batching:
         """Pad rows count too, since a wrong mask may show them."""
         view, call = self.view, self.view.call(step)
         graph = call.graph
-
-        def padded(fed: Array | None, by_token: Array) -> Array:
-            return step.padded(by_token[step.tokens]) if fed is None else fed
-
+        cos, sin = step.padded(view.cos[step.tokens]), step.padded(view.sin[step.tokens])
+        for group in graph.groups:
+            for table, spec in ((cos, group.cos), (sin, group.sin)):
+                if (fed := fed_rows(call, spec)) is not None:
+                    table[:, view.rotary.columns(group.slides)] = fed
+        entry = fed_ids(call) if graph.embeds else fed_rows(call, graph.entry)
         return Batch(
             graph,
             step.tokens,
             real=step.rows,
-            entry=padded(fed_ids(call) if graph.embeds else fed_rows(call, graph.entry), view.entry),
-            cos=padded(fed_rows(call, graph.cos), view.cos),
-            sin=padded(fed_rows(call, graph.sin), view.sin),
-            mask=lambda: np.asarray(fed_mask(call)),
-            past=lambda layer: fed_past(call, layer=layer),
+            entry=step.padded(view.entry[step.tokens]) if entry is None else entry,
+            cos=cos,
+            sin=sin,
+            mask=lambda slides: np.asarray(fed_mask(in_group(call, slides))),
+            past=partial(self._exact_past, step),
+            ids=step.padded(view.conversation.ids[step.tokens]),
         )
 
-    def _own_attention_inputs(self, step: Step, graph: Graph) -> dict[str, Array]:
-        inputs, past = {}, self.pasts.get(graph, self.view.cache)
-        attention = self.attention(step)
-        tokens = attention.in_sight
-        if graph.mask:
-            opened = np.eye(graph.width, graph.context, graph.slots, bool)  # a pad row sees itself
-            opened[step.rows] = attention.expected_open(np.arange(len(tokens)))
-            mask = np.where(opened, np.float32(0), np.float32(BLOCKED))
-            inputs[graph.mask.name] = graph.mask.encode(mask).reshape(graph.mask.shape)
+    def _own_attention_inputs(self, step: Step, view: ShardView) -> dict[str, Array]:
+        graph, attention = view.call(step).graph, self.attention(step, view)
+        past, tokens = self.pasts.get(self.view.call(step).graph, self.view.cache), attention.in_sight
+        opened = np.eye(graph.width, graph.columns, graph.slots, bool)  # a pad row sees itself
+        opened[step.rows] = attention.expected_open(np.arange(len(tokens)))
+        made = attention_inputs(graph, np.where(opened, np.float32(0), np.float32(BLOCKED)), len(tokens))
         for port in graph.cache:
             if port.past:
-                rows = past[port.layer - graph.layers.start, KINDS.index(port.kind), port.heads][:, tokens]
-                slots = np.pad(rows, ((0, 0), (0, graph.slots - len(tokens)), (0, 0)))
-                inputs[port.past.name] = port.past.encode(port.from_rows(slots))
-        return inputs
+                rows = past[stacked_at(graph, port)][:, tokens, : port.head_size]
+                made.append((port.past, port.from_rows(np.pad(rows, ((0, 0), (0, graph.slots - len(tokens)), (0, 0))))))
+        return {spec.name: spec.encode(values).reshape(spec.shape) for spec, values in made}
 
 
-def batch_shards(bundle: Bundle, views: Sequence[ShardView], window: int | None) -> list[Batching]:
-    shards = []
+def batch_shards(bundle: Bundle, views: Sequence[ShardView], windows: Mapping[bool, int | None]) -> list[Batching]:
+    shards: list[Batching] = []
     for view in track(views, "Checking inputs"):
         siblings = [graph for graph in bundle.graphs if graph.shard == view.graph.shard]
-        shards.append(_batch_calls(view, window, {graph: leeway(graph, siblings) for graph in siblings}))
+        leeways = {graph: leeway(graph, siblings) for graph in siblings}
+        shards.append(_batch_calls(Batching(view, windows, leeways, {}, tuple(shards))))
     return shards
 
 
@@ -144,46 +209,43 @@ class _FedPasts:
     def __init__(self, view: ShardView) -> None:
         self._view = view
         self.rows: dict[Graph, Array] = {}
-        self._relied_on: dict[Graph, Array] = {}  # [tokens]
+        self._relied_on: dict[tuple[Graph, bool], Array] = {}  # by group, [tokens]
 
-    def take(self, graph: Graph, tokens: Array, fed: Array) -> bool:
+    def take(self, graph: Graph, group: Graph, tokens: Array, fed: Array) -> bool:
         if graph not in self.rows:
             self.rows[graph] = np.zeros_like(self._view.cache)
-            self._relied_on[graph] = np.zeros(len(self._view.entry), bool)
-        is_old = self._relied_on[graph][tokens]
-        if not np.array_equal(self.rows[graph][:, :, :, tokens[is_old]], fed[:, :, :, is_old]):
+        relied_on = self._relied_on.setdefault((graph, group.slides), np.zeros(len(self._view.entry), bool))
+        is_old, rows = relied_on[tokens], self.rows[graph]
+        layers = sorted({port.layer - graph.layers.start for port in group.cache})
+        if not all(np.array_equal(rows[layer][:, :, tokens[is_old]], fed[layer][:, :, is_old]) for layer in layers):
             return False
-        self.rows[graph][:, :, :, tokens[~is_old]] = fed[:, :, :, ~is_old]
-        self._relied_on[graph][tokens] = True
+        for layer in layers:
+            rows[layer][:, :, tokens[~is_old]] = fed[layer][:, :, ~is_old]
+        relied_on[tokens] = True
         return True
 
 
-def _batch_calls(view: ShardView, window: int | None, leeways: Mapping[Graph, Leeway]) -> Batching:
-    pasts = _FedPasts(view)
-    shard = Batching(view, window, leeways, pasts.rows)
+def _batch_calls(shard: Batching) -> Batching:
+    view, pasts = shard.view, _FedPasts(shard.view)
+    shard = replace(shard, pasts=pasts.rows)
     mismatches: list[Mismatch] = []
     mergeable, separate, faulty = list[Step](), list[Step](), list[Step]()
     for step, call in view.calls():
-        if not call.graph.cache:
-            mergeable.append(step)
-            continue
-        inputs = shard.attention(step)
-        attended = inputs.check()
-        mismatches += attended.mismatches
-        if attended.mismatches:
-            faulty.append(step)
-        elif attended.past is not None and pasts.take(call.graph, inputs.in_sight, attended.past):
-            mergeable.append(step)
-        else:
-            separate.append(step)
+        inputs = [shard.attention(step, group) for group in view.by_group if call.graph.groups]
+        attended = [each.check() for each in inputs]
+        wrong = [mismatch for each in attended for mismatch in each.mismatches]
+        mismatches += wrong
+        are_taken = (
+            found.past is not None and pasts.take(call.graph, each.graph, each.in_sight, found.past)
+            for each, found in zip(inputs, attended, strict=True)
+        )
+        lends_rightly = all(step in lender.mergeable for lender in shard.lenders(step))
+        (faulty if wrong else mergeable if lends_rightly and all(are_taken) else separate).append(step)
     exact = [step for step in (*separate, *_first_few(faulty)) if shard.is_complete(step)]
-    batches = [shard.merged(group) for group in _groups(_with_known_entry(view, mergeable))]
-    batches += [shard.alone(step) for step in _with_known_entry(view, exact)]
-    return replace(shard, mismatches=_blamed(mismatches), batches=sorted(batches, key=lambda batch: batch.tokens.start))
-
-
-def _with_known_entry(view: ShardView, steps: Sequence[Step]) -> list[Step]:
-    return [step for step in steps if view.entry_known[step.tokens].all()]
+    batches = [shard.merged(group) for group in _groups([*filter(shard.knows_its_entries, mergeable)])]
+    batches += [shard.alone(step) for step in filter(shard.knows_its_entries, exact)]
+    batches.sort(key=lambda batch: batch.tokens.start)
+    return replace(shard, mismatches=_blamed(mismatches), batches=batches, mergeable=frozenset(mergeable))
 
 
 def _first_few(steps: Sequence[Step]) -> list[Step]:

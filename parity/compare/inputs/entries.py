@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from context_bins.contract.tensors import Array, TensorSpec
-from parity import policy
+from parity.compare.inputs.further import check_further_inputs
+from parity.compare.inputs.leeway import differs
 from parity.compare.inputs.mismatch import Mismatch
 from parity.history.fed import fed_ids
 from parity.history.shard_view import ShardView
@@ -14,6 +14,7 @@ from qnn_runner.feeds import Step
 
 
 def check_entry(view: ShardView, views: Sequence[ShardView]) -> Iterator[Mismatch]:
+    yield from check_further_inputs(view)
     if view.graph.embeds:
         yield from _check_ids(view)
         return
@@ -34,7 +35,11 @@ def _check_ids(view: ShardView) -> Iterator[Mismatch]:
         if ids is None:
             continue
         strays = ids[step.rows][view.conversation.ids[step.tokens] == UNKNOWN]
-        if strays.size:
+        lookup = call.graph.entry_lookup
+        if strays.size and lookup and lookup.table:
+            problem = f"holds {len(strays)} row(s) that are not in {lookup.table.path.name}"
+            yield Mismatch("lookup", view, step, lookup.spec.name, problem)
+        elif strays.size:
             yield Mismatch("ids", view, step, call.graph.entry.name, f"holds {strays[0]}, which is no token's id")
         elif spills and step in interleaved:
             yield Mismatch("ids", view, step, call.graph.entry.name, "has a zero after every id")
@@ -44,7 +49,7 @@ def interleaved_steps(view: ShardView) -> list[Step]:
     """Those in which a zero follows every id, as when int64 is written into an int32 tensor."""
     steps = []
     for step, call in view.calls():
-        ids = fed_ids(call)
+        ids = None if call.graph.entry_lookup else fed_ids(call)
         if ids is not None and len(ids) > 1 and np.count_nonzero(ids[::2]) > 1 and not ids[1::2].any():
             steps.append(step)
     return steps
@@ -67,12 +72,3 @@ def _hidden_problem(view: ShardView, step: Step, earlier: Sequence[ShardView]) -
         if other.exit_known[step.tokens].all() and not differs(fed, other.exit[step.tokens], spec).any():
             return f"is what shard {other.graph.shard} gave"
     return None
-
-
-def differs(fed: Array, sent: Array, wanted: TensorSpec) -> Array:
-    """Where a hand-over changed a value by more than requantizing, rounded or truncated, can."""
-    expected = sent.clip(*wanted.limits)
-    allowed = policy.REQUANTIZING_STEPS * wanted.step(expected) + policy.FLOAT32_SLACK * np.abs(expected)
-    with np.errstate(invalid="ignore"):
-        close = np.abs(fed - expected) <= allowed
-    return np.asarray(~close & np.isfinite(sent))

@@ -46,3 +46,12 @@ def leeway(graph: Graph, siblings: Sequence[Graph]) -> Leeway:
 
 def code_step(spec: TensorSpec) -> float:
     return spec.encoding.scale if spec.encoding else 0.0
+
+
+def differs(fed: Array, sent: Array, wanted: TensorSpec) -> Array:
+    """Where a hand-over changed a value by more than requantizing, rounded or truncated, can."""
+    expected = sent.clip(*wanted.limits)
+    allowed = policy.REQUANTIZING_STEPS * wanted.step(expected) + policy.FLOAT32_SLACK * np.abs(expected)
+    with np.errstate(invalid="ignore"):
+        close = np.abs(fed - expected) <= allowed
+    return np.asarray(~close & np.isfinite(sent))

@@ -7,7 +7,9 @@ from context_bins.contract.tensors import Array
 from parity.history.shard_view import ShardView
 from qnn_runner.feeds import Step
 
-Role = Literal["ids", "hidden", "positions", "mask", "cache", "loaded", "logits", "poison"]
+Role = Literal[
+    "ids", "hidden", "carried", "lookup", "positions", "index", "mask", "cache", "loaded", "logits", "poison"
+]
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,6 +13,12 @@ from parity.history.shard_view import ShardView
 
 def check_positions(view: ShardView, tables: tuple[Array, Array], offset: int) -> Iterator[Mismatch]:
     """`tables` are the right cos and sin of every token."""
+    for group in view.by_group:
+        columns = view.rotary.columns(group.graph.slides)
+        yield from _check_group(group, (tables[0][:, columns], tables[1][:, columns]), offset)
+
+
+def _check_group(view: ShardView, tables: tuple[Array, Array], offset: int) -> Iterator[Mismatch]:
     for step, call in view.calls():
         graph, positions = call.graph, view.conversation.positions[step.tokens] + offset
         cos, sin = (table[step.tokens] for table in tables)

@@ -24,7 +24,7 @@ from parity.history.stretches import stretches_of
 from parity.history.timeline import UNKNOWN
 from parity.measure import relative_error, scale_of
 from parity.reference.batch import Precision, Stretch, Tap, Taps, exit_tap, taps_of
-from parity.reference.forward import FreeRun, along
+from parity.reference.forward import FreeRun, along, lent_by
 from parity.reference.model import Reference, Tweak
 from parity.reference.noise import cache_through_edges, rounding
 from parity.reference.rotary import as_pairs
@@ -146,12 +146,14 @@ def _free_run(
     noise_seed: int | None = None,
 ) -> Taps:
     stretches, entry, kept = stretches_of(viewed, len(ids), reference.host_window), ids, Taps()
+    lent = Taps()
     for view in viewed.views:
         fed = stretches
         if noise_seed is not None:
-            entry = _requantized(entry, view.graph.entry, noise_seed)
+            entry = entry if view.graph.embeds else _requantized(entry, view.graph.entry, noise_seed)
             fed = [_with_requantized_tables(stretch, view.graph, noise_seed) for stretch in stretches]
-        outputs = along(reference, view.graph, entry, fed, tweaks)
+        outputs = along(reference, view.graph, entry, fed, tweaks, lent)
+        lent |= lent_by(reference, outputs)
         kept |= {tap: _comparable(reference, viewed, tap, rows) for tap, rows in outputs.items() if tap in taps}
         entry = outputs[exit_tap(view.graph)][:, 0]
         if len(kept) == len(taps):
@@ -179,7 +181,9 @@ def _comparable(reference: Reference, viewed: Viewed, tap: Tap, rows: Array) -> 
         return np.take_along_axis(rows, columns[: len(rows), None], axis=2)
     if tap.kind != "key" or viewed.shows_positions:
         return rows
-    pairs = len(reference.rotary.frequencies)
+    if not reference.turns_halves:
+        return np.asarray(np.linalg.norm(rows, axis=-1, keepdims=True))
+    pairs = len(reference.rotary.of(reference.slides(tap.layer)).frequencies)
     length = np.abs(as_pairs(rows, pairs)) / np.sqrt(2)
     return np.concatenate((length, length, rows[..., 2 * pairs :]), axis=-1)
 

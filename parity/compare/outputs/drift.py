@@ -15,6 +15,7 @@ from parity.history.shard_view import ShardView
 from parity.history.stretches import stretches_of
 from parity.measure import LogitsScore, decibels, relative_error, score_logits
 from parity.reference.batch import Tap, Taps, exit_tap
+from parity.reference.forward import lent_by
 from parity.reference.model import Reference
 from parity.reference.result_cache import remembered_free_run
 from parity.report.data import ShardSummary, TapSummary
@@ -39,8 +40,10 @@ def measure_drift(reference: Reference, viewed: Viewed) -> Drift:
     if not len(entry):
         return Drift(errors, None, [], False)
     stretches = stretches_of(viewed, len(entry), reference.host_window)
+    lent = Taps()
     for view in track(views[:last_seen], "Running PyTorch on the same ids"):
-        free = remembered_free_run(reference, view.graph, entry, stretches)
+        free = remembered_free_run(reference, view.graph, entry, stretches, lent)
+        lent |= lent_by(reference, free)
         entry = free[exit_tap(view.graph)][:, 0]
         last = _with_all_logits(view, entry)
         errors |= _accumulated(last, free)

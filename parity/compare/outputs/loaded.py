@@ -15,8 +15,8 @@ from parity.history.shard_view import ShardView
 from parity.history.stretches import stretches_of
 from parity.history.timeline import UNKNOWN
 from parity.measure import relative_error
-from parity.reference.batch import Tap, exit_tap
-from parity.reference.forward import along
+from parity.reference.batch import Tap, Taps, exit_tap
+from parity.reference.forward import along, lent_by
 from parity.reference.model import Reference
 
 
@@ -32,8 +32,10 @@ def check_loaded(reference: Reference, viewed: Viewed) -> Iterator[Mismatch]:
             )
         return
     entry, stretches = loaded.ids, stretches_of(viewed, count, reference.host_window)
+    lent = Taps()
     for view in viewed.views:
-        expected = along(reference, view.graph, entry, stretches)
+        expected = along(reference, view.graph, entry, stretches, earlier=lent)
+        lent |= lent_by(reference, expected)
         entry = expected.pop(exit_tap(view.graph))[:, 0]
         for tap, rows in expected.items() if view.cache_known[..., :count].all() else ():
             errors = relative_error(view.tap(tap)[0][:count], rows)

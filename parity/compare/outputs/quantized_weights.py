@@ -12,13 +12,15 @@ from torch import nn
 from context_bins.contract.graphs import Graph, Source
 from context_bins.contract.tensors import Array
 from context_bins.graph_files.onnx_files import constants, load_model, tensor_value
+from context_bins.graph_files.packed_weights import unpack_products
 from context_bins.graph_files.topology import downstream
 from parity import policy
 from parity.basis.constants import constant_values
+from parity.compare.outputs.joined_matrices import parts_of, possible_joins
 from parity.measure import distance
 from parity.reference.model import Reference
 from parity.reference.noise import round_weights
-from parity.reference.tweaks import set_parameter, with_weights
+from parity.reference.tweaks import adds_one, set_parameter, with_weights
 
 PRODUCTS = ("MatMul", "Gemm", "Conv")
 
@@ -70,14 +72,18 @@ class _Held:
 
 
 def own_weights(reference: Reference, graph: Graph, source: Source) -> GraphsOwnWeights:
-    matrices, others = _constants(graph, source)
+    matrices, others = _constants(graph, source.edited(unpack_products))
+    joins = possible_joins(reference, graph)
+    matrices = [_Held(part, held.step) for held in matrices for part in parts_of(held.values, joins)]
     parameters = dict(_parameters(reference, graph))
     weights = {}
     for name, is_matrix in parameters.items():
         right = reference.weight(name)
-        held = _stacked(right, matrices) if is_matrix else _nearest(right, others)
-        if held and held.is_rounded_from(right):
-            weights[name] = np.ascontiguousarray(held.values)
+        module, _, parameter = name.rpartition(".")
+        one = np.float32(adds_one(reference.skeleton(module), parameter))
+        held = _stacked(right, matrices) if is_matrix else _nearest(right + one, others)
+        if held and held.is_rounded_from(right + one):
+            weights[name] = np.ascontiguousarray(held.values - one)
     left_out = [name for name in parameters if name not in weights]
     # No recipe touches the embedding, but for a rotation. If that differs too, so does the checkpoint.
     is_another_checkpoint = f"{reference.embedding}.weight" in left_out and bool(others)
@@ -142,5 +148,9 @@ def _stacked(right: Array, matrices: list[_Held]) -> _Held | None:
 
 
 def _nearest(right: Array, others: list[_Held]) -> _Held | None:
-    fitting = [_Held(held.values.reshape(right.shape), held.step) for held in others if held.values.size == right.size]
+    """An embedding table may have further rows after the vocabulary."""
+    tables = [held for held in others if right.ndim == 2 and held.values.shape[1:] == right.shape[1:]]
+    cut = [_Held(held.values[: len(right)], held.step) for held in tables]
+    alike = [held for held in (*others, *cut) if held.values.size == right.size]
+    fitting = [_Held(held.values.reshape(right.shape), held.step) for held in alike]
     return min(fitting, key=lambda held: distance(held.values, right), default=None)

@@ -84,15 +84,17 @@ class Replay:
         return HostCall(step, graph, real, None, entry, positions, tables, filled, opened, past, levels)
 
     def _run(self, call: HostCall, tweaks: Sequence[Tweak]) -> _Result:
-        graph, rows = call.graph, range(len(call.entry))
+        graph, every = call.graph, range(len(call.entry))
         opened, blocked = call.levels or (0, HARD)
         mask = np.where(call.opened, np.float32(opened), np.float32(blocked))
         cos, sin = call.tables(call.positions)
         batch = Batch(
-            graph, rows, rows, call.entry, cos, sin, lambda: mask, lambda at: np.ascontiguousarray(call.past(at))
+            graph, every, every, call.entry, cos, sin, lambda _: mask, lambda at: np.ascontiguousarray(call.past(at))
         )
         taps = as_fed(self._reference, [batch], tweaks)
         cache = np.zeros(cache_shape(graph, len(call.real)), np.float32)
         for index, layer in enumerate(graph.layers):
-            cache[index] = [taps[Tap(layer, kind)][call.real].swapaxes(0, 1) for kind in KINDS]
+            for stacked, kind in zip(cache[index], KINDS, strict=True):
+                rows = taps[Tap(layer, kind)][call.real].swapaxes(0, 1)
+                stacked[: len(rows), :, : rows.shape[2]] = rows
         return _Result(taps[exit_tap(graph)][:, 0], cache)

@@ -1,0 +1,81 @@
+"""What a tensor's name says of its role. This is the only place that reads meaning into names."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Literal
+
+from context_bins.contract.graphs import Kind
+from context_bins.contract.tensors import plain_name
+
+Side = Literal[
+    "mask", "cos", "sin", "positions", "index", "zeros", "embedding", "per-layer embedding", "last slot", "total length"
+]
+
+_CACHES = (
+    re.compile(
+        r"(?P<group>past|present|new|swa)_(?:nativekvcache__)?(?P<kind>key|value)s?_(?P<layer>\d+)"
+        r"(?:_h(?P<head>\d+))?(?:_in|(?P<out>_out))?"
+    ),
+    re.compile(r"(?P<group>past_key_values|present)_(?P<layer>\d+)_(?P<kind>key|value)(?P<head>)(?P<out>)"),
+)
+_SIDE_INPUTS: dict[Side, str] = {
+    "mask": r"(\w*_)?mask",
+    "cos": r"(\w*_)?cos",
+    "sin": r"(\w*_)?sin",
+    "positions": r"position_ids|positions",
+    "index": r"cache_index",
+    "zeros": r"visual_pos_masks|deepstack_visual_embeds_\d+",
+    "embedding": r"inputs?_embeds",
+    "per-layer embedding": r"per_layer_inputs",
+    "last slot": r"past_seq_len|past_sequence_length|seqlens_k",
+    "total length": r"total_seq_len|total_sequence_length",
+}
+_UNSUPPORTED = {
+    r".*(conv|recurrent|ssm)_states?.*|past_(conv|recurrent).*|past_key_values_\d+_(conv|recurrent).*": (
+        "a recurrent state, as Qwen3.5 and LFM2 have,"
+    ),
+    r"pixel_values.*|image_.*": "an image",
+}
+
+
+@dataclass(frozen=True, order=True)
+class CacheName:
+    layer: int
+    kind: Kind
+    head: int
+    slides: bool = field(compare=False)
+    is_output: bool = field(compare=False)  # by its name: a later shard may take it as an input
+    is_transposed: bool = field(compare=False)  # where shapes leave it open
+
+
+def cache_name(name: str) -> CacheName | None:
+    plain = plain_name(name).lower()
+    found = _CACHES[0].fullmatch(plain) or _CACHES[1].fullmatch(plain)
+    if found is None:
+        return None
+    kind: Kind = "key" if found["kind"] == "key" else "value"
+    is_transposed = kind == "key" and found.re is _CACHES[0]
+    return CacheName(
+        int(found["layer"]), kind, int(found["head"] or 0), slides(name), bool(found["out"]), is_transposed
+    )
+
+
+def side_role(name: str) -> Side | None:
+    plain = plain_name(name).lower()
+    return next((role for role, pattern in _SIDE_INPUTS.items() if re.fullmatch(pattern, plain)), None)
+
+
+def slides(name: str) -> bool:
+    return name.lower().startswith("swa_")
+
+
+def unsupported_input(name: str) -> str | None:
+    """What it is, in words."""
+    plain = plain_name(name).lower()
+    return next((what for pattern, what in _UNSUPPORTED.items() if re.fullmatch(pattern, plain)), None)
+
+
+def layer_in(name: str) -> int | None:
+    """Of a hidden state that is named after the layer which gives it."""
+    found = re.search(r"layers_(\d+)", plain_name(name))
+    return int(found[1]) if found else None

@@ -1,0 +1,91 @@
+"""The modules that are written whole: matrices and tables, whose weights go from file to file, and RMS norms."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
+
+from context_bins.decoder.skeleton import Unsupported
+from context_bins.decoder.weights import Weights
+from graph_split.blocks import Norm, rms_norm
+from graph_split.tracing.tape import Tape
+from graph_split.writer import transposed
+
+_SAME = 1e-5
+
+
+def is_streamed(module: nn.Module) -> bool:
+    """Its weights are never loaded into the model."""
+    return isinstance(module, nn.Embedding) or (isinstance(module, nn.Linear) and _is_a_product(module))
+
+
+def _is_a_product(linear: nn.Linear) -> bool:
+    """A subclass is judged by what it does."""
+    if type(linear).forward is nn.Linear.forward:
+        return True
+    small = {
+        name: torch.linspace(-1, 2, 2**each.ndim).reshape([2] * each.ndim) for name, each in linear.named_parameters()
+    }
+    rows = torch.tensor([[[0.3, -1.7]]])
+    return torch.allclose(torch.func.functional_call(linear, small, rows), nn.functional.linear(rows, **small))
+
+
+class Modules:
+    def __init__(self, tape: Tape, weights: Weights, ids: Tensor, norm: Norm) -> None:
+        self._tape, self._weights, self._ids, self._norm = tape, weights, ids, norm
+
+    def stand_in(self, name: str, module: Any) -> Callable[..., Tensor] | None:
+        if isinstance(module, nn.Linear) and is_streamed(module):
+            return partial(self._linear, name, module)
+        gain = _rms_gain(module) if type(module).__name__.endswith("Norm") else None
+        return None if gain is None else partial(self._rms_norm, name, module, gain)
+
+    def embedding(self, name: str, module: nn.Embedding, ids: Tensor) -> Tensor:
+        tape = self._tape
+        if not torch.equal(ids, self._ids):
+            raise Unsupported(f"{name} looks up something other than the tokens")
+        table = tape.weight(f"{name}.weight", lambda: self._weights[f"{name}.weight"])
+        rows = tape.graph.node(name, "Gather", table, tape.graph.input("input_ids", ids.shape, "int32"))
+        return tape.made(rows, *ids.shape, module.embedding_dim)
+
+    def _linear(self, name: str, module: nn.Linear, rows: Tensor) -> Tensor:
+        tape = self._tape
+        matrix = tape.weight(f"{name}.weight", lambda: transposed(self._checked(f"{name}.weight", module.weight)))
+        result = tape.graph.node(name, "MatMul", tape.name_of(rows), matrix)
+        if module.bias is not None:
+            bias = tape.weight(f"{name}.bias", lambda: self._checked(f"{name}.bias", module.bias))
+            result = tape.graph.node(name, "Add", result, bias)
+        return tape.made(result, *rows.shape[:-1], module.out_features)
+
+    def _checked(self, name: str, empty: Tensor) -> Any:
+        with _disable_current_modes():
+            return self._weights.of_shape(name, tuple(empty.shape))
+
+    def _rms_norm(self, name: str, module: nn.Module, gain: Tensor, rows: Tensor) -> Tensor:
+        tape, size = self._tape, rows.shape[-1]
+        stored = tape.weight(f"{name}.weight", lambda: gain.expand(size).numpy())
+        normed = rms_norm(tape.graph, name, tape.name_of(rows), stored, _epsilon(module), self._norm, None)
+        return tape.made(normed, *rows.shape)
+
+
+def _epsilon(norm: nn.Module) -> float:
+    return float(getattr(norm, "variance_epsilon", None) or getattr(norm, "eps", None) or 0)
+
+
+def _rms_gain(norm: Any) -> Tensor | None:
+    """If it does just what an RMS norm does, to large rows and to tiny ones. Some keep their gain less 1."""
+    weight = getattr(norm, "weight", None)
+    if list(norm.children()) or (weight is not None and weight.ndim != 1):
+        return None
+    size = 8 if weight is None else len(weight)
+    rows = (1 + torch.randn(1, 2, size, generator=torch.Generator().manual_seed(0))) * torch.tensor([[3], [1e-3]])
+    try:
+        theirs = norm(rows)
+    except (TypeError, RuntimeError):  # it takes a gate too, or rows of another size
+        return None
+    normed = nn.functional.rms_norm(rows, [size], eps=_epsilon(norm))
+    gains = [torch.ones(1)] if weight is None else [weight, 1 + weight]
+    return next((gain for gain in gains if torch.allclose(theirs, normed * gain, _SAME, _SAME)), None)

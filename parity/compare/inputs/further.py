@@ -1,0 +1,81 @@
+"""The inputs that only some layouts have: further lookups, zeros in place of an image, and what shards carry over."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from context_bins.contract.tensors import Array, TensorSpec
+from context_bins.findings import QnnRunnerError
+from parity.compare.inputs.leeway import differs
+from parity.compare.inputs.mismatch import Mismatch
+from parity.history.fed import fed_mask, fed_rows, in_group, open_columns
+from parity.history.shard_view import ShardView
+from parity.history.timeline import UNKNOWN
+from qnn_runner.feeds import Step
+from qnn_runner.trace import TracedCall
+
+
+def check_further_inputs(view: ShardView) -> Iterator[Mismatch]:
+    for step, call in view.calls():
+        _refuse_an_image(step, call)
+        yield from _check_lookups(view, step, call)
+        yield from check_carried_in(view, step)
+
+
+def check_carried_in(view: ShardView, step: Step) -> Iterator[Mismatch]:
+    call = view.call(step)
+    for spec in call.graph.carried_in:
+        if spec.name in call.inputs:
+            yield from _check_carried(view, step, spec)
+
+
+def _refuse_an_image(step: Step, call: TracedCall) -> None:
+    """The embeddings of an image count only in the rows that a flag marks."""
+    for spec in call.graph.zeros:
+        is_a_flag = np.dtype(spec.dtype).kind != "f" and spec.encoding is None
+        if is_a_flag and spec.name in call.inputs and call.inputs[spec.name].reshape(-1)[step.rows].any():
+            raise QnnRunnerError(
+                f"In step {step.index}, `{spec.name}` marks rows as an image's, and only text is judged. Dump a prompt "
+                "without an image. If this one has none, fill that tensor with zeros."
+            )
+
+
+def _check_lookups(view: ShardView, step: Step, call: TracedCall) -> Iterator[Mismatch]:
+    ids = view.conversation.ids[step.tokens]
+    for lookup in call.graph.lookups:
+        fed = fed_rows(call, lookup.spec)
+        if fed is None or lookup.table is None or lookup.spec == call.graph.entry:
+            continue
+        is_wrong = ~lookup.table.holds(ids.clip(0), fed[step.rows], lookup.spec) & (ids != UNKNOWN)
+        if is_wrong.any():
+            token = int(is_wrong.argmax())
+            problem = f"does not hold row {ids[token]} of {lookup.table.path.name} for token {step.start + token}"
+            yield Mismatch("lookup", view, step, lookup.spec.name, problem)
+
+
+def carried_value(view: ShardView, step: Step, spec: TensorSpec) -> Array | None:
+    """As real values, what the earlier shard had under that name."""
+    giver, given = step.pipeline.giver(view.call(step).graph, spec) or (view.graph, spec)
+    call = view.conversation.calls.get((step.index, giver.shard))
+    tensors = {} if call is None else call.outputs if given in giver.outputs else call.inputs
+    return given.decode(tensors[given.name]) if given.name in tensors else None
+
+
+def _check_carried(view: ShardView, step: Step, spec: TensorSpec) -> Iterator[Mismatch]:
+    call, sent = view.call(step), carried_value(view, step, spec)
+    giver, given = step.pipeline.giver(call.graph, spec) or (view.graph, spec)
+    if sent is None:
+        return
+    wrong = differs(spec.decode(call.inputs[spec.name]), sent, spec)
+    port = next((port for port in giver.cache if given in (port.past, port.new)), None)
+    if port and given == port.new:
+        wrong = port.to_rows(wrong)[:, step.rows]
+    elif port:  # what lies in a blocked slot does not matter
+        mask = fed_mask(in_group(call, port.slides))
+        slots = np.arange(0) if mask is None else np.flatnonzero(open_columns(mask)[step.rows[0], : -len(mask)])
+        wrong = port.to_rows(wrong)[:, slots]
+    elif spec.shape[1:2] == (call.graph.width,):
+        wrong = wrong[:, step.rows]
+    if wrong.any():
+        problem = f"is not what shard {giver.shard} has under that name: {wrong.mean():.0%} of its values differ"
+        yield Mismatch("carried", view, step, spec.name, problem, port.layer if port else None)
