@@ -1,10 +1,11 @@
 """Genie's configuration files."""
 
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import AliasChoices, AliasPath, BaseModel, Field, PositiveFloat
+from pydantic import AliasChoices, AliasPath, BaseModel, Field, PositiveFloat, model_validator
 
 from context_bins.bundles.socs import Soc
 from context_bins.contract.tables import TableFile, TableRole
@@ -57,6 +58,20 @@ class Dialog(BaseModel):
     embedding: _Lut | None = None
     per_layer: _Lut | None = _at(("perlayer-embedding",))
 
+    sliding: dict[str, Any] | None = _at(("engine", "model", "local-positional-encoding"))
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_one_encoding_each(cls, data: Any) -> Any:
+        """With several cache groups, `positional-encoding` lists one for each."""
+        with suppress(KeyError, TypeError):
+            model = data["engine"]["model"]
+            if isinstance(listed := model[_ROPE[-1]], list):
+                by_group = {"prefix" in each: each for each in listed}
+                model = model | {_ROPE[-1]: by_group.get(False), "local-positional-encoding": by_group.get(True)}
+                return data | {"engine": data["engine"] | {"model": model}}
+        return data
+
     @property
     def tables(self) -> tuple[TableFile, ...]:
         sections: dict[TableRole, _Lut | None] = {"embedding": self.embedding, "per-layer embedding": self.per_layer}
@@ -82,9 +97,10 @@ def find_genie_config(folder: Path) -> GenieConfig | None:
 
 def read_genie_config(path: Path) -> GenieConfig:
     dialog = read_json(path, _File).dialog
-    scaling = {key.replace("-", "_"): value for key, value in (dialog.scaling or {}).items()}
+    sliding = dialog.sliding
     settings = Settings(
-        rope=validate(scaling | {"rope_theta": dialog.theta or 10000}, Rope, path),  # Genie's default base
+        rope=_rope(dialog.theta, dialog.scaling, path),
+        sliding_rope=_rope(sliding.get("rope-theta"), sliding.get("rope-scaling"), path) if sliding else None,
         stop_ids=tuple(id_list(dialog.eos) + id_list(dialog.eot)) or None,
         bos_id=next(iter(id_list(dialog.bos)), None),
         pad_id=next(iter(id_list(dialog.pad)), None),
@@ -92,6 +108,12 @@ def read_genie_config(path: Path) -> GenieConfig:
         tables=dialog.tables or None,
     )
     return GenieConfig(path, dialog, settings)
+
+
+def _rope(theta: float | None, scaling: Any, path: Path) -> Rope:
+    keys = {key.replace("-", "_"): value for key, value in validate(scaling or {}, dict[str, Any], path).items()}
+    share = keys.get("partial_rotary_factor", 1.0) if keys.get("rope_type") == "proportional" else 1.0
+    return validate(keys | {"rope_theta": theta or 10000, "turning_share": share}, Rope, path)  # Genie's default base
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """How the model's `forward` calls each layer: with which window, which RoPE tables, and whose keys and values."""
 
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -64,6 +64,8 @@ class LayerCall:
 
 def find_layer_calls(shell: Shell, context: int) -> list[LayerCall]:
     """Some kinds of RoPE go by the last position, and a static bundle by its context."""
+    if next(_frequency_buffers(shell), None) is None:
+        raise Unsupported("its positions are not RoPE's, made once for all layers")
     windows = _windows(shell, context)
     positions = torch.tensor([[0, 1, min(2, context - 1), min(7, context - 1), context - 1]]).clamp(max=context - 1)
     seen = shell.forward(positions).layers
@@ -105,7 +107,7 @@ def _columns_seen(shell: Shell, length: int) -> list[tuple[int, int]]:
     seen = shell.forward(torch.tensor([[length - 2, length - 1]]), past=length - 2)
     masks = [arguments.get(MASK) for arguments in seen.layers]
     if not all(isinstance(mask, Tensor) and mask.shape == (1, 1, 2, length) for mask in masks):
-        raise Unsupported("its layers are not all given a causal attention mask")
+        raise Unsupported("its layers are not all given a plain causal mask, as where attention is sparse")
     return [tuple((mask[0, 0] == 0).sum(dim=1).tolist()) for mask in masks if mask is not None]
 
 
@@ -124,6 +126,8 @@ def _frequency_buffers(shell: Shell) -> Iterator[Array]:
 def _recognised(tables: Any, positions: Array, known: list[Array]) -> tuple[Turning | None, Columns]:
     if tables is None:
         return None, "once"
+    if isinstance(tables, Mapping):
+        raise Unsupported("each of its layers takes several RoPE tables")
     is_complex = isinstance(tables, Tensor) and tables.is_complex()
     cos, sin = (
         table.reshape(-1, *table.shape[-2:])[0] for table in ((tables.real, tables.imag) if is_complex else tables)

@@ -101,6 +101,9 @@ def build_skeleton(config: Any) -> Skeleton:
     norms = [each for name, each in children.items() if "Norm" in type(each).__name__ and "per_layer" not in name]
     if not (stacks and norms and head):
         raise Unsupported("it is not an embedding, a stack of decoder layers, a norm and a head")
+    # A vision model's `forward` may read a row of this outside the module. Zeros in one place cost no memory.
+    table = model.get_input_embeddings()
+    table.weight = nn.Parameter(torch.zeros(()).expand(table.weight.shape), requires_grad=False)
     layers = [names[layer] for layer in stacks[0][:count]]
     return Skeleton(model, trunk, embedding, layers, names[children.get("norm", norms[-1])], head)
 

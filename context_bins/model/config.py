@@ -1,5 +1,6 @@
 """A checkpoint's config.json, as far as a host needs it."""
 
+import copy
 import json
 from functools import lru_cache
 from pathlib import Path
@@ -110,7 +111,8 @@ def transformers_config(keys: dict[str, Any]) -> Any:
         keys = language_part(keys)
     if keys.get("model_type") not in transformers.CONFIG_MAPPING:
         raise ValueError(f"it has no model type {keys.get('model_type')!r}, and a checkpoint's own code is never run.")
-    return transformers.CONFIG_MAPPING[keys["model_type"]].from_dict(json.loads(json.dumps(keys)))
+    kind = transformers.CONFIG_MAPPING[keys["model_type"]]
+    return kind.from_dict(kind._decode_special_floats(copy.deepcopy(keys)))
 
 
 @lru_cache(maxsize=8)

@@ -185,7 +185,9 @@ class Inside:
     def _is_undone(self, reading: Reading, readings: list[Reading]) -> bool:
         """A matrix that reads this tensor gives the right result all the same, which it could not hide."""
         fed = self.expected[reading.point]
-        readers = {point.module for point, rows in self.expected.items() if point.side == "in" and np.array_equal(rows, fed)}
+        readers = {
+            point.module for point, rows in self.expected.items() if point.side == "in" and np.array_equal(rows, fed)
+        }
         results = [each for each in readings if each.point.side == "out" and each.point.module in readers]
         return any(not each.is_wrong and reading.error > policy.GAIN_IF_PARTLY * each.floor for each in results)
 

@@ -83,7 +83,7 @@ def _two_heads(config: Any) -> dict[str, int]:
 def _narrowed(config: Any, heads: dict[str, int]) -> Any:
     whole = copy.deepcopy(config)
     narrow = whole.get_text_config(decoder=True)
-    narrow.pad_token_id = None
+    narrow.pad_token_id = 0
     for key, value in dict(vars(narrow)).items():
         if not isinstance(value, int) or isinstance(value, bool) or not value:
             continue

@@ -35,7 +35,7 @@ SIZES = [
         "moe_topk", "swa_num_key_value_heads"),
     (16, "head_dim", "v_head_dim", "kv_lora_rank", "q_lora_rank", "kv_channels", "swa_head_dim"),
     (8, "qk_rope_head_dim", "qk_nope_head_dim", "hidden_size_per_layer_input", "rotary_dim"),
-    (1, "n_group", "topk_group", "first_k_dense_replace", "bos_token_id"),
+    (1, "n_group", "topk_group", "first_k_dense_replace", "bos_token_id", "n_shared_experts"),
     (32, "moe_intermediate_size", "shared_expert_intermediate_size", "shared_intermediate_size", "global_head_dim",
          "expert_ffn_hidden_size"),
     (VOCABULARY, "vocab_size", "vocab_size_per_layer_input"),
@@ -51,6 +51,8 @@ def tiny_keys(config):
     """The sizes to change in a type's default config, and in those within it."""
     defaults = vars(config)
     keys = {key: size for size, *names in SIZES for key in names if isinstance(defaults.get(key), int)}
+    is_unset = {key for key in ("head_dim", "num_experts_per_tok", "n_shared_experts") if defaults.get(key, 0) is None}
+    keys |= {key: size for size, *names in SIZES for key in names if key in is_unset}
     keys |= dict.fromkeys({"pad_token_id", "eos_token_id"} & defaults.keys(), 2)
     if "kv_lora_rank" in keys:
         keys = {key: size for key, size in keys.items() if key != "head_dim"} | {"num_key_value_heads": 4}

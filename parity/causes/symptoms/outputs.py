@@ -54,7 +54,9 @@ class WrongOutputs(Reproducible):
         old, old_floor = _worst(before.errors, cured)
         new, floor = _worst(after.errors, cured)
         # A mistake may raise the floor, and so pass without coming any nearer.
-        has_shrunk = after.errors[self.found.tap].error.max() < policy.PROMISING * before.errors[self.found.tap].error.max()
+        has_shrunk = (
+            after.errors[self.found.tap].error.max() < policy.PROMISING * before.errors[self.found.tap].error.max()
+        )
         needed_gain = policy.GAIN if after.passes else policy.GAIN_IF_PARTLY
         extent = "every output of the shard" if after.passes else f"the outputs before layer {taps[len(cured)].layer}"
         return prove(
