@@ -159,8 +159,7 @@ class _Scan:
 
     def _call(self, index: int, graph: Graph, sides: Mapping[Side, _Listing]) -> TracedCall:
         inputs, outputs = self._tensors(graph, "in", sides.get("in")), self._tensors(graph, "out", sides.get("out"))
-        takes_ids = graph.embeds and graph.entry_lookup is None
-        float_ids = takes_ids and graph.entry.name in inputs and inputs.holds_floats(graph.entry.name)
+        float_ids = graph.ids == graph.entry and graph.entry.name in inputs and inputs.holds_floats(graph.entry.name)
         return TracedCall(index, graph, inputs, outputs, float_ids=float_ids)
 
     def _tensors(self, graph: Graph, side: Side, listing: _Listing | None) -> TensorFiles:

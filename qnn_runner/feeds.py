@@ -118,5 +118,4 @@ def attention_inputs(group: Graph, mask: Array, index: int) -> list[tuple[Tensor
 def token_inputs(graph: Graph, step: Step, ids: Array, pad: int = 0) -> list[tuple[TensorSpec, Array]]:
     """All that is made of the step's ids. Pad rows of an embedding are zeros."""
     looked_up = [(each.spec, step.padded(each.table.rows(ids))) for each in graph.lookups if each.table]
-    takes_ids = graph.embeds and graph.entry_lookup is None
-    return [(graph.entry, step.padded(ids, pad)), *looked_up] if takes_ids else looked_up
+    return [(graph.ids, step.padded(ids, pad)), *looked_up] if graph.ids else looked_up

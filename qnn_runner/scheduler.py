@@ -243,7 +243,8 @@ class Scheduler:
         if graph not in self._buffers:
             buffers = {spec.name: buffer_name(graph, spec) for spec in (*graph.inputs, *graph.outputs)}
             looked_up = (lookup.spec for lookup in graph.lookups)
-            for spec in dict.fromkeys((graph.entry, *looked_up, *graph.zeros, *graph.carried_in, *graph.outputs)):
+            own = (graph.entry, graph.ids, *looked_up, *graph.zeros, *graph.carried_in, *graph.outputs)
+            for spec in filter(None, dict.fromkeys(own)):
                 self.backend.allocate(buffers[spec.name], spec)
             of_groups = (spec for group in graph.groups for spec in (group.mask, group.index, group.cos, group.sin))
             for spec in filter(None, (*of_groups, graph.positions)):

@@ -125,11 +125,13 @@ class Graph:
     cache: tuple[CachePort, ...]  # by layer, keys before values, then by head
     source: Source | None
     binary: Binary | None
+    ids: TensorSpec | None = None  # the entry, or an input that a later shard takes beside the hidden state
     has_final_norm: bool = False
     lookups: tuple[Lookup, ...] = ()
     zeros: tuple[TensorSpec, ...] = ()  # inputs for images, which hold nothing while there is only text
     carried_in: tuple[TensorSpec, ...] = ()  # what an earlier shard has under the same name, beside the hidden state
     carried_out: tuple[TensorSpec, ...] = ()
+    exit_is_a_sum: bool = False  # it is cut at the layer's last addition, before any factor that follows
     exit_alias: str | None = None  # what the user calls it
     widest_cache: tuple[int, int] = (0, 0)  # the most heads, and the most channels a head, of any of its layers
     knows_its_layers: bool = True  # layers without a cache of their own leave no mark on a binary's tensors
@@ -233,8 +235,7 @@ class Pipeline:
 
 def input_roles(graph: Graph) -> list[tuple[str, TensorSpec]]:
     roles: list[tuple[str, TensorSpec | None]] = [(lookup.role, lookup.spec) for lookup in graph.lookups]
-    if graph.entry_lookup is None:
-        roles.insert(0, ("ids" if graph.embeds else "hidden", graph.entry))
+    roles[:0] = [("hidden", None if graph.embeds else graph.entry), ("ids", graph.ids)]
     for group in graph.groups:
         kind = "sliding " if group.slides else ""
         roles += [(f"{kind}mask", group.mask), (f"{kind}cos", group.cos), (f"{kind}sin", group.sin)]

@@ -75,6 +75,11 @@ def unsupported_input(name: str) -> str | None:
     return next((what for pattern, what in _UNSUPPORTED.items() if re.fullmatch(pattern, plain)), None)
 
 
+def is_a_sum(name: str) -> bool:
+    """Whether an exporter has named the tensor after the addition that gives it."""
+    return bool(re.search(r"(^|_)add(_\d+|_output_0)?$", plain_name(name).lower()))
+
+
 def layer_in(name: str) -> int | None:
     """Of a hidden state that is named after the layer which gives it."""
     found = re.search(r"layers_(\d+)", plain_name(name))

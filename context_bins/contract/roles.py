@@ -89,12 +89,13 @@ def infer_graph(signature: Signature, shard: int) -> Graph:
     sides = _sides(signature)
     entry, *further_inputs = _main_first(signature, signature.inputs, "input")
     exit, *carried_out = _main_first(signature, signature.outputs, "output")
-    takes_ids = entry.encoding is None and np.dtype(entry.dtype).kind in "iu" and len(entry.shape) <= 2
+    ids = next(filter(_holds_ids, (entry, *further_inputs)), None)
+    takes_ids = ids == entry
     width = entry.size if takes_ids else entry.size // entry.shape[-1]
     fed = {role: spec for role in _TABLES if (spec := sides.get((role, False)))}
     lookups = tuple(Lookup(role, spec) for role, spec in fed.items() if plain_name(spec.name) not in signature.handed)
     embeds = takes_ids or any(lookup.spec == entry for lookup in lookups)
-    looked_up = [entry, *(lookup.spec for lookup in lookups)]
+    own = [entry, ids, *(lookup.spec for lookup in lookups)]
     cache, borrowed = _cache_ports(signature, width)
     groups = _groups(sides, width)
     is_wider = not takes_ids and exit.shape[-1] != entry.shape[-1]
@@ -115,16 +116,24 @@ def infer_graph(signature: Signature, shard: int) -> Graph:
         cache=cache,
         source=signature.source,
         binary=signature.binary,
+        ids=ids,
         has_final_norm=predicts,
         lookups=lookups,
         zeros=tuple(spec for spec in signature.inputs if names.side_role(signature.usual_name(spec)) == "zeros"),
-        carried_in=(*further_inputs, *(spec for spec in fed.values() if spec not in looked_up), *borrowed),
+        carried_in=tuple(
+            spec for spec in dict.fromkeys((*further_inputs, *fed.values(), *borrowed)) if spec not in own
+        ),
         carried_out=tuple(carried_out),
         widest_cache=(max((p.heads.stop for p in cache), default=0), max((p.head_size for p in cache), default=0)),
+        exit_is_a_sum=names.is_a_sum(exit.name),
         exit_alias=signature.aliases.get(exit.name),
     )
     _check(graph, signature)
     return graph
+
+
+def _holds_ids(spec: TensorSpec) -> bool:
+    return spec.encoding is None and np.dtype(spec.dtype).kind in "iu" and len(spec.shape) <= 2
 
 
 def _sides(signature: Signature) -> Sides:
@@ -146,9 +155,10 @@ def _groups(sides: Sides, width: int) -> tuple[CacheGroup, ...]:
 
 def _main_first(signature: Signature, specs: Sequence[TensorSpec], direction: str) -> list[TensorSpec]:
     """Of several tensors that cross a cut, the hidden state is the widest that has a row for each token."""
-    left = sorted(
-        stream_tensors(signature, specs), key=lambda spec: (len(spec.shape) > 3, -max(spec.shape[-1:] or [0]))
-    )
+    stream = stream_tensors(signature, specs)
+    tokens = _tokens_beside_the_hidden_state(signature, stream)
+    left = [spec for spec in stream if spec not in tokens]
+    left.sort(key=lambda spec: (len(spec.shape) > 3, -max(spec.shape[-1:] or [0])))
     are_handed_on = all(plain_name(spec.name) in signature.handed for spec in left[1:])
     if not (left and are_handed_on) or any(spec.shape == left[0].shape for spec in left[1:]):
         listed = ", ".join(f"`{spec.name}`" for spec in left[:6]) or "none"
@@ -157,7 +167,15 @@ def _main_first(signature: Signature, specs: Sequence[TensorSpec], direction: st
             f"positions and cache, but found {listed}. Say what each is with --rename OLD=NEW "
             "(attention_mask, position_ids_cos, past_key_0_in, ...)."
         )
-    return left
+    return [*left, *tokens]
+
+
+def _tokens_beside_the_hidden_state(signature: Signature, stream: Sequence[TensorSpec]) -> list[TensorSpec]:
+    """A splitter leaves the ids or embeddings as an input of every part that reads them, if only for their shape."""
+    roles = {spec: names.side_role(signature.usual_name(spec)) for spec in stream if spec in signature.inputs}
+    tokens = [spec for spec, role in roles.items() if role == "embedding" or _holds_ids(spec)]
+    has_hidden_state = any(plain_name(spec.name) in signature.handed for spec in stream if spec not in tokens)
+    return tokens if has_hidden_state else []
 
 
 def _cache_ports(signature: Signature, width: int) -> tuple[tuple[CachePort, ...], list[TensorSpec]]:
@@ -212,8 +230,7 @@ def _check(graph: Graph, signature: Signature) -> None:
             f"{signature.path}: nothing says what to feed `{min(spec.name for spec in strays)}`. Say what it is with "
             "--rename OLD=NEW, or export the graph without it."
         )
-    takes_ids = graph.embeds and graph.entry_lookup is None
-    exact = (graph.entry if takes_ids else None, graph.positions, graph.index, *graph.zeros)
+    exact = (graph.ids, graph.positions, graph.index, *graph.zeros)
     for spec in (*graph.inputs, *graph.outputs):
         if np.dtype(spec.dtype).kind != "f" and spec.encoding is None and spec not in exact:
             raise QnnRunnerError(

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from context_bins.contract.graphs import Graph
-from context_bins.contract.tables import Table
+from context_bins.contract.tables import Table, TableRole
 from context_bins.contract.tensors import Array
 from context_bins.decoder.layer_calls import LayerCall, find_layer_calls, turnings
 from context_bins.decoder.shell import Arguments, Shell
@@ -33,6 +33,8 @@ from parity.reference.rotary import Rotary
 # name. Whatever it enters on the stack lasts while that copy is in use. Noise, taps and trial mistakes are tweaks.
 Tweak = Callable[[str, nn.Module, ExitStack], None]
 
+_LAYER_FACTOR = "layer_scalar"
+
 
 @dataclass(frozen=True)
 class Fitting:
@@ -41,6 +43,7 @@ class Fitting:
     context: int
     has_sliding_group: bool = False  # then those layers' tables are fed apart, even where they are the same
     tables: Sequence[Table] = ()  # that the host looks tokens up in
+    cut_at_the_sum: Sequence[int] = ()  # layers that end a shard at their last addition
 
 
 class Decoder(ABC):
@@ -142,11 +145,24 @@ class Decoder(ABC):
             stage.glue = lambda result: self.glue[name](result)  # type: ignore[assignment]
             stage.register_forward_hook(lambda module, _, result: module.glue(result))
         if name == self.embedding and self._fitting.tables:
-            stage.register_forward_hook(lambda _, given, rows: self._as_in_the_tables(given[0], rows))
+            stage.register_forward_hook(lambda _, given, rows: self._as_in_the_table("embedding", given[0], rows))
+        for layer in self._fitting.cut_at_the_sum:
+            self._move_factor_past_the_cut(layer, name, stage)
 
-    def _as_in_the_tables(self, ids: Tensor, rows: Tensor) -> Tensor:
+    def _move_factor_past_the_cut(self, layer: int, name: str, stage: nn.Module) -> None:
+        """Gemma 4 scales each layer's result. A splitter that cuts at the addition leaves that to the next shard."""
+        before, after = [*self.layers, self.final_norm][layer : layer + 2]
+        if name not in (before, after) or not hasattr(self.skeleton(before), _LAYER_FACTOR):
+            return
+        factor = float(self.weight(f"{before}.{_LAYER_FACTOR}").item())
+        if name == before:
+            stage.register_forward_hook(lambda _, __, result: result / factor)
+        else:
+            stage.register_forward_pre_hook(lambda _, given: (given[0] * factor, *given[1:]))
+
+    def _as_in_the_table(self, role: TableRole, ids: Tensor, rows: Tensor) -> Tensor:
         """The host's own table gives the values that are just these, rounded. That rounding is no error."""
-        for table in self._fitting.tables:
+        for table in (table for table in self._fitting.tables if table.role == role):
             if table.spec.shape[1] == rows.shape[-1] and int(ids.max()) < table.spec.shape[0]:
                 theirs = torch.from_numpy(table.rows(ids.numpy(force=True))).to(rows.device)
                 step = policy.REQUANTIZING_STEPS * (table.spec.encoding.scale if table.spec.encoding else 0)
@@ -158,7 +174,7 @@ class Decoder(ABC):
         tokens = torch.tensor([ids])
         with self.stage(self.embedding) as stage:
             embedded = type(stage).forward(stage, tokens.to(self.device)).cpu()
-        results = {self.embedding: self._as_in_the_tables(tokens, embedded)}
+        results = {self.embedding: self._as_in_the_table("embedding", tokens, embedded)}
         return self._shell.forward(torch.arange(len(ids))[None], ids=tokens, results=results).layers
 
     def _run_extra(self, name: str, given: Tensor) -> Tensor:
@@ -172,7 +188,9 @@ class Decoder(ABC):
         given_values = {key: nn.Parameter(torch.from_numpy(values), False) for key, values in state.items()}
         module._parameters = module._parameters | given_values
         result: Tensor = module(inputs)
-        return self._as_in_the_tables(given, result) if isinstance(module, nn.Embedding) else result
+        return (
+            self._as_in_the_table("per-layer embedding", given, result) if isinstance(module, nn.Embedding) else result
+        )
 
     def _rotary_for(self, length: int) -> Rotary:
         """As transformers has it for a text of that length."""
@@ -212,7 +230,8 @@ class Reference(Decoder):
     def identity(self) -> list[object]:
         """All that its results depend on, beside their inputs."""
         tables = [(sha256(table.path), table.spec) for table in self._fitting.tables]
-        return [self.checkpoint.digest, self.device, *self.rotary.tables(np.array([1])), *tables]
+        cuts = self._fitting.cut_at_the_sum
+        return [self.checkpoint.digest, self.device, *self.rotary.tables(np.array([1])), *tables, cuts]
 
     @cached_property
     def cache_shapes(self) -> dict[int, list[tuple[int, int]]]:

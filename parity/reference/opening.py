@@ -22,7 +22,9 @@ def open_reference(bundle: Bundle, device: str = "cpu") -> Reference:
             f"Nothing says which layers shard {graph.shard} holds, since some have no cache of their own. Name its "
             f"last layer L with --rename {graph.exit.name}=layers_L."
         )
-    reference = load_reference(bundle.checkpoint(), Fitting(bundle.context, bundle.slides, bundle.tables), device)
+    cuts = [graph.layers[-1] for graph in bundle.pipelines[0].graphs if graph.layers and graph.exit_is_a_sum]
+    fitting = Fitting(bundle.context, bundle.slides, bundle.tables, cuts)
+    reference = load_reference(bundle.checkpoint(), fitting, device)
     for what, (have, wanted) in _sizes(bundle, reference).items():
         if have != wanted:
             raise QnnRunnerError(

@@ -81,6 +81,8 @@ def make_tiny(model_type, folder, seed=0, auto=transformers.AutoModelForCausalLM
                 parameter.data.normal_(0, 0.5 if "embed" in name else 1.1 * parameter.shape[-1] ** -0.5)
             else:
                 parameter.data.add_(0.15 * torch.randn_like(parameter))
+        for factor in (buffer for name, buffer in model.named_buffers() if name.endswith("layer_scalar")):
+            factor.uniform_(0.5, 1.5)
         assert np.isfinite(logits_of(model, some_ids(4))).all()
         model.save_pretrained(folder)
     except Exception as error:

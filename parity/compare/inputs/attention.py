@@ -103,9 +103,12 @@ class AttentionInputs:
 
     @cached_property
     def _slots_by_mask(self) -> Array | None:
-        """The open slots, if they are as many as the tokens in sight."""
+        """The open slots, if they are as many as the tokens in sight. Older tokens leave a window sooner."""
         opened = self._opened_slots
-        return opened if opened is not None and len(opened) == len(self.in_sight) else None
+        if self.mask is None or opened is None or len(opened) != len(self.in_sight):
+            return None
+        rows_that_see = open_columns(self.mask)[:, opened].sum(axis=0)
+        return np.asarray(opened[np.argsort(rows_that_see, kind="stable")] if self.window else opened)
 
     def _find_tokens(self) -> tuple[Array, Array | None]:
         """The slots that hold the tokens in sight, and those rows as fed. If none do, the slots that should."""

@@ -27,6 +27,7 @@ def check_carried_in(view: ShardView, step: Step) -> Iterator[Mismatch]:
     for spec in call.graph.carried_in:
         if spec.name in call.inputs:
             yield from _check_carried(view, step, spec)
+    yield from _check_borrowed_masks(view, step)
 
 
 def _refuse_an_image(step: Step, call: TracedCall) -> None:
@@ -59,6 +60,26 @@ def carried_value(view: ShardView, step: Step, spec: TensorSpec) -> Array | None
     call = view.conversation.calls.get((step.index, giver.shard))
     tensors = {} if call is None else call.outputs if given in giver.outputs else call.inputs
     return given.decode(tensors[given.name]) if given.name in tensors else None
+
+
+def _check_borrowed_masks(view: ShardView, step: Step) -> Iterator[Mismatch]:
+    """A shard that reads another's cache must open the same slots of it."""
+    call = view.call(step)
+    given = filter(None, (step.pipeline.giver(call.graph, spec) for spec in call.graph.carried_in))
+    lent = {(giver.shard, port.slides) for giver, spec in given for port in giver.cache if spec == port.past}
+    for shard, slides in sorted(lent):
+        lender = view.conversation.calls.get((step.index, shard))
+        own, theirs = (fed_mask(in_group(each, slides)) if each else None for each in (call, lender))
+        spec = call.graph.by_group[slides].mask
+        if (
+            spec
+            and own is not None
+            and theirs is not None
+            and (open_columns(own) != open_columns(theirs))[step.rows].any()
+        ):
+            yield Mismatch(
+                "carried", view, step, spec.name, f"opens other columns than in shard {shard}, whose cache it reads"
+            )
 
 
 def _check_carried(view: ShardView, step: Step, spec: TensorSpec) -> Iterator[Mismatch]:

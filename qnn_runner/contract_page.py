@@ -1,0 +1,143 @@
+"""HOST_CONTRACT.md: what a host must feed to this bundle, in words."""
+
+import re
+from collections.abc import Iterator
+
+from context_bins.bundles.bundle import Bundle
+from context_bins.contract.graphs import CacheGroup, Graph, Pipeline, input_roles, output_roles
+from context_bins.contract.tensors import TensorSpec
+from qnn_runner.feeds import BLOCKED
+
+_INTRODUCTION = """\
+# What the host must do
+
+A step is one pass through the shards. Below, `n` tokens came before the step and it has `m` real tokens. Tensors
+are little-endian and row-major. Bind them **by name**: a compiled graph orders its inputs and outputs differently.
+In a record, each `step_N/shard_K` folder holds one call: `in/` as it was fed and `out/` as it came back.
+
+## Encodings
+
+A tensor with a scale holds `code = round(real / scale) + zero point`, clamped to its type. Zero is the zero
+point, not the byte 0. Where an output goes into an input of another scale, zero point or type, decode it and
+encode it again. That holds for the hidden state between shards and for the cache.
+"""
+
+_CACHE = """\
+## Cache update
+
+The graphs give only the new keys and values, and the host owns the cache. After a step, copy the `m` real rows
+of each key and value output to slots `n .. n+m-1` of the input for the same layer, kind and head, along the time
+axis in the table below. Every graph has cache inputs of its own length, so copy slot by slot when you change
+graphs. An empty slot holds the encoded zero. Any other order of the slots works too, if the mask agrees.
+"""
+
+_RING = "A sliding cache is a ring: token `t` goes to slot `t` modulo its length, over the oldest row.\n"
+
+
+def contract_page(bundle: Bundle) -> str:
+    sections = [
+        _INTRODUCTION,
+        "## Positions\n\nReal tokens have positions `n .. n+m-1`, and pad rows have position 0.\n",
+        *_position_inputs(bundle),
+        *_further_inputs(bundle.pipelines[0]),
+        *(_pipeline(pipeline, bundle) for pipeline in bundle.pipelines),
+        _CACHE + (_RING if bundle.slides else ""),
+        _tensor_table(bundle),
+    ]
+    return "\n".join(sections)
+
+
+def _name(spec: TensorSpec) -> str:
+    return _as_code(spec.name)
+
+
+def _as_code(text: str) -> str:
+    """Markdown's code span, within a table too, whatever the text holds."""
+    spelled = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text).replace("|", r"\|")
+    fence = "`" * (1 + max(map(len, re.findall("`+", spelled)), default=0))
+    return f"`{spelled}`" if len(fence) == 1 else f"{fence} {spelled} {fence}"
+
+
+def _groups(pipeline: Pipeline) -> list[CacheGroup]:
+    return list({group.slides: group for graph in pipeline.graphs for group in graph.groups}.values())
+
+
+def _position_inputs(bundle: Bundle) -> Iterator[str]:
+    for spec in {graph.positions.name: graph.positions for graph in bundle.graphs if graph.positions}.values():
+        yield f"{_name(spec)} takes them as they are.\n"
+    for group in _groups(bundle.pipelines[0]):
+        if group.cos and group.sin:
+            rope = bundle.rope_of(group.slides)
+            frequencies = ", ".join(f"{each:.9g}" for each in rope.frequencies(group.cos.shape[-1], bundle.context))
+            yield (
+                f"Column `i` of {_name(group.cos)} is `{rope.amplitude:.9g} * cos(position * f[i])`, and "
+                f"{_name(group.sin)} is the same with sin. With theta {rope.rope_theta:.10g} and "
+                f"{rope.scaling_in_words}, the frequencies are:\n\n    {frequencies}\n"
+            )
+
+
+def _further_inputs(pipeline: Pipeline) -> Iterator[str]:
+    lines = dict.fromkeys(line for graph in pipeline.graphs for line in _further_inputs_of(graph, pipeline))
+    if lines:
+        yield "## Further inputs\n\n" + "".join(f"- {line}\n" for line in lines)
+
+
+def _further_inputs_of(graph: Graph, pipeline: Pipeline) -> Iterator[str]:
+    if graph.ids and not graph.embeds:
+        yield f"{_name(graph.ids)} takes the same ids in every shard that has it."
+    for lookup in graph.lookups:
+        table = (
+            f"{_name(lookup.table.spec)}, {lookup.table.spec.describe()}"
+            if lookup.table
+            else f"the {lookup.role} table"
+        )
+        yield f"{_name(lookup.spec)} takes each token's row of {table}. Pad rows are zeros."
+    for spec in graph.zeros:
+        yield f"{_name(spec)} is for an image. With text alone, fill it with zeros."
+    for spec in graph.carried_in:
+        if given := pipeline.giver(graph, spec):
+            yield f"{_name(spec)} of shard {graph.shard} is that of shard {given[0].shard} in the same step."
+
+
+def _pipeline(pipeline: Pipeline, bundle: Bundle) -> str:
+    width = pipeline.width
+    first = f"{width}-m" if pipeline.pads_left else "0"
+    side = "left, since only the last row has logits" if pipeline.pads_left else "right"
+    lines = [f"**Padding** goes on the {side}: real tokens start in row `{first}`."] if width > 1 else []
+    for group in _groups(pipeline):
+        lines.append(_mask(group))
+        if window := bundle.window_of(group.slides):
+            lines.append(f"**Window**: there a row opens only the last {window} of those tokens, itself included.")
+    lines.append(f"**Logits** for the next token are in row `{0 if pipeline.graphs[-1].exit_rows == 1 else 'm-1'}`.")
+    heading = f"## The {pipeline.graphs[0].kind} graphs: {width} token(s) a call, context {pipeline.context}\n\n"
+    return heading + "".join(f"- {line}\n" for line in lines)
+
+
+def _mask(group: CacheGroup) -> str:
+    text = f"**Mask**: {_name(group.mask)} is added to the scores. "
+    text += f"Open is 0; blocked is {BLOCKED:g} or the lowest value of its type. "
+    if group.index:
+        return text + (
+            f"{_name(group.index)} is `n`, and the graph writes row `r` into slot `n + r` of its copy of the cache. "
+            "The columns are the slots: real row `r` opens `0 .. n+r`."
+        )
+    if group.slots:
+        held = "those that hold a token" if group.slides else "`0 .. n-1`"
+        text += f"Columns `0 .. {group.slots - 1}` are the cache's slots, of which {held} are open. "
+    else:
+        text += "There is no past. "
+    return text + f"Column `{group.slots} + r` is this call's row `r`: a real row opens the real rows up to itself."
+
+
+def _tensor_table(bundle: Bundle) -> str:
+    lines = ["## Tensors", "", "| Graph | Side | Tensor | Meaning | Storage |", "| --- | --- | --- | --- | --- |"]
+    for graph in bundle.graphs:
+        ports = {spec: port for port in graph.cache for spec in (port.past, port.new)}
+        for side, roles in (("in", input_roles(graph)), ("out", output_roles(graph))):
+            for role, spec in roles:
+                if port := ports.get(spec):
+                    role += (
+                        f" of layer {port.layer}, heads {port.heads[0]}-{port.heads[-1]}, time on axis {port.time_axis}"
+                    )
+                lines.append(f"| {graph.kind} {graph.shard} | {side} | {_name(spec)} | {role} | {spec.describe()} |")
+    return "\n".join(lines) + "\n"
