@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-models lint bench interop interop-aimet test-phone bench-phone
+.PHONY: demo test test-models lint bench interop interop-aimet interop-exporters test-phone bench-phone
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -40,6 +40,14 @@ interop: $(READY) .venv-interop/.ready
 	.venv-interop/bin/python tests/interop/export_with_qai_hub_models.py build/interop/bundle
 	$(BIN)/qnn-runner parity build/interop/bundle --model HuggingFaceTB/SmolLM2-135M-Instruct \
 		--chunk 32 --context 128 -o build/interop/report
+
+# These exporters each need another transformers or none of ours, so each goes into a folder of its own.
+.exporters/%/.ready: tests/interop/%-requirements.txt $(READY)
+	$(BIN)/pip install --quiet --upgrade --no-deps --target $(@D) -r $<
+	touch $@
+
+interop-exporters: .venv-interop/.ready .exporters/olive/.ready .exporters/optimum/.ready .exporters/gemma4/.ready
+	$(BIN)/pytest -m exporters
 
 # aimet-onnx would pull in a CUDA build of torch, so it and what it imports go into a folder of their own.
 .aimet/.ready: tests/interop/aimet-requirements.txt $(READY)

@@ -28,7 +28,8 @@ class Adapter:
                 "pip install '.[adapters]'"
             ) from error
         keys = read_json(folder / ADAPTER_CONFIG, dict[str, Any])
-        self._model = model
+        self._model = _with_blank_weights(model)
+        model.name_or_path = keys.get("base_model_name_or_path")
         try:
             config = peft.PeftConfig.from_peft_type(**keys)
             if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
@@ -56,15 +57,27 @@ class Adapter:
         if not self.changes(name):
             return read(name)
         path, _, parameter = name.rpartition(".")
-        module = copy.deepcopy(self._model.get_submodule(path))
-        base = module.get_base_layer() if _is_tuned(module) else _in_use(module)
-        for key, held in list(base.named_parameters(recurse=False)):
-            if held.is_meta:
-                setattr(base, key, nn.Parameter(torch.from_numpy(read(f"{path}.{key}")), requires_grad=False))
+        original = self._model.get_submodule(path)
+        blank = {key: held for key, held in _base(original).named_parameters(recurse=False) if not _is_loaded(held)}
+        stored = {id(held): nn.Parameter(torch.from_numpy(read(f"{path}.{key}")), False) for key, held in blank.items()}
+        module = copy.deepcopy(original, stored)
+        base = _base(module)
         while _is_tuned(module):
             module.merge()
             module = module.base_layer
         return np.ascontiguousarray(getattr(base, parameter).numpy(force=True))
+
+
+def _with_blank_weights(model: Any) -> Any:
+    """One zero each, on the CPU. peft moves an adapter to its weight's device, and would lose it on an empty one."""
+    for module in model.modules():
+        for key, parameter in list(module.named_parameters(recurse=False)):
+            setattr(module, key, nn.Parameter(torch.zeros(()).expand(parameter.shape), requires_grad=False))
+    return model
+
+
+def _base(module: Any) -> Any:
+    return module.get_base_layer() if _is_tuned(module) else _in_use(module)
 
 
 def _is_tuned(module: Any) -> bool:
@@ -77,4 +90,4 @@ def _in_use(module: Any) -> Any:
 
 
 def _is_loaded(value: Any) -> bool:
-    return isinstance(value, nn.Parameter) and not value.is_meta
+    return isinstance(value, nn.Parameter) and any(value.stride())

@@ -39,7 +39,7 @@ class Divergence:
     cleared: Origin | None = None  # the origin that running the graph on the host has ruled out
     inside: Inside | None = None
     culprit: Reading | None = None
-    has_sound_inputs: bool = False  # nothing in the culprit's module was passed over as merely rescaled
+    has_sound_inputs: bool = False  # no matrix gives the culprit, and none in its module was passed over as rescaled
     reproduction: Reproduction | None = None
 
     @property
@@ -187,7 +187,8 @@ def _narrowed(found: Divergence, inside: Inside, readings: list[Reading]) -> Div
         node=inside.node_of(culprit),
     )
     before = readings[: readings.index(culprit)]
-    is_sound = not any(each.is_wrong and each.point.module.startswith(f"{module}.") for each in before)
+    passed_over = any(each.is_wrong and each.point.module.startswith(f"{module}.") for each in before)
+    is_sound = not (passed_over or inside.is_a_product(culprit))
     return replace(found, finding=finding, culprit=culprit, has_sound_inputs=is_sound).noting(
         f"Inside, the first wrong tensor is the {culprit.point.side}put of {culprit.point.module}: "
         f"{decibels(culprit.error)} dB against a floor of {decibels(culprit.floor)} dB."

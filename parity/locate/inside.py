@@ -100,6 +100,9 @@ class Inside:
             (each for each in wrong if not (self._is_folded(each, readings) or self._is_rescaled(each, readings))), None
         )
 
+    def is_a_product(self, reading: Reading) -> bool:
+        return reading.point.side == "out" and Point(reading.point.module, "in") in self.expected
+
     def worst_piece(self, reading: Reading) -> Piece:
         difference = np.nan_to_num(reading.values - self.expected[reading.point])
         by_piece = lengths(difference.reshape(len(difference), len(reading.cover), -1)).sum(axis=0)
@@ -192,8 +195,7 @@ class Inside:
         return any(not each.is_wrong and reading.error > policy.GAIN_IF_PARTLY * each.floor for each in results)
 
     def _keeps_its_matrix(self, reading: Reading) -> bool:
-        is_a_product = reading.point.side == "out" and Point(reading.point.module, "in") in self.expected
-        return is_a_product and (not reading.is_wrong or self._differs_by_channel(reading))
+        return self.is_a_product(reading) and (not reading.is_wrong or self._differs_by_channel(reading))
 
     def _differs_by_channel(self, reading: Reading) -> bool:
         if len(self.rows) < policy.LEAST_ROWS_TO_FIT:  # any one row is some other row times factors

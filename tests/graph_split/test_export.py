@@ -50,10 +50,9 @@ def test_layers_are_spread_evenly():
     ("change", "word"),
     [
         ({"model_type": "mamba"}, "mamba"),
-        ({"hidden_act": "quick_gelu"}, "hidden_act"),
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 4}}, "yarn"),
+        ({"model_type": "gpt2"}, "gpt2"),
+        ({"rope_parameters": {"rope_type": "spiral", "factor": 4}}, "spiral"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
-        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"num_hidden_layers": 3}, "model.layers.3"),
         ({"num_key_value_heads": 4}, "k_proj"),
         ({"hidden_size": "wide"}, "hidden_size"),

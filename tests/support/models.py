@@ -69,7 +69,7 @@ KINDS = {
     "neox": ("gpt_neox", {"rotary_pct": 0.5, "rotary_emb_base": 2000}),
     "neox-serial": ("gpt_neox", {"use_parallel_residual": False, "hidden_act": "gelu_new"}),
 }
-# The exporter has no entry for these. They are references for graphs that were exported as something else.
+# The exporter has no entry for these, and traces them.
 _GEMMA = {"num_key_value_heads": 2, "head_dim": 16, "sliding_window": 6}
 YARN = {"rope_type": "yarn", "rope_theta": 10000.0, "factor": 4.0, "original_max_position_embeddings": 16}
 REFERENCE_KINDS = {

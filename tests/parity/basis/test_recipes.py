@@ -64,6 +64,12 @@ def test_a_damaged_matrix_is_placed_among_them(changed, both_ways, changes):
     assert [found.layers for found in bare.findings] == [(2, 3)]
 
 
+def test_zeroed_queries_are_not_confirmed_as_another_scale(changed, both_ways):
+    for report in both_ways(changed(["r1", "r2", "smoothing"], (1, "self_attn.q_proj", "zeroed"))):
+        assert report.findings[0].layer == 1
+        assert [found.cause for found in report.findings if found.confirmed] in ([], ["weights-differ"])
+
+
 def test_values_that_nothing_turns_back_are_a_fault(checkpoint, tmp_path, both_ways):
     model = recipes.Model(checkpoint())
     for layer in model.layers:

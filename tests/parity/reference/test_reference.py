@@ -9,6 +9,7 @@ from parity.measure import decibels, kl_divergence, relative_error
 from parity.reference.forward import FreeRun
 from parity.reference.model import Fitting
 from parity.reference.opening import load_reference, open_reference
+from tests.support.every_type import make_tiny
 from tests.support.models import KINDS, altered_checkpoint, some_ids, true_logits
 
 
@@ -39,8 +40,9 @@ def test_what_forward_does_around_the_layers_is_kept(checkpoint, kind):
     np.testing.assert_allclose(FreeRun(reference).logits(ids), true_logits(checkpoint(kind), ids), atol=1e-4)
 
 
-def test_a_model_that_it_cannot_follow_is_refused_by_name(cli, exported, checkpoint):
-    assert cli("parity", exported(), "--model", checkpoint("gemma3"), "--ids", "1,7").refused("gemma3_text")
+def test_a_model_that_it_cannot_follow_is_refused_by_name(cli, exported, tmp_path):
+    make_tiny("gpt2", tmp_path / "model")
+    assert cli("parity", exported(), "--model", "model", "--ids", "1,7").refused("gpt2", "RoPE")
 
 
 def test_a_forward_that_does_more_between_its_layers_is_refused(checkpoint, tmp_path, monkeypatch):

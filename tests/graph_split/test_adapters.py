@@ -1,0 +1,67 @@
+"""PEFT adapters, made and applied by the real peft; and checkpoints that are not read."""
+
+import shutil
+
+import peft
+import pytest
+import torch
+import transformers
+
+from tests.support.every_type import greedy_of
+from tests.support.models import altered_checkpoint, some_ids
+
+IDS, SIZES = some_ids(11), ("--shards", 2, "--chunk", 8, "--context", 32)
+CONFIGS = {
+    "lora": {"target_modules": ["q_proj", "v_proj", "down_proj"]},
+    "dora": {"target_modules": "all-linear", "use_dora": True, "use_rslora": True},
+    "whole modules": {"target_modules": ["o_proj", "embed_tokens"], "modules_to_save": ["lm_head"]},
+}
+
+
+def make_adapter(base, out, name="lora"):
+    """The tokens that the adapted model gives."""
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_pretrained(base)
+    model = peft.get_peft_model(model, peft.LoraConfig(r=4, **CONFIGS[name])).eval()
+    for parameter in (parameter for parameter in model.parameters() if parameter.requires_grad):
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    model.save_pretrained(out)
+    return greedy_of(model, IDS, 4)
+
+
+def parity(cli, *arguments):
+    return cli("parity", *arguments, "--ids", IDS, "-n", 4, "--json").json
+
+
+@pytest.mark.parametrize(("kind", "name"), [*(("llama", name) for name in CONFIGS), ("granite", "lora")])
+def test_an_adapter_is_merged(cli, checkpoint, tmp_path, kind, name):
+    tokens = make_adapter(checkpoint(kind), tmp_path / "adapter", name)
+    assert cli("export", checkpoint(kind), "--adapter", "adapter", "-o", "out", *SIZES).status == 0
+    report = parity(cli, "out")
+    assert (report["verdict"], report["ids"]) == ("match", tokens)
+    assert parity(cli, "out", "--model", checkpoint(kind), "--shard", 1)["verdict"] == "diverged"
+
+
+@pytest.mark.parametrize("place", ["beside its base", "alone"])
+def test_an_adapter_as_the_model(cli, checkpoint, exported, tmp_path, place):
+    if place != "alone":
+        shutil.copytree(checkpoint(), tmp_path / "model")
+    tokens = make_adapter(checkpoint(), tmp_path / "model")
+    assert cli("export", "model", "-o", "out", *SIZES).status == 0
+    report = parity(cli, "out")
+    assert (report["verdict"], report["ids"]) == ("match", tokens)
+    assert parity(cli, exported(), "--model", "model")["verdict"] == "diverged"
+
+
+def test_another_models_adapter_is_refused(cli, checkpoint, tmp_path):
+    make_adapter(checkpoint(num_hidden_layers=5), tmp_path / "adapter")
+    assert cli("export", checkpoint(), "--adapter", "adapter", "-o", "out").refused("does not fit", "layers.4")
+
+
+def test_gguf_and_fp8_say_what_to_give(cli, checkpoint, exported, tmp_path):
+    (tmp_path / "gguf").mkdir()
+    (tmp_path / "gguf/model.gguf").write_bytes(b"GGUF")
+    altered_checkpoint(checkpoint(), tmp_path / "fp8", quantization_config={"quant_method": "fp8"})
+    for model, word in (("gguf", "GGUF"), ("gguf/model.gguf", "GGUF"), ("fp8", "fp8")):
+        assert cli("export", model, "-o", "out").refused(word, "float checkpoint")
+        assert cli("parity", exported(), "--model", model).refused(word, "float checkpoint")

@@ -1,0 +1,99 @@
+"""Olive, optimum and qai-hub-models' own classes. `make interop-exporters` installs them and runs this."""
+
+import json
+
+import numpy as np
+import onnx
+import pytest
+import transformers
+
+from graph_split import split
+from parity import check_run
+from qnn_runner import OrtBackend, open_bundle
+from tests.support.every_type import make_tiny, tiny_keys
+from tests.support.exporters import ROOT, by_genai, run_python, with_shuffled_matrix
+from tests.support.layout_app import check_app, place_of
+from tests.support.models import altered_checkpoint, make_tokenizer, some_ids
+
+pytestmark = pytest.mark.exporters
+
+
+def check(folder, model):
+    with OrtBackend() as backend:
+        return check_run(open_bundle(folder, model=model, chunk=8, context=32, verify=False), backend, some_ids(19), 4)
+
+
+def edit_json(path, change):
+    path.write_text(json.dumps(change(json.loads(path.read_text()))))
+
+
+def for_transformers_4(checkpoint, out, **settings):
+    altered_checkpoint(checkpoint, out, **settings)
+    edit_json(out / "tokenizer_config.json", lambda keys: keys | {"tokenizer_class": "PreTrainedTokenizerFast"})
+    return out
+
+
+def by_optimum(checkpoint, out):
+    task = ["--task", "text-generation-with-past"]
+    run_python("-m", "optimum.exporters.onnx", "--model", checkpoint, *task, out, packages="optimum")
+    return out
+
+
+def by_qai_hub_models(layout, checkpoint, out):
+    script, python = ROOT / "tests/interop/layouts_with_qai_hub_models.py", ROOT / ".venv-interop/bin/python"
+    packages = "gemma4" if layout == "gemma4" else None
+    run_python(script, layout, checkpoint, out, packages=packages, python=python, HOME=str(out.parent))
+    return open_bundle(out, model=checkpoint, chunk=8, context=32)
+
+
+def test_olive(checkpoint, tmp_path):
+    whole, out = by_genai(checkpoint(), tmp_path / "whole", "fp32"), tmp_path / "olive"
+    run_python(ROOT / "tests/interop/export_with_olive.py", whole / "model.onnx", out, 4, 8, packages="olive")
+    assert check(out, checkpoint()).verdict == "match"
+    [found] = check(with_shuffled_matrix(out, tmp_path / "b", "layers.3.", "o_proj"), checkpoint()).findings
+    assert found.module == "model.layers.3.self_attn.o_proj"
+
+
+def test_optimum(checkpoint, tmp_path):
+    out = by_optimum(for_transformers_4(checkpoint(), tmp_path / "model", rope_theta=500000.0), tmp_path / "optimum")
+    assert check(out, checkpoint()).verdict == "match"
+    assert check(split(out / "model.onnx", tmp_path / "parts", 2, model=checkpoint()), checkpoint()).verdict == "match"
+    nodes = onnx.load(out / "model.onnx").graph.node
+    [weight] = [node.input[1] for node in nodes if node.name.endswith("layers.1/mlp/gate_proj/MatMul")]
+    [found] = check(with_shuffled_matrix(out, tmp_path / "b", weight), checkpoint()).findings
+    assert found.module == "model.layers.1.mlp.gate_proj"
+
+
+def test_optimum_drops_the_theta_of_a_newer_config(checkpoint, tmp_path):
+    """Nothing is planted: its transformers does not read `rope_parameters`."""
+    out = by_optimum(for_transformers_4(checkpoint(), tmp_path / "model"), tmp_path / "optimum")
+    [found] = check(out, checkpoint()).findings
+    assert (found.origin, found.cause, found.confirmed, found.values["theta"]) == ("graph", "rope-theta", True, 10000)
+
+
+def test_native_kv(checkpoint, tmp_path):
+    model = for_transformers_4(checkpoint(), tmp_path / "model", rope_theta=500000.0)
+    bundle = by_qai_hub_models("native", model, tmp_path / "bundle")
+    assert check(bundle.folder, model).verdict == check_app(bundle, tmp_path / "good").verdict == "match"
+    report = check_app(bundle, tmp_path / "bad", "cache_index", lambda index: index + 1, 2)
+    assert place_of(report) == ("host", 2, 2, "cache_index")
+
+
+def test_gemma4(tmp_path):
+    sizes = tiny_keys(transformers.AutoConfig.for_model("gemma4_text"))
+    kinds = ["sliding_attention", "full_attention"] * 4
+    text = sizes | {"num_hidden_layers": 8, "num_kv_shared_layers": 4, "layer_types": kinds}
+    model = tmp_path / "model"
+    make_tiny("gemma4", model, auto=transformers.AutoModelForImageTextToText, text_config=text)
+    make_tokenizer(ascii_only=False).save_pretrained(model)
+
+    def as_released(keys):
+        del keys["text_config"]["per_layer_config"]
+        return keys | {"text_config": keys["text_config"] | {"global_head_dim": 32}}
+
+    edit_json(model / "config.json", as_released)
+    bundle = by_qai_hub_models("gemma4", model, tmp_path / "bundle")
+    assert check(bundle.folder, model).verdict == check_app(bundle, tmp_path / "good").verdict == "match"
+    for tensor, shard in (("per_layer_inputs", 2), ("swa_value_2_h1_out", 3), ("inputs_embeds", 1)):
+        report = check_app(bundle, tmp_path / tensor, tensor, np.negative, 1, shard)
+        assert place_of(report) == ("host", 1, shard, tensor)
