@@ -8,7 +8,7 @@ from pathlib import Path
 from context_bins.findings import QnnRunnerError
 from context_bins.system.files import read_text
 
-NET_RUN = "qnn-net-run"
+NET_RUN, GENIE_RUN = "qnn-net-run", "genie-t2t-run"
 
 
 @dataclass(frozen=True)
@@ -32,9 +32,9 @@ class Sdk:
         ]
 
     def extras(self) -> list[Path]:
-        """Not needed by us, but by Genie on the pushed bundle."""
+        """Those that only Genie needs."""
         names = (
-            "bin/aarch64-android/genie-t2t-run",
+            f"bin/aarch64-android/{GENIE_RUN}",
             "lib/aarch64-android/libGenie.so",
             "lib/aarch64-android/libQnnHtpNetRunExtensions.so",
         )

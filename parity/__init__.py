@@ -12,14 +12,26 @@ if TYPE_CHECKING:
     from parity.report.data import Report
     from parity.report.page import write_report
     from parity.runs import check_run
+    from parity.states import check_genie
 
-__all__ = ["Auditor", "Report", "check_dump", "check_hosted", "check_run", "diff_dumps", "evaluate", "write_report"]
+__all__ = [
+    "Auditor",
+    "Report",
+    "check_dump",
+    "check_genie",
+    "check_hosted",
+    "check_run",
+    "diff_dumps",
+    "evaluate",
+    "write_report",
+]
 
 # Each name is imported when it is first used: torch takes seconds, and `diff_dumps` has no need of it.
 _MODULES = {
     "Auditor": "parity.audit.auditor",
     "Report": "parity.report.data",
     "check_dump": "parity.dumps",
+    "check_genie": "parity.states",
     "check_hosted": "parity.hosted",
     "check_run": "parity.runs",
     "diff_dumps": "parity.diff",

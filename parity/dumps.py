@@ -16,9 +16,11 @@ from parity.reference.opening import open_reference
 from parity.repair.in_the_reference import repair_dump
 from parity.report.coverage import unread_files
 from parity.report.data import Report
+from parity.states import check_state
 from parity.summary.assembly import Told, most_telling, summarize, with_intermediates
 from parity.summary.notes import notes_on_the_dump
 from qnn_runner.dump_reader import Dump, read_dump
+from qnn_runner.genie.state import is_genie_state
 
 
 def check_dump(
@@ -30,10 +32,12 @@ def check_dump(
     reference_device: str = "cpu",
     forced_tokens: bool = False,
 ) -> Report:
-    """Check a dump against PyTorch. It needs no backend and no prompt.
+    """Check a dump, or a state that Genie saved, against PyTorch. It needs no backend and no prompt.
 
     With `forced_tokens`, the app did not choose its tokens from the logits alone, and that choice is not judged.
     """
+    if is_genie_state(Path(folder)):
+        return check_state(bundle, Path(folder), reference_device, forced_tokens=forced_tokens)
     dump = read_dump(Path(folder), bundle)
     reference = open_reference(bundle, reference_device)
     history = read_history(bundle, reference, dump.trace)

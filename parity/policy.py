@@ -253,6 +253,8 @@ MOST_MASK_LEVELS = 3
 # Bytes read as another float type give the right values within fp16's error; as codes, with this correlation.
 MISREAD_ERROR = 2e-3
 MISREAD_CORRELATION = 0.99999
+# A fitted RoPE base this near the model's is the model's: what is wrong then is the scaling.
+SAME_THETA = 0.02
 # A fitted RoPE base this near 1 is 1.
 THETA_OF_ONE = 0.01
 # Fewer values than this can fit another type by chance.

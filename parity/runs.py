@@ -18,19 +18,18 @@ from parity.diagnosis.prompt import all_that_fit, check_prompt
 from parity.diagnosis.stages import diagnose
 from parity.drive import further_runs, tokens
 from parity.drive.further_runs import Turns
-from parity.drive.tokens import Driven, Plan
+from parity.drive.tokens import DEFAULT_PROMPT, Driven, Plan
 from parity.history.reading import read_history
 from parity.reference.model import Reference
 from parity.reference.opening import open_reference
 from parity.repair.rerun import repair_run
 from parity.report.data import Report
 from parity.summary.assembly import Told, summarize, with_intermediates
+from parity.summary.genie_words import in_the_configs_words
 from qnn_runner.backends.fit import Fit
 from qnn_runner.backends.protocol import Backend
 from qnn_runner.chat import Chat
 from qnn_runner.scheduler import Scheduler
-
-DEFAULT_PROMPT = "What is gravity?"
 
 _NO_REPAIR = Finding("No repair was tried: it would read the model from disk again for every token.")
 
@@ -75,7 +74,9 @@ def check_run(
     diagnosis = diagnose(comparison, math.inf if shard else max_kl, further)
     told = told_by(driven, bundle, reference, prompt if isinstance(prompt, str) and not raw else None)
     report = summarize([comparison, *further.values()], diagnosis, told)
-    report = replace(report, findings=[_with_its_setting(finding, bundle) for finding in report.findings])
+    genie = find_genie_config(bundle.folder)
+    if genie and genie.settings.rope == bundle.settings.rope:  # our own host took RoPE from there
+        report = replace(report, findings=[in_the_configs_words(each, genie, bundle) for each in report.findings])
     if thorough:
         report = _with_extra_checks(report, comparison, further, backend)
     if intermediates:
@@ -106,14 +107,6 @@ def told_by(driven: Driven, bundle: Bundle, reference: Reference, text: str | No
         model_was_done=driven.cut_off_by is None,
     )
     return Told(driven.prompt, driven.ids, prompt.findings, [*driven.notes, *all_that_fit(ending), *prompt.notes])
-
-
-def _with_its_setting(finding: Finding, bundle: Bundle) -> Finding:
-    """Our own host takes RoPE from the bundle's files. If a Genie config gave it, that is where to mend it."""
-    genie = find_genie_config(bundle.folder) if finding.cause in ("rope-theta", "rope-scaling") else None
-    if finding.origin != "host" or genie is None or genie.settings.rope != bundle.settings.rope:
-        return finding
-    return replace(finding, fix=f"{finding.fix} That is `{finding.cause}` in {genie.path.name}.")
 
 
 def _run_and_compare(

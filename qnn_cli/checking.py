@@ -60,7 +60,12 @@ class ParityFlags:
     continuation: Annotated[
         str | None, Option(metavar="TEXT", help="Replay this after the prompt; generate nothing.")
     ] = None
-    dump: Annotated[Path | None, Option(metavar="DIR", help="Check tensors that an app wrote, and run nothing.")] = None
+    dump: Annotated[
+        Path | None, Option(metavar="DIR", help="Check an app's tensors or a state that Genie saved; run nothing.")
+    ] = None
+    genie: Annotated[
+        bool, Option("--genie", help="Run the bundle under Genie with its own config, and check what Genie saves.")
+    ] = False
     forced_tokens: Annotated[
         bool, Option("--forced-tokens", help="The dump's tokens were forced or bound to a grammar: judge no sampler.")
     ] = False
@@ -76,6 +81,14 @@ class ParityFlags:
         if self.dump and (has_prompt or backend.backend or self.shard or self.thorough or self.continuation):
             raise usage_error(
                 "--dump takes no prompt, --continuation, --backend, --shard or --thorough: nothing is run."
+            )
+        runs_elsewhere = backend.backend in (BackendName.ort, BackendName.hub)
+        if self.genie and any(
+            (self.dump, self.shard, self.thorough, self.intermediates, self.continuation, runs_elsewhere)
+        ):
+            raise usage_error(
+                "--genie runs here or with --backend adb, and takes no --dump, --shard, --thorough, --intermediates or "
+                "--continuation."
             )
         if self.forced_tokens and not self.dump:
             raise usage_error("--forced-tokens goes with --dump. To force tokens in a run, give --continuation.")
@@ -98,9 +111,15 @@ class ParityFlags:
             return check_dump(
                 bundle, self.dump, intermediates=self.intermediates, forced_tokens=self.forced_tokens, **options
             )
-        options |= {"limit": self.limit, "raw": raw, "shard": self.shard} | (
-            {} if prompt is None else {"prompt": prompt}
-        )
+        asked: dict[str, Any] = {"limit": self.limit, "raw": raw} | ({} if prompt is None else {"prompt": prompt})
+        if self.genie:
+            from parity import check_genie
+
+            phone = backend.open() if backend.backend == BackendName.adb else None
+            return check_genie(
+                bundle, phone=phone, timeout=backend.timeout, reference_device=self.reference_device, **asked
+            )
+        options |= asked | {"shard": self.shard}
         if backend.backend == BackendName.hub:
             from parity import check_hosted
             from qnn_runner import HubBackend

@@ -68,7 +68,10 @@ class Tokenizer:
 
     def encode_chat(self, messages: Sequence[Message]) -> list[int]:
         # The template writes its own BOS, so the tokenizer must not add a second.
-        return self.encode(render_template(self.template or "", messages, self._special), add_special=False)
+        return self.encode(self.chat_text(messages), add_special=False)
+
+    def chat_text(self, messages: Sequence[Message]) -> str:
+        return render_template(self.template or "", messages, self._special)
 
     def decode(self, ids: Sequence[int], special: bool = False) -> str:
         return str(self._codec.decode(list(ids), skip_special_tokens=not special))

@@ -43,6 +43,20 @@ class _Lut(BaseModel):
         return TableFile(role, self.path or "", _LUT_TYPES[self.datatype], encoding)
 
 
+class Sampler(BaseModel):
+    greedy: bool = False
+    temp: float = 1.0
+    top_k: int = Field(0, alias="top-k")
+    penalty: dict[str, Any] | None = Field(None, alias="token-penalty")
+
+    @property
+    def reach(self) -> int | None:
+        """How many of the best tokens it chooses among. None for any."""
+        if self.penalty:
+            return None
+        return 1 if self.greedy or self.temp <= 0 else max(self.top_k, 0) or None
+
+
 class Dialog(BaseModel):
     size: int | None = _at(("context", "size"))
     vocabulary: int | None = _at(("context", "n-vocab"))
@@ -53,8 +67,10 @@ class Dialog(BaseModel):
     head_size: int | None = _at((*_HTP, "kv-dim"))
     rope_pairs: int | None = _at((*_ROPE, "rope-dim"), (*_HTP, "pos-id-dim"))
     theta: float | None = _at((*_ROPE, "rope-theta"), (*_HTP, "rope-theta"))
+    encoding: dict[str, Any] | None = _at(_ROPE)
     files: list[str] | None = _at(("engine", "model", "binary", "ctx-bins"))
     scaling: dict[str, Any] | None = _at((*_ROPE, "rope-scaling"))
+    sampler: Sampler | None = None
     embedding: _Lut | None = None
     per_layer: _Lut | None = _at(("perlayer-embedding",))
 
@@ -87,6 +103,17 @@ class GenieConfig:
     path: Path
     dialog: Dialog
     settings: Settings
+
+    @property
+    def theta_key(self) -> str:
+        section = "model.positional-encoding" if self.dialog.encoding else "backend.QnnHtp"
+        return f"dialog.engine.{section}.rope-theta"
+
+
+def scaling_keys(rope: Rope) -> dict[str, Any] | None:
+    """The value of `rope-scaling`. None for no scaling, and for a type that Genie lacks."""
+    keys = _SCALING_KEYS.get(rope.rope_type)
+    return {key.replace("_", "-"): asdict(rope)[key] for key in ("rope_type", *keys)} if keys else None
 
 
 def find_genie_config(folder: Path) -> GenieConfig | None:
@@ -160,6 +187,6 @@ def _v1(section: dict[str, Any]) -> dict[str, Any]:
 
 def _positional_encoding(rope: Rope, pairs: int) -> dict[str, Any]:
     encoding: dict[str, Any] = {"type": "rope", "rope-dim": pairs, "rope-theta": rope.rope_theta}
-    if keys := _SCALING_KEYS.get(rope.rope_type):
-        encoding["rope-scaling"] = {key.replace("_", "-"): asdict(rope)[key] for key in ("rope_type", *keys)}
+    if scaling := scaling_keys(rope):
+        encoding["rope-scaling"] = scaling
     return encoding

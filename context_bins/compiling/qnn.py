@@ -5,6 +5,7 @@ import platform
 import re
 import sys
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import onnx
@@ -26,6 +27,14 @@ def is_emulated() -> bool:
     return platform.machine().lower() in ("x86_64", "amd64")
 
 
+def require_runnable(binary: Binary) -> None:
+    if binary.shares_weights and is_emulated():
+        raise QnnRunnerError(
+            f"{binary.path} shares weights between its graphs, and the x86 emulator crashes on such files. Run it on "
+            "the phone with --backend adb, or give Genie's saved state or your app's tensors to `parity --dump`."
+        )
+
+
 def require_qnn() -> None:
     if not available():
         raise QnnRunnerError(
@@ -40,13 +49,20 @@ def qairt_version() -> str:
     return str(build_and_package_info.qnn_version)
 
 
+def library_folder() -> Path:
+    import onnxruntime_qnn
+
+    return Path(onnxruntime_qnn.LIB_DIR_FULL_PATH)
+
+
 @cache
 def _devices(registered_as: str) -> list[Any]:
     import onnxruntime as ort
     import onnxruntime_qnn
 
     ort.register_execution_provider_library(registered_as, onnxruntime_qnn.get_library_path())
-    return [device for device in ort.get_ep_devices() if device.ep_name == registered_as]
+    ours = [device for device in ort.get_ep_devices() if device.ep_name == registered_as]
+    return [each for each in ours if each.device.type == ort.OrtHardwareDeviceType.NPU] or ours
 
 
 def htp_session(model: bytes, entries: dict[str, str], soc_model: int = 0, name: str = PROVIDER) -> Any:

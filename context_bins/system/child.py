@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
@@ -29,11 +29,22 @@ def private_stdout() -> BinaryIO:
 
 class Child:
     def __init__(
-        self, command: Sequence[str], name: str, timeout: float, advice: str = "Check that the files are whole"
+        self,
+        command: Sequence[str],
+        name: str,
+        timeout: float,
+        advice: str = "Check that the files are whole",
+        environment: Mapping[str, str] | None = None,
     ) -> None:
         self._name, self._timeout, self._advice = name, timeout, advice
         self._log = tempfile.TemporaryFile()  # noqa: SIM115  Lives until close().
-        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log)
+        self._process = subprocess.Popen(
+            command,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            env={**os.environ, **(environment or {})},
+        )
         self._timed_out = False
 
     def send(self, data: bytes) -> None:

@@ -61,7 +61,9 @@ def _compared_results(answers: Answers) -> set[tuple[int, int]]:
     conversation, compared = answers.viewed.conversation, set()
     for check in answers.backend_checks or answers.checks:
         graph = check.view.graph
-        rows = np.flatnonzero(check.errors[exit_tap(graph)].known).tolist()
+        # A graph that has no result to show goes by its last keys and values.
+        shown = [error for error in check.errors.values() if error.known.any() and graph.exit not in graph.outputs]
+        rows = np.flatnonzero((shown or [check.errors[exit_tap(graph)]])[-1].known.any(axis=1)).tolist()
         compared |= {(check.step_at(row).index, graph.shard) for row in rows}
     for tap, error in answers.chain.errors.items() if answers.chain else ():
         before = [view.graph.shard for view in answers.viewed.views if _leads_to(view.graph, tap)]

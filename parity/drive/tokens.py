@@ -18,6 +18,7 @@ from qnn_runner.scheduler import Scheduler
 from qnn_runner.tokenizer import load_tokenizer, sample_prose
 from qnn_runner.trace import Recorder, Trace
 
+DEFAULT_PROMPT = "What is gravity?"
 # Nanoseconds for each weight. On the emulator, measured with SmolLM2-135M: to compile, for a call, for a row.
 _EMULATOR_COSTS = (130, 16, 2)
 # To read and compare a model that does not fit, measured with Llama 2 7B's shape on two cores: once, and for a row.

@@ -22,7 +22,7 @@ from qnn_runner.backends.ort import OrtBackend
 from qnn_runner.backends.protocol import Backend, run_alone
 from qnn_runner.feeds import Step
 
-_NO_SOURCE = "There is no ONNX source, so the graph and the backend cannot be told apart, nor a module named."
+NO_SOURCE = "There is no ONNX source, so the graph and the backend cannot be told apart, nor a module named."
 _WRONG_ON_HOST = "ONNX Runtime on the CPU is wrong on the same inputs too, so the fault is in the graph."
 _RIGHT_ON_HOST = "ONNX Runtime on the CPU is right on the same inputs"
 
@@ -111,7 +111,7 @@ def _suspect_layers(errors: Errors, tap: Tap, graph: Graph) -> tuple[int, int] |
 def _climb(found: Divergence, ladder: Ladder) -> Divergence:
     graph = ladder.on_host(found.graph)
     if graph.source is None:
-        return found.noting(_NO_SOURCE, "unknown")
+        return found.noting(NO_SOURCE, "unknown")
     host = found.alone if ladder.simulates else found.alone.on_host()
     inside = Inside(host, found.step, graph.source, None if found.tap.kind == "exit" else found.tap.layer)
     if _fails_on(OrtBackend(), graph, host, found.step):

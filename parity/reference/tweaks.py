@@ -9,7 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from context_bins.contract.tensors import Array
-from parity.reference.model import Tweak
+from context_bins.model.rope import Rope
+from parity.reference.model import Reference, Tweak
+from parity.reference.rotary import Rotary, nearest_positions
 
 Selector = Callable[[str, nn.Module], bool]  # gets a module's PyTorch name and the module
 Change = Callable[[nn.Module, ExitStack], None]
@@ -73,6 +75,22 @@ def with_weights(weights: Mapping[str, Array]) -> Tweak:
             for parameter in ("weight", "bias"):
                 if f"{path}.{parameter}" in weights:
                     set_parameter(module, parameter, torch.from_numpy(weights[f"{path}.{parameter}"]))
+
+    return tweak
+
+
+def with_rope(reference: Reference, rope: Rope, context: int) -> Tweak:
+    """Other tables for the same positions, in the layers that take the main ones."""
+    own = reference.rotary.of(False)
+    other = Rotary(rope.frequencies(len(own.frequencies), context), rope.amplitude)
+
+    def swap_tables(cos: Array, sin: Array) -> tuple[Array, Array]:
+        return other.tables(nearest_positions(own.tables, cos, sin, context)[0])
+
+    def tweak(name: str, stage: nn.Module, _: ExitStack) -> None:
+        layer = reference.layer_of(name)
+        if layer is not None and not (reference.rotary.sliding and reference.slides(layer)):
+            stage.change_tables = swap_tables  # type: ignore[assignment]
 
     return tweak
 

@@ -6,7 +6,6 @@ from context_bins.bundles.socs import DEFAULT_SOC, require_soc
 from context_bins.compiling import qnn
 from context_bins.compiling.binaries import compiled_graph
 from context_bins.contract.graphs import Binary, Graph
-from context_bins.findings import QnnRunnerError
 from context_bins.system.child import DEFAULT_TIMEOUT, Child, python_module
 from qnn_runner.backends.fit import Fit, fit_here
 from qnn_runner.backends.remote import RemoteBackend
@@ -35,11 +34,7 @@ class HtpBackend(RemoteBackend):
 
     def _install(self, graph: Graph) -> tuple[Graph, Binary, str]:
         graph, binary = compiled_graph(graph, self._soc_model, self._timeout)
-        if binary.shares_weights and self.emulated:
-            raise QnnRunnerError(
-                f"{binary.path} shares weights between its graphs, and the x86 emulator crashes on such files. "
-                "`inspect` reads it; to check it, run it on the phone, or give your app's tensors to `parity --dump`."
-            )
+        qnn.require_runnable(binary)
         return graph, binary, str(binary.path.parent.resolve())
 
     def _explain(self, problem: str, log: str) -> str:

@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING
 
 from context_bins.contract.graphs import Graph
 from parity.causes.explanation import Explanation
+from parity.causes.proof import prove
 from parity.causes.registry import explains
+from parity.causes.symptoms.genie import FewerLayers
 from parity.causes.symptoms.inputs import WrongHidden
 from parity.causes.symptoms.outputs import WrongOutputs
 from parity.causes.symptoms.run import WrongRun
@@ -16,6 +18,7 @@ from parity.compare.inputs.mismatch import Mismatch
 from parity.compare.inputs.ordinary import (
     FaultyHost,
 )
+from parity.report.words import numbered
 
 if TYPE_CHECKING:
     from torch import nn
@@ -67,6 +70,20 @@ def _borrow_weights(
     if name in donors:
         with reference.stage(donors[name]) as donor:
             stage.load_state_dict(donor.state_dict(), assign=True)
+
+
+@explains(FewerLayers, "shard-order", "host")
+def left_out_by_genie(symptom: FewerLayers) -> Iterator[Explanation]:
+    lacking = symptom.lacking
+    shards = [shard for shard, layers in symptom.shards.items() if layers and layers[0] in lacking]
+    proof = prove(
+        f"The state has {len(lacking)} layer(s) fewer than the bundle, and is right up to where that shard begins.",
+        mistake_fits=[layer for shard in shards for layer in symptom.shards[shard]] == list(lacking),
+        healthy_fits=not lacking,
+    )
+    if proof:
+        message = f"Genie ran without {numbered('shard', shards)}, with {numbered('layer', lacking)}."
+        yield Explanation(message, "Load every part.", proof, {"missing": shards}, shard=shards[0])
 
 
 @explains(WrongRun, "shard-order", "host")

@@ -1,7 +1,9 @@
 """RoPE scaling dropped, added, or with the wrong factor."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -10,9 +12,13 @@ from context_bins.model.rope import Rope
 from context_bins.model.settings import model_settings
 from parity.causes.explanation import Explanation
 from parity.causes.fitting import fit_positive, tidiest
+from parity.causes.proof import Proof
 from parity.causes.registry import explains
+from parity.causes.symptoms.outputs import WrongOutputs
 from parity.causes.symptoms.positions import WrongPositions
+from parity.causes.symptoms.reproducible import Reproducible
 from parity.causes.symptoms.run import WrongRun
+from parity.reference.tweaks import with_rope
 
 _FIX = "Compute them with rope_scaling from the model's config.json."
 
@@ -66,19 +72,43 @@ def _with_fitted_factor(symptom: WrongPositions, rope: Rope) -> Rope:
     return replace(rope, factor=tidiest(fit_positive(residual, np.geomspace(1 / 16, 256, 13)), residual))
 
 
+@explains(WrongOutputs, "rope-scaling", "host")
+def in_unseen_tables(symptom: WrongOutputs) -> Iterator[Explanation]:
+    if symptom.hides_its_tables:
+        yield from _behind_the_keys(symptom)
+
+
+@explains(WrongOutputs, "rope-scaling", "graph")
+def in_the_graph(symptom: WrongOutputs) -> Iterator[Explanation]:
+    if symptom.found.graph.positions:
+        yield from _behind_the_keys(symptom)
+
+
+def _behind_the_keys(symptom: WrongOutputs) -> Iterator[Explanation]:
+    wanted = model_settings(symptom.reference.checkpoint.folder).rope or Rope()
+    tweak = partial(with_rope, symptom.reference, context=symptom.found.graph.context)
+    if symptom.found.tap.kind != "value" and (found := _other_scaling(symptom, wanted, tweak)):
+        yield replace(_explanation("The keys were turned with", wanted, *found), tweak=tweak(found[0]))
+
+
+def _other_scaling(symptom: Reproducible, wanted: Rope, mistake: Callable[[Rope], Any]) -> tuple[Rope, Proof] | None:
+    """None at all, or another factor."""
+    plain = Rope(wanted.rope_theta)
+    if proof := wanted != plain and symptom.prove(mistake(plain)):
+        return plain, proof
+    varied = wanted if wanted.rope_type == "llama3" else replace(plain, rope_type="linear")
+    starts = varied.factor * np.geomspace(1 / 8, 16, 8)
+    fitted = symptom.fit(lambda factor: mistake(replace(varied, factor=factor)), starts)
+    return (replace(varied, factor=fitted.value), fitted.proof) if fitted else None
+
+
+def _explanation(subject: str, wanted: Rope, rope: Rope, proof: Proof) -> Explanation:
+    message = f"{subject} {rope.scaling_in_words}, and the model has {wanted.scaling_in_words}."
+    return Explanation(message, _FIX, proof, {"rope_type": rope.rope_type, "factor": rope.factor})
+
+
 @explains(WrongRun, "rope-scaling", "host", order=2)
 def behind_the_logits(run: WrongRun) -> Iterator[Explanation]:
     wanted = model_settings(run.reference.checkpoint.folder).rope or Rope()
-    if run.shows("cos"):
-        return
-    rope, plain = Rope(wanted.rope_theta), Rope(wanted.rope_theta)
-    proof = None if wanted == plain else run.prove(run.with_rope(plain))
-    if proof is None:
-        varied = wanted if wanted.rope_type == "llama3" else replace(plain, rope_type="linear")
-        starts = varied.factor * np.geomspace(1 / 8, 16, 8)
-        fitted = run.fit(lambda factor: run.with_rope(replace(varied, factor=factor)), starts)
-        if fitted is None:
-            return
-        rope, proof = replace(varied, factor=fitted.value), fitted.proof
-    message = f"The cos and sin tables use {rope.scaling_in_words}, and the model has {wanted.scaling_in_words}."
-    yield Explanation(message, _FIX, proof, {"rope_type": rope.rope_type, "factor": rope.factor}, shard=1)
+    if not run.shows("cos") and (found := _other_scaling(run, wanted, run.with_rope)):
+        yield replace(_explanation("The cos and sin tables use", wanted, *found), shard=1)

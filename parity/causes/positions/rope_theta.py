@@ -1,12 +1,10 @@
 """A wrong RoPE base."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
-from torch import nn
 
 from context_bins.contract.tensors import Array
 from context_bins.model.rope import ROPE_TYPES, Rope
@@ -19,7 +17,7 @@ from parity.causes.symptoms.outputs import WrongOutputs
 from parity.causes.symptoms.positions import WrongPositions
 from parity.causes.symptoms.run import WrongRun
 from parity.reference.model import Reference, Tweak
-from parity.reference.rotary import Rotary, nearest_positions
+from parity.reference.tweaks import with_rope
 
 THETAS = np.geomspace(1, 1e9, 28)  # to start fitting from
 
@@ -41,7 +39,7 @@ def in_the_tables(symptom: WrongPositions) -> Iterator[Explanation]:
         message = f"The cos and sin tables use RoPE theta {theta:.7g}, and the model's is {wanted.rope_theta:.10g}."
         if lacks_scaling:
             message += f" They also lack its {wanted.scaling_in_words}."
-        values = {"theta": theta, "model_theta": wanted.rope_theta}
+        values = {"theta": theta, "model_theta": wanted.rope_theta, "lacks_scaling": lacks_scaling}
         yield Explanation(message, theta_fix(theta, wanted), fit.proof, values, also=fit.also)
 
 
@@ -71,10 +69,8 @@ def in_the_graph(symptom: WrongOutputs) -> Iterator[Explanation]:
 
 @explains(WrongOutputs, "rope-theta", "host")
 def in_unseen_tables(symptom: WrongOutputs) -> Iterator[Explanation]:
-    found = symptom.found
-    tables = [spec.name for spec in (found.graph.cos, found.graph.sin) if spec]
-    if tables and not any(name in call.inputs for _, call in found.check.view.calls() for name in tables):
-        yield from _behind_the_keys(symptom, "The tables, which are not in the dump, must use")
+    if symptom.hides_its_tables:
+        yield from _behind_the_keys(symptom, "The keys were turned with RoPE")
 
 
 def _behind_the_keys(symptom: WrongOutputs, subject: str) -> Iterator[Explanation]:
@@ -83,32 +79,23 @@ def _behind_the_keys(symptom: WrongOutputs, subject: str) -> Iterator[Explanatio
     if symptom.found.tap.kind == "value" or wanted.rope_type not in ROPE_TYPES:
         return
 
-    def with_theta(theta: float) -> Tweak:
-        frequencies = replace(wanted, rope_theta=theta).frequencies(len(reference.rotary.frequencies), context)
-        return _with_tables(reference, Rotary(frequencies, reference.rotary.amplitude), context)
+    for rope in _with_and_without_scaling(wanted):
+        with_theta = partial(_with_theta, reference, rope, context)
+        fitted = symptom.fit(with_theta, THETAS)
+        if fitted and not np.isclose(fitted.value, wanted.rope_theta, rtol=policy.SAME_THETA):
+            lacks = "" if rope == wanted else f" Its {wanted.scaling_in_words} is missing too."
+            yield Explanation(
+                f"{subject} theta {fitted.value:.7g}, and the model's is {wanted.rope_theta:.10g}.{lacks}",
+                theta_fix(fitted.value, wanted),
+                fitted.proof,
+                {"theta": fitted.value, "model_theta": wanted.rope_theta, "lacks_scaling": rope != wanted},
+                tweak=with_theta(fitted.value),
+            )
+            return
 
-    if fitted := symptom.fit(with_theta, THETAS):
-        yield Explanation(
-            f"{subject} theta {fitted.value:.5g}, and the model's is {wanted.rope_theta:.10g}.",
-            theta_fix(fitted.value, wanted),
-            fitted.proof,
-            {"theta": fitted.value, "model_theta": wanted.rope_theta},
-            tweak=with_theta(fitted.value),
-        )
 
-
-def _with_tables(reference: Reference, other: Rotary, context: int) -> Tweak:
-    def swap_tables(cos: Array, sin: Array) -> tuple[Array, Array]:
-        return other.tables(nearest_positions(reference.rotary.of(False).tables, cos, sin, context)[0])
-
-    def tweak(name: str, stage: nn.Module, _: ExitStack) -> None:
-        has_other_tables = (
-            reference.rotary.sliding and name in reference.layers and reference.slides(reference.layers.index(name))
-        )
-        if name in reference.layers and not has_other_tables:
-            stage.change_tables = swap_tables  # type: ignore[assignment]
-
-    return tweak
+def _with_theta(reference: Reference, rope: Rope, context: int, theta: float) -> Tweak:
+    return with_rope(reference, replace(rope, rope_theta=theta), context)
 
 
 @explains(WrongRun, "rope-theta", "host", order=2)

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 from parity.causes.explanation import Explanation
-from parity.causes.proof import Lead
+from parity.causes.proof import Lead, prove
 from parity.causes.registry import explains
+from parity.causes.symptoms.genie import AddedBos
 from parity.causes.symptoms.prompt import COPY_THE_FILES, GivenIds, OtherIds
 
 
@@ -24,6 +25,17 @@ def doubled_bos(symptom: GivenIds) -> Iterator[Explanation]:
     if symptom.ids[:2] == [bos, bos]:
         lead = Lead(f"The first two ids are both {bos}.")
         yield Explanation("The prompt starts with BOS twice.", "Add no BOS to a template that has its own.", lead)
+
+
+@explains(AddedBos, "tokenizer-mismatch", "prompt")
+def bos_added_by_genie(symptom: AddedBos) -> Iterator[Explanation]:
+    first, *typed = symptom.ids
+    evidence = f"The first two ids are both {symptom.bos}."
+    if proof := prove(
+        evidence, mistake_fits=[first, *typed[:1]] == [symptom.bos] * 2, healthy_fits=first != symptom.bos
+    ):
+        message = "The prompt starts with BOS twice: Genie adds one, and the text has its own."
+        yield Explanation(message, "Leave one of them out.", proof, {"bos": symptom.bos})
 
 
 @explains(GivenIds, "tokenizer-mismatch", "prompt")

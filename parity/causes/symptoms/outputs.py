@@ -40,6 +40,13 @@ class WrongOutputs(Reproducible):
         includes_the_head = found.graph.predicts and found.tap.kind == "exit"
         return Suspects(range(first, last + 1), found.graph.layers, includes_the_head, found.finding.module or "")
 
+    @property
+    def hides_its_tables(self) -> bool:
+        """The host made cos and sin, and they are not in the trace."""
+        found = self.found
+        tables = [spec.name for spec in (found.graph.cos, found.graph.sin) if spec]
+        return bool(tables) and not any(name in call.inputs for _, call in found.check.view.calls() for name in tables)
+
     def prove(self, tweak: Tweak) -> Proof | None:
         """The mistake must hold for every output up to the end of the shard, or up to where another fault starts."""
         if not self.is_promising(tweak):

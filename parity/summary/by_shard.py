@@ -1,0 +1,68 @@
+"""A report on all the shards taken for one, told again for the real ones."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from context_bins.bundles.bundle import Bundle
+from context_bins.contract.graphs import Graph
+from context_bins.findings import Finding
+from parity.compare.outputs.local import LocalCheck
+from parity.locate.divergence import NO_SOURCE
+from parity.report.data import Report, ShardSummary
+
+_UNSEEN = "keys and values only: not the last layer's result, nor the head"
+_LOOK_INSIDE = (
+    "Run `parity` on the bundle without Genie, on the same device. If that matches, the fault is in Genie or its "
+    "config. If not, it looks inside that shard."
+)
+
+
+def for_the_real_shards(report: Report, bundle: Bundle, check: LocalCheck | None) -> Report:
+    graphs = bundle.pipelines[0].graphs
+    findings = [_placed(finding, graphs) for finding in report.findings]
+    if check and not check.passes and findings:
+        findings[0] = _with_its_first_token(findings[0], check)
+    guilty = {finding.shard for finding in findings if finding.origin != "prompt"}
+    shards = [_summary(graph, report.shards, graph.shard in guilty) for graph in graphs if graph.cache]
+    compared = (
+        tuple(graph.shard for graph in graphs if graph.cache or not graph.predicts) if report.coverage.shards else ()
+    )
+    coverage = replace(
+        report.coverage, shard_count=bundle.shards, shards=compared, limits=(*report.coverage.limits, _UNSEEN)
+    )
+    notes = [replace(note, message=_of_genie(note.message), shard=None) for note in report.notes]
+    return replace(report, findings=findings, notes=notes, shards=shards, coverage=coverage)
+
+
+def _of_genie(message: str) -> str:
+    return message.replace("Shard 1 ", "The model in Genie ")
+
+
+def _placed(finding: Finding, graphs: Sequence[Graph]) -> Finding:
+    """Where two layers straddle a cut, in the shard of the first."""
+    first = finding.layers[0] if finding.layers else 0
+    shard = next(graph.shard for graph in graphs if first in graph.layers)
+    return replace(
+        finding,
+        message=_of_genie(finding.message),
+        shard=shard if finding.layers else finding.shard,
+        evidence=tuple(line.replace("the shard", "the model") for line in finding.evidence if line != NO_SOURCE),
+        fix=_LOOK_INSIDE if finding.tensor and not finding.cause else finding.fix,
+    )
+
+
+def _with_its_first_token(finding: Finding, check: LocalCheck) -> Finding:
+    _, tap = check.first_failure
+    token = int(check.tokens[check.errors[tap].fails.argmax()])
+    evidence = f"The first rows that are clearly wrong are layer {tap.layer}'s {tap.kind}s, from token {token} on."
+    values = {**finding.values, "first_wrong_layer": tap.layer, "first_wrong_token": token}
+    return replace(finding, evidence=(evidence, *finding.evidence), values=values)
+
+
+def _summary(graph: Graph, whole: Sequence[ShardSummary], is_guilty: bool) -> ShardSummary:
+    outputs = [output for each in whole for output in each.outputs if output.layer in graph.layers]
+    worst = min(outputs, key=lambda output: output.local - output.floor, default=None)
+    local, floor, position = (worst.local, worst.floor, worst.position) if worst else (None, None, None)
+    return ShardSummary(
+        graph.shard, (graph.layers[0], graph.layers[-1]), is_guilty, local, floor, position, None, outputs
+    )
