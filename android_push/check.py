@@ -7,7 +7,7 @@ from android_push.phone import RUNTIME, Phone, bundle_files
 from android_push.sdk import version_of
 from context_bins.bundles.bundle import Bundle
 from context_bins.bundles.genie import find_genie_config
-from context_bins.bundles.socs import find_soc
+from context_bins.bundles.socs import find_soc, require_soc
 from context_bins.contract.graphs import Binary
 from context_bins.findings import Finding
 
@@ -42,19 +42,20 @@ def _note(message: str, fix: str | None = None) -> Result:
 
 
 def _chip(phone: Phone, binaries: list[Binary]) -> Iterator[Result]:
-    chip, targets = find_soc(phone.device.chip), {find_soc(binary.soc_model) for binary in binaries}
+    chip = require_soc(phone.soc) if phone.soc else find_soc(phone.device.chip)
+    targets = {find_soc(binary.soc_model) for binary in binaries}
     if chip is None or None in targets:
         yield _note(
             f"Not checked: {'the chip of this phone' if chip is None else 'the target of the binaries'} is unknown."
         )
-    for target in (target for target in targets if chip and target and target.model != chip.model):
+    if chip is None:
+        return
+    for target in (target for target in targets if target and target.model != chip.model):
         message = (
             f"The binaries are for {target.name} (Hexagon v{target.hexagon}), and the phone has "
-            f"{phone.device.chip} (v{phone.device.hexagon})."
+            f"{chip.name} (v{chip.hexagon})."
         )
-        yield (_note if target.hexagon == phone.device.hexagon else _problem)(
-            message, f"Compile with --soc {phone.device.chip}."
-        )
+        yield (_note if target.hexagon == chip.hexagon else _problem)(message, f"Compile with --soc {chip.name}.")
 
 
 def _versions(phone: Phone, binaries: list[Binary]) -> Iterator[Result]:
@@ -80,6 +81,7 @@ def _libraries(phone: Phone, hexagon: int, to_send: set[str]) -> Iterator[Result
 
 
 def _memory(phone: Phone, bundle: Bundle, binaries: list[Binary]) -> Iterator[Result]:
+    """Each file is loaded once, however many graphs it holds. Every graph has buffers of its own."""
     sizes = {binary.path: binary.path.stat().st_size for binary in binaries}
     for path in (path for path, size in sizes.items() if size > _MAX_CONTEXT_BYTES):
         yield _problem(f"{path.name} is over 4 GB, which is reported not to load (error 1002).", "Use more shards.")

@@ -34,7 +34,7 @@ def list_devices(timeout: float = QUICK) -> list[Device]:
 def read_device(adb: Adb) -> Device:
     status, output = adb.script("getprop ro.soc.model")
     chip = output.strip().lower() if status == 0 and output.strip() else None
-    soc = find_soc(re.sub(r"(-\w+|p)$", "", chip or "")) or find_soc(chip)  # SM8650-AB and SM8650P are an sm8650
+    soc = find_soc(chip)
     memory = {
         key: int(size) * 1024 for key, size in re.findall(r"(\w+):\s+(\d+) kB", adb.script("cat /proc/meminfo")[1])
     }

@@ -12,6 +12,7 @@ from android_push.failures import explain_failure, recent_logcat
 from android_push.phone import HOME, RUNTIME, Phone, with_runtime
 from android_push.sdk import NET_RUN
 from context_bins.bundles.socs import Soc
+from context_bins.compiling import qnn
 from context_bins.contract.graphs import Binary, Graph
 from context_bins.contract.tensors import Array, TensorSpec, plain_name
 from context_bins.findings import QnnRunnerError
@@ -51,7 +52,7 @@ class NetRunBackend(HostBackend):
             raise QnnRunnerError(f"{NET_RUN} failed on {binary.path}: {explain_failure(output + recent_logcat(adb))}")
         for line, call in enumerate(calls):
             for spec in graph.outputs:
-                self._buffers[call.buffers[spec.name]][...] = _result(scratch / "out", line, spec)
+                self._buffers[call.buffers[spec.name]][...] = _result(scratch / "out", binary, line, spec)
 
     def _write_inputs(self, calls: Sequence[Call], graph: Graph, folder: Path) -> None:
         """A line of the list for each call. Its paths cannot hold spaces, so files are numbered."""
@@ -65,10 +66,7 @@ class NetRunBackend(HostBackend):
 
 
 def _command(binary: Binary, path: str) -> list[str]:
-    if not binary.graph_name:
-        raise QnnRunnerError(
-            f"The order of the graphs in {binary.path} is not known. Put qnn-context-binary-utility's JSON beside it."
-        )
+    qnn.require_name(binary)
     lists = ",".join("list.txt" if index == binary.graph_index else "__" for index in range(binary.graph_count))
     files = ["--retrieve_context", path, "--input_list", lists, "--output_dir", "out"]
     # Without the first of these, every input is read as float32, and int32 ids silently become zeros.
@@ -82,13 +80,14 @@ def _command(binary: Binary, path: str) -> list[str]:
     ]
 
 
-def _result(folder: Path, line: int, spec: TensorSpec) -> Array:
-    places = [folder / f"Result_{line}", *folder.glob(f"*/Result_{line}")]  # the second in a file of several graphs
+def _result(folder: Path, binary: Binary, line: int, spec: TensorSpec) -> Array:
+    places = [folder / f"Result_{line}", folder / binary.graph_name / f"Result_{line}"]  # one graph, or several
     stems = dict.fromkeys((spec.name.lstrip("/").replace("..", "_"), plain_name(spec.name)))
     paths = (place / f"{stem}{suffix}" for place in places for stem in stems for suffix in ("_native.raw", ".raw"))
     path = next((path for path in paths if path.exists()), None)
     if path is None or path.stat().st_size != spec.nbytes:
         raise QnnRunnerError(
-            f"{NET_RUN} wrote no {spec.nbytes} bytes for `{spec.name}`. Check the binary's description."
+            f"{NET_RUN} wrote no {spec.nbytes} bytes for `{spec.name}` of the graph {binary.graph_name}. Put "
+            "qnn-context-binary-utility's JSON beside the binary."
         )
     return np.fromfile(path, spec.dtype).reshape(spec.shape)

@@ -11,7 +11,7 @@ from android_push.adb import Adb
 from android_push.device import SCRATCH, Device, free_space, read_device
 from android_push.sdk import find_sdk
 from context_bins.bundles.bundle import Bundle
-from context_bins.bundles.socs import DEFAULT_SOC, Soc, find_soc, require_soc
+from context_bins.bundles.socs import Soc, find_soc, require_soc
 from context_bins.compiling.binaries import compiled_graph
 from context_bins.contract.graphs import Binary, Graph
 from context_bins.findings import QnnRunnerError
@@ -27,7 +27,10 @@ Files = Mapping[str, Path]  # by path on the phone
 
 
 class Phone:
-    """`sdk` is the QAIRT SDK, and `worker` the folder that the worker's build wrote. Either may be missing."""
+    """`sdk` is the QAIRT SDK, and `worker` the folder that the worker's build wrote. Either may be missing.
+
+    `soc` names its chip, where that cannot be read or is not known.
+    """
 
     def __init__(
         self,
@@ -36,7 +39,9 @@ class Phone:
         sdk: str | Path | None = None,
         worker: str | Path | None = None,
         timeout: float = DEFAULT_TIMEOUT,
+        soc: str | None = None,
     ) -> None:
+        self.soc = soc
         self.sdk = find_sdk(sdk)
         self.worker = Path(folder) if (folder := worker or os.environ.get("QNN_RUNNER_WORKER")) else None
         if self.worker and not (self.worker / WORKER).is_file():
@@ -48,9 +53,12 @@ class Phone:
         return read_device(self.adb)
 
     def target(self, bundle: Bundle, soc: str | None = None) -> Soc:
-        """The chip to compile and choose libraries for: as told, as read, or as the binaries have it."""
-        built_for = next((find_soc(graph.binary.soc_model) for graph in bundle.graphs if graph.binary), None)
-        return require_soc(soc) if soc else find_soc(self.device.chip) or built_for or require_soc(DEFAULT_SOC)
+        """The chip to compile and choose libraries for: as told, as read, or else as the binaries have it."""
+        if named := soc or self.soc or self.device.chip:
+            return require_soc(named)
+        if built_for := next((find_soc(graph.binary.soc_model) for graph in bundle.graphs if graph.binary), None):
+            return built_for
+        raise QnnRunnerError("Neither the phone nor the bundle says which chip it is. Name it with --soc.")
 
     def runtime_files(self, hexagon: int) -> dict[str, Path]:
         paths = [*self.sdk.runtime(hexagon), *self.sdk.extras()] if self.sdk else []

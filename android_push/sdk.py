@@ -1,12 +1,11 @@
 """The runtime files in the user's QAIRT SDK."""
 
-import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from context_bins.bundles.sdk import sdk_folder, sdk_version
 from context_bins.findings import QnnRunnerError
-from context_bins.system.files import read_text
 
 NET_RUN, GENIE_RUN = "qnn-net-run", "genie-t2t-run"
 
@@ -17,9 +16,7 @@ class Sdk:
 
     @property
     def version(self) -> tuple[int, ...] | None:
-        description = read_text(self.root / "sdk.yaml") if (self.root / "sdk.yaml").exists() else ""
-        stated = re.search(r"^version:(.*)", description, re.MULTILINE)
-        return version_of(stated[1] if stated else self.root.resolve().name)
+        return version_of(sdk_version(self.root))
 
     def runtime(self, hexagon: int) -> list[Path]:
         """The stub runs on the CPU and the skel on the DSP, and each Hexagon version has its own pair."""
@@ -42,7 +39,7 @@ class Sdk:
 
 
 def find_sdk(root: str | Path | None) -> Sdk | None:
-    if not (root := root or os.environ.get("QNN_SDK_ROOT")):
+    if not (root := sdk_folder(root)):
         return None
     if not (Path(root) / "lib/aarch64-android").is_dir():
         raise QnnRunnerError(

@@ -18,7 +18,7 @@ def result_of(model_type, seed):
         except Exception:
             return "FAILED", traceback.format_exc(limit=-3)[-1500:]
     if outcome.for_export is None:
-        return "exported", ""
+        return "export only" if outcome.as_reference else "exported", ""
     return ("refused", outcome.as_reference) if outcome.as_reference else ("reference only", outcome.for_export)
 
 

@@ -124,7 +124,9 @@ class ParityFlags:
             from parity import check_hosted
             from qnn_runner import HubBackend
 
-            return check_hosted(bundle, [HubBackend(name, hub.confirm) for name in hub.devices()], **options)
+            return check_hosted(
+                bundle, [HubBackend(name, hub.confirm, hub.hub_option or ()) for name in hub.devices()], **options
+            )
         options |= {"thorough": self.thorough, "intermediates": self.intermediates, "continuation": self.continuation}
         with backend.build(bundle) as device:
             with ThreadPoolExecutor(1) as pool:  # importing torch takes seconds, on one core

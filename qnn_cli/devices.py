@@ -1,13 +1,16 @@
 """`device`: commands about a phone."""
 
+import time
 from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
 
-from typer import Typer
+from typer import Exit, Option, Typer
 
 from qnn_cli.checking import finish
-from qnn_cli.options import BundleFlags, Json, Out, PhoneFlags, grouped
+from qnn_cli.options import BundleFlags, Json, Out, PhoneFlags, grouped, usage_error
 
-app = Typer(help="List, check, fill and clean Android phones over adb.", no_args_is_help=True)
+app = Typer(help="List, check, fill and clean Android phones over adb, and test them.", no_args_is_help=True)
 
 
 @app.command("list")
@@ -90,3 +93,26 @@ def worker(out: Out) -> None:
         for name in ("qnn_worker.c", "build.sh"):
             (stage / name).write_bytes((files("android_push") / "worker" / name).read_bytes())
     say(f"Wrote {out}. With ANDROID_NDK_HOME set, run: sh {out / 'build.sh'} FOLDER")
+
+
+@app.command()
+@grouped
+def selftest(
+    phone: PhoneFlags,
+    out: Annotated[Path | None, Option("--out", "-o", metavar="FILE", help="Default: selftest-TIME.json.")] = None,
+) -> None:
+    """Run a tiny model by every route that this machine and its phone have, and write a file for a bug report."""
+    from context_bins.system.files import write_json
+    from parity.selftest import run_selftest
+    from qnn_cli.terminal import say, say_table
+
+    out = out or Path(f"selftest-{time.strftime('%Y%m%d-%H%M%S')}.json")
+    if out.exists() or not out.parent.is_dir():
+        raise usage_error(f"{out} exists already, or its folder does not. Give -o a new file in an existing folder.")
+    result = run_selftest(phone.open, phone.soc, phone.timeout)
+    write_json(out, result.to_json())
+    say_table(("Route", "Result", ""), [(route.name, route.result, route.details[0]) for route in result.routes])
+    for reason in result.left_out:
+        say(f"Not tried. {reason}")
+    say(f"\nWrote {out}. It holds versions and logs, and no serial number or user name.")
+    raise Exit(0 if result.passed else 1)

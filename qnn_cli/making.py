@@ -109,7 +109,7 @@ def compile(
     out: Out,
     hub: HubFlags,
     via: Annotated[Via, Option(help="Compile here, or on Qualcomm AI Hub.")] = Via.local,
-    soc: Annotated[str, Option(help="Chip to compile for.")] = "sm8650",
+    soc: Annotated[str, Option(help="Chip to compile for, as a name or as MODEL:vHEXAGON.")] = "sm8650",
     share_weights: Annotated[
         bool, Option("--share-weights", help="One file for each shard; runs on a device only.")
     ] = False,
@@ -122,7 +122,9 @@ def compile(
     if via == Via.local and not hub.device:
         compile_bundle(bundle.open(), out, soc=soc, share_weights=share_weights, timeout=timeout)
     elif via == Via.hub and len(hub.devices()) == 1:
-        compile_on_hub(bundle.open(), out, hub.devices()[0], hub.confirm, share_weights=share_weights)
+        compile_on_hub(
+            bundle.open(), out, hub.devices()[0], hub.confirm, share_weights=share_weights, options=hub.hub_option or ()
+        )
     else:
         raise usage_error("--via hub goes with exactly one --device.")
     say(f"Wrote {out}")

@@ -23,31 +23,32 @@ Limit = Annotated[int, Option("--max-tokens", "-n", min=1, help="Most tokens to 
 Template = Annotated[str | None, Option(help="Chat template: dolly, another built-in name, or a Jinja file.")]
 Adapter = Annotated[str | None, Option(help="A PEFT adapter, by id or folder, to merge into the model.")]
 ReferenceDevice = Annotated[str, Option(metavar="cpu|cuda", help="Where PyTorch runs.")]
+Sdk = Annotated[Path | None, Option(metavar="DIR", help="Your QAIRT SDK. Default: QNN_SDK_ROOT.")]
 Timeout = Annotated[float, Option(min=0.001, max=1e6, help="Seconds that one QNN or device operation may take.")]
 
 
 def grouped(command: Callable[..., None]) -> Callable[..., None]:
-    """Spread each dataclass parameter into one option for each of its fields."""
+    """Spread each dataclass parameter into one option for each of its fields. Two of them may share one."""
     parameters = inspect.signature(command).parameters
     groups: dict[str, Any] = {
         name: each.annotation for name, each in parameters.items() if is_dataclass(each.annotation)
     }
-    spread = [
-        inner.replace(kind=inspect.Parameter.KEYWORD_ONLY)
+    spread = {
+        inner.name: inner.replace(kind=inspect.Parameter.KEYWORD_ONLY)
         for name, each in parameters.items()
         for inner in (inspect.signature(groups[name]).parameters.values() if name in groups else [each])
-    ]
+    }
 
     @functools.wraps(command)
     def wrapper(**values: Any) -> None:
         from qnn_cli.terminal import showing_progress
 
-        built = {name: group(**{f.name: values.pop(f.name) for f in fields(group)}) for name, group in groups.items()}
+        built = {name: group(**{f.name: values[f.name] for f in fields(group)}) for name, group in groups.items()}
         with showing_progress():
-            command(**built, **values)
+            command(**built, **{name: values[name] for name in parameters if name not in groups})
 
-    wrapper.__signature__ = inspect.Signature(spread)  # type: ignore[attr-defined]
-    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in spread}
+    wrapper.__signature__ = inspect.Signature([*spread.values()])  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in spread.values()}
     return wrapper
 
 
@@ -80,6 +81,7 @@ class BundleFlags:
     precision: Annotated[Precision | None, Option(help="What is inside binaries that do not say.")] = None
     template: Template = None
     adapter: Adapter = None
+    sdk: Sdk = None
     no_verify: Annotated[bool, Option("--no-verify", help="Accept files that were edited on purpose.")] = False
 
     def options(self) -> "Options":
@@ -99,6 +101,7 @@ class BundleFlags:
             self.precision and self.precision.value,
             self.template,
             adapter=self.adapter,
+            sdk=self.sdk,
         )
 
     def open(self) -> "Bundle":
@@ -110,20 +113,30 @@ class BundleFlags:
 @dataclass(frozen=True)
 class PhoneFlags:
     serial: Annotated[str | None, Option(help="The phone, if there are several. Default: ANDROID_SERIAL.")] = None
-    sdk: Annotated[Path | None, Option(metavar="DIR", help="Your QAIRT SDK. Default: QNN_SDK_ROOT.")] = None
+    sdk: Sdk = None
+    soc: Annotated[str | None, Option(help="The chip, as a name or as MODEL:vHEXAGON. Default: the phone's own.")] = (
+        None
+    )
     worker: Annotated[Path | None, Option(metavar="DIR", help="The built worker. Default: QNN_RUNNER_WORKER.")] = None
     timeout: Timeout = 1800
 
     def open(self) -> "Phone":
         from android_push import Phone
 
-        return Phone(self.serial, sdk=self.sdk, worker=self.worker, timeout=self.timeout)
+        return Phone(self.serial, sdk=self.sdk, worker=self.worker, timeout=self.timeout, soc=self.soc)
 
 
 @dataclass(frozen=True)
 class HubFlags:
     device: Annotated[list[str] | None, Option(metavar="NAME", help="A device of AI Hub. parity takes several.")] = None
     yes: Annotated[bool, Option("--yes", help="Upload to AI Hub without asking.")] = False
+    hub_option: Annotated[
+        list[str] | None,
+        Option(
+            metavar="[JOB:]OPTIONS",
+            help="Further options for AI Hub's jobs, or for its compile, link or inference job.",
+        ),
+    ] = None
 
     def devices(self) -> list[str]:
         if not self.device:
@@ -152,7 +165,6 @@ class BackendName(StrEnum):
 class BackendFlags(PhoneFlags):
     backend: Annotated[BackendName | None, Option(help="Default: ort for ONNX, htp for context binaries.")] = None
     threads: Annotated[int, Option(min=0, max=1024, help="Threads for ort; 0 is one for each core.")] = 0
-    soc: Annotated[str | None, Option(help="Chip to compile for, where ONNX is run on HTP.")] = None
 
     def build(self, bundle: "Bundle") -> "Backend":
         from android_push import open_adb_backend
@@ -164,7 +176,7 @@ class BackendFlags(PhoneFlags):
                 "A call on AI Hub takes minutes, and each token needs one for every shard. Use it with `parity`."
             )
         if name == BackendName.adb:
-            return open_adb_backend(self.open(), bundle, self.soc)
+            return open_adb_backend(self.open(), bundle)
         return HtpBackend(self.soc, self.timeout) if name == BackendName.htp else OrtBackend(self.threads)
 
 

@@ -11,6 +11,7 @@ from hypothesis import Phase, settings
 from context_bins.compiling import qnn
 from graph_split import export
 from qnn_cli import main
+from tests.support.download import Download
 from tests.support.foreign import legacy_bundle, with_quantized_edges
 from tests.support.models import make_checkpoint, some_ids
 
@@ -61,6 +62,11 @@ def layout(exported, checkpoint, tmp_path_factory):
 def htp():
     if not qnn.available():
         pytest.skip("onnxruntime-qnn has no wheel for this platform")
+
+
+@pytest.fixture(scope="session")
+def download(htp, checkpoint, tmp_path_factory):
+    return Download(checkpoint(), tmp_path_factory.mktemp("download"))
 
 
 @pytest.fixture(scope="session")

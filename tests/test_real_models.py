@@ -8,9 +8,11 @@ import torch
 import transformers
 
 from context_bins import compile_bundle
+from context_bins.model.checkpoint import find_checkpoint
 from graph_split import export
 from parity import check_run, evaluate
 from qnn_runner import HtpBackend, OrtBackend, Scheduler, open_bundle
+from tests.support.exporters import by_genai, with_shuffled_matrix
 from tests.support.genie import genie_text
 from tests.support.models import true_logits, whole_model
 
@@ -82,3 +84,18 @@ def test_smollm2_at_4_bits_and_its_advice(tmp_path):
         before, after = (evaluate(each, backend, HELD_OUT.read_text(encoding="utf-8"), 1008) for each in (plain, mixed))
     print(before, after)
     assert after.kl <= 2 / 3 * before.kl
+
+
+@pytest.mark.parametrize("precision", ["fp32", "int4"])
+def test_smollm2_from_genais_builder(tmp_path, precision):
+    built = by_genai(find_checkpoint(SMOL).folder, tmp_path / "built", precision)
+    damaged = with_shuffled_matrix(built, tmp_path / "damaged", "layers.17.", "down_proj")
+    with OrtBackend() as backend:
+        healthy, broken = (
+            check_run(open_bundle(each, model=SMOL, context=128), backend, limit=4) for each in (built, damaged)
+        )
+    print(precision, healthy.verdict, healthy.logits, broken.findings)
+    assert [each for each in healthy.findings if each.origin != "quantization"] == []
+    assert healthy.verdict in ("match", "degraded")
+    [found] = broken.findings
+    assert found.module == {"fp32": "model.layers.17.mlp.down_proj", "int4": "model.layers.17.mlp"}[precision]

@@ -14,7 +14,7 @@
 
 #include "onnxruntime_c_api.h"
 
-enum { PROTOCOL_VERSION = 1 };
+enum { PROTOCOL_VERSION = 2 };
 enum { HELLO = 1, ALLOCATE, WRITE, COPY, READ, LOAD, RUN, UNLOAD };
 enum { OK, FAILED };
 enum { MAX_BUFFERS = 1 << 18, MAX_GRAPHS = 4096, MAX_TENSORS = 4096, MAX_RANK = 8, MAX_NAME = 4096 };
@@ -196,11 +196,13 @@ static void load(void) {
     OrtSession **session = &sessions[number_below(MAX_GRAPHS)];
     Bytes model = string();
     char *path = names[0] = text();
+    const char *shared = number_below(2) ? "1" : "0"; /* with the other graphs of its file */
     require(*session == NULL, "a graph is loaded twice");
     if (!ort) start_runtime();
     OrtSessionOptions *options = NULL;
     if (!failed(ort->CreateSessionOptions(&options)) &&
         !failed(ort->AddSessionConfigEntry(options, "session.disable_cpu_ep_fallback", "1")) &&
+        !failed(ort->AddSessionConfigEntry(options, "ep.share_ep_contexts", shared)) &&
         !failed(ort->AddSessionConfigEntry(options, "ep.context_file_path", path)) && !failed(choose_htp(options)) &&
         !failed(ort->CreateSessionFromArray(env, model.data, model.size, options, session)))
         reply(OK, NULL, 0);

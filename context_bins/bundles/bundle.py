@@ -28,6 +28,7 @@ class Options:
     template: str | None = None
     assume_shapes: bool = False  # for looking only: dynamic shapes get any size that fits
     adapter: str | Path | None = None
+    sdk: Path | None = None
 
 
 @dataclass(frozen=True)

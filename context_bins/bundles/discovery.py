@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from context_bins.bundles.descriptions import describe_binary, shard_number, undescribed, wrapped_binaries
+from context_bins.bundles.descriptions import describe_binary, undescribed, wrapped_binaries
 from context_bins.bundles.manifest import MAX_SHARDS
 from context_bins.contract.graphs import Signature
+from context_bins.contract.names import shard_number
 from context_bins.findings import Finding, QnnRunnerError
 from context_bins.graph_files.aimet_qdq import open_with_encodings
 
@@ -21,7 +22,7 @@ class Found:
     notes: list[Finding]
 
 
-def discover(folder: Path, only: Path | None = None, strict: bool = True) -> Found:
+def discover(folder: Path, only: Path | None = None, strict: bool = True, sdk: Path | None = None) -> Found:
     """All the graphs of a folder, or those of one file in it."""
     entries = [path for path in sorted(folder.iterdir()) if not _NOT_A_SHARD.fullmatch(path.name)]
     opened = {entry: open_with_encodings(file, strict) for entry in entries if (file := _onnx_file(entry))}
@@ -43,7 +44,9 @@ def discover(folder: Path, only: Path | None = None, strict: bool = True) -> Fou
     ]
     graphs = {entry: found for entry, found in graphs.items() if entry in kept}
     binaries = {
-        file: [each for each in wrapped if each.path == file] or describe_binary(file) for file in files if file in kept
+        file: [each for each in wrapped if each.path == file] or describe_binary(file, sdk)
+        for file in files
+        if file in kept
     }
     if missing := next((file for file, found in binaries.items() if not found), None):
         if not graphs:

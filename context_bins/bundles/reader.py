@@ -6,7 +6,6 @@ from itertools import combinations
 from pathlib import Path
 
 from context_bins.bundles.bundle import Bundle, Options
-from context_bins.bundles.descriptions import read_metadata
 from context_bins.bundles.discovery import Found, discover
 from context_bins.bundles.genai import genai_settings
 from context_bins.bundles.genie import find_genie_config
@@ -17,6 +16,7 @@ from context_bins.bundles.manifest import (
     read_manifest,
     verify_files,
 )
+from context_bins.bundles.metadata import read_metadata
 from context_bins.bundles.shaping import CannotRun, shaped_graphs
 from context_bins.contract import chain
 from context_bins.contract.graphs import Binary, Graph, Pipeline, Signature
@@ -41,18 +41,20 @@ def open_bundle(
     template: str | None = None,
     verify: bool = True,
     adapter: str | Path | None = None,
+    sdk: str | Path | None = None,
 ) -> Bundle:
     """Read a folder of shards and work out what each tensor means.
 
     `model` supplies the reference and whatever the folder lacks. `chunk` and `context` fix dynamic shapes or
     choose among static ones. `rename` says what a tensor is whose name is not recognised. `precision`
     (float, w8a16 or w4a16) says what is inside binaries that do not say. `template` is a built-in chat
-    template's name or a Jinja file. `adapter` is a PEFT adapter to merge into the model.
+    template's name or a Jinja file. `adapter` is a PEFT adapter to merge into the model. `sdk` is the QAIRT SDK,
+    whose utility describes binaries.
     """
     options = Options(
         model, chunk, context, rope_theta, rename or {}, "hashes" if verify else "nothing", precision, template
     )
-    return whole_bundle(Path(folder), replace(options, adapter=adapter))
+    return whole_bundle(Path(folder), replace(options, adapter=adapter, sdk=Path(sdk) if sdk else None))
 
 
 def whole_bundle(folder: Path, options: Options) -> Bundle:
@@ -70,7 +72,9 @@ def read_bundle(folder: Path, options: Options) -> Bundle:
         raise QnnRunnerError(f"{folder} is what an interrupted command left. Delete it and run that again.")
     manifest = read_manifest(folder, options.verify) if (folder / MANIFEST).exists() else None
     found = (
-        Found(_listed(folder, manifest), [], []) if manifest else discover(folder, strict=options.verify != "nothing")
+        Found(_listed(folder, manifest), [], [])
+        if manifest
+        else discover(folder, strict=options.verify != "nothing", sdk=options.sdk)
     )
     if not found.signatures:
         raise QnnRunnerError(f"{folder} holds no .onnx or .bin shards. If it is a checkpoint, `export` it first.")
@@ -101,7 +105,7 @@ def read_file(path: Path, options: Options) -> list[Graph]:
     folder = path.parent
     if (folder / MANIFEST).exists():
         return [graph for graph in read_bundle(folder, options).graphs if _file_of(graph) == path]
-    signatures = discover(folder, path).signatures if path.exists() else []
+    signatures = discover(folder, path, sdk=options.sdk).signatures if path.exists() else []
     if not signatures:
         raise QnnRunnerError(f"{path} is not a shard. Give a bundle's folder, a .bin or .onnx file, or a Genie config.")
     return shaped_graphs(signatures, options, genai_settings(folder), folder).graphs

@@ -9,7 +9,7 @@ import numpy as np
 
 from context_bins.bundles.bundle import Options
 from context_bins.bundles.manifest import MAX_CONTEXT, check_lengths
-from context_bins.contract import chain, roles
+from context_bins.contract import chain, names, roles
 from context_bins.contract.graphs import Graph, Signature
 from context_bins.contract.tables import Lookup, Table, TableFile
 from context_bins.contract.tensors import DYNAMIC, TensorSpec, plain_name
@@ -65,6 +65,8 @@ def _graph(signature: Signature, shard: int, found: Numbered, is_resized: bool =
         graph = roles.infer_graph(signature, shard)
     except QnnRunnerError as error:
         raise CannotRun(str(error), found) from error
+    if not graph.groups:  # a file may hold one such graph for each context, and only their names differ
+        graph = replace(graph, context=names.graph_sizes(_graph_name(signature))[1] or graph.context)
     return edited(graph, partial(set_edges, graph.inputs, graph.outputs)) if is_resized and graph.source else graph
 
 
@@ -77,6 +79,8 @@ def _with_each_width(
         signature = roles.as_dynamic(signature, one)
         context = one.context if chain.has_context(one) else None if one.groups else MAX_CONTEXT
         settings = Settings(chunk=one.width if one.width > 1 else None, context=context).over(settings)
+        if _graph_name(signature):
+            return [_as_its_name_says(signature, options, settings)]
     dynamic = _dynamic_input(signature)
     if dynamic is None:
         return [signature]
@@ -89,6 +93,22 @@ def _with_each_width(
     check_lengths(chunk, context)
     widths = {chunk} if own_width else {chunk, 1}
     return [roles.with_shapes(signature, width, context, settings.sliding_window) for width in widths]
+
+
+def _graph_name(signature: Signature) -> str:
+    return signature.binary.graph_name if signature.binary else ""
+
+
+def _as_its_name_says(signature: Signature, options: Options, settings: Settings) -> Signature:
+    named, usual = names.graph_sizes(_graph_name(signature)), _lengths(options, settings)
+    width, context = named[0] or usual[0], named[1] or usual[1]
+    if width is None or context is None:
+        raise QnnRunnerError(
+            f"Nothing says what sizes the graph {_graph_name(signature)} of {signature.path} has. Give --chunk and "
+            "--context, or your QAIRT SDK with --sdk."
+        )
+    check_lengths(width, context)
+    return roles.with_shapes(signature, width, context, settings.sliding_window)
 
 
 def _own_width(signature: Signature) -> int | None:

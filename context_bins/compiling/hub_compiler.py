@@ -1,59 +1,74 @@
 """`compile --via hub`."""
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from context_bins.bundles.bundle import Bundle
 from context_bins.bundles.manifest import GraphEntry
-from context_bins.bundles.socs import find_soc
+from context_bins.bundles.sdk import sdk_folder, sdk_version
+from context_bins.bundles.socs import Soc, find_soc, require_soc
 from context_bins.compiling.binaries import graph_name
 from context_bins.compiling.compiler import binary_files, finish_bundle, source_files
-from context_bins.compiling.hub import Confirm, Hub
+from context_bins.compiling.hub import Confirm, Hub, Specs
 from context_bins.contract.graphs import Graph
 from context_bins.contract.tensors import TensorSpec, checked_encoding, plain_name
 from context_bins.findings import QnnRunnerError
 from context_bins.system.output import staged
+from context_bins.system.progress import log
 
 
 def compile_on_hub(
-    bundle: Bundle, out: str | Path, device: str, confirm: Confirm, *, share_weights: bool = False
+    bundle: Bundle,
+    out: str | Path,
+    device: str,
+    confirm: Confirm,
+    *,
+    share_weights: bool = False,
+    options: Sequence[str] = (),
 ) -> Path:
-    """Compile and link on AI Hub for one of its devices. `confirm` is asked before anything is uploaded."""
+    """Compile and link on AI Hub for one of its devices. `confirm` is asked before anything is uploaded.
+
+    `options` are added to its jobs. If the user's SDK is known, the binaries are made with that release.
+    """
     source_files(bundle)
-    hub = Hub(confirm)
+    hub, sdk = Hub(confirm, options), sdk_folder(bundle.options.sdk)
     target, files = hub.device(device), binary_files(bundle, share_weights)
     groups = [{graph_name(graph, bundle.shards): graph for graph in graphs} for graphs in files.values()]
     with staged(Path(out), "compile", [bundle.folder]) as stage:
-        entries = []
-        for file, group, job in zip(files, groups, hub.compile(groups, target), strict=True):
-            specs = hub.specs(hub.download(job, stage / file))
+        entries, version = list[GraphEntry](), None
+        linkings = hub.compile(groups, target, sdk_version(sdk) if sdk else None)
+        for file, group, linking in zip(files, groups, linkings, strict=True):
+            model = hub.download(linking.job, stage / file)
+            specs, version = hub.linked_specs(linking, model), hub.version(model)
+            of_the_file = [described(graph, name, file, specs) for name, graph in group.items()]
             entries += sorted(
-                (described(graph, name, file, specs) for name, graph in group.items()),
-                key=lambda each: _order(each, specs),
+                of_the_file, key=lambda entry: list(specs).index(entry.name) if entry.name in specs else 0
             )
-        chips = (
-            find_soc(attribute.removeprefix("chipset:")) for attribute in target.attributes if "chipset:" in attribute
-        )
-        finish_bundle(bundle, stage, entries, next(filter(None, chips), None), None, share_weights)
+        finish_bundle(bundle, stage, entries, _chip_of(target), version, share_weights)
     return Path(out)
 
 
-def _order(entry: GraphEntry, specs: tuple[Any, Any]) -> int:
-    return list(specs[0]).index(entry.name) if entry.name in specs[0] else 0
+def _chip_of(device: Any) -> Soc | None:
+    attributes = [each.partition(":")[::2] for each in device.attributes]
+    stated = dict(attributes)
+    if re.fullmatch(r"\d+:v\d\d", numbers := f"{stated.get('soc-model')}:{stated.get('hexagon')}"):
+        return require_soc(numbers)
+    chip = next(filter(None, (find_soc(value) for key, value in attributes if key == "chipset")), None)
+    if chip is None:
+        log.info("No Genie config is written: AI Hub does not say which chip %s has.", device.name)
+    return chip
 
 
-def described(graph: Graph, name: str, file: str, specs: tuple[Any, Any]) -> GraphEntry:
+def described(graph: Graph, name: str, file: str, specs: Specs) -> GraphEntry:
     """One graph of a linked binary, as AI Hub describes it."""
-    key = next((key for key in specs[0] if key is None or key.startswith(name)), "")
-    if key not in specs[0] or key not in specs[1]:
-        raise QnnRunnerError(f"AI Hub does not describe the graph {name} of {file}. Run again, or use --via local.")
-    inputs, outputs = (tuple(_spec(each, Path(file)) for each in side[key]) for side in specs)
-    aliases = {
-        theirs: ours
-        for ours, theirs in paired(graph.outputs, [spec.name for spec in outputs]).items()
-        if theirs != ours
-    }
+    key = next((key for key in specs if key is None or key.startswith(name)), "")
+    if key not in specs:
+        raise QnnRunnerError(f"AI Hub does not describe the graph {name} of {file}. Use --via local.")
+    inputs, outputs = (tuple(_spec(each, Path(file)) for each in side) for side in specs[key])
+    theirs = paired(graph.outputs, [spec.name for spec in outputs])
+    aliases = {renamed: ours for ours, renamed in theirs.items() if renamed != ours}
     return GraphEntry(shard=graph.shard, file=file, name=key or name, inputs=inputs, outputs=outputs, aliases=aliases)
 
 

@@ -35,6 +35,15 @@ def require_runnable(binary: Binary) -> None:
         )
 
 
+def require_name(binary: Binary) -> str:
+    if not binary.graph_name:
+        raise QnnRunnerError(
+            f"The names of the graphs in {binary.path} are not known. Give your QAIRT SDK with --sdk, or put "
+            "qnn-context-binary-utility's JSON beside the file."
+        )
+    return binary.graph_name
+
+
 def require_qnn() -> None:
     if not available():
         raise QnnRunnerError(
@@ -89,7 +98,7 @@ def wrapper(graph: Graph, binary: Binary) -> onnx.ModelProto:
         "EPContext",
         [spec.name for spec in graph.inputs],
         [spec.name for spec in graph.outputs],
-        name=binary.graph_name,
+        name=require_name(binary),
         domain="com.microsoft",
         embed_mode=0,
         main_context=1,
@@ -102,7 +111,7 @@ def wrapper(graph: Graph, binary: Binary) -> onnx.ModelProto:
 
 
 def first_complaint(log: str) -> str:
-    """QNN's first error line. The exception that follows it is often a misleading CPU-fallback error."""
-    lines = re.sub(r"\x1b\[[0-9;]*m", "", log).splitlines()
+    """QNN's first error, with its indented lines. The exception after it often blames the CPU fallback."""
+    lines = re.sub(r":\n +", ": ", re.sub(r"\x1b\[[0-9;]*m", "", log)).splitlines()
     found = next((line for line in lines if re.search(r"ERROR|\[E:|[Ff]ailed|not supported", line)), "")
     return found.strip()[-300:]

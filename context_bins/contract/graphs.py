@@ -55,7 +55,7 @@ class Signature:
     outputs: tuple[TensorSpec, ...]
     source: Source | None = None
     binary: Binary | None = None
-    stands_for_many: bool = False  # the file has graphs of other widths too, which nothing describes
+    stands_for_many: bool = False  # its shapes may be those of another graph of the same file
     handed: frozenset[str] = frozenset()  # the plain names that one file of the bundle gives and another takes
     notes: tuple[Finding, ...] = ()
     aliases: Mapping[str, str] = field(default_factory=dict)  # usual names for tensors that have unusual ones

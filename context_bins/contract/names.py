@@ -1,4 +1,4 @@
-"""What a tensor's name says of its role. This is the only place that reads meaning into names."""
+"""What the name of a tensor, graph or file says of its role. This is the only place that reads meaning into names."""
 
 import re
 from dataclasses import dataclass, field
@@ -36,6 +36,10 @@ _UNSUPPORTED = {
     ),
     r"pixel_values.*|image_.*": "an image",
 }
+_SHARD_NUMBERS = (
+    r"(\d+)[_\- ]?of[_\- ]?\d+",
+    r"(?:part|shard|split|sha|processor|generator|prompt|token|(?<![a-z])pp|(?<![a-z])tg)[_\- ]?(\d+)(?![\db])",
+)
 
 
 @dataclass(frozen=True, order=True)
@@ -78,6 +82,22 @@ def unsupported_input(name: str) -> str | None:
 def is_a_sum(name: str) -> bool:
     """Whether an exporter has named the tensor after the addition that gives it."""
     return bool(re.search(r"(^|_)add(_\d+|_output_0)?$", plain_name(name).lower()))
+
+
+def shard_number(name: str) -> int | None:
+    numbers = next((found for pattern in _SHARD_NUMBERS if (found := re.findall(pattern, name.lower()))), None)
+    return int(numbers[-1]) if numbers else None
+
+
+def graph_kind(name: str) -> str | None:
+    found = re.search(r"(token|(?<![a-z])tg(?![a-z])|ar1(?!\d))|prompt|(?<![a-z])pp(?![a-z])|ar\d+", name.lower())
+    return None if found is None else "token" if found[1] else "prompt"
+
+
+def graph_sizes(name: str) -> tuple[int | None, int | None]:
+    """The width and the context, as far as a name such as prompt_ar128_cl4096_1_of_3 gives them."""
+    width, context = (re.search(rf"(?<![a-z]){key}(\d+)", name) for key in ("ar", "cl"))
+    return int(width[1]) if width else 1 if graph_kind(name) == "token" else None, int(context[1]) if context else None
 
 
 def layer_in(name: str) -> int | None:

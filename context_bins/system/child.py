@@ -1,5 +1,6 @@
 """A child process spoken to over pipes, whose crash or hang becomes a message."""
 
+import logging
 import os
 import signal
 import subprocess
@@ -13,6 +14,7 @@ from typing import BinaryIO
 from context_bins.findings import QnnRunnerError
 
 DEFAULT_TIMEOUT = 1800.0
+printed_by_children = logging.getLogger("qnn_runner_children")
 
 
 def python_module(name: str, *arguments: str) -> list[str]:
@@ -78,6 +80,8 @@ class Child:
     def close(self) -> None:
         self._process.kill()
         self._process.wait()
+        if printed_by_children.isEnabledFor(logging.DEBUG) and not self._log.closed:
+            printed_by_children.debug("%s printed:\n%s", self._name, self.log())
         for stream in (self._process.stdin, self._process.stdout, self._log):
             with suppress(OSError):
                 if stream:

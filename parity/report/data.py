@@ -137,7 +137,7 @@ class Report:
     checks: list[ExtraCheck] = field(default_factory=list)
     intermediates: list[Intermediate] = field(default_factory=list)
     command: str | None = None
-    versions: Mapping[str, str] = field(default_factory=lambda: _versions())
+    versions: Mapping[str, str] = field(default_factory=lambda: library_versions())
     reproduction: Reproduction | None = None
     coverage: Coverage = field(default_factory=Coverage)
 
@@ -159,7 +159,7 @@ class Report:
         return head | {"ids": self.generated.ids, "text": self.generated.text} | body | head
 
 
-def _versions() -> dict[str, str]:
+def library_versions() -> dict[str, str]:
     found = {}
     for name in _LIBRARIES:
         for distribution in importlib.metadata.distributions(name=name):

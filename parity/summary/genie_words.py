@@ -28,7 +28,7 @@ def _change(finding: Finding, genie: GenieConfig | None, bundle: Bundle) -> str 
     if finding.cause == "rope-scaling" and scaling_keys(rope):
         return f"set {scaling} to {json.dumps(scaling_keys(rope))}"
     if finding.cause == "stop-token":
-        return f"set `dialog.context.eos-token` to {list(model.stop_ids or ())}"
+        return f"set `dialog.context.eos-token` to {finding.values.get('stop_ids') or list(model.stop_ids or ())}"
     if "bos" in finding.values:
         return "set `dialog.context.bos-token` to -1. Or else leave BOS out of the prompt's text"
     if "missing" in finding.values:

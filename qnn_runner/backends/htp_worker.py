@@ -41,7 +41,8 @@ class _Worker:
 
     def load(self, fields: Fields) -> bytes:
         number, model, path = fields.number(), fields.string(), fields.string().decode()
-        self._sessions[number] = htp_session(model, {"ep.context_file_path": path})
+        entries = {"ep.context_file_path": path, "ep.share_ep_contexts": str(fields.number())}
+        self._sessions[number] = htp_session(model, entries)
         return b""
 
     def run(self, fields: Fields) -> bytes:

@@ -23,6 +23,7 @@ class RemoteBackend(Backend):
 
     def __init__(self) -> None:
         self._child: Child | None = None
+        self._version = wire.VERSION  # of the worker
         self._buffers: dict[str, tuple[int, TensorSpec]] = {}
         self._loaded: dict[Graph, tuple[int, Graph]] = {}
         self._requests: dict[Graph, tuple[Mapping[str, str], bytes]] = {}
@@ -62,6 +63,9 @@ class RemoteBackend(Backend):
             self.worker_seconds += wire.Fields(reply).number() / 1e6
 
     def unload(self) -> None:
+        # ONNX Runtime holds on to the unused graphs of a shared context, and would refuse their file a second time.
+        if any(graph.binary and graph.binary.graph_count > 1 for _, graph in self._loaded.values()):
+            return
         self._loaded.clear()
         self._requests.clear()
         self._send(Op.UNLOAD, b"")
@@ -90,7 +94,9 @@ class RemoteBackend(Backend):
             compiled, binary, folder = self._install(graph)
             log.debug("Loading %s", graph.label)
             model = qnn.wrapper(compiled, binary).SerializeToString()
-            request = wire.pack(len(self._loaded), model, f"{folder}/wrapper.onnx".encode())
+            is_shared = binary.graph_count > 1
+            self._require_version(wire.VERSION if is_shared else wire.OLDEST_VERSION)
+            request = wire.pack(len(self._loaded), model, f"{folder}/wrapper.onnx".encode(), is_shared)
             self._ask(Op.LOAD, request, f"loading {binary.path}")
             self._loaded[graph] = len(self._loaded), compiled
         return self._loaded[graph]
@@ -114,9 +120,15 @@ class RemoteBackend(Backend):
     def _greeted(self) -> Child:
         self._child = self._start()
         hello = wire.HEADER.pack(Op.HELLO, 8) + wire.pack(wire.VERSION)
-        if (version := wire.Fields(self._exchange(self._child, hello, "starting")).number()) != wire.VERSION:
-            raise QnnRunnerError(f"The worker speaks protocol {version}, not {wire.VERSION}. Build it again.")
+        self._version = wire.Fields(self._exchange(self._child, hello, "starting")).number()
+        self._require_version(wire.OLDEST_VERSION)
         return self._child
+
+    def _require_version(self, oldest: int) -> None:
+        if self._child is None:
+            self._greeted()
+        if not oldest <= self._version <= wire.VERSION:
+            raise QnnRunnerError(f"The worker speaks protocol {self._version}, not {wire.VERSION}. Build it again.")
 
     def _exchange(self, child: Child, requests: bytes, task: str) -> bytes:
         with child.exchange(task):

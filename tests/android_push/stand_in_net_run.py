@@ -74,7 +74,15 @@ def main():
     for graph, name in zip(graphs, lists, strict=True):
         if name != "__":
             worker = Worker()
-            worker.ask(6, pack(0, bytes.fromhex(graph["wrapper"]), bytes(binary.with_name("wrapper.onnx"))))
+            worker.ask(
+                6,
+                pack(
+                    0,
+                    bytes.fromhex(graph["wrapper"]),
+                    graph.get("place", str(binary.with_name("wrapper.onnx"))).encode(),
+                    0,
+                ),
+            )
             out = Path(flags.output_dir, graph["name"] if len(graphs) > 1 else "")
             for index, line in enumerate(Path(name).read_text().splitlines()):
                 run_line(worker, graph, line, out / f"Result_{index}", flags)

@@ -1,3 +1,4 @@
+import getpass
 import json
 import shutil
 import signal
@@ -9,14 +10,16 @@ import pytest
 from onnx import helper
 
 from android_push import Phone, open_adb_backend
+from context_bins import compile_bundle
 from context_bins.compiling import qnn
 from context_bins.system.child import Child
+from graph_split import export
 from qnn_runner import HtpBackend, QnnRunnerError, Scheduler, open_bundle
 from qnn_runner.backends.protocol import Call, Slice, run_alone
 from qnn_runner.trace import Recorder
 from tests.support.backend_contract import BackendContract
 from tests.support.models import some_ids
-from tests.support.phone import stand_in_sdk
+from tests.support.phone import ROOT, SERIAL, install_stand_ins, stand_in_sdk
 
 
 @pytest.fixture
@@ -50,8 +53,7 @@ def described(graph):
 class TestNetRun(BackendContract):
     @pytest.fixture
     def backend(self, daemon, worker, bundle, tmp_path):
-        if not (daemon.root / "stand-in").exists():
-            shutil.copytree(worker, daemon.root / "stand-in").chmod(0o755)
+        install_stand_ins(daemon, worker)
         for graph in bundle.graphs:
             (daemon.root / f"stand-in/{graph.binary.path.name}.json").write_text(json.dumps([described(graph)]))
         Phone().clean()
@@ -141,3 +143,59 @@ def test_a_load_failure_is_explained(cli, daemon, worker, compiled, tmp_path):
     assert cli("run", "cut", "--ids", "1", "--no-verify", "--backend", "adb", "--worker", worker).refused(
         binary.name, "not a whole", "measured"
     )
+
+
+def test_a_download_through_net_run(daemon, worker, download, tmp_path):
+    """The stand-in runs an unshared twin of whichever graph it is asked for."""
+    folder, by_file = install_stand_ins(daemon, worker), {}
+    for graph, twin in sorted(download.twins.items(), key=lambda pair: pair[0].binary.graph_index):
+        shutil.copy(twin.binary.path, folder)
+        entry = described(twin) | {"name": graph.binary.graph_name, "place": "/stand-in/wrapper.onnx"}
+        by_file.setdefault(graph.binary.path.name, []).append(entry)
+    for name, graphs in by_file.items():
+        (folder / f"{name}.json").write_text(json.dumps(graphs))
+    with open_adb_backend(Phone(sdk=stand_in_sdk(tmp_path / "sdk"), soc="sm8650"), download.open()) as backend:
+        said = list(Scheduler(download.open(), backend).generate(some_ids(19), 3))
+    with HtpBackend() as backend:
+        assert said == list(Scheduler(open_bundle(download.scratch / "apart"), backend).generate(some_ids(19), 3))
+
+
+def test_a_download_through_the_worker(daemon, download, tmp_path):
+    shutil.copy(ROOT / "tests/android_push/stand_in_worker.py", tmp_path / "qnn_worker")
+    with Recorder(open_adb_backend(Phone(worker=tmp_path, soc="sm8650"), download.open())) as recorder:
+        list(Scheduler(download.open(), recorder).replay(some_ids(19), [8, 9]))
+    calls = (daemon.scratch / "calls").read_text().splitlines()
+    assert calls == [f"{download.true_name(call.graph)} 1" for call in recorder.trace]
+    assert len(set(calls)) == 8
+
+
+def test_genie_on_the_phone(cli, daemon, worker, checkpoint, tmp_path):
+    install_stand_ins(daemon, worker)
+    source = export(checkpoint("llama3", ascii_only=True), tmp_path / "onnx", shards=2, chunk=8, context=96)
+    config = compile_bundle(open_bundle(source), tmp_path / "it's mine") / "genie_config.json"
+    config.write_text(config.read_text().replace('"Prompt', '"/data/local/tmp/app/Prompt'))
+    asked = ["parity", config.parent, "-p", "Why is the sky so blue?", "-n", 4, "--genie", "--backend", "adb", "--json"]
+    Phone().clean()
+    assert cli(*asked).refused("genie-t2t-run", "--sdk")
+    asked += ["--sdk", stand_in_sdk(tmp_path / "sdk")]
+    assert cli(*asked).json["verdict"] == "match"
+    config.write_text(config.read_text().replace("50000.0", "10000"))
+    [found] = cli(*asked).json["findings"]
+    assert (found["cause"], found["confirmed"]) == ("rope-theta", True)
+    config.write_text(config.read_text().replace('"basic"', '"unheard-of"'))
+    assert cli(*asked).refused("saved no state", "dialog")
+    assert not list(daemon.home.glob("call-*"))
+
+
+def test_the_selftest_tells_each_route_and_no_names(cli, daemon, worker, tmp_path):
+    """Shared weights crash the emulator behind this daemon, which gives a route that fails."""
+    assert cli("device", "selftest", "--worker", worker, "--soc", "sm8650", "-o", "told.json").status == 1
+    text = (tmp_path / "told.json").read_text()
+    results = {route["name"]: route["result"] for route in json.loads(text)["routes"]}
+    assert results == {
+        "HTP on the emulator": "match",
+        "Genie on the emulator": "match",
+        "The worker on the phone": "match",
+        "The worker on the phone, shared weights": "failed",
+    }
+    assert not any(name in text for name in (SERIAL, str(worker), f"/{getpass.getuser()}", "/tmp/tmp"))

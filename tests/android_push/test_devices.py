@@ -4,10 +4,11 @@ import shutil
 import signal
 import threading
 import time
+from dataclasses import replace
 
 import pytest
 
-from android_push import Phone
+from android_push import Phone, check_device
 from android_push.failures import explain_failure
 from android_push.phone import HOME
 from qnn_runner import QnnRunnerError
@@ -138,8 +139,49 @@ def test_check(cli, chip, compiled, tmp_path):
             "ADSP_LIBRARY_PATH",
         ),
         ("1002 ms [ERROR] context 3 failed: err 1007", "guess.*memory"),
+        (
+            "Failed to create transport for device, error: 1002\nFailed to load skel, error: 1002\n"
+            "Transport layer setup failed: 14001",
+            "skel for this chip did not load",
+        ),
+        ("Unknown error 4000\nTransport layer setup failed: 14001", "skel for this chip did not load"),
+        ("Failed to find available PD for contextId 1, err 1002", "over 4 GB"),
         ("starting\nerror: something new", "something new The cause is not known"),
     ],
 )
 def test_the_first_real_error_is_explained(log, words):
     assert re.search(words, explain_failure(log))
+
+
+@pytest.mark.parametrize(("name", "hexagon"), [("SM8475", 69), ("SM8635", 73), ("SM7675", 73)])
+def test_more_chips(cli, chip, name, hexagon):
+    chip(name)
+    assert cli("device", "list", "--json").json["devices"][0]["hexagon"] == hexagon
+
+
+def test_an_unknown_chip_is_never_guessed(cli, chip, compiled):
+    chip("SM9999")
+    assert cli("device", "push", compiled).refused("sm9999", "--soc")
+    assert cli("device", "push", compiled, "--soc", "57:v75").status == 0
+
+
+def test_a_shared_file_counts_once(cli, chip, download, monkeypatch):
+    chip("SM8650")
+    files = sum(path.stat().st_size for path in download.folder.glob("*.bin"))
+    phone = Phone()
+    for memory, fits in ((1.5 * files, True), (0.9 * files, False)):
+        phone.device = replace(phone.device, memory=memory)
+        assert fits == (check_device(phone, download.open())[0] == [])
+
+
+def test_the_selftest_with_no_phone(htp, cli, tmp_path, monkeypatch):
+    """With a stand-in for adb that shows two devices."""
+    monkeypatch.delenv("ANDROID_SERIAL", raising=False)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    (tmp_path / "adb").write_text("#!/bin/sh\nprintf 'R5CX\\tdevice\\n10.0.0.7:5555\\tdevice\\n'\n")
+    (tmp_path / "adb").chmod(0o755)
+    result = cli("device", "selftest", "-o", "told.json")
+    text = (tmp_path / "told.json").read_text()
+    assert (result.status, text.count('"match"'), "More than one" in text) == (0, 2, True)
+    assert "R5CX" not in text and "10.0.0.7" not in text
+    assert cli("device", "selftest", "-o", "told.json").refused("exists already")

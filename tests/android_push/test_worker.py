@@ -72,7 +72,7 @@ def test_cut_and_random_requests(sanitized):
 def test_damaged_calls_to_a_real_graph(sanitized, worker, compiled):
     graph, chance = open_bundle(compiled).graphs[0], random.Random(0)
     specs = [*graph.inputs, *graph.outputs]
-    load = (Op.LOAD, [0, qnn.wrapper(graph, graph.binary).SerializeToString(), bytes(compiled / "wrapper.onnx")])
+    load = (Op.LOAD, [0, qnn.wrapper(graph, graph.binary).SerializeToString(), bytes(compiled / "wrapper.onnx"), 0])
     buffers = [(Op.ALLOCATE, [number, spec.nbytes, b"\0"]) for number, spec in enumerate(specs)]
     tensors = [
         f

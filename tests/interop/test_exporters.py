@@ -10,6 +10,7 @@ import transformers
 from graph_split import split
 from parity import check_run
 from qnn_runner import OrtBackend, open_bundle
+from tests.support.download import METADATA
 from tests.support.every_type import make_tiny, tiny_keys
 from tests.support.exporters import ROOT, by_genai, run_python, with_shuffled_matrix
 from tests.support.layout_app import check_app, place_of
@@ -97,3 +98,9 @@ def test_gemma4(tmp_path):
     for tensor, shard in (("per_layer_inputs", 2), ("swa_value_2_h1_out", 3), ("inputs_embeds", 1)):
         report = check_app(bundle, tmp_path / tensor, tensor, np.negative, 1, shard)
         assert place_of(report) == ("host", 1, shard, tensor)
+
+
+def test_the_fixture_is_what_qai_hub_models_writes(download, tmp_path):
+    script, python = ROOT / "tests/interop/metadata_with_qai_hub_models.py", ROOT / ".venv-interop/bin/python"
+    run_python(script, download.linked.folder / "bundle.json", tmp_path / "m.json", python=python, HOME=str(tmp_path))
+    assert json.loads((tmp_path / "m.json").read_text()) == json.loads(METADATA.read_text())

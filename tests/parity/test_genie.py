@@ -101,7 +101,7 @@ def test_a_damaged_head_shows_in_the_chosen_tokens(bins, checkpoint, cli, judge,
     source = export(checkpoint(ascii_only=True), tmp_path / "source", **SIZES)
     bundle = compiled(with_shuffled_matrix(source, tmp_path / "damaged", "lm_head"))
     assert judge(bundle).verdict == "inconclusive"
-    [found] = cli("parity", bundle, "-p", "Why?", "-n", 6, "--genie", "--json").json["findings"]
+    found = cli("parity", bundle, "-p", "Why?", "-n", 6, "--genie", "--json").json["findings"][-1]
     assert (found["shard"], found["cause"]) == (3, None)
 
 

@@ -1,6 +1,8 @@
 import io
+import json
 import sys
 
+import onnx
 import pytest
 import qai_hub
 
@@ -10,8 +12,9 @@ from qnn_runner import HubBackend, open_bundle
 from tests.support.backend_contract import BackendContract
 from tests.support.foreign import bare_binaries
 from tests.support.graph_faults import change_weight, edited_copy, noise
-from tests.support.hub import TOKEN, Service
+from tests.support.hub import TOKEN, Service, graph_in
 from tests.support.models import some_ids
+from tests.support.phone import stand_in_sdk
 
 PARITY = ["--ids", some_ids(11), "-n", 3, "--backend", "hub", "--device", "Galaxy S24", "--json"]
 
@@ -88,6 +91,7 @@ def test_compile_via_hub_and_a_planted_fault(cli, service, exported, tmp_path):
         == 0
     )
     assert {graph["binary"]["soc"] for graph in cli("inspect", "bins", "--json").json["graphs"]} == {"sm8750"}
+    assert (tmp_path / "bins/genie_config.json").exists()  # although the service calls that chip sm8750-ac
     assert cli("run", "bins", "--ids", "1", "-n", 2).status == 0
     [found] = cli("parity", "bins", *PARITY, "--yes").json["findings"]
     assert (found["cause"], found["layer"]) == ("weights-differ", 2)
@@ -137,3 +141,72 @@ def test_no_token_and_no_extra(cli, exported, tmp_path, monkeypatch):
     assert cli("parity", exported(), *PARITY).refused("qai-hub configure")
     monkeypatch.setitem(sys.modules, "qai_hub", None)
     assert cli("parity", exported(), *PARITY).refused("extra `hub`")
+
+
+def compile_there(cli, bundle, *flags, device="Galaxy S24"):
+    result = cli("compile", bundle, "--no-verify", "-o", "bins", "--via", "hub", "--device", device, "--yes", *flags)
+    assert result.status == 0, result.err
+
+
+def test_a_chip_that_is_known_by_its_attributes_alone(cli, service, exported, tmp_path):
+    compile_there(cli, exported(shards=1), device="Next year's")
+    [device] = json.loads((tmp_path / "bins/htp_backend_ext_config.json").read_text())["devices"]
+    assert (device["soc_model"], device["dsp_arch"]) == (57, "v75")
+
+
+def test_int64_ids_and_the_users_options(cli, service, exported, tmp_path):
+    def widen(model):
+        model.graph.input[0].type.tensor_type.elem_type = onnx.TensorProto.INT64
+        return True
+
+    wide = edited_copy(exported(shards=1), tmp_path / "wide", widen)
+    options = ["--hub-option", "--max_profiler_iterations 1", "--hub-option", "link:--only_here"]
+    assert cli("parity", wide, "--no-verify", *PARITY, "--yes", *options).json["verdict"] == "match"
+    assert all("--max_profiler_iterations 1" in options for _, options in service.options)
+    assert {kind for kind, options in service.options if "--only_here" in options} == {"link"}
+
+
+def test_the_sdks_release_is_asked_for_and_recorded(cli, service, exported, tmp_path):
+    compile_there(cli, exported(shards=1), "--sdk", stand_in_sdk(tmp_path / "sdk", "2.48.1"))
+    assert {graph.binary.compiler for graph in open_bundle("bins").graphs} == {"2.48"}
+    assert cli("parity", "bins", *PARITY, "--yes").json["verdict"] == "match"
+    assert all("--qairt_version 2.48" in options for _, options in service.options)
+
+
+def test_a_job_stays_under_the_cap(cli, service, compiled, monkeypatch):
+    service.max_bytes = 15_000
+    assert cli("parity", compiled, *PARITY, "-n", 6, "--yes").refused("inference")
+    monkeypatch.setattr("qnn_runner.backends.hub.MAX_JOB_BYTES", service.max_bytes)
+    assert cli("parity", compiled, *PARITY, "-n", 6, "--yes").json["verdict"] == "match"
+
+
+def test_a_link_job_that_describes_nothing(cli, service, exported):
+    service.describes_links = False
+    compile_there(cli, exported(shards=1))
+    assert [(graph.width, graph.exit.name) for graph in open_bundle("bins").graphs] == [(8, "logits"), (1, "logits")]
+
+
+def test_an_expired_dataset_is_sent_again(cli, service, compiled):
+    assert cli("parity", compiled, *PARITY, "--yes").status == 0
+    for dataset in (thing for thing in service.things.values() if hasattr(thing, "dataset_id")):
+        dataset.is_expired = lambda: True
+    assert cli("parity", compiled, *PARITY, "--device", "Galaxy S25", "--yes").status == 0
+    assert service.events.count("upload dataset") == 8
+
+
+def test_a_download_as_it_comes(cli, download, tmp_path, monkeypatch):
+    service = Service(tmp_path, download.linked.graphs, download.twins)
+    monkeypatch.setattr(qai_hub, "Client", lambda: service)
+    flags = [
+        "--model",
+        download.checkpoint,
+        *PARITY,
+        "--ids",
+        some_ids(19),
+        "--yes",
+        "--hub-option",
+        "--qairt_version 2.51",
+    ]
+    with service.emulator:
+        assert cli("parity", download.folder, *flags).json["verdict"] == "match"
+    assert len({graph_in(options) for _, options in service.options}) == 8

@@ -18,7 +18,7 @@ from parity import check_run
 from parity.reference.forward import FreeRun
 from parity.reference.model import Fitting
 from parity.reference.opening import load_reference
-from qnn_runner import OrtBackend, open_bundle
+from qnn_runner import OrtBackend, Scheduler, open_bundle
 from tests.support import graph_faults
 from tests.support.models import VOCABULARY, some_ids
 
@@ -120,7 +120,11 @@ def try_type(model_type, folder, seed=0, **settings):
         np.testing.assert_allclose(ours, theirs, atol=1e-3 * np.abs(theirs).max())
     with _noting_a_refusal(outcome, "for_export", model.config):
         export(folder / "model", folder / "bundle", shards=2, chunk=8, context=CONTEXT)
-    if outcome.for_export is None:
+    if outcome.for_export is None and outcome.as_reference:
+        with OrtBackend(1) as backend:
+            said = list(Scheduler(open_bundle(folder / "bundle"), backend).generate(ids[:11], 5))
+        assert said == greedy_of(model, ids[:11], 5)
+    elif outcome.for_export is None:
         with OrtBackend(1) as backend:
             report = check_run(open_bundle(folder / "bundle"), backend, ids[:11], 5)
         assert report.verdict == "match", (report.findings, report.coverage.gaps)

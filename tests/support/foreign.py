@@ -1,6 +1,7 @@
 """Bundles in other people's layouts, built here without the product's graph builder."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -168,7 +169,9 @@ def bare_binaries(compiled, out):
     """The .bin files of a compiled bundle, each with only a JSON description beside it."""
     out.mkdir()
     manifest, described = json.loads((compiled / "bundle.json").read_text()), {}
-    sources = sorted(name for name in manifest["compiled"]["source_files"] if name.endswith(".onnx"))
+    sources = sorted(
+        name for name in manifest["compiled"]["source_files"] if re.fullmatch(r"[^_]+_\d.*onnx|my_.*onnx", name)
+    )
     for graph in manifest["graphs"]:
         role = "Token" if graph["name"].startswith("token") else "Prompt"
         source = [name for name in sources if role in name][graph["shard"] - 1]

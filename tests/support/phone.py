@@ -77,13 +77,25 @@ def worker_folder(folder):
     return folder
 
 
+def install_stand_ins(daemon, worker):
+    """What the SDK's stand-ins execute with: the worker, and the real Genie."""
+    import onnxruntime_qnn
+
+    if not (folder := daemon.root / "stand-in").exists():
+        shutil.copytree(worker, folder).chmod(0o755)
+        for name in ("libGenie.so", "libQnnHtpNetRunExtensions.so"):
+            shutil.copy(Path(onnxruntime_qnn.LIB_DIR_FULL_PATH, name), folder)
+    return folder
+
+
 def stand_in_sdk(folder, version="2.51.0"):
-    """The SDK's layout, with empty libraries and a stand-in for qnn-net-run."""
+    """The SDK's layout, with empty libraries and stand-ins for qnn-net-run and genie-t2t-run."""
     libraries = [f"aarch64-android/libQnn{name}.so" for name in ("Htp", "System", "HtpV75Stub")]
     for name in (*libraries, "hexagon-v75/unsigned/libQnnHtpV75Skel.so"):
         (folder / "lib" / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / "lib" / name).write_text(name)
     (folder / "bin/aarch64-android").mkdir(parents=True)
     shutil.copy(ROOT / "tests/android_push/stand_in_net_run.py", folder / "bin/aarch64-android/qnn-net-run")
+    shutil.copy(ROOT / "tests/android_push/stand_in_genie_run.py", folder / "bin/aarch64-android/genie-t2t-run")
     (folder / "sdk.yaml").write_text(f"product: QAIRT\nversion: {version}\n")
     return folder

@@ -17,4 +17,6 @@ def went_on(answer: Answer) -> Iterator[Explanation]:
     proof = prove(f"{following} more token(s) follow it.", mistake_fits=following > 0, healthy_fits=following == 0)
     if proof:
         message = f"The model ended its turn with token {answer.ids[at]} after {at} tokens, and generation went on."
-        yield Explanation(message, f"Stop at any of {sorted(answer.stop_ids)}.", proof)
+        yield Explanation(
+            message, f"Stop at any of {sorted(answer.stop_ids)}.", proof, {"stop_ids": sorted(answer.stop_ids)}
+        )

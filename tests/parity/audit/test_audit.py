@@ -124,7 +124,7 @@ def test_a_models_files_cannot_run_code(cli, checkpoint, tmp_path):
     (model / "custom.py").write_text("import os\nos.mkdir('ran')\n")
     remote = {"model_type": "custom", "auto_map": {"AutoConfig": "custom.C", "AutoModelForCausalLM": "custom.M"}}
     (model / "config.json").write_text(json.dumps(json.loads((model / "config.json").read_text()) | remote))
-    assert cli("audit", model, "-p", "a", "--output", "b").refused("cannot load")
+    assert cli("audit", model, "-p", "a", "--output", "b").refused("own code is never run")
     assert not (tmp_path / "ran").exists()
 
 
