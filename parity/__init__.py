@@ -5,9 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from parity.audit.auditor import Auditor
+    from parity.builds import compare_bundles
     from parity.diff import diff_dumps
     from parity.dumps import check_dump
     from parity.evaluation import evaluate
+    from parity.fixing import fix_bundle
     from parity.hosted import check_hosted
     from parity.report.data import Report
     from parity.report.page import write_report
@@ -21,8 +23,10 @@ __all__ = [
     "check_genie",
     "check_hosted",
     "check_run",
+    "compare_bundles",
     "diff_dumps",
     "evaluate",
+    "fix_bundle",
     "write_report",
 ]
 
@@ -34,8 +38,10 @@ _MODULES = {
     "check_genie": "parity.states",
     "check_hosted": "parity.hosted",
     "check_run": "parity.runs",
+    "compare_bundles": "parity.builds",
     "diff_dumps": "parity.diff",
     "evaluate": "parity.evaluation",
+    "fix_bundle": "parity.fixing",
     "write_report": "parity.report.page",
 }
 

@@ -22,10 +22,9 @@ from parity.diagnosis.wrong_inputs import explain_mismatches
 from parity.history.fed import fed_ids, witnesses
 from parity.history.loaded import Loaded, opened_before_any_token
 from parity.history.omissions import omissions
-from parity.history.shard_view import ShardView, view_shards
+from parity.history.shard_view import ShardView, any_rotary, view_shards
 from parity.history.timeline import UNKNOWN, Timeline, read_timeline
 from parity.measure import decibels, error_of
-from parity.reference.rotary import Rotary
 from parity.report.coverage import Coverage, Gap, unread_files, verdict
 from parity.report.words import numbered
 from qnn_runner.dump_reader import Dump, read_dump
@@ -108,7 +107,7 @@ def _read_side(bundle: Bundle, name: str, dump: Dump, ids: Mapping[int, Array]) 
     timeline = read_timeline(bundle, dump.trace, known_ids)
     if loaded := _loaded_past(timeline):
         timeline = read_timeline(bundle, dump.trace, known_ids, loaded)
-    conversations = [view_shards(conversation, _any_rotary(bundle)) for conversation in timeline.conversations]
+    conversations = [view_shards(conversation, any_rotary(bundle)) for conversation in timeline.conversations]
     findings, notes = list[Finding](), list(omissions(bundle, dump.trace))
     for views in conversations:
         shards = batch_shards(bundle, views, {False: bundle.settings.window, True: bundle.settings.sliding_window})
@@ -141,13 +140,6 @@ def _loaded_past(timeline: Timeline) -> Loaded | None:
         clock is not None and np.abs(np.array_split(clock[step.rows[0]], 2)[-1]).max(initial=0) < policy.SAME_CLOCK
     )
     return None if is_at_zero else opened_before_any_token(step, first.calls_of(step))
-
-
-def _any_rotary(bundle: Bundle) -> Rotary:
-    """Turns position ids into tables. With no model, any frequencies will do."""
-    pairs = {group.slides: group.cos.shape[-1] for graph in bundle.graphs for group in graph.groups if group.cos}
-    sliding = Rotary(np.zeros(pairs[True])) if True in pairs else None
-    return Rotary(np.zeros(pairs[False]) if False in pairs else np.array([1.0, 1e-3]), sliding=sliding)
 
 
 def _share(first: Sequence[ShardView], second: Sequence[ShardView]) -> _Shared:

@@ -12,15 +12,19 @@ from parity.diagnosis.sampling import check_sampling
 from parity.diagnosis.stages import diagnose
 from parity.diagnosis.wrong_inputs import Explained
 from parity.history.reading import read_history
+from parity.mending.remedies import planned_changes
 from parity.reference.opening import open_reference
 from parity.repair.in_the_reference import repair_dump
 from parity.report.coverage import unread_files
 from parity.report.data import Report
 from parity.states import check_state
 from parity.summary.assembly import Told, most_telling, summarize, with_intermediates
+from parity.summary.header_words import with_the_headers_function
 from parity.summary.notes import notes_on_the_dump
 from qnn_runner.dump_reader import Dump, read_dump
 from qnn_runner.genie.state import is_genie_state
+
+_OF_THE_APP = ("rope-theta", "rope-scaling", "mask-weak")
 
 
 def check_dump(
@@ -48,7 +52,14 @@ def check_dump(
     report = summarize([comparison], diagnosis, _told_by(dump, comparison, shown, sampling))
     if intermediates:
         report = with_intermediates(report, shown)
-    return replace(report, repairs=repair_dump(report, diagnosis))
+    findings = [*map(with_the_headers_function, report.findings)]
+    planned = planned_changes(findings, bundle)
+    # An app's own tables are not the bundle's to mend, whatever config lies beside it.
+    planned = [
+        None if each.cause in _OF_THE_APP and each.origin == "host" else words
+        for each, words in zip(findings, planned, strict=True)
+    ]
+    return replace(report, findings=findings, repairs=repair_dump(report, diagnosis), planned_changes=planned)
 
 
 def _told_by(dump: Dump, comparison: Comparison, shown: Answers | None, sampling: Explained) -> Told:

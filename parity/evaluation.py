@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,8 @@ from parity.reference.opening import open_reference
 from qnn_runner.backends.protocol import Backend
 from qnn_runner.scheduler import Scheduler
 from qnn_runner.tokenizer import load_tokenizer
+
+MAX_TOKENS = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,15 @@ class Evaluation:
     reference_perplexity: float
     reference_perplexity_stderr: float
 
+    def missed(self, max_kl: float | None, min_top1: float | None) -> list[str]:
+        """Each limit that it does not keep, in words."""
+        missed = []
+        if max_kl is not None and not self.kl <= max_kl:
+            missed.append(f"The mean KL, {self.kl:.4g}, is above {max_kl:g}.")
+        if min_top1 is not None and not self.top1 >= min_top1:
+            missed.append(f"The share of equal top tokens, {self.top1:.4g}, is below {min_top1:g}.")
+        return missed
+
     def to_json(self) -> dict[str, Any]:
         return {"format": REPORT_FORMAT} | asdict(self)
 
@@ -41,10 +53,14 @@ def evaluate(
     bundle: Bundle, backend: Backend, text: str, limit: int | None = None, *, reference_device: str = "cpu"
 ) -> Evaluation:
     """Score up to `limit` tokens of the text, cut into windows of the context that each start afresh."""
-    windows = _windows(bundle, text, limit)
+    start, ids = _tokens(bundle, text, limit)
+    size = max(each.slots for each in bundle.pipelines) + 1 - len(start)
     reference, scheduler = open_reference(bundle, reference_device), Scheduler(bundle, backend)
     rows = []
-    for window in track(windows, "Scoring windows"):
+    for first in track(range(0, len(ids), size), "Scoring windows"):
+        window = [*start, *ids[first : first + size]]
+        if len(window) < 2:
+            break
         scheduler.rewind()
         free, done = FreeRun(reference), 0
         for logits in _logits(scheduler, window[:-1], at_once=not reference.fits_in_memory):
@@ -53,9 +69,9 @@ def evaluate(
             expected = free.logits(window[done : done + len(logits)])
             rows.append(_scores(expected, logits, window[done + 1 : done + 1 + len(logits)]))
             done += len(logits)
-    kl, top1, loss, reference_loss = (_mean_and_error(column) for column in np.concatenate(rows, axis=1))
-    tokens = sum(len(window) - 1 for window in windows)
-    return Evaluation(tokens, *kl, *top1, *_perplexity(*loss), *_perplexity(*reference_loss))
+    scores = np.concatenate(rows, axis=1)
+    kl, top1, loss, reference_loss = map(_mean_and_error, scores)
+    return Evaluation(scores.shape[1], *kl, *top1, *_perplexity(*loss), *_perplexity(*reference_loss))
 
 
 def _logits(scheduler: Scheduler, ids: list[int], at_once: bool) -> Iterator[Array]:
@@ -69,17 +85,18 @@ def _logits(scheduler: Scheduler, ids: list[int], at_once: bool) -> Iterator[Arr
     return steps
 
 
-def _windows(bundle: Bundle, text: str, limit: int | None) -> list[list[int]]:
+def _tokens(bundle: Bundle, text: str, limit: int | None) -> tuple[list[int], list[int]]:
+    """Those that start each window, and the text's. Only as much of it is tokenized as is needed."""
     tokenizer = load_tokenizer(bundle)
     if tokenizer is None:
         raise QnnRunnerError(f"{bundle.folder} has no tokenizer.json. Pass --model MODEL.")
-    start, ids = tokenizer.encode(""), tokenizer.encode(text, add_special=False)[:limit]
-    size = max(each.slots for each in bundle.pipelines) + 1 - len(start)
-    windows = [start + ids[first : first + size] for first in range(0, len(ids), size)]
-    windows = [window for window in windows if len(window) > 1]
-    if not windows:
+    every = chain.from_iterable(tokenizer.encode_long(text))
+    start, ids = tokenizer.encode(""), list(islice(every, min(limit or MAX_TOKENS + 1, MAX_TOKENS + 1)))
+    if len(ids) > MAX_TOKENS:
+        raise QnnRunnerError(f"The text has over {MAX_TOKENS:,} tokens, which is the limit. Score its start: -n 10000.")
+    if len(start) + len(ids) < 2:
         raise QnnRunnerError(f"The text has {len(ids)} token(s), which leaves nothing to predict. Give a longer one.")
-    return windows
+    return start, ids
 
 
 def _scores(expected: Array, observed: Array, targets: list[int]) -> Array:

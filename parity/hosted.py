@@ -12,7 +12,6 @@ from parity.compare.outputs.ladder import ladder_for_run
 from parity.diagnosis.prompt import check_prompt
 from parity.diagnosis.stages import diagnose
 from parity.drive.all_at_once import collect, submit
-from parity.drive.tokens import DEFAULT_PROMPT
 from parity.history.reading import read_history
 from parity.reference.opening import open_reference
 from parity.repair.stand_in import WithPyTorch
@@ -22,6 +21,7 @@ from parity.summary.assembly import Told, summarize
 from qnn_runner.backends.ort import OrtBackend
 from qnn_runner.backends.protocol import Backend
 from qnn_runner.chat import Chat
+from qnn_runner.templates import DEFAULT_PROMPT
 from qnn_runner.trace import Recorder
 
 _NOTE = Finding(

@@ -266,6 +266,20 @@ LEAST_MISREAD_VALUES = 4
 HELPFUL_DECIBELS = 3.0
 HELPFUL_KL_SHARE = 0.5
 
+# --- `fix` ---
+
+# A change that leaves its finding in place is kept if it lowers the KL to this share.
+KEPT_KL_SHARE = 0.9
+# A range is widened if it cuts off this share of a row, and then by this factor more, for other text.
+WORTH_WIDENING = 0.01
+WIDENING_HEADROOM = 1.25
+# A number in a graph is the one that was fitted if they differ by no more than this, in the logarithm.
+SAME_NUMBER = 0.05
+# Gains are all near 1, so a graph's vector is a parameter only if it is this near.
+SAME_VECTOR = 0.02
+# A float weight that nothing accuses by name is restored if it is further from the checkpoint's than fp16 leaves it.
+DAMAGED_WEIGHT = 2e-3
+
 # --- `diff`, which has no reference to measure floors with ---
 
 # dB at which outputs are the same. These lie below what healthy SmolLM2 runs accumulate.
@@ -274,6 +288,10 @@ SAME_DECIBELS = {"float32": 70.0, "float16": 25.0}
 QUANTIZED_DECIBELS = 5.0
 # Requantizing moves a value by up to this many steps between two hosts.
 DIFF_STEPS = 2
+# Two builds begin to part where their agreement falls by this many dB in one layer. Rounding alone adds up more slowly.
+STEEP_FALL = 6.0
+# A KL below this is float32's own rounding, and makes neither build the nearer one.
+NO_KL = 1e-7
 # Two hosts' tables may differ as fp16 and float32 do.
 SAME_TABLES = 1e-3
 

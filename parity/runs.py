@@ -18,8 +18,9 @@ from parity.diagnosis.prompt import all_that_fit, check_prompt
 from parity.diagnosis.stages import diagnose
 from parity.drive import further_runs, tokens
 from parity.drive.further_runs import Turns
-from parity.drive.tokens import DEFAULT_PROMPT, Driven, Plan
+from parity.drive.tokens import Driven, Plan
 from parity.history.reading import read_history
+from parity.mending.remedies import planned_changes
 from parity.reference.model import Reference
 from parity.reference.opening import open_reference
 from parity.repair.rerun import repair_run
@@ -30,6 +31,7 @@ from qnn_runner.backends.fit import Fit
 from qnn_runner.backends.protocol import Backend
 from qnn_runner.chat import Chat
 from qnn_runner.scheduler import Scheduler
+from qnn_runner.templates import DEFAULT_PROMPT
 
 _NO_REPAIR = Finding("No repair was tried: it would read the model from disk again for every token.")
 
@@ -47,11 +49,12 @@ def check_run(
     intermediates: bool = False,
     continuation: str | Sequence[int] | None = None,
     reference_device: str = "cpu",
+    repairs: bool = True,
 ) -> Report:
     """Generate up to `limit` tokens and compare every call with PyTorch, or only `shard`, fed from PyTorch.
 
     A `continuation` is replayed after the prompt in place of generating. So is some prose, where the shards would
-    have to be read from disk for every token.
+    have to be read from disk for every token. With `repairs`, the run is repeated with each fault out of the way.
     """
     check_shard(bundle, shard)
     if shard and thorough:
@@ -81,7 +84,9 @@ def check_run(
         report = _with_extra_checks(report, comparison, further, backend)
     if intermediates:
         report = with_intermediates(report, comparison.conversations[0])
-    if shard or comparison.is_clean or not diagnosis.faults or basis_of(comparison.history.reference).rests_on_the_rows:
+    report = replace(report, planned_changes=planned_changes(report.findings, bundle))
+    can_be_repaired = diagnosis.faults and not basis_of(comparison.history.reference).rests_on_the_rows
+    if shard or comparison.is_clean or not (repairs and can_be_repaired):
         return report
     if fit is Fit.FROM_DISK:
         return replace(report, notes=[*report.notes, _NO_REPAIR])

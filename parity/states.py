@@ -20,9 +20,9 @@ from parity.compare.outputs.local import LocalCheck
 from parity.diagnosis.genie import doubled_bos, missing_shards, stray_tokens, wrong_settings
 from parity.diagnosis.prompt import check_prompt
 from parity.diagnosis.stages import diagnose
-from parity.drive.tokens import DEFAULT_PROMPT
 from parity.history.genie_state import StateTrace, cache_type, trace_of
 from parity.history.reading import read_history
+from parity.mending.remedies import planned_changes
 from parity.reference.batch import Precision
 from parity.reference.model import Reference
 from parity.reference.opening import open_reference
@@ -34,6 +34,7 @@ from parity.summary.genie_words import in_the_configs_words
 from qnn_runner.genie.job import make_job
 from qnn_runner.genie.local import run_here
 from qnn_runner.genie.state import read_state
+from qnn_runner.templates import DEFAULT_PROMPT
 from qnn_runner.tokenizer import load_tokenizer, require_unicode
 
 _EARLIER_TURNS = Finding(
@@ -102,7 +103,7 @@ def check_state(
     findings, notes = (
         [in_the_configs_words(each, genie, bundle) for each in of] for of in (report.findings, report.notes)
     )
-    return replace(report, findings=findings, notes=notes)
+    return replace(report, findings=findings, notes=notes, planned_changes=planned_changes(findings, bundle))
 
 
 def _compare(trace: StateTrace, reference: Reference, layers: int) -> Comparison:

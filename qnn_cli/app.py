@@ -3,13 +3,14 @@
 import atexit
 import gc
 import os
+import signal
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Annotated, NoReturn
 
 import typer
 
-from qnn_cli import caching, checking, devices, making, running
+from qnn_cli import caching, checking, devices, making, mending, running
 
 app = typer.Typer(
     help="Run sharded LLMs for Snapdragon NPUs, diff them against PyTorch, and find where and why they differ.",
@@ -28,6 +29,8 @@ for command in (
     running.bench,
     running.header,
     checking.parity,
+    mending.fix,
+    mending.compare,
     checking.diff,
     checking.eval,
     checking.audit,
@@ -37,12 +40,30 @@ app.add_typer(devices.app, name="device")
 app.add_typer(caching.app, name="cache")
 
 
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        typer.echo(f"qnn-runner {version('qnn-runner')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     # Libraries draw their own bars even into a log file.
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", str(int(not sys.stderr.isatty())))
     # torch and transformers make a million objects, and searching them for cycles, now and at exit, takes seconds.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
+    usual = signal.signal(signal.SIGTERM, _stop)
     try:
         arguments = sys.argv[1:] if arguments is None else arguments
         app(_with_repeated_flag(arguments, "--keep-8bit"), prog_name="qnn-runner", obj=arguments)
@@ -50,7 +71,14 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         if os.environ.get("QNN_RUNNER_DEBUG"):
             raise
         _fail(error)
+    finally:
+        signal.signal(signal.SIGTERM, usual)
     sys.exit(0)
+
+
+def _stop(number: int, _: object) -> NoReturn:
+    """As an exception, so that children are stopped and unfinished output is removed."""
+    sys.exit(128 + number)
 
 
 def _with_repeated_flag(arguments: Sequence[str], flag: str) -> list[str]:
@@ -67,6 +95,8 @@ def _fail(error: Exception) -> NoReturn:
 
     if isinstance(error, QnnRunnerError):
         warn(f"error: {error}")
+    elif isinstance(error, MemoryError):
+        warn("error: The memory ran out. Use a shorter prompt or context, or set QNN_RUNNER_MEMORY_GB to what is free.")
     elif isinstance(error, OSError):
         warn(f"error: {error}. Check the path, its permissions and the free space.")
     else:

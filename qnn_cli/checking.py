@@ -1,6 +1,5 @@
 """Commands that end in a verdict."""
 
-import shlex
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,10 +16,10 @@ from qnn_cli.options import (
     Json,
     Limit,
     Model,
-    Out,
     PromptFlags,
     ReferenceDevice,
     Template,
+    Tolerance,
     grouped,
     parse_ids,
     read_typed,
@@ -102,7 +101,13 @@ class ParityFlags:
             )
 
     def check(
-        self, bundle: "Bundle", prompt: str | list[int] | None, raw: bool, backend: BackendFlags, hub: HubFlags
+        self,
+        bundle: "Bundle",
+        prompt: str | list[int] | None,
+        raw: bool,
+        backend: BackendFlags,
+        hub: HubFlags,
+        repairs: bool = True,
     ) -> "Report":
         options: dict[str, Any] = {"max_kl": self.max_kl, "reference_device": self.reference_device}
         if self.dump:
@@ -133,7 +138,7 @@ class ParityFlags:
                 loading = pool.submit(device.preload, [] if self.shard else bundle.graphs)
                 from parity import check_run
             loading.result()
-            return check_run(bundle, device, **options)
+            return check_run(bundle, device, repairs=repairs, **options)
 
 
 @grouped
@@ -144,22 +149,35 @@ def parity(
     flags: ParityFlags,
     backend: BackendFlags,
     hub: HubFlags,
-    out: Out = Path("parity-report"),
+    out: Annotated[Path | None, Option("--out", "-o", metavar="DIR", help="Default: parity-report.")] = None,
+    junit: Annotated[Path | None, Option(metavar="FILE", help="Also write the result as JUnit XML.")] = None,
     as_json: Json = False,
 ) -> None:
     """Compare every call with PyTorch, and find where and why they first differ."""
-    from context_bins.system.output import staged
+    from context_bins.system.output import check_output_file, default_output, staged, write_output_file
+    from context_bins.system.text import shell_word
     from qnn_cli import render
     from qnn_cli.terminal import say, say_json
 
     given, opened = prompt.read(), bundle.open()
     flags.refuse_conflicts(given is not None, backend, hub)
-    with staged(out, "parity", [bundle.path, *([flags.dump] if flags.dump else [])]) as stage:
+    inputs = [bundle.path, *([flags.dump] if flags.dump else [])]
+    out = out or default_output("parity-report", inputs)
+    if junit:
+        check_output_file(junit, inputs)
+    with staged(out, "parity", inputs) as stage:
         report = flags.check(opened, given, prompt.raw, backend, hub)
         from parity import write_report
 
-        report = replace(report, command=shlex.join(["qnn-runner", *invocation.obj]))
+        report = replace(report, command=" ".join(map(shell_word, ["qnn-runner", *invocation.obj])))
         write_report(report, stage)
+        if junit:
+            from parity.report.junit import junit_xml
+
+            is_in_the_report = junit.resolve().is_relative_to(out.resolve())
+            write_output_file(
+                stage / junit.resolve().relative_to(out.resolve()) if is_in_the_report else junit, junit_xml(report)
+            )
     if as_json:
         say_json(report.to_json())
     else:
@@ -173,9 +191,7 @@ def diff(
     bundle: BundleFlags,
     first: Annotated[Path, Argument(metavar="DUMP_A")],
     second: Annotated[Path, Argument(metavar="DUMP_B")],
-    tolerance: Annotated[
-        float | None, Option(min=0, max=200, metavar="DB", help="Outputs differ below this signal to noise.")
-    ] = None,
+    tolerance: Tolerance = None,
     as_json: Json = False,
 ) -> None:
     """Compare two dumps of one bundle. Needs no checkpoint."""
@@ -197,27 +213,31 @@ def diff(
 @grouped
 def eval(
     bundle: BundleFlags,
-    text: Annotated[Path, Option(metavar="FILE", help="UTF-8 text to score.")],
+    text: Annotated[Path, Option(metavar="FILE", help="Text to score.")],
     backend: BackendFlags,
     limit: Annotated[int | None, Option("--max-tokens", "-n", min=2, help="Score only this many tokens.")] = None,
+    max_kl: Annotated[float | None, Option(min=0, help="Exit with status 1 if the mean KL is above this.")] = None,
+    min_top1: Annotated[
+        float | None, Option(min=0, max=1, help="Exit with status 1 if the share of equal top tokens is below this.")
+    ] = None,
     reference_device: ReferenceDevice = "cpu",
     as_json: Json = False,
 ) -> None:
     """Measure KL, top-1 agreement and perplexity against PyTorch."""
-    from qnn_cli.terminal import say, say_json
+    from qnn_cli import render
+    from qnn_cli.terminal import say_json
 
     content, opened = read_typed(text), bundle.open()
     from parity import evaluate
 
     with backend.build(opened) as device:
         result = evaluate(opened, device, content, limit, reference_device=reference_device)
+    missed = result.missed(max_kl, min_top1)
     if as_json:
-        return say_json(result.to_json())
-    say(f"Tokens      {result.tokens}")
-    say(f"Mean KL     {result.kl:.4g} +- {result.kl_stderr:.2g}")
-    say(f"Top-1       {result.top1:.1%} +- {result.top1_stderr:.1%}")
-    say(f"Perplexity  {result.perplexity:.4g} +- {result.perplexity_stderr:.2g}")
-    say(f"PyTorch's   {result.reference_perplexity:.4g} +- {result.reference_perplexity_stderr:.2g}")
+        say_json(result.to_json() | {"missed": missed})
+    else:
+        render.show_evaluation(result, missed)
+    raise Exit(1 if missed else 0)
 
 
 @grouped

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, fields, is_dataclass
@@ -24,7 +25,12 @@ Template = Annotated[str | None, Option(help="Chat template: dolly, another buil
 Adapter = Annotated[str | None, Option(help="A PEFT adapter, by id or folder, to merge into the model.")]
 ReferenceDevice = Annotated[str, Option(metavar="cpu|cuda", help="Where PyTorch runs.")]
 Sdk = Annotated[Path | None, Option(metavar="DIR", help="Your QAIRT SDK. Default: QNN_SDK_ROOT.")]
+Tolerance = Annotated[
+    float | None, Option(min=0, max=200, metavar="DB", help="Outputs that agree less than this differ.")
+]
 Timeout = Annotated[float, Option(min=0.001, max=1e6, help="Seconds that one QNN or device operation may take.")]
+
+_AROUND_IDS = re.compile(r"[A-Za-z_][\w.]*(?=\()|\b(?:dtype|device|shape)=(?:\([^)]*\)|[^,)]*)")  # tensor(…, dtype=…)
 
 
 def grouped(command: Callable[..., None]) -> Callable[..., None]:
@@ -183,7 +189,7 @@ class BackendFlags(PhoneFlags):
 @dataclass(frozen=True)
 class PromptFlags:
     prompt: Annotated[str | None, Option("--prompt", "-p", help="Text, put through the chat template.")] = None
-    prompt_file: Annotated[Path | None, Option(help="The same from a file, less its final newline.")] = None
+    prompt_file: Annotated[Path | None, Option(help="The same from a file, or from standard input with -.")] = None
     ids: Annotated[str | None, Option(metavar="1,2,3", help="Token ids, fed as they are.")] = None
     raw: Annotated[bool, Option("--raw", help="Leave the chat template out.")] = False
 
@@ -202,13 +208,16 @@ class PromptFlags:
 
 def read_typed(path: Path, keep_newline: bool = False, errors: str = "strict") -> str:
     """An editor's final newline is no part of a message, but it is part of a template typed out in full."""
-    from context_bins.system.files import read_text
+    from context_bins.system.files import read_text, text_from
 
-    return read_text(path, errors).removesuffix("" if keep_newline else "\n")
+    text = text_from(sys.stdin.buffer, "The standard input", errors) if path == Path("-") else read_text(path, errors)
+    return text.removesuffix("" if keep_newline else "\n")
 
 
 def parse_ids(text: str, flag: str) -> list[int]:
-    try:
-        return [int(token) for token in text.strip("[] \n").replace(",", " ").split()]
-    except ValueError as error:
-        raise usage_error(f"{flag} takes whole numbers such as 1,2,3: {error}.") from error
+    """As Python, numpy, PyTorch, C or a log prints them."""
+    words = re.findall(r"[^\s,;()\[\]{}]+", _AROUND_IDS.sub(" ", text))
+    if stray := next((word for word in words if not re.fullmatch(r"[-+]?[0-9]{1,18}", word)), None):
+        hint = "Print all of them, with .tolist()." if stray == "..." else "Give them as 1,2,3."
+        raise usage_error(f"{flag} takes whole numbers, and {stray[:40]!r} is none. {hint}")
+    return [*map(int, words)]

@@ -5,10 +5,14 @@ from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 from context_bins.findings import Finding, Verdict, verdict_of
+from parity.report.words import COLUMNS, DECIBELS
 from qnn_cli.terminal import say, say_table
 
 if TYPE_CHECKING:
     from parity.audit.auditor import Audit
+    from parity.builds import TwoBuilds
+    from parity.evaluation import Evaluation
+    from parity.fixing import Fixed
     from parity.report.coverage import Coverage
     from parity.report.data import Generation, Report
     from qnn_runner.timing import Timing
@@ -61,6 +65,8 @@ def show_notes(notes: Sequence[Finding]) -> None:
 
 def show_report(report: "Report") -> None:
     show_verdict(report.verdict, report.findings, report.coverage)
+    if planned := [*filter(None, dict.fromkeys(report.planned_changes))]:
+        say(f"\n`qnn-runner fix` would try this on a copy: {' '.join(planned)}")
     _show_texts(report)
     _show_shards(report)
     for headings, rows in _further_tables(report):
@@ -83,12 +89,12 @@ def _show_texts(report: "Report") -> None:
 
 
 def _show_shards(report: "Report") -> None:
-    say(f"\nSignal to noise in dB at the worst position, against the noise floor of {report.precision}:")
+    say(f"\n{COLUMNS} The rounding is that of {report.precision}.")
     rows = [
         (s.shard, _span(s.layers), s.local, s.floor, s.position, s.accumulated, "DIVERGED" if s.diverged else "")
         for s in report.shards
     ]
-    say_table(("Shard", "Layers", "Local", "Floor", "Position", "Accumulated", ""), rows)
+    say_table(("Shard", "Layers", "Local", "Floor", "Token", "Accumulated", ""), rows)
     if logits := report.logits:
         say(f"Logits: mean KL {logits.kl:.3g}, top-1 {logits.top1:.0%}, largest difference {logits.max_difference:.3g}")
 
@@ -186,3 +192,61 @@ def show_timing(timing: "Timing") -> None:
     say(f"Load {load}{first_token}, peak memory {timing.peak_memory / 1e6:.0f} MB")
     if timing.emulated:
         say("These are the emulator's times. They say nothing about a phone.")
+
+
+def show_evaluation(result: "Evaluation", missed: Sequence[str]) -> None:
+    say(f"Tokens      {result.tokens}")
+    say(f"Mean KL     {result.kl:.4g} +- {result.kl_stderr:.2g}")
+    say(f"Top-1       {result.top1:.1%} +- {result.top1_stderr:.1%}")
+    say(f"Perplexity  {result.perplexity:.4g} +- {result.perplexity_stderr:.2g}")
+    say(f"PyTorch's   {result.reference_perplexity:.4g} +- {result.reference_perplexity_stderr:.2g}")
+    for limit in missed:
+        say(f"Failed: {limit}", _COLOURS["diverged"])
+
+
+def show_fixed(fixed: "Fixed") -> None:
+    say(
+        f"Wrote {fixed.folder}, with {len(fixed.changes) or 'no'} change{'' if len(fixed.changes) == 1 else 's'}.",
+        "bold",
+    )
+    for number, change in enumerate(fixed.changes, 1):
+        say(f"\n{number}. {change.description}", "bold")
+        say(f"   Because: {change.finding.message}")
+        kl = (
+            ""
+            if change.kl_after is None or change.kl_before is None
+            else f", mean KL from {change.kl_before:.3g} to {change.kl_after:.3g}"
+        )
+        say(f"   Measured: from {change.before} to {change.after}{kl}.")
+        more = f" and {len(change.files) - 6} more" if len(change.files) > 6 else ""
+        say(f"   Files: {', '.join(change.files[:6])}{more}")
+    for each in fixed.unmended:
+        say(f"\nNot mended: {each.finding.message}", "bold")
+        say(f"   Why not: {each.reason}")
+        if each.finding.fix:
+            say(f"   What to do: {each.finding.fix}")
+    say(f"\nVerdict on the copy: {fixed.verdict}", _COLOURS[fixed.verdict])
+    if fixed.problem:
+        say(f"It could not be run, so its numbers are unchecked. {fixed.problem}")
+    if report := fixed.report:
+        say(f"On a prompt that it was not repaired on, it says {_words(report.generated)} ({report.verdict}).")
+        for gap in report.coverage.gaps:
+            say(f"Not shown: {gap.message} {gap.fix}")
+
+
+def show_builds(builds: "TwoBuilds", first: str, second: str) -> None:
+    same = f"The builds agree to {builds.tolerance:g} dB or more in every layer."
+    say(builds.findings[0].message if builds.findings else same, _COLOURS[builds.verdict])
+    for line in (line for finding in builds.findings for line in finding.evidence):
+        say(line)
+    logits = builds.logits
+    say(f"Over {len(builds.ids)} tokens, the mean KL between them is {logits.kl:.3g}.")
+    say(f"{logits.top1:.0%} of their top tokens are the same.")
+    if builds.from_pytorch:
+        nearer = {"first": f"{first} is", "second": f"{second} is", None: "Neither is clearly"}[builds.nearer]
+        kls = f"{builds.from_pytorch[0].kl:.3g} for {first} and {builds.from_pytorch[1].kl:.3g} for {second}"
+        say(f"{nearer} nearer to PyTorch: the mean KL from it is {kls}.")
+    say(f"\nAgreement in dB. {DECIBELS}")
+    rows = [(each.layer, each.keys, each.values) for each in builds.layers]
+    say_table(("Layer", "Keys", "Values"), [*rows, ("logits", builds.logits_agreement, "")])
+    show_notes(builds.notes)

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 from qnn_cli.options import BackendFlags, BundleFlags, Json, Limit, PromptFlags, grouped, usage_error
 
@@ -16,6 +16,11 @@ if TYPE_CHECKING:
     from qnn_runner import Backend, Sampler
 
 _STOPS = {"eos": "the model ended its turn", "length": "-n was reached", "context": "the context is full"}
+
+
+@dataclass(frozen=True)
+class OptionalBundleFlags(BundleFlags):
+    path: Annotated[Path | None, Argument(metavar="[BUNDLE]", help="Folder of shards.")] = None  # type: ignore[assignment]
 
 
 @dataclass(frozen=True)
@@ -67,13 +72,24 @@ class RecordFlags:
         return [range(int(part[1]), int(part[2] or part[1]) + 1) for part in parts if part]
 
 
-def header() -> None:
-    """Print qnn_dump.h, a C header that writes a dump from your own app."""
-    from importlib.resources import files
+@grouped
+def header(
+    bundle: OptionalBundleFlags,
+    out: Annotated[Path | None, Option("--out", "-o", metavar="DIR", help="Default: qnn-host.")] = None,
+) -> None:
+    """Write C headers for a host of this bundle. With no bundle, print qnn_dump.h, which writes a dump from an app."""
+    from context_bins.system.output import default_output, staged
+    from qnn_cli.terminal import say, stream
+    from qnn_runner.host_code.header import dump_header, write_host_code
 
-    from qnn_cli.terminal import stream
-
-    stream((files("qnn_runner") / "qnn_dump.h").read_text())
+    if bundle.path is None:
+        if out:
+            raise usage_error("-o goes with a bundle. Without one, the header is printed.")
+        return stream(dump_header())
+    opened, out = bundle.open(), out or default_output("qnn-host", [bundle.path])
+    with staged(out, "header", [opened.folder]) as stage:
+        write_host_code(opened, stage)
+    say(f"Wrote qnn_host.h, qnn_dump.h and HOST_CONTRACT.md into {out}")
 
 
 @grouped

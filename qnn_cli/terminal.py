@@ -1,7 +1,6 @@
 """Printing. Text from users and files stays text: no markup is read in it, and control characters are spelled out."""
 
 import logging
-import re
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -14,15 +13,14 @@ from rich.text import Text
 
 from context_bins.system.files import json_text
 from context_bins.system.progress import log
+from context_bins.system.text import spelled_out
 
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _QUIET_SECONDS = 5  # between progress lines in a log file
 
 
 def safe(text: str) -> str:
-    spelled = _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
     encoding = sys.stdout.encoding or "utf-8"
-    return spelled.encode(encoding, "backslashreplace").decode(encoding)
+    return spelled_out(text).encode(encoding, "backslashreplace").decode(encoding)
 
 
 class _Progress(logging.Handler):

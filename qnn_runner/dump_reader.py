@@ -15,7 +15,7 @@ from context_bins.contract.graphs import Graph, Pipeline
 from context_bins.contract.tensors import TensorSpec, plain_name
 from context_bins.findings import Finding, QnnRunnerError
 from context_bins.system.files import read_json
-from context_bins.system.output import UNFINISHED
+from context_bins.system.output import is_unfinished
 from context_bins.system.progress import track
 from qnn_runner.dump_files import CutFile, TensorFiles, file_stem, fits_natively, read_native, require_size
 from qnn_runner.logits_dump import FILE_NAME, numbered_files, read_call
@@ -54,7 +54,7 @@ class _Listing:
 
 def read_dump(folder: Path, bundle: Bundle) -> Dump:
     """Every file's size is checked now; its values are read when they are asked for."""
-    if not folder.is_dir() or (folder / UNFINISHED).exists():
+    if not folder.is_dir() or is_unfinished(folder):
         raise QnnRunnerError(f"{folder} is not a dump. Give the folder that holds step_0000, step_0001, ...")
     bundle.require_tables()
     version = read_json(folder / DUMP_INFO, _Info).format if (folder / DUMP_INFO).exists() else DUMP_FORMAT

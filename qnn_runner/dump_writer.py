@@ -8,9 +8,9 @@ from context_bins.contract.tensors import Array, TensorSpec
 from context_bins.system.files import write_json
 from context_bins.system.limits import check_space
 from context_bins.system.progress import track
-from qnn_runner.contract_page import contract_page
 from qnn_runner.dump_files import file_stem
 from qnn_runner.dump_reader import CONTRACT_PAGE, DUMP_FORMAT, DUMP_INFO
+from qnn_runner.host_code.contract_page import contract_page
 from qnn_runner.trace import Trace, TracedCall
 
 

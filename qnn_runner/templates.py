@@ -6,6 +6,7 @@ from pathlib import Path
 from context_bins.findings import QnnRunnerError
 from context_bins.system.files import read_text
 
+DEFAULT_PROMPT = "What is gravity?"
 DOLLY_END = "### End"
 _TASK = "Below is an instruction that describes a task. Write a response that appropriately completes the request.\n\n"
 _VICUNA = (

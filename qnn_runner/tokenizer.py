@@ -1,10 +1,11 @@
 """Text to ids and back, with the model's chat template."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from datetime import datetime
 from functools import lru_cache
 from importlib.resources import files
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -16,6 +17,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from pydantic import BaseModel
 
 from context_bins.bundles.bundle import Bundle
+from context_bins.bundles.manifest import MAX_CONTEXT
 from context_bins.findings import QnnRunnerError
 from context_bins.system.files import read_json, read_text
 from qnn_runner.templates import DOLLY_END, named_template
@@ -24,6 +26,7 @@ Message = Mapping[str, str]
 
 # Tokens that end a turn where a template uses them. Many configs list only the end of text.
 END_OF_TURN = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>", DOLLY_END)
+_PIECE = 1 << 18  # characters
 
 
 class _AddedToken(BaseModel):
@@ -64,7 +67,14 @@ class Tokenizer:
         return DOLLY_END if DOLLY_END in (self.template or "") and self._codec.token_to_id(DOLLY_END) is None else None
 
     def encode(self, text: str, add_special: bool = True) -> list[int]:
-        return list(self._codec.encode(require_unicode(text), add_special_tokens=add_special).ids)
+        return self._encode(checked_prompt(text, self._encode), add_special)
+
+    def encode_long(self, text: str) -> Iterator[list[int]]:
+        """A text of any length, piece by piece and with no special tokens."""
+        return map(self._encode, _pieces(require_unicode(text)))
+
+    def _encode(self, text: str, add_special: bool = False) -> list[int]:
+        return list(self._codec.encode(text, add_special_tokens=add_special).ids)
 
     def encode_chat(self, messages: Sequence[Message]) -> list[int]:
         # The template writes its own BOS, so the tokenizer must not add a second.
@@ -83,6 +93,28 @@ def _parsed(text: str) -> Any:
     codec.no_truncation()
     codec.no_padding()
     return codec
+
+
+def checked_prompt(text: str, encode: Callable[[str], Sized]) -> str:
+    """A tokenizer takes a hundred times the text's size in memory, so a long one is first counted in pieces."""
+    pieces = _pieces(require_unicode(text))
+    counts = accumulate(len(encode(piece)) for piece in pieces if len(piece) < len(text))
+    if any(count > MAX_CONTEXT for count in counts):
+        raise QnnRunnerError(
+            f"The prompt is too long: it has over {MAX_CONTEXT} tokens, the largest context. Shorten it."
+        )
+    return text
+
+
+def _pieces(text: str) -> Iterator[str]:
+    """Cut before a space where there is one, as tokenizers do."""
+    start = 0
+    while start < len(text):
+        end = start + _PIECE
+        space = text.rfind(" ", start + _PIECE // 2, end) if end < len(text) else -1
+        end = space if space > 0 else end
+        yield text[start:end]
+        start = end
 
 
 def require_unicode(text: str) -> str:

@@ -5,9 +5,11 @@ import shlex
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 from onnx import helper
 from pydantic import AliasPath, BaseModel, ConfigDict, Field, PositiveInt, model_validator
@@ -15,7 +17,7 @@ from pydantic.alias_generators import to_camel
 
 from context_bins.bundles.metadata import DTYPES, from_metadata
 from context_bins.bundles.sdk import sdk_folder
-from context_bins.contract.graphs import Binary, Signature
+from context_bins.contract.graphs import Binary, Graph, Signature
 from context_bins.contract.tensors import TensorSpec, checked_encoding
 from context_bins.findings import QnnRunnerError
 from context_bins.system.files import inside, read_json, require_file
@@ -36,15 +38,40 @@ _QNN_TYPES = {
 def describe_binary(path: Path, sdk: Path | None = None) -> list[Signature]:
     """From JSON beside the file, the SDK's utility or AI Hub's metadata, in that order. Empty if none is there."""
     require_file(path)
-    for beside in (path.with_suffix(".json"), path.with_name(f"{path.name}.json")):
-        if beside.exists():
-            return _from_utility_json(path, beside)
+    if beside := description_file(path):
+        return _from_utility_json(path, beside)
     try:
         return _from_utility(path, sdk) or from_metadata(path)
     except QnnRunnerError:  # an SDK that is older than the file cannot read it
         if described := from_metadata(path):
             return described
         raise
+
+
+def description_file(binary: Path) -> Path | None:
+    names = binary.with_suffix(".json"), binary.with_name(f"{binary.name}.json")
+    return next((path for path in names if path.exists()), None)
+
+
+def description_of(graphs: Sequence[Graph], compiler: str) -> dict[str, Any]:
+    """Of the graphs of one file: those keys of the utility's JSON that are read here."""
+
+    def tensor(spec: TensorSpec) -> dict[str, Any]:
+        kind, bits = spec.dtype.rstrip("0123456789").upper(), 8 * np.dtype(spec.dtype).itemsize
+        described: dict[str, Any] = {"name": spec.name, "dimensions": spec.shape}
+        if spec.encoding:
+            kind = "UFIXED_POINT" if kind == "UINT" else "SFIXED_POINT"
+            encoding = {"scale": spec.encoding.scale, "offset": -spec.encoding.zero_point}
+            described["quantizeParams"] = {"scaleOffset": encoding}
+        return {"info": described | {"dataType": f"QNN_DATATYPE_{kind}_{bits}"}}
+
+    def of_a_graph(graph: Graph, binary: Binary) -> dict[str, Any]:
+        sides = {"graphInputs": [*map(tensor, graph.inputs)], "graphOutputs": [*map(tensor, graph.outputs)]}
+        return {"info": {"graphName": binary.graph_name} | sides}
+
+    binaries = [graph.binary for graph in graphs if graph.binary]
+    described = [*map(of_a_graph, graphs, binaries)]
+    return {"info": {"buildId": f"v{compiler}", "socModel": binaries[0].soc_model, "graphs": described}}
 
 
 def undescribed(path: Path) -> QnnRunnerError:

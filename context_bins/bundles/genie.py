@@ -103,11 +103,31 @@ class GenieConfig:
     path: Path
     dialog: Dialog
     settings: Settings
+    root: str = "dialog"  # the section that holds it all
 
     @property
-    def theta_key(self) -> str:
-        section = "model.positional-encoding" if self.dialog.encoding else "backend.QnnHtp"
-        return f"dialog.engine.{section}.rope-theta"
+    def keys(self) -> dict[str, str]:
+        """Where each setting is. Older configs keep RoPE with the backend."""
+        htp, rope = ".".join((self.root, *_HTP)), ".".join((self.root, *_ROPE))
+        return {
+            "context size": f"{self.root}.context.size",
+            **{key: f"{self.root}.context.{key}" for key in ("n-vocab", "bos-token", "eos-token")},
+            "kv-dim": f"{htp}.kv-dim",
+            "ctx-bins": f"{self.root}.engine.model.binary.ctx-bins",
+            "rope-dim (or pos-id-dim)": f"{rope}.rope-dim" if self.dialog.encoding else f"{htp}.pos-id-dim",
+            "rope-theta": f"{rope if self.dialog.encoding else htp}.rope-theta",
+            "rope-scaling": f"{rope}.rope-scaling",
+        }
+
+    def keys_for(self, rope: Rope, pairs: int) -> dict[str, Any]:
+        """The changes that give it this RoPE. None removes a key."""
+        keys, scaling = self.keys, scaling_keys(rope)
+        if scaling and not self.dialog.encoding:
+            older = dict.fromkeys((keys["rope-theta"], keys["rope-dim (or pos-id-dim)"]))
+            return older | {".".join((self.root, *_ROPE)): _positional_encoding(rope, pairs)}
+        theta = int(rope.rope_theta) if rope.rope_theta % 1 == 0 else rope.rope_theta
+        has_that_scaling = scaling_keys(self.settings.rope or Rope()) == scaling
+        return {keys["rope-theta"]: theta} | ({} if has_that_scaling else {keys["rope-scaling"]: scaling})
 
 
 def scaling_keys(rope: Rope) -> dict[str, Any] | None:
@@ -123,7 +143,8 @@ def find_genie_config(folder: Path) -> GenieConfig | None:
 
 
 def read_genie_config(path: Path) -> GenieConfig:
-    dialog = read_json(path, _File).dialog
+    keys = read_json(path, dict[str, Any])
+    dialog = validate(keys, _File, path).dialog
     sliding = dialog.sliding
     settings = Settings(
         rope=_rope(dialog.theta, dialog.scaling, path),
@@ -134,7 +155,7 @@ def read_genie_config(path: Path) -> GenieConfig:
         context=dialog.size,
         tables=dialog.tables or None,
     )
-    return GenieConfig(path, dialog, settings)
+    return GenieConfig(path, dialog, settings, "dialog" if "dialog" in keys else "text-generator")
 
 
 def _rope(theta: float | None, scaling: Any, path: Path) -> Rope:

@@ -1,16 +1,21 @@
 """bundle.json: what our own bundles hold, where they came from, and how to tell that they are whole."""
 
+import hashlib
+import os
 from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, NonNegativeInt
 
 from context_bins.contract.tensors import TensorSpec
 from context_bins.findings import QnnRunnerError
 from context_bins.model.checkpoint import ModelRef
 from context_bins.model.settings import Settings
-from context_bins.system.files import inside, read_json, require_file, sha256, write_json
+from context_bins.system.files import TEXT_SUFFIXES, inside, read_json, read_text, require_file, sha256, write_json
 from context_bins.system.progress import track
 
 MANIFEST = "bundle.json"
@@ -22,7 +27,7 @@ Verify = Literal["hashes", "sizes", "nothing"]
 
 
 class FileEntry(BaseModel):
-    size: int
+    size: NonNegativeInt
     sha256: str
 
 
@@ -41,7 +46,7 @@ class Compiled(BaseModel):
     soc_model: int | None
     compiler: str | None
     shares_weights: bool
-    source: str  # the folder of the ONNX bundle
+    source: str  # the folder of the ONNX bundle. It may be relative to this one
     source_files: dict[str, FileEntry]
     chunk: int | None = None  # these three say how the source was opened
     context: int | None = None
@@ -56,6 +61,21 @@ class Manifest(BaseModel):
     graphs: list[GraphEntry] = Field(min_length=1)
     compiled: Compiled | None = None
     files: dict[str, FileEntry] = {}
+    relative_paths: dict[str, str] = {}  # of the folders named above, for a project that has been moved
+
+    def places_of(self, named: str, folder: Path) -> list[Path]:
+        """Where a folder that it names may be now: as far from the bundle as it was, or where it was."""
+        return [(folder / each).resolve() for each in (self.relative_paths.get(named), named) if each]
+
+    def model_from(self, folder: Path) -> ModelRef | None:
+        """No hash says which checkpoint it was, so the old place counts for as long as it is there."""
+
+        def moved(ref: ModelRef) -> ModelRef:
+            places = self.places_of(ref.name, folder)[::-1] if ref.name in self.relative_paths else []
+            name = next((str(place) for place in places if place.is_dir()), ref.name)
+            return replace(ref, name=name, adapter=ref.adapter and moved(ref.adapter))
+
+        return self.model and moved(self.model)
 
 
 class _Version(BaseModel):
@@ -80,7 +100,20 @@ def verify_files(folder: Path, files: Mapping[str, FileEntry], verify: Verify) -
             problem = f"is altered: its hash is not the one in {MANIFEST}"
         else:
             continue
-        raise QnnRunnerError(f"{path} {problem}. Copy it again, or pass --no-verify if you edited it on purpose.")
+        if not _is_the_same_text(path, expected):
+            raise QnnRunnerError(f"{path} {problem}. Copy it again, or pass --no-verify if you edited it on purpose.")
+
+
+def _is_the_same_text(path: Path, expected: FileEntry) -> bool:
+    """git and editors change line ends and encodings. It may have been hashed before that, or after."""
+    if path.suffix not in TEXT_SUFFIXES:
+        return False
+    text = read_text(path, "replace").rstrip("\n")
+    forms = (
+        f"{text}{last}".replace("\n", line_end).encode(encoding)
+        for encoding, line_end, last in product(("utf-8", "utf-8-sig", "utf-16"), ("\n", "\r\n"), ("\n", ""))
+    )
+    return any(hashlib.sha256(form).hexdigest() == expected.sha256 for form in forms if len(form) == expected.size)
 
 
 def file_entries(folder: Path, paths: list[Path]) -> dict[str, FileEntry]:
@@ -93,7 +126,18 @@ def file_entries(folder: Path, paths: list[Path]) -> dict[str, FileEntry]:
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     """Write the manifest, with the size and hash of every file that is in the folder by now."""
     files = file_entries(folder, [path for path in folder.iterdir() if not path.name.startswith(".")])
-    write_json(folder / MANIFEST, manifest.model_copy(update={"files": files}).model_dump(mode="json"))
+    further = {"files": files, "relative_paths": relative_paths(manifest, folder)}
+    write_json(folder / MANIFEST, manifest.model_copy(update=further).model_dump(mode="json"))
+
+
+def relative_paths(manifest: Manifest, folder: Path) -> dict[str, str]:
+    refs = manifest.model, manifest.model and manifest.model.adapter
+    named = [*(ref.name for ref in refs if ref), *([manifest.compiled.source] if manifest.compiled else [])]
+    found = {}
+    for name in (name for name in named if Path(name).is_absolute()):
+        with suppress(ValueError):  # on another of Windows' drives
+            found[name] = Path(os.path.relpath(name, folder.resolve())).as_posix()
+    return found
 
 
 def check_lengths(chunk: int, context: int) -> None:

@@ -1,6 +1,7 @@
 """Opening a folder as a bundle."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import combinations
 from pathlib import Path
@@ -26,7 +27,7 @@ from context_bins.model.checkpoint import find_checkpoint, model_ref
 from context_bins.model.rope import Rope
 from context_bins.model.settings import Settings, model_settings
 from context_bins.system.files import inside
-from context_bins.system.output import UNFINISHED
+from context_bins.system.output import is_unfinished
 
 
 def open_bundle(
@@ -66,9 +67,15 @@ def whole_bundle(folder: Path, options: Options) -> Bundle:
 
 def read_bundle(folder: Path, options: Options) -> Bundle:
     """The bundle as it is, gaps included."""
+    bundle = read_every_shape(folder, options)
+    return replace(bundle, pipelines=_chosen(folder, bundle.pipelines, options))
+
+
+def read_every_shape(folder: Path, options: Options) -> Bundle:
+    """With the static graphs that --chunk and --context do not choose, too."""
     if not folder.is_dir():
         raise QnnRunnerError(f"{folder} is not a folder. Give the folder that holds the shards.")
-    if (folder / UNFINISHED).exists():
+    if is_unfinished(folder):
         raise QnnRunnerError(f"{folder} is what an interrupted command left. Delete it and run that again.")
     manifest = read_manifest(folder, options.verify) if (folder / MANIFEST).exists() else None
     found = (
@@ -82,12 +89,13 @@ def read_bundle(folder: Path, options: Options) -> Bundle:
     text_folders = (folder, given.folder) if given else (folder,)
     settings = _settings(text_folders, manifest, options)
     shaped = shaped_graphs(found.signatures, options, settings, folder)
-    remembered = model_ref(manifest.model, options.adapter) if manifest and manifest.model else None
+    named = manifest.model_from(folder) if manifest else None
+    remembered = model_ref(named, options.adapter) if named else None
     if options.adapter and not (given or remembered):
         raise QnnRunnerError(f"{folder} does not say which model it came from, so --adapter needs --model too.")
     bundle = Bundle(
         folder=folder,
-        pipelines=_pipelines(folder, found, shaped.graphs, options, settings),
+        pipelines=_pipelines(folder, found, shaped.graphs, settings),
         settings=settings,
         model=given.ref if given else remembered,
         text_folders=text_folders,
@@ -97,7 +105,30 @@ def read_bundle(folder: Path, options: Options) -> Bundle:
     )
     if found.sources:
         return _with_sources(bundle, shaped_graphs(found.sources, _shapes_of(bundle), settings, folder).graphs)
-    return _with_remembered_source(bundle, manifest.compiled) if manifest and manifest.compiled else bundle
+    return _with_remembered_source(bundle, manifest, manifest.compiled) if manifest and manifest.compiled else bundle
+
+
+def read_source(bundle: Bundle) -> Bundle:
+    """With its ONNX graphs, of every shape and as they are on disk now, in place of any binaries."""
+    folder, options = bundle.folder, replace(bundle.options, verify="nothing")
+    if not bundle.graphs[0].binary:
+        return read_every_shape(folder, options)
+    manifest = read_manifest(folder, "nothing") if (folder / MANIFEST).exists() else None
+    if manifest and manifest.compiled:
+        graphs = _compiled_from(folder / manifest.compiled.source, manifest.compiled).graphs
+    else:
+        sources = discover(folder, strict=False, sdk=options.sdk).sources
+        graphs = shaped_graphs(sources, _shapes_of(bundle), bundle.settings, folder).graphs
+    return replace(bundle, pipelines=chain.link(graphs, bundle.settings.shared_layers or 0))
+
+
+def source_folder(bundle: Bundle, manifest: Manifest, compiled: Compiled) -> Path | None:
+    """Of the ONNX graphs that the binaries were made from, provided that they are still the same files."""
+    for folder in manifest.places_of(compiled.source, bundle.folder):
+        with suppress(QnnRunnerError):
+            verify_files(folder, compiled.source_files, "sizes" if bundle.options.verify == "sizes" else "hashes")
+            return folder
+    return None
 
 
 def read_file(path: Path, options: Options) -> list[Graph]:
@@ -159,9 +190,7 @@ def _listed(folder: Path, manifest: Manifest) -> list[tuple[int, Signature]]:
     return signatures
 
 
-def _pipelines(
-    folder: Path, found: Found, graphs: list[Graph], options: Options, settings: Settings
-) -> tuple[Pipeline, ...]:
+def _pipelines(folder: Path, found: Found, graphs: list[Graph], settings: Settings) -> tuple[Pipeline, ...]:
     for a, b in combinations(graphs, 2):
         if chain.has_context(a) and (a.shard, a.width, a.context) == (b.shard, b.width, b.context):
             raise QnnRunnerError(
@@ -174,6 +203,10 @@ def _pipelines(
     if not any(graph.positions or (graph.cos and graph.sin) for each in graphs for graph in each.by_group.values()):
         message = f"No graph in {folder} takes position_ids, or position_ids_cos and position_ids_sin. Export it so."
         raise CannotRun(message, found.signatures)
+    return pipelines
+
+
+def _chosen(folder: Path, pipelines: Sequence[Pipeline], options: Options) -> tuple[Pipeline, ...]:
     chosen = tuple(
         pipeline
         for pipeline in pipelines
@@ -190,16 +223,16 @@ def _shapes_of(bundle: Bundle) -> Options:
     return replace(bundle.options, chunk=max(pipeline.width for pipeline in bundle.pipelines), context=bundle.context)
 
 
-def _with_remembered_source(bundle: Bundle, compiled: Compiled) -> Bundle:
-    """Attach the ONNX graphs that the binaries were made from, provided that they are still the same files."""
-    folder = Path(compiled.source)
-    try:
-        verify_files(folder, compiled.source_files, "sizes" if bundle.options.verify == "sizes" else "hashes")
-        source = read_bundle(folder, Options(None, compiled.chunk, compiled.context, None, compiled.rename, "nothing"))
-    except QnnRunnerError:
-        message = f"The ONNX source, {folder}, is gone or has changed since it was compiled, so it is not used."
-        return replace(bundle, notes=(*bundle.notes, Finding(message)))
-    return _with_sources(bundle, source.graphs)
+def _with_remembered_source(bundle: Bundle, manifest: Manifest, compiled: Compiled) -> Bundle:
+    with suppress(QnnRunnerError):
+        if folder := source_folder(bundle, manifest, compiled):
+            return _with_sources(bundle, _compiled_from(folder, compiled).graphs)
+    message = f"The ONNX source, {compiled.source}, is gone or has changed since it was compiled, so it is not used."
+    return replace(bundle, notes=(*bundle.notes, Finding(message)))
+
+
+def _compiled_from(folder: Path, compiled: Compiled) -> Bundle:
+    return read_every_shape(folder, Options(None, compiled.chunk, compiled.context, None, compiled.rename, "nothing"))
 
 
 def _with_sources(bundle: Bundle, graphs: Sequence[Graph]) -> Bundle:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -71,6 +72,7 @@ def _compile(child: Child, graph: Graph, wrapper: Path, soc_model: int, entries:
     with child.exchange(f"compiling {source.path}"):
         child.send(json.dumps(job).encode() + b"\n")
         problem = child.receive(int.from_bytes(child.receive(4), "little")).decode()
+    _require_room(wrapper.parent)
     nodes = [] if problem else load_model(Source(wrapper)).graph.node
     if len(nodes) != 1:
         raise QnnRunnerError(
@@ -79,6 +81,15 @@ def _compile(child: Child, graph: Graph, wrapper: Path, soc_model: int, entries:
             "choose another --soc, or use more shards if the graph is over 2 GiB."
         )
     return Built(nodes[0].name, tuple(nodes[0].input), tuple(nodes[0].output))
+
+
+def _require_room(folder: Path) -> None:
+    """The compiler does not report a failed write as one. If there was one, its files cannot grow now either."""
+    for path in folder.iterdir():
+        size = path.stat().st_size
+        with path.open("ab") as file:
+            file.write(bytes(1 << 16))
+        os.truncate(path, size)
 
 
 def _source(graph: Graph) -> Source:

@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field
 
 from context_bins.contract.tensors import Array
 from context_bins.findings import QnnRunnerError
-from context_bins.system.files import read_json, require_file, validate
+from context_bins.system.files import read_json, read_text, require_file, validate
 
 MAX_ENCODINGS_BYTES = 1 << 30  # a 7B model's per-channel scales in 0.6.1 take hundreds of MB
 
@@ -74,7 +74,7 @@ def encodings_beside(model: Path) -> Path | None:
 
 
 def read_encodings(path: Path) -> list[AimetEncoding]:
-    if require_file(path).stat().st_size < 16 and not path.read_text(encoding="utf-8-sig").strip():
+    if require_file(path).stat().st_size < 16 and not read_text(path).strip():
         return []
     data = read_json(path, dict[str, Any], MAX_ENCODINGS_BYTES)
     if not re.match(r"0\.[4-6]|1\.0|2\.0", version := str(data.get("version", "0.6.1"))):

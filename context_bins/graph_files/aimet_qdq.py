@@ -83,7 +83,7 @@ def _quantize(encodings: Sequence[AimetEncoding], file: Path, model: onnx.ModelP
     nodes = []
     for name in dict.fromkeys(given):
         shaped = (
-            _for_weight(by_name[name], weights[name].dims, readers.get(name), file)
+            shaped_for_weight(by_name[name], weights[name].dims, readers.get(name), file)
             if name in weights
             else by_name[name]
         )
@@ -109,7 +109,7 @@ def _raise_opset(model: onnx.ModelProto) -> None:
     standard().version, model.ir_version = max(standard().version, _QDQ_OPSET), max(model.ir_version, 10)
 
 
-def _for_weight(
+def shaped_for_weight(
     encoding: AimetEncoding, shape: Sequence[int], reader: onnx.NodeProto | None, file: Path
 ) -> AimetEncoding:
     """Before 2.0.0, scales are a flat list: by output channel, and within that by block."""

@@ -33,11 +33,16 @@ def upstream(graph: onnx.GraphProto, ends: Iterable[str], stop: Collection[str] 
 
 def attention_depth(graph: onnx.GraphProto) -> int:
     """How many attentions follow one another: the number of layers, whether or not their heads are computed apart."""
+    return max(attention_depths(graph).values(), default=0)
+
+
+def attention_depths(graph: onnx.GraphProto) -> dict[str, int]:
+    """For each tensor, how many attentions it has been through."""
     depths: dict[str, int] = {}
     for node in graph.node:
         before = max((depths.get(name, 0) for name in node.input), default=0)
         depths |= dict.fromkeys(node.output, before + (node.op_type in ATTENTION))
-    return max(depths.values(), default=0)
+    return depths
 
 
 def node_label(node: onnx.NodeProto) -> str:

@@ -95,6 +95,7 @@ def _against_model(
     if genie:
         findings += static_checks.rope_against_model(genie.settings.rope, genie.path.name, model, pairs, context)
         findings += [*static_checks.genie_sizes(genie, graphs, config), *static_checks.genie_stop_ids(genie, model)]
+        findings += [*static_checks.genie_files(genie, graphs), *static_checks.genie_bos(genie, model)]
     if not findings or (genie and rope != genie.settings.rope):
         findings += static_checks.rope_against_model(
             rope, "--rope-theta" if options.rope_theta else MANIFEST, model, pairs, context

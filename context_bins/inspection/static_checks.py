@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
+from pathlib import PureWindowsPath
 
 import numpy as np
 
@@ -111,10 +112,40 @@ def genie_sizes(genie: GenieConfig, graphs: Sequence[Graph], config: ModelConfig
             message = (
                 f"{genie.path.name} has {key} {said}, and the {'graphs have' if in_graphs else 'model has'} {wanted}."
             )
-            yield Finding(message, "host", fix=f"Set {key} to {wanted}.")
+            yield Finding(message, "host", fix=f"Set {key} to {wanted}.", values={"config": {genie.keys[key]: wanted}})
+
+
+def genie_files(genie: GenieConfig, graphs: Sequence[Graph]) -> Iterator[Finding]:
+    """Of a list that names this bundle's files at all. It may leave out whole contexts, or the prompt graphs."""
+    listed = {PureWindowsPath(path).name: path for path in genie.dialog.files or ()}  # which reads either slash
+    files = {graph: graph.binary.path.name for graph in sorted(graphs, key=lambda each: each.shard) if graph.binary}
+    shapes = {(graph.width, graph.context) for graph, name in files.items() if name in listed}
+    needed = dict.fromkeys(name for graph, name in files.items() if (graph.width, graph.context) in shapes)
+    missing = [name for name in needed if name not in listed]
+    if missing:
+        known = next(name for name in listed if name in needed)
+        wanted = [listed.get(name, listed[known].removesuffix(known) + name) for name in needed]
+        yield Finding(
+            f"{genie.path.name} does not list {', '.join(missing)}, so Genie runs the model without it.",
+            "host",
+            "shard-order",
+            True,
+            fix="List every part in ctx-bins.",
+            values={"config": {genie.keys["ctx-bins"]: wanted}},
+        )
+
+
+def genie_bos(genie: GenieConfig, model: Settings) -> Iterator[Finding]:
+    added = genie.settings.bos_id
+    if None not in (added, model.bos_id) and added != model.bos_id:
+        message = f"{genie.path.name} starts each dialog with token {added}, and the model's BOS is {model.bos_id}."
+        values = {"config": {genie.keys["bos-token"]: model.bos_id}}
+        yield Finding(message, "prompt", fix=f"Set bos-token to {model.bos_id}, or to -1 for none.", values=values)
 
 
 def genie_stop_ids(genie: GenieConfig, model: Settings) -> Iterator[Finding]:
     if missing := [token for token in model.stop_ids or () if token not in (genie.settings.stop_ids or ())]:
         message = f"{genie.path.name} does not stop at {missing}, which the model ends with."
-        yield Finding(message, "prompt", "stop-token", True, fix=f"Add {missing} to eos-token.")
+        yield Finding(
+            message, "prompt", "stop-token", True, fix=f"Add {missing} to eos-token.", values={"stop_ids": missing}
+        )

@@ -6,7 +6,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
 
 from context_bins.model.rope import Rope
 from context_bins.system.files import read_json, validate
@@ -21,6 +21,20 @@ class Tokens(BaseModel):
     bos_token_id: int | None = None
     eos_token_id: int | list[int] | None = None
     pad_token_id: int | None = None
+
+
+class _Sizes(BaseModel):
+    """Far beyond any model's. transformers and we make lists of these lengths before any weight is seen."""
+
+    layers: int = Field(
+        0, le=4096, validation_alias=AliasChoices("num_hidden_layers", "n_layer", "n_layers", "num_layers")
+    )
+    hidden: int = Field(0, le=1 << 18, validation_alias=AliasChoices("hidden_size", "n_embd", "d_model"))
+    heads: int = Field(0, le=4096, validation_alias=AliasChoices("num_attention_heads", "n_head", "n_heads"))
+    num_key_value_heads: int = Field(0, le=4096)
+    head_dim: int = Field(0, le=1 << 14)
+    intermediate_size: int = Field(0, le=1 << 20)
+    vocab_size: int = Field(0, le=1 << 24)
 
 
 class ModelConfig(Tokens):
@@ -93,6 +107,8 @@ class ModelConfig(Tokens):
 
 def read_config(path: Path) -> ModelConfig:
     keys = read_json(path, dict[str, Any])
+    for part in (keys, language_part(keys)):
+        validate({key: value for key, value in part.items() if isinstance(value, int)}, _Sizes, path)
     if keys.get("model_type", "") not in _PLAIN_TYPES:
         keys = _language_keys(json.dumps(keys))
     return validate(keys, ModelConfig, path)

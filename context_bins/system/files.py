@@ -1,10 +1,12 @@
 """Reading input files with errors that name them, and remembering their hashes."""
 
+import errno
 import hashlib
+import io
 import json
 from contextlib import suppress
 from pathlib import Path, PureWindowsPath
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -15,6 +17,7 @@ T = TypeVar("T")
 
 MAX_JSON_BYTES = 64 << 20
 MAX_JSON_DEPTH = 100
+TEXT_SUFFIXES = (".json", ".jinja", ".txt", ".yaml", ".encodings")
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -38,10 +41,24 @@ def inside(folder: Path, name: str, named_by: Path) -> Path:
 
 
 def read_text(path: Path, errors: str = "strict") -> str:
+    """It may be a pipe."""
+    is_a_pipe = path.exists() and not (path.is_file() or path.is_dir())
+    with (path if is_a_pipe else require_file(path, MAX_JSON_BYTES)).open("rb") as file:
+        return text_from(file, path, errors)
+
+
+def text_from(file: BinaryIO, name: object, errors: str = "strict") -> str:
+    """UTF-8, -16 or -32, with any line ends."""
+    data = file.read(MAX_JSON_BYTES + 1)
+    if len(data) > MAX_JSON_BYTES:
+        raise QnnRunnerError(f"{name} is over the limit of {MAX_JSON_BYTES >> 20} MiB. Give less text.")
     try:
-        return require_file(path, MAX_JSON_BYTES).read_text(encoding="utf-8-sig", errors=errors)
+        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), errors).read()
     except UnicodeDecodeError as error:
-        raise QnnRunnerError(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from error
+        raise QnnRunnerError(f"{name} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from error
+    if "\0" in text and errors == "strict":
+        raise QnnRunnerError(f"{name} holds NUL characters, so it is not UTF-8 text. Save it as UTF-8.")
+    return text
 
 
 def read_json(path: Path, shape: type[T], limit: int = MAX_JSON_BYTES) -> T:
@@ -79,6 +96,11 @@ def json_text(data: Any, ascii_only: bool = False) -> str:
     """JSON has no NaN or infinity, so they become null."""
     plain = json.loads(json.dumps(data), parse_constant=lambda _: None)
     return json.dumps(plain, indent=2, ensure_ascii=ascii_only) + "\n"
+
+
+def is_a_failed_write(error: OSError) -> bool:
+    """numpy reports one with no error number."""
+    return error.errno in (None, errno.ENOSPC, errno.EFBIG, errno.EDQUOT, errno.EIO)
 
 
 def write_json(path: Path, data: Any) -> None:

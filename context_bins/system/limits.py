@@ -31,6 +31,8 @@ def memory_budget() -> int:
         return given
     own = psutil.Process().memory_info()
     budget = psutil.virtual_memory().available + own.rss - getattr(own, "shared", 0)  # mapped files count as available
+    if hasattr(psutil, "RLIMIT_AS") and (most := psutil.Process().rlimit(psutil.RLIMIT_AS)[0]) > 0:
+        budget = min(budget, most - own.vms + own.rss)
     limits = (path.read_text().strip() for path in _CONTAINER_LIMITS if path.exists())
     return min([int(budget), *(int(limit) for limit in limits if limit.isdigit())])
 

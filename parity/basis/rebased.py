@@ -21,7 +21,7 @@ from parity.reference.model import Reference
 from parity.reference.tweaks import epsilon_name
 
 # By module: the norm whose output it reads.
-_READERS = {
+READERS = {
     **dict.fromkeys(("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"), "input_layernorm"),
     **dict.fromkeys(("mlp.gate_proj", "mlp.up_proj"), "post_attention_layernorm"),
 }
@@ -72,7 +72,7 @@ def can_be_rebased(reference: Reference) -> bool:
     """Llama's layout, with RMS norms that multiply by their weight as it is."""
     for layer in map(reference.skeleton, reversed(reference.layers)):
         with_weights = {name for name, module in layer.named_modules() if list(module.parameters(recurse=False))}
-        if with_weights - set(_HEAD_NORMS) != {*_READERS, *_READERS.values(), *_WRITERS}:
+        if with_weights - set(_HEAD_NORMS) != {*READERS, *READERS.values(), *_WRITERS}:
             return False
     norm = copy.copy(layer.get_submodule("input_layernorm"))
     probe = torch.ones(1, reference.config.hidden_size)
@@ -106,10 +106,10 @@ class Rebased(Reference):
     def _with_stream_mapped(self, prefix: str, role: str, parameter: str, values: Array) -> Array:
         """A norm without its gain does not mind a rotation, so each gain moves into the matrices that read it."""
         factor, rotation = self._stream
-        norm = self.final_norm if role == self.head else _READERS.get(role)
+        norm = self.final_norm if role == self.head else READERS.get(role)
         if norm and parameter == "weight":
             return np.asarray(values * Reference.weight(self, f"{prefix}{norm}.weight") @ rotation)
-        if role in (*_READERS.values(), self.final_norm):
+        if role in (*READERS.values(), self.final_norm):
             return np.ones_like(values)
         if role == self.embedding or (role in _WRITERS and parameter == "bias"):
             return np.asarray(values @ (factor * rotation))
@@ -127,7 +127,7 @@ class Rebased(Reference):
         if layer is not None and layer in self.basis.keys:
             stage.key_map = torch.tensor(self.basis.keys[layer].matrices, dtype=torch.float32, device=self.device)
         for path, module in stage.named_modules(prefix=name):
-            if path == self.final_norm or path.endswith(tuple(_READERS.values())):
+            if path == self.final_norm or path.endswith(tuple(READERS.values())):
                 setattr(
                     module, epsilon_name(module), getattr(module, epsilon_name(module)) * self._stream[0].item() ** 2
                 )

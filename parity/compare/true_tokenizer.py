@@ -1,7 +1,12 @@
 """The model's tokenizer and template as transformers loads them, which prompts are judged against."""
 
+import re
+import shutil
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import transformers
@@ -9,7 +14,10 @@ import transformers
 from context_bins.findings import QnnRunnerError
 from context_bins.model.checkpoint import Checkpoint
 from context_bins.model.settings import model_settings
-from qnn_runner.tokenizer import END_OF_TURN, require_unicode
+from context_bins.system.files import TEXT_SUFFIXES, read_text
+from qnn_runner.tokenizer import END_OF_TURN, checked_prompt
+
+_TOKENIZER_FILES = re.compile(r"config\.json|.*(token|vocab|merges|chat_template|tekken).*|.*\.model")
 
 
 @dataclass(frozen=True)
@@ -38,8 +46,8 @@ class TrueTokenizer:
         return self.encode(self.text(prompt, system), add_special=not self.template)
 
     def encode(self, text: str, add_special: bool = False, split_special: bool = False) -> list[int]:
-        encoded = self.codec(require_unicode(text), add_special_tokens=add_special, split_special_tokens=split_special)
-        return list(encoded["input_ids"])
+        encode = partial(self.codec.encode, add_special_tokens=add_special, split_special_tokens=split_special)
+        return list(encode(checked_prompt(text, encode)))
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.codec.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False))
@@ -48,15 +56,26 @@ class TrueTokenizer:
 def true_tokenizer(checkpoint: Checkpoint, template: str | None = None) -> TrueTokenizer | None:
     if not any((checkpoint.folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
         return None
-    try:
-        codec = transformers.AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
-    except Exception as error:  # transformers reports a bad tokenizer with many exception types.
-        reason = str(error).strip().partition("\n")[0]
-        raise QnnRunnerError(
-            f"transformers cannot load the tokenizer of {checkpoint.ref.name}: {reason} Check its files."
-        ) from error
+    with tempfile.TemporaryDirectory() as folder:
+        _copy_as_utf8(checkpoint.folder, Path(folder))
+        try:
+            codec = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        except Exception as error:  # transformers reports a bad tokenizer with many exception types.
+            reason = str(error).strip().partition("\n")[0].replace(folder, str(checkpoint.folder))
+            raise QnnRunnerError(
+                f"transformers cannot load the tokenizer of {checkpoint.ref.name}: {reason} Check its files."
+            ) from error
     template = template or (codec.get_chat_template() if codec.chat_template else None)
     added = codec.get_added_vocab()
     ends = [added[token] for token in END_OF_TURN if token in (template or "") and token in added]
     stops = (*(model_settings(checkpoint.folder).stop_ids or ()), codec.eos_token_id, *ends)
     return TrueTokenizer(codec, template, tuple(dict.fromkeys(token for token in stops if token is not None)))
+
+
+def _copy_as_utf8(folder: Path, out: Path) -> None:
+    """transformers reads nothing else."""
+    for path in (path for path in folder.glob("[!.]*") if path.is_file() and _TOKENIZER_FILES.fullmatch(path.name)):
+        if path.suffix in TEXT_SUFFIXES:
+            (out / path.name).write_text(read_text(path), encoding="utf-8")
+        else:
+            shutil.copyfile(path, out / path.name)

@@ -70,7 +70,8 @@ class Fault:
             evidence.append(f"The same mistake also accounts for {numbered('shard', shards)}.")
         elif shards and not finding.cause:
             evidence.append(f"The same module is wrong from the start of {numbered('shard', shards)}.")
-        return replace(finding, message=finding.message.replace(WHERE, where), evidence=tuple(evidence))
+        values = {**finding.values, "wrong_layers": sorted(self.layers)} if self.layers else finding.values
+        return replace(finding, message=finding.message.replace(WHERE, where), evidence=tuple(evidence), values=values)
 
 
 def _in_any_layer(module: str) -> str:

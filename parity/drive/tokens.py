@@ -18,7 +18,6 @@ from qnn_runner.scheduler import Scheduler
 from qnn_runner.tokenizer import load_tokenizer, sample_prose
 from qnn_runner.trace import Recorder, Trace
 
-DEFAULT_PROMPT = "What is gravity?"
 # Nanoseconds for each weight. On the emulator, measured with SmolLM2-135M: to compile, for a call, for a row.
 _EMULATOR_COSTS = (130, 16, 2)
 # To read and compare a model that does not fit, measured with Llama 2 7B's shape on two cores: once, and for a row.
@@ -47,6 +46,7 @@ def plan_tokens(
     bundle: Bundle, prompt: list[int], continuation: str | Sequence[int] | None, fit: Fit, limit: int
 ) -> Plan:
     """Each generated token would read a model that does not fit from disk, so that gets given ones instead."""
+    limit = min(limit, bundle.context + 1)
     if continuation is None and fit is not Fit.FROM_DISK:
         return Plan(prompt, None, limit)
     given = _some_ids(bundle, limit - 1) if continuation is None else _continuation_ids(bundle, continuation)

@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from context_bins.bundles.bundle import Bundle
 from context_bins.contract.graphs import Graph
 from context_bins.contract.tensors import Array
 from parity.history.fed import KINDS, cache_shape, fed_past, fed_rows, has_past, in_group, stacked_at
@@ -88,6 +89,13 @@ class ShardView:
         for step, call in view.calls():
             _read_outputs(view, step, replace(call, outputs=outputs.get(step.index, {})))
         return view
+
+
+def any_rotary(bundle: Bundle) -> Rotary:
+    """Turns position ids into tables. With no model, any frequencies will do."""
+    pairs = {group.slides: group.cos.shape[-1] for graph in bundle.graphs for group in graph.groups if group.cos}
+    sliding = Rotary(np.zeros(pairs[True])) if True in pairs else None
+    return Rotary(np.zeros(pairs[False]) if False in pairs else np.array([1.0, 1e-3]), sliding=sliding)
 
 
 def view_shards(

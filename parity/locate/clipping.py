@@ -84,19 +84,20 @@ def _inside(shard: Batching, step: Step, source: Source) -> Iterator[ClippedInsi
     plain = source.edited(with_float_activations)
     values = graph_values(graph, plain, shard.full_inputs(step), max(graph.exit.shape[-1], _WIDEST))
     every = list(quantizers(load_model(source), source.path.parent))
-    measured = [_clipped(each, values[each.tensor], step) for each in every if each.tensor in values]
+    measured = [
+        clipping_of(each, values[each.tensor], graph.width, step.rows) for each in every if each.tensor in values
+    ]
     clipped = [each for each in measured if each and each.loss > policy.NOTABLE_CLIPPING]
     if clipped:
         yield ClippedInside(shard, step, clipped, every)
 
 
-def _clipped(quantizer: Quantizer, values: Array, step: Step) -> Clipped | None:
+def clipping_of(quantizer: Quantizer, values: Array, width: int, real: range) -> Clipped | None:
     if not values.size or (quantizer.low <= values.min() and values.max() <= quantizer.high):
         return None
     # Padding may clip as it likes. Where several axes could be the tokens', take the one that shows least.
-    width = step.pipeline.width
     axes = [axis for axis, size in enumerate(values.shape) if size == width]
-    readings = [np.moveaxis(values, axis, 0).reshape(width, -1)[step.rows] for axis in axes]
+    readings = [np.moveaxis(values, axis, 0).reshape(width, -1)[real] for axis in axes]
     found = [_measure(quantizer.tensor, rows, quantizer.low, quantizer.high) for rows in readings]
     return min(found, key=lambda each: each.loss, default=None)
 

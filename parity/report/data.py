@@ -140,6 +140,7 @@ class Report:
     versions: Mapping[str, str] = field(default_factory=lambda: library_versions())
     reproduction: Reproduction | None = None
     coverage: Coverage = field(default_factory=Coverage)
+    planned_changes: list[str | None] = field(default_factory=list)  # for each finding, what `fix` would try first
 
     @property
     def verdict(self) -> Verdict:

@@ -1,5 +1,6 @@
 """report.html: one file, with no scripts and nothing to fetch."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
@@ -7,12 +8,16 @@ from pathlib import Path
 
 import jinja2
 import numpy as np
+from markupsafe import Markup, escape
 
 from context_bins.system.files import write_json
+from context_bins.system.text import spelled_out
 from parity import policy
 from parity.report.data import REPRODUCTION, Report, TapSummary
+from parity.report.words import COLUMNS
 
 _COLUMNS = 96  # beyond this, a cell stands for the worst of several tokens
+_MOST_TICKS = 10
 _LOCAL_BANDS = (1, policy.FACTOR, 10, 100)  # times the noise floor
 _ACCUMULATED_BANDS = (60, 40, 20, 10)  # dB
 
@@ -34,10 +39,12 @@ def render_page(report: Report) -> str:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
+    environment.filters["with_code"] = _with_code
     template = environment.from_string((files("parity.report") / "page.html").read_text(encoding="utf-8"))
     theirs = report.reference.ids if report.reference else []
     pairs = enumerate(zip(report.generated.ids, theirs, strict=False))
-    return template.render(
+    tokens = max((len(tap.excess_by_token) for shard in report.shards for tap in shard.outputs), default=0)
+    page = template.render(
         report=report,
         style=(files("parity.report") / "page.css").read_text(encoding="utf-8"),
         first_difference=next((index for index, (a, b) in pairs if a != b), None),
@@ -45,8 +52,25 @@ def render_page(report: Report) -> str:
         factor=policy.FACTOR,
         local=_heat(report, lambda tap: tap.excess_by_token, _LOCAL_BANDS, 1, "{:.3g} x the floor"),
         accumulated=_heat(report, lambda tap: tap.accumulated_by_token, _ACCUMULATED_BANDS, -1, "{:.0f} dB"),
-        tokens=max((len(tap.excess_by_token) for shard in report.shards for tap in shard.outputs), default=0),
+        ticks=_ticks(tokens) if tokens else [],
+        columns=COLUMNS,
     )
+    return spelled_out(page)
+
+
+def _with_code(text: str) -> Markup:
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(text)))
+
+
+def _columns(tokens: int) -> list[list[int]]:
+    return [part.tolist() for part in np.array_split(np.arange(tokens), min(tokens, _COLUMNS))]
+
+
+def _ticks(tokens: int) -> list[int | None]:
+    """For each column, a round number among its tokens, or None."""
+    steps = (round_number * 10**power for power in range(6) for round_number in (1, 2, 5))
+    step = next(step for step in steps if tokens <= _MOST_TICKS * step)
+    return [next((token for token in column if token % step == 0), None) for column in _columns(tokens)]
 
 
 def _heat(
@@ -68,11 +92,8 @@ def _heat(
             sum(worse * worst > worse * band for band in bands), f"{label}, token {tokens[0]}: {unit.format(worst)}"
         )
 
-    def columns(count: int) -> list[list[int]]:
-        return [part.tolist() for part in np.array_split(np.arange(count), min(count, _COLUMNS))]
-
     return [
-        _HeatRow(label, shard, [cell(part, series, label) for part in columns(len(series[0]))])
+        _HeatRow(label, shard, [cell(part, series, label) for part in _columns(len(series[0]))])
         for (shard, label), series in rows.items()
     ]
 

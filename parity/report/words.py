@@ -2,6 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 
+DECIBELS = "Higher is better: 20 dB is a difference of 10%, 40 dB of 1%, and 60 dB of 0.1%."
+COLUMNS = (
+    f"The figures are the agreement with PyTorch in dB, at the worst token. {DECIBELS} Local is for the shard alone, "
+    "given the inputs that it got. Floor is what rounding alone would leave: a shard is wrong if Local is 8 dB or more "
+    "below it. Accumulated includes the errors of the shards before."
+)
+
 
 def spans(numbers: Iterable[int]) -> str:
     """[0, 1, 2, 5] -> "0-2, 5" """

@@ -22,7 +22,7 @@ def _change(finding: Finding, genie: GenieConfig | None, bundle: Bundle) -> str 
     rope, scaling = model.rope or Rope(), "`dialog.engine.model.positional-encoding.rope-scaling`"
     if finding.cause == "rope-theta":
         also = f", and {scaling} to {json.dumps(scaling_keys(rope))}" if finding.values.get("lacks_scaling") else ""
-        return f"set `{genie.theta_key if genie else 'rope-theta'}` to {rope.rope_theta:.10g}{also}"
+        return f"set `{genie.keys['rope-theta'] if genie else 'rope-theta'}` to {rope.rope_theta:.10g}{also}"
     if finding.cause == "rope-scaling" and rope.rope_type == "default":
         return f"remove {scaling}"
     if finding.cause == "rope-scaling" and scaling_keys(rope):

@@ -20,7 +20,9 @@ def left_out(symptom: Reproducible) -> Iterator[Explanation]:
             if proof := symptom.prove(tweak):
                 what = scope.module or f"{listed(roles)} {scope.words}"
                 fix = "Export with code that is written for this model's type."
-                yield scope.placed(Explanation(f"The graph leaves out {what}.", fix, proof, tweak=tweak))
+                yield scope.placed(
+                    Explanation(f"The graph leaves out {what}.", fix, proof, {"norms": roles}, tweak=tweak)
+                )
 
 
 def _suspect_roles(symptom: Reproducible) -> list[tuple[str, ...]]:

@@ -192,7 +192,7 @@ def exchanged_matrices(symptom: WrongOutputs) -> Iterator[Explanation]:
                         f"The weights of {first} and {second} are exchanged {WHERE}.",
                         "Export again, pairing weights by name.",
                         proof,
-                        {"weight": f"{stage}.{first}.weight", "slip": "is exchanged"},
+                        {"weight": f"{stage}.{first}.weight", "slip": "is exchanged", "with": second},
                         layers=layers,
                         module=f"{stage}.{first}",
                         tweak=tweak,

@@ -75,7 +75,7 @@ def own_weights(reference: Reference, graph: Graph, source: Source) -> GraphsOwn
     matrices, others = _constants(graph, source.edited(unpack_products))
     joins = possible_joins(reference, graph)
     matrices = [_Held(part, held.step) for held in matrices for part in parts_of(held.values, joins)]
-    parameters = dict(_parameters(reference, graph))
+    parameters = dict(parameters_of(reference, graph))
     weights = {}
     for name, is_matrix in parameters.items():
         right = reference.weight(name)
@@ -105,7 +105,7 @@ def by_output(node: onnx.NodeProto, weight: Array) -> Array:
     return weight.reshape(len(weight), -1) if stored_so else weight.reshape(weight.shape[-2:]).T
 
 
-def _parameters(reference: Reference, graph: Graph) -> Iterator[tuple[str, bool]]:
+def parameters_of(reference: Reference, graph: Graph) -> Iterator[tuple[str, bool]]:
     """Each one's name, and whether it is a linear module's matrix."""
     for stage in reference.stages_of(graph):
         for path, module in reference.skeleton(stage).named_modules(prefix=stage):

@@ -7,8 +7,8 @@ import pytest
 import yaml
 
 from context_bins import compile_bundle, open_bundle
-from context_bins.bundles.descriptions import shard_number
 from context_bins.compiling import qnn
+from context_bins.contract.names import shard_number
 from graph_split import export
 from qnn_runner import OrtBackend, Scheduler
 from tests.support.foreign import bare_binaries, legacy_bundle

@@ -1,0 +1,65 @@
+"""Rounding a weight to the kind of grid that it had."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from context_bins.contract.tensors import Array
+
+
+@dataclass(frozen=True, eq=False)
+class Grid:
+    """real = (code - zero_point) * scale, with unsigned codes. There is one scale, one for each index along `axis`, or
+    one for each block along it."""
+
+    bits: int
+    scale: Array
+    zero_point: Array  # shaped as the scale
+    axis: int = 0
+    block: int = 0
+
+    @property
+    def top(self) -> int:
+        return int(2**self.bits - 1)
+
+    @property
+    def middle(self) -> int:
+        return int(2 ** (self.bits - 1))
+
+    def real(self, codes: Array) -> Array:
+        scale, zero_point = (self._spread(each, codes.shape) for each in (self.scale, self.zero_point))
+        return np.asarray((codes - zero_point.astype(np.float32)) * scale, np.float32)
+
+    def codes(self, real: Array) -> Array:
+        scale, zero_point = (self._spread(each, real.shape) for each in (self.scale, self.zero_point))
+        steps = np.rint(real / np.where(scale == 0, 1, scale)).astype(np.int64)
+        return np.asarray((steps + zero_point).clip(0, self.top))
+
+    def suiting(self, real: Array, bits: int | None = None) -> "Grid":
+        """Scales that suit these values are kept. A symmetric grid stays so."""
+        low, high = self._gather(np.minimum, real).clip(max=0), self._gather(np.maximum, real).clip(0)
+        new = replace(self, bits=bits or self.bits)
+        if (self.zero_point == self.middle).all():
+            scale = np.maximum(-low, high).clip(1e-12) / (new.middle - 0.5)
+            zero_point = np.full(scale.shape, new.middle)
+        else:
+            scale = (high - low).clip(1e-12) / new.top
+            zero_point = np.rint(-low / scale)
+        keeps = self._suits(low, high, scale) & (new.bits == self.bits)
+        scale, zero_point = np.where(keeps, self.scale, scale), np.where(keeps, self.zero_point, zero_point)
+        return replace(new, scale=scale.astype(self.scale.dtype), zero_point=zero_point.astype(np.int64))
+
+    def _suits(self, low: Array, high: Array, finest: Array) -> Array:
+        ends = [(code - self.zero_point) * self.scale for code in (-1, self.top + 1)]
+        return np.asarray((np.minimum(*ends) <= low) & (high <= np.maximum(*ends)) & (abs(self.scale) < 2 * finest))
+
+    def _spread(self, by_group: Array, shape: tuple[int, ...]) -> Array:
+        if self.block:
+            return np.repeat(by_group, self.block, self.axis).take(range(shape[self.axis]), self.axis)
+        return by_group.reshape([-1 if axis == self.axis % max(len(shape), 1) else 1 for axis in range(len(shape))])
+
+    def _gather(self, extreme: np.ufunc, real: Array) -> Array:
+        if self.block:
+            return np.asarray(extreme.reduceat(real, range(0, real.shape[self.axis], self.block), self.axis))
+        by_group = np.moveaxis(real, self.axis, 0) if self.scale.size > 1 else real
+        return np.asarray(extreme.reduce(by_group.reshape(self.scale.size, -1), axis=1)).reshape(self.scale.shape)
