@@ -65,6 +65,7 @@ interop-aimet: .aimet/.ready
 
 test-phone: $(READY) .phone/.ready
 	tests/android_push/rig/isolated.sh .phone $(BIN)/pytest tests/android_push
+	ORT_HEADERS=.phone/onnxruntime/include $(BIN)/pytest tests/qnn_runner/test_host_code.py -k c_api
 
 bench-phone: $(READY) .phone/.ready
 	tests/android_push/rig/isolated.sh .phone $(BIN)/python -m benchmarks.adb_overhead

@@ -1,4 +1,4 @@
-"""A real failure with nothing planted: right on the host, garbage on HTP, and where it broke."""
+"""A real failure with nothing planted: right on the host, garbage on HTP, where it broke, and the repair."""
 
 import json
 import shlex
@@ -31,13 +31,12 @@ def main():
     step("Compile them to 8 context binaries with Qualcomm's compiler.", "compile", onnx, "-o", bins)
     report = FOLDER / "htp-report"
     step("On HTP they talk garbage. Where, and why?", "parity", bins, *PROMPT, "-n", 6, "-o", report, status=1)
-    result = json.loads((report / "report.json").read_text(encoding="utf-8"))
-    found = result["findings"][0]
-    print(f"\nRight on the host, garbage on HTP: it broke in shard {found['shard']}, in {found['module']}.")
-    print(
-        f"The cause is {found['cause']}. With it repaired, HTP says "
-        f"{result['repairs'][0]['after']['generated']['text']!r}."
-    )
+    [found, *_] = json.loads((report / "report.json").read_text(encoding="utf-8"))["findings"]
+    print(f"\nIt broke in shard {found['shard']}, in {found['module']}. The cause is {found['cause']}.")
+    fixed = FOLDER / "fixed"
+    step("Write repaired binaries.", "fix", bins, *PROMPT, "-n", 3, "-o", fixed)
+    step("Qualcomm's Genie runs those.", "parity", fixed, *PROMPT, "-n", 8, "--genie", "-o", FOLDER / "genie-report")
+    print(f"\nThe repaired binaries are in {fixed}.")
 
 
 if __name__ == "__main__":

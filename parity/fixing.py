@@ -71,6 +71,7 @@ class Fixed:
     unmended: list[Unmended]
     report: Report | None  # on the prompt that nothing was repaired on
     problem: str | None  # why the copy could not be run
+    gaps: list[Finding]  # what could not be shown, on either prompt
 
     def to_json(self) -> dict[str, Any]:
         head = {"format": REPORT_FORMAT, "folder": str(self.folder), "report": self.report and self.report.to_json()}
@@ -110,7 +111,8 @@ def fix_bundle(
         unmended = mending.unmended(seen_elsewhere, other)
     verdicts = [mending.now.verdict, other.verdict]
     worst = max(verdicts, key=("match", "inconclusive", "degraded", "diverged").index)
-    return Fixed(Path(out), worst, mending.changes, unmended, other.report, other.problem)
+    gaps = [gap for checked in (mending.now, other) if checked.report for gap in checked.report.coverage.gaps]
+    return Fixed(Path(out), worst, mending.changes, unmended, other.report, other.problem, gaps)
 
 
 def _on_the_usual_backend(bundle: Bundle, prompt: Prompt) -> Report:

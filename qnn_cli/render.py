@@ -230,8 +230,8 @@ def show_fixed(fixed: "Fixed") -> None:
         say(f"It could not be run, so its numbers are unchecked. {fixed.problem}")
     if report := fixed.report:
         say(f"On a prompt that it was not repaired on, it says {_words(report.generated)} ({report.verdict}).")
-        for gap in report.coverage.gaps:
-            say(f"Not shown: {gap.message} {gap.fix}")
+    for line in dict.fromkeys(f"Not shown: {gap.message} {gap.fix}" for gap in fixed.gaps):
+        say(line)
 
 
 def show_builds(builds: "TwoBuilds", first: str, second: str) -> None:

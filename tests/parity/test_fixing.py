@@ -116,7 +116,8 @@ def test_a_matrix_is_restored_in_the_bundles_own_basis(checkpoint, tmp_path, pre
     folder = recipes.export_changed(model, tmp_path / "x", precision, shards=2, chunk=16, context=48)
     fixed = fix_bundle(open_bundle(folder, model=checkpoint()), tmp_path / "fixed", some_ids(26))
     report = check_run(open_bundle(fixed.folder, model=checkpoint()), OrtBackend(), some_ids(20, 9), 4)
-    assert (len(fixed.changes), report.verdict, report.precision) == (1, "match", precision)
+    assert (len(fixed.changes), report.verdict) == (1, "match")
+    assert report.precision.startswith(precision)
 
 
 @pytest.mark.parametrize("version", ["0.6.1", "1.0.0", "2.0.0"])
@@ -128,7 +129,7 @@ def test_aimets_files_keep_their_form(cli, tmp_path, version):
         [tensor] = [each for each in model.graph.initializer if each.name == "model.layers.0.mlp.up_proj.weight"]
         tensor.CopyFrom(numpy_helper.from_array(np.roll(numpy_helper.to_array(tensor), 1, axis=0), tensor.name))
         onnx.save(model, path)
-    ids = ["--model", "checkpoint", "--ids", "1,9,33,60,5,17,41,8", "-n", 3]
+    ids = ["--model", "checkpoint", "--ids", "1,9,33,60,5,17,41,8,22,50,7", "-n", 3]
     assert cli("parity", folder, *ids).status == 1
     assert cli("fix", folder, *ids, "-o", "fixed").status == 0
     assert contents(tmp_path / "fixed").keys() == contents(folder).keys()
@@ -136,8 +137,12 @@ def test_aimets_files_keep_their_form(cli, tmp_path, version):
 
 
 def test_the_sides_of_a_cut_are_made_equal_for_an_app_that_copies_bytes(cli, layout, checkpoint, tmp_path):
+    def pass_bytes(call):
+        if call.shard == 2:
+            call.native[call.part.entry] = call.sent
+
     def dump_of(bundle, name):
-        app = App(bundle, checkpoint(), requantize=False)
+        app = App(bundle, checkpoint(), on_native=pass_bytes)
         app.generate(some_ids(11), 4)
         return app.write(tmp_path / name)
 

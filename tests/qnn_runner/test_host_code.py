@@ -19,6 +19,7 @@ from tests.support.models import some_ids, true_greedy
 
 LAYOUTS = ["current", "legacy", "current-quantized", "legacy-quantized"]
 PROMPT = some_ids(13)
+ORT_HEADERS = Path(os.environ.get("ORT_HEADERS", "")).resolve()
 ODD_NAME = 'x"*/??/\\ `|<b>\n# \x1b é'
 
 
@@ -75,7 +76,7 @@ def test_a_header_that_is_wrong_does_not_match(opened, tmp_path):
 @pytest.mark.parametrize("language", COMPILERS)
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_the_example_on_onnx_runtimes_c_api(opened, checkpoint, cli, tmp_path, name, language):
-    bundle, [header] = opened(name), Path(os.environ["ORT_HEADERS"]).rglob("onnxruntime_c_api.h")
+    bundle, [header] = opened(name), ORT_HEADERS.rglob("onnxruntime_c_api.h")
     [runtime] = Path(onnxruntime.__file__).parent.glob("capi/libonnxruntime.so.*")
     (tmp_path / "libonnxruntime.so.1").symlink_to(runtime)
     assert cli("header", bundle.folder, "--model", checkpoint()).status == 0
