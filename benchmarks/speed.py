@@ -1,7 +1,6 @@
-"""SmolLM2-135M in float32 on two threads: us beside our rivals, interleaved in one run, and whole commands."""
+"""SmolLM2-135M in float32 on two threads: us beside our rivals, interleaved in one run."""
 
 import math
-import os
 import statistics
 import tempfile
 import time
@@ -10,7 +9,6 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.processes import measured
 from benchmarks.rivals import Genai, PlainRead, Transformers
 from context_bins.model.checkpoint import find_checkpoint
 from graph_split import export
@@ -91,24 +89,6 @@ def against_rivals(scratch):
     print(f"the scheduler's own work: {statistics.median(ours['qnn-runner'].scheduler_shares):.1%} of a token's time")
 
 
-def whole_commands(scratch):
-    def show(label, *arguments):
-        print("{}: {:.2f} s, {:.0f} MB".format(label, *measured(*arguments)), flush=True)
-
-    def parity(label, bundle, prompt, generated):
-        ids = ",".join(map(str, IDS[:prompt]))
-        arguments = bundle, "--ids", ids, "-n", generated, "--threads", THREADS, "-o", scratch / "report"
-        show(f"parity, {prompt} + {generated} tokens{label}", "parity", *arguments)
-
-    show("--help", "--help")
-    show("export", "export", MODEL, "-o", bundle := scratch / "bundle")
-    for label in ("", ", again"):
-        parity(label, bundle, 128, 32)
-    parity(", context 2048", export(MODEL, scratch / "long", context=2048), 1280, 320)
-
-
 if __name__ == "__main__":
-    for part in (whole_commands, against_rivals):
-        with tempfile.TemporaryDirectory() as folder:
-            os.environ["QNN_RUNNER_CACHE"] = f"{folder}/cache"
-            part(Path(folder))
+    with tempfile.TemporaryDirectory() as folder:
+        against_rivals(Path(folder))

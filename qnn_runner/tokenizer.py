@@ -101,7 +101,7 @@ def checked_prompt(text: str, encode: Callable[[str], Sized]) -> str:
     counts = accumulate(len(encode(piece)) for piece in pieces if len(piece) < len(text))
     if any(count > MAX_CONTEXT for count in counts):
         raise QnnRunnerError(
-            f"The prompt is too long: it has over {MAX_CONTEXT} tokens, the largest context. Shorten it."
+            f"The text is too long: it has over {MAX_CONTEXT} tokens, the largest context. Shorten it."
         )
     return text
 

@@ -88,7 +88,9 @@ def test_ids(text):
     assert parse_ids(text, "--ids") == [1, 17]
 
 
-@pytest.mark.parametrize(("text", "words"), [("1,2.5", "'2.5'"), ("tensor([1, ..., 9])", ".tolist()"), ("0x11", "0x11")])
+@pytest.mark.parametrize(
+    ("text", "words"), [("1,2.5", "'2.5'"), ("tensor([1, ..., 9])", ".tolist()"), ("0x11", "0x11")]
+)
 def test_what_are_no_ids(cli, exported, text, words):
     result = cli("run", exported(), "--ids", text)
     assert result.refused("--ids", words)

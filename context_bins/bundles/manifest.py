@@ -9,7 +9,7 @@ from itertools import product
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel, Field, NonNegativeInt
+from pydantic import BaseModel, Field, NonNegativeInt, field_validator
 
 from context_bins.contract.tensors import TensorSpec
 from context_bins.findings import QnnRunnerError
@@ -24,6 +24,8 @@ MAX_SHARDS = 256
 MAX_CONTEXT = 131072
 
 Verify = Literal["hashes", "sizes", "nothing"]
+
+_MAX_ELEMENTS = 1 << 36  # of one tensor: far more than any phone's memory
 
 
 class FileEntry(BaseModel):
@@ -40,6 +42,14 @@ class GraphEntry(BaseModel):
     inputs: tuple[TensorSpec, ...] = ()
     outputs: tuple[TensorSpec, ...] = ()
     aliases: dict[str, str] = {}  # for outputs that the compiler renamed
+
+    @field_validator("inputs", "outputs")
+    @classmethod
+    def _have_sizes(cls, specs: tuple[TensorSpec, ...]) -> tuple[TensorSpec, ...]:
+        for spec in specs:
+            if min(spec.shape, default=0) < 0 or spec.size > _MAX_ELEMENTS:
+                raise ValueError(f"`{spec.name}` cannot have the shape {list(spec.shape)}")
+        return specs
 
 
 class Compiled(BaseModel):

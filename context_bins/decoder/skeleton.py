@@ -12,8 +12,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from context_bins.findings import QnnRunnerError
 from context_bins.model.checkpoint import Checkpoint
-from context_bins.model.config import transformers_config
-from context_bins.system.files import read_json
+from context_bins.model.config import read_config_keys, transformers_config
 
 _RECURRENT = ("linear_attention", "mamba", "conv", "recurrent", "hybrid")
 
@@ -52,7 +51,7 @@ class Skeleton:
 
 
 def config_of(checkpoint: Checkpoint) -> Any:
-    keys = read_json(checkpoint.folder / "config.json", dict[str, Any])
+    keys = read_config_keys(checkpoint.folder / "config.json")
     try:
         return transformers_config(keys)
     except Exception as error:  # transformers reports a bad config with many exception types.

@@ -105,10 +105,15 @@ class ModelConfig(Tokens):
         return [window if kind == SLIDING else None for kind in kinds]
 
 
-def read_config(path: Path) -> ModelConfig:
+def read_config_keys(path: Path) -> dict[str, Any]:
     keys = read_json(path, dict[str, Any])
     for part in (keys, language_part(keys)):
         validate({key: value for key, value in part.items() if isinstance(value, int)}, _Sizes, path)
+    return keys
+
+
+def read_config(path: Path) -> ModelConfig:
+    keys = read_config_keys(path)
     if keys.get("model_type", "") not in _PLAIN_TYPES:
         keys = _language_keys(json.dumps(keys))
     return validate(keys, ModelConfig, path)
