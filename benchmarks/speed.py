@@ -12,14 +12,14 @@ import numpy as np
 from benchmarks.rivals import Genai, PlainRead, Transformers
 from context_bins.model.checkpoint import find_checkpoint
 from graph_split import export
-from qnn_runner import OrtBackend, Scheduler, open_bundle
+from qnn_runner import QuickOrtBackend, Scheduler, open_bundle
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 THREADS, CONTEXT, ROUNDS = 2, 1024, 5
 IDS = np.random.default_rng(0).integers(100, 40000, size=1280).tolist()
 
 
-class TimedBackend(OrtBackend):
+class TimedBackend(QuickOrtBackend):
     in_graphs = 0.0
 
     def run(self, calls):
@@ -76,9 +76,6 @@ def against_rivals(scratch):
     checkpoint = find_checkpoint(MODEL)
     ours = {
         "qnn-runner": Ours(export(MODEL, scratch / "one", context=CONTEXT)),
-        "qnn-runner with smaller contexts": Ours(
-            export(MODEL, scratch / "three", context=CONTEXT, smaller_contexts=(320, 640))
-        ),
     }
     rivals = {
         "onnxruntime-genai": Genai(checkpoint.folder, scratch / "genai", THREADS, CONTEXT),

@@ -20,6 +20,7 @@ from context_bins.system.progress import log
 from parity.mending.measuring import Checked, has_helped, identity
 from parity.mending.remedies import Remedy, has_source, remedies_for
 from parity.mending.working_copy import NO_SOURCE, Compiling, WorkingCopy, copy_folder
+from parity.report.coverage import Gap
 from parity.report.data import Report
 from parity.runs import check_run
 from qnn_runner import HtpBackend, OrtBackend
@@ -71,7 +72,7 @@ class Fixed:
     unmended: list[Unmended]
     report: Report | None  # on the prompt that nothing was repaired on
     problem: str | None  # why the copy could not be run
-    gaps: list[Finding]  # what could not be shown, on either prompt
+    gaps: list[Gap]  # what could not be shown, on either prompt
 
     def to_json(self) -> dict[str, Any]:
         head = {"format": REPORT_FORMAT, "folder": str(self.folder), "report": self.report and self.report.to_json()}

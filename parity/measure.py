@@ -8,6 +8,24 @@ import numpy as np
 from context_bins.contract.tensors import Array
 from parity import policy
 
+_BLOCK = 1 << 20  # values that are worked on at once: a run's logits can take gigabytes
+
+
+def as_slice(indices: Array) -> Array | slice:
+    """If they are one unbroken run. Indexing with a slice copies nothing."""
+    is_a_run = len(indices) and indices[0] >= 0 and np.array_equal(indices, np.arange(len(indices)) + indices[0])
+    return slice(int(indices[0]), int(indices[-1]) + 1) if is_a_run else indices
+
+
+def take(rows: Array, indices: Array) -> Array:
+    """Not to be written to."""
+    return rows[as_slice(indices)]
+
+
+def blocks_of(rows: Array) -> list[slice]:
+    height = max(_BLOCK * len(rows) // max(rows.size, 1), 1)
+    return [slice(first, first + height) for first in range(0, max(len(rows), 1), height)]
+
 
 def lengths(rows: Array) -> Array:
     return np.asarray(np.sqrt(np.einsum("...c,...c->...", rows, rows, dtype=np.float64)))
@@ -25,8 +43,14 @@ def relative_error(observed: Array, expected: Array, scale: Array | None = None)
     if scale is None:
         scale = scale_of(expected)
     with np.errstate(invalid="ignore", over="ignore"):
-        error = lengths(observed - expected) / scale
+        error = _distances(observed, expected) / scale
     return np.asarray(np.where(np.isfinite(error), error, policy.NAN_ERROR))
+
+
+def _distances(observed: Array, expected: Array) -> Array:
+    if observed.size <= _BLOCK or observed.shape != expected.shape or observed.ndim < 2:
+        return lengths(observed - expected)
+    return np.concatenate([lengths(observed[block] - expected[block]) for block in blocks_of(observed)])
 
 
 def distance(held: Array, right: Array) -> float:
@@ -46,7 +70,8 @@ def error_of(signal_to_noise: float) -> float:
 
 
 def log_softmax(logits: Array) -> Array:
-    shifted = np.nan_to_num(logits, nan=0, posinf=1e30, neginf=-1e30).astype(np.float64)
+    finite = logits if np.isfinite(logits).all() else np.nan_to_num(logits, nan=0, posinf=1e30, neginf=-1e30)
+    shifted = finite.astype(np.float64)
     shifted -= shifted.max(axis=-1, keepdims=True)
     return np.asarray(shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True)))
 
@@ -71,5 +96,6 @@ class LogitsScore:
 def score_logits(expected: Array, observed: Array) -> LogitsScore:
     kl = kl_divergence(expected, observed)
     top1 = np.mean(expected.argmax(axis=-1) == observed.argmax(axis=-1))
-    difference = np.nan_to_num(np.abs(observed - expected).max(), nan=1e38, posinf=1e38)
+    largest = [np.abs(observed[block] - expected[block]).max() for block in blocks_of(expected)]
+    difference = np.nan_to_num(np.max(largest), nan=1e38, posinf=1e38)
     return LogitsScore(float(kl.mean()), float(kl.max()), float(top1), float(difference))

@@ -9,6 +9,8 @@ An error is the length of a row's difference over the length of the row, so 0.01
 FACTOR = 2.5
 # Runs of the reference with rounding. One is enough to pass, and nothing fails before all have been taken.
 NOISE_SAMPLES = 3
+# In a longer run the first of them takes only the few batches of tokens that have the largest errors.
+FIRST_SAMPLE_TOKENS, FIRST_SAMPLE_BATCHES = 512, 3
 # Bits of mantissa that those runs keep. Kernels sum in other orders and approximate exp and rsqrt, so healthy backends
 # are worse than their format's 23 and 10. With 9 bits, healthy SmolLM2 and Pythia on HTP reach twice the floor.
 MANTISSA_BITS = {"float32": 19, "float16": 8}

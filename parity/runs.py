@@ -1,39 +1,23 @@
-"""`parity` on a run of our own scheduler."""
+"""`parity` on a run of our own scheduler. This file needs no PyTorch, so the shards can run while that loads."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import partial
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TYPE_CHECKING
 
 from context_bins.bundles.bundle import Bundle
-from context_bins.bundles.genie import find_genie_config
-from context_bins.findings import Finding, QnnRunnerError
+from context_bins.findings import QnnRunnerError
 from parity import policy
-from parity.basis.rebased import Basis, Rebased, basis_of
-from parity.causes.symptoms.prompt import Ending
-from parity.compare.comparison import Comparison, compare
-from parity.compare.invariants import check_invariants, extra_check
-from parity.compare.outputs.ladder import ladder_for_run
-from parity.diagnosis.prompt import all_that_fit, check_prompt
-from parity.diagnosis.stages import diagnose
-from parity.drive import further_runs, tokens
-from parity.drive.further_runs import Turns
-from parity.drive.tokens import Driven, Plan
-from parity.history.reading import read_history
-from parity.mending.remedies import planned_changes
-from parity.reference.model import Reference
-from parity.reference.opening import open_reference
-from parity.repair.rerun import repair_run
+from parity.drive import tokens
 from parity.report.data import Report
-from parity.summary.assembly import Told, summarize, with_intermediates
-from parity.summary.genie_words import in_the_configs_words
 from qnn_runner.backends.fit import Fit
-from qnn_runner.backends.protocol import Backend
+from qnn_runner.backends.protocol import Backend, Call
+from qnn_runner.backends.wrapper import BackendWrapper
 from qnn_runner.chat import Chat
 from qnn_runner.scheduler import Scheduler
 from qnn_runner.templates import DEFAULT_PROMPT
 
-_NO_REPAIR = Finding("No repair was tried: it would read the model from disk again for every token.")
+if TYPE_CHECKING:
+    from parity.reference.model import Reference
 
 
 def check_run(
@@ -61,40 +45,17 @@ def check_run(
         raise QnnRunnerError("--thorough runs the whole pipeline. Leave --shard out.")
     fit = Scheduler(bundle, backend).fit
     plan = tokens.plan_tokens(bundle, Chat(bundle, backend).prompt_ids(prompt, raw), continuation, fit, limit)
-    reference = open_reference(bundle, reference_device)
+    starts_at_once = fit is Fit.TOGETHER and not backend.emulated and not shard  # the others are announced first
+    with ThreadPoolExecutor(1) as pool:
+        opening = pool.submit(_open_reference, bundle, reference_device)
+        driven = tokens.drive(bundle, _Beside(backend, opening), plan) if starts_at_once else None
+    reference = opening.result()
+    from parity.judging import Asked, judge_run
+
     tokens.announce(bundle, backend, plan, reference.weights / (bundle.shards if shard else 1))
-    driven, comparison = _run_and_compare(bundle, backend, reference, shard, plan)
-    if shard and shard > 1 and not comparison.is_clean:
-        # PyTorch fed the shard in its own basis. The first shard shows whether the stream is in another.
-        stream = basis_of(_run_and_compare(bundle, backend, reference, 1, plan)[1].history.reference).hidden
-        if stream and not stream.is_partial:
-            driven, comparison = _run_and_compare(bundle, backend, Rebased(reference, Basis(stream)), shard, plan)
-    runs = further_runs.thorough_runs(bundle) if thorough else {}
-    if not shard and _needs_more_tokens(comparison):
-        runs |= further_runs.run_on_prose(bundle)
-    further = _compare_further_runs(comparison, reference, backend, runs)
-    # One shard's KL is not the bundle's, which is what the limit is for.
-    diagnosis = diagnose(comparison, math.inf if shard else max_kl, further)
-    told = told_by(driven, bundle, reference, prompt if isinstance(prompt, str) and not raw else None)
-    report = summarize([comparison, *further.values()], diagnosis, told)
-    genie = find_genie_config(bundle.folder)
-    if genie and genie.settings.rope == bundle.settings.rope:  # our own host took RoPE from there
-        report = replace(report, findings=[in_the_configs_words(each, genie, bundle) for each in report.findings])
-    if thorough:
-        report = _with_extra_checks(report, comparison, further, backend)
-    if intermediates:
-        report = with_intermediates(report, comparison.conversations[0])
-    report = replace(report, planned_changes=planned_changes(report.findings, bundle))
-    can_be_repaired = diagnosis.faults and not basis_of(comparison.history.reference).rests_on_the_rows
-    if shard or comparison.is_clean or not (repairs and can_be_repaired):
-        return report
-    if fit is Fit.FROM_DISK:
-        return replace(report, notes=[*report.notes, _NO_REPAIR])
-    drive = partial(tokens.drive, plan=plan)
-    return replace(
-        report,
-        repairs=repair_run(bundle, backend, comparison.history.reference, diagnosis.faults, drive, report.outcome),
-    )
+    text = prompt if isinstance(prompt, str) and not raw else None
+    asked = Asked(plan, text, shard, max_kl, thorough, intermediates, repairs)
+    return judge_run(bundle, backend, reference, asked, driven)
 
 
 def check_shard(bundle: Bundle, shard: int | None) -> None:
@@ -102,47 +63,20 @@ def check_shard(bundle: Bundle, shard: int | None) -> None:
         raise QnnRunnerError(f"There is no shard {shard}. Choose --shard from 1 to {bundle.shards}.")
 
 
-def told_by(driven: Driven, bundle: Bundle, reference: Reference, text: str | None) -> Told:
-    """`text` is what the prompt's ids were made of."""
-    prompt = check_prompt(bundle, reference.checkpoint, driven.prompt, driven.ids, text)
-    ending = Ending(
-        f"Generation stopped at {driven.cut_off_by}.",
-        fix="",
-        evidence="The last token is no stop token.",
-        model_was_done=driven.cut_off_by is None,
-    )
-    return Told(driven.prompt, driven.ids, prompt.findings, [*driven.notes, *all_that_fit(ending), *prompt.notes])
+def _open_reference(bundle: Bundle, device: str) -> "Reference":
+    from parity.reference.opening import open_reference
+
+    return open_reference(bundle, device)
 
 
-def _run_and_compare(
-    bundle: Bundle, backend: Backend, reference: Reference, shard: int | None, plan: Plan
-) -> tuple[Driven, Comparison]:
-    driven = tokens.one_shard(bundle, backend, reference, shard, plan) if shard else tokens.drive(bundle, backend, plan)
-    history = read_history(bundle, reference, driven.trace, driven.known_ids)
-    return driven, compare(history, ladder_for_run(bundle, backend))
+class _Beside(BackendWrapper):
+    """Stops the run as soon as the reference has been refused."""
 
+    def __init__(self, backend: Backend, opening: "Future[Reference]") -> None:
+        super().__init__(backend)
+        self._opening = opening
 
-def _needs_more_tokens(comparison: Comparison) -> bool:
-    """No fault has shown, and a longer run could vouch for more."""
-    [answers] = comparison.conversations
-    has_faint_blocks = any(block.is_faint for blocks in answers.blocks.values() for block in blocks)
-    is_short = len(answers.viewed.conversation.ids) < min(policy.ENOUGH_TOKENS, comparison.history.bundle.context) / 2
-    return comparison.is_clean and is_short and has_faint_blocks
-
-
-def _compare_further_runs(
-    main: Comparison, reference: Reference, backend: Backend, runs: dict[str, Turns]
-) -> dict[str, Comparison]:
-    bundle = main.history.bundle
-    traces = further_runs.traces(bundle, backend, runs)
-    return {name: compare(read_history(bundle, reference, trace), main.ladder) for name, trace in traces}
-
-
-def _with_extra_checks(report: Report, main: Comparison, further: dict[str, Comparison], backend: Backend) -> Report:
-    invariants = check_invariants(main, further_runs.invariants(main.history.bundle, backend))
-    checks = [extra_check(name, comparison) for name, comparison in further.items()]
-    checks += [invariant.check for invariant in invariants]
-    broken = [invariant.finding for invariant in invariants if not invariant.check.passed]
-    # A fault that has been found breaks them as a matter of course.
-    findings = report.findings if report.verdict == "diverged" else [*broken[:1], *report.findings]
-    return replace(report, checks=checks, findings=findings)
+    def run(self, calls: Sequence[Call]) -> None:
+        if self._opening.done():
+            self._opening.result()
+        super().run(calls)

@@ -1,6 +1,5 @@
 """Commands that end in a verdict."""
 
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
@@ -133,11 +132,9 @@ class ParityFlags:
                 bundle, [HubBackend(name, hub.confirm, hub.hub_option or ()) for name in hub.devices()], **options
             )
         options |= {"thorough": self.thorough, "intermediates": self.intermediates, "continuation": self.continuation}
+        from parity import check_run
+
         with backend.build(bundle) as device:
-            with ThreadPoolExecutor(1) as pool:  # importing torch takes seconds, on one core
-                loading = pool.submit(device.preload, [] if self.shard else bundle.graphs)
-                from parity import check_run
-            loading.result()
             return check_run(bundle, device, repairs=repairs, **options)
 
 

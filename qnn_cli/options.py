@@ -172,9 +172,9 @@ class BackendFlags(PhoneFlags):
     backend: Annotated[BackendName | None, Option(help="Default: ort for ONNX, htp for context binaries.")] = None
     threads: Annotated[int, Option(min=0, max=1024, help="Threads for ort; 0 is one for each core.")] = 0
 
-    def build(self, bundle: "Bundle") -> "Backend":
+    def build(self, bundle: "Bundle", may_edit_graphs: bool = False) -> "Backend":
         from android_push import open_adb_backend
-        from qnn_runner import HtpBackend, OrtBackend
+        from qnn_runner import HtpBackend, OrtBackend, QuickOrtBackend
 
         name = self.backend or (BackendName.htp if bundle.graphs[0].binary else BackendName.ort)
         if name == BackendName.hub:
@@ -183,7 +183,9 @@ class BackendFlags(PhoneFlags):
             )
         if name == BackendName.adb:
             return open_adb_backend(self.open(), bundle)
-        return HtpBackend(self.soc, self.timeout) if name == BackendName.htp else OrtBackend(self.threads)
+        if name == BackendName.htp:
+            return HtpBackend(self.soc, self.timeout)
+        return QuickOrtBackend(self.threads) if may_edit_graphs else OrtBackend(self.threads)
 
 
 @dataclass(frozen=True)

@@ -111,7 +111,7 @@ def run(
     turns, sample, opened = [prompt.require(), *(then or ())], sampler.build(), bundle.open()
     for note in opened.notes:
         warn(f"Note: {note.message}")
-    with backend.build(opened) as device, record.around(device, opened) as running:
+    with backend.build(opened, may_edit_graphs=not record.record) as device, record.around(device, opened) as running:
         chat, replies = Chat(opened, running, system), []
         for turn in turns:
             replies.append(
@@ -139,7 +139,7 @@ def bench(
     from qnn_runner.timing import time_bundle
 
     opened = bundle.open()
-    with backend.build(opened) as device:
+    with backend.build(opened, may_edit_graphs=True) as device:
         timing = time_bundle(opened, device, pp, tg, repetitions)
     if as_json:
         return say_json(asdict(timing))

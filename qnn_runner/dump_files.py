@@ -45,11 +45,11 @@ def file_stem(spec: TensorSpec) -> str:
 
 
 def fits_natively(path: Path, size: int, spec: TensorSpec) -> bool:
-    return _load_npy(str(path)).size == spec.size if _is_npy(path.name) else size == spec.nbytes
+    return _load_npy(str(path)).size == spec.size if is_npy(path.name) else size == spec.nbytes
 
 
 def require_size(folder: Path, name: str, size: int, spec: TensorSpec) -> None:
-    if _is_npy(name):
+    if is_npy(name):
         _load_npy(str(folder / name))
     elif size == spec.size != spec.nbytes:
         raise QnnRunnerError(
@@ -63,11 +63,14 @@ def require_size(folder: Path, name: str, size: int, spec: TensorSpec) -> None:
 
 def read_native(path: str, spec: TensorSpec) -> Array:
     values = _stored(path, spec)
-    native = spec.encode(values) if values.dtype.kind == "f" else values.astype(spec.dtype, copy=False)
-    return native.reshape(spec.shape)
+    if values.dtype != spec.dtype:
+        values = spec.encode(values) if values.dtype.kind == "f" else values.astype(spec.dtype)
+    elif values.dtype == np.float16:
+        values = spec.encode(values)
+    return values.reshape(spec.shape)
 
 
-def _is_npy(name: str) -> bool:
+def is_npy(name: str) -> bool:
     return name.lower().endswith(".npy")
 
 
@@ -88,7 +91,7 @@ def _load_npy(path: str) -> Array:
 
 def _stored(path: str, spec: TensorSpec) -> Array:
     """The file's values, in the type that they were written in."""
-    if _is_npy(path):
+    if is_npy(path):
         values = _load_npy(path)
         if values.size != spec.size or values.dtype.kind not in "fiu":
             raise _wrong_size(path, f"{values.dtype}{list(values.shape)}", spec)

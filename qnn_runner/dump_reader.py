@@ -2,8 +2,9 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Literal
 
@@ -17,7 +18,7 @@ from context_bins.findings import Finding, QnnRunnerError
 from context_bins.system.files import read_json
 from context_bins.system.output import is_unfinished
 from context_bins.system.progress import track
-from qnn_runner.dump_files import CutFile, TensorFiles, file_stem, fits_natively, read_native, require_size
+from qnn_runner.dump_files import CutFile, TensorFiles, file_stem, fits_natively, is_npy, read_native, require_size
 from qnn_runner.logits_dump import FILE_NAME, numbered_files, read_call
 from qnn_runner.trace import TracedCall
 
@@ -88,7 +89,7 @@ class _Scan:
     def __init__(self, bundle: Bundle) -> None:
         self._bundle = bundle
         self._spellings: dict[tuple[Graph, Side], dict[str, TensorSpec]] = {}
-        self._files: dict[frozenset[tuple[TensorSpec, str]], dict[str, tuple[TensorSpec, str]]] = {}
+        self._files: dict[object, dict[str, tuple[TensorSpec, str]]] = {}
         self._tensor_stems = {
             stem.lower() for graph in bundle.graphs for spec in (*graph.inputs, *graph.outputs) for stem in _stems(spec)
         }
@@ -141,11 +142,13 @@ class _Scan:
         return None if is_open else best[0]
 
     def _fit(self, graph: Graph, side: Side, listing: _Listing) -> int:
-        specs = {name: spec for name in sorted(listing.sizes) if (spec := self._spec(graph, side, name))}
-        names = list(specs)
-        score = 0
-        for name in {*names[:_SAMPLED_FILES], *names[-_SAMPLED_FILES:]}:
-            size, spec = listing.sizes[name], specs[name]
+        def first_tensors(names: Iterable[str]) -> dict[str, TensorSpec]:
+            known = ((name, spec) for name in names if (spec := self._spec(graph, side, name)))
+            return dict(islice(known, _SAMPLED_FILES))
+
+        names, score = sorted(listing.sizes), 0
+        for name, spec in (first_tensors(names) | first_tensors(reversed(names))).items():
+            size = listing.sizes[name]
             score += 2 if fits_natively(listing.path / name, size, spec) else size in (4 * spec.size, spec.size)
         return score
 
@@ -165,6 +168,11 @@ class _Scan:
     def _tensors(self, graph: Graph, side: Side, listing: _Listing | None) -> TensorFiles:
         if listing is None:
             return TensorFiles("", {})
+        # Steps repeat their files' names and sizes. Sharing the result saves time, and keeps memory flat.
+        kind = graph, side, frozenset(listing.sizes.items())
+        is_settled = len(self._files.get(kind, ())) == len(listing.sizes) > 0 and not any(map(is_npy, listing.sizes))
+        if is_settled:
+            return TensorFiles(str(listing.path), self._files[kind])
         files: dict[str, tuple[TensorSpec, str]] = {}
         for name in sorted(listing.sizes, key=lambda name: ("_native." not in name, name)):
             spec = self._spec(graph, side, name)
@@ -175,8 +183,7 @@ class _Scan:
             _, first = files.setdefault(spec.name, (spec, name))
             if first != name and not _hold_the_same(listing.path / first, listing.path / name, spec):
                 self.unread.append(str(listing.path / name))
-        # Steps repeat their file names, so sharing them keeps memory flat.
-        return TensorFiles(str(listing.path), self._files.setdefault(frozenset(files.values()), files))
+        return TensorFiles(str(listing.path), self._files.setdefault(kind, files))
 
     def _pass_over(self, path: Path) -> None:
         name = path.name.lower()

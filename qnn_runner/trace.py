@@ -15,6 +15,15 @@ from qnn_runner.backends.wrapper import BackendWrapper
 
 
 @dataclass(frozen=True, eq=False)
+class Rewritten:
+    """The only slots of a graph's cache inputs that were written since its call in an earlier step."""
+
+    since: int
+    slots: range
+    inputs: Mapping[str, Array]  # each cache input, cut to those slots
+
+
+@dataclass(frozen=True, eq=False)
 class TracedCall:
     """Tensors are native, by name. A partial dump lacks some, and no dump says which rows are real."""
 
@@ -25,6 +34,7 @@ class TracedCall:
     rows: range | None = None
     float_ids: bool = False  # a dump held the ids as floats: either converted for the dump, or fed that way
     last_logits: Array | None = None  # in place of `outputs`: the last real row, decoded, with -inf where not given
+    rewritten: Rewritten | None = None  # known in our own runs alone
 
 
 Trace = Sequence[TracedCall]
@@ -90,6 +100,7 @@ class Recorder(BackendWrapper):
     def __init__(self, backend: Backend) -> None:
         super().__init__(backend)
         self._histories: dict[str, _History] = {}
+        self._last_calls: dict[Graph, tuple[int, list[tuple[_History, int]]]] = {}  # the step, and each cache's writes
         self.trace: list[TracedCall] = []
 
     def allocate(self, buffer: str, spec: TensorSpec) -> None:
@@ -108,14 +119,13 @@ class Recorder(BackendWrapper):
 
     def run(self, calls: Sequence[Call]) -> None:
         for call in calls:
-            inputs = self._snapshot(call, call.graph.inputs)
+            inputs, rewritten = self._snapshot(call, call.graph.inputs), self._rewritten(call)
             self._backend.run([call])
             for spec in call.graph.outputs:
                 whole = Slice(call.buffers[spec.name])
                 self._note(whole, self._backend.read(whole).copy)
-            self.trace.append(
-                TracedCall(call.step, call.graph, inputs, self._snapshot(call, call.graph.outputs), call.rows)
-            )
+            outputs = self._snapshot(call, call.graph.outputs)
+            self.trace.append(TracedCall(call.step, call.graph, inputs, outputs, call.rows, rewritten=rewritten))
 
     def release(self) -> None:
         """Give back the memory of the graphs and buffers. The trace needs neither."""
@@ -128,6 +138,23 @@ class Recorder(BackendWrapper):
         if target.stop is None:
             self._histories[target.buffer] = _History(self._histories[target.buffer].spec)
         self._histories[target.buffer].writes.append((target, data))
+
+    def _rewritten(self, call: Call) -> Rewritten | None:
+        """None unless each cache input was written once, and all in the same slots."""
+        ports = [(port.past.name, port.time_axis) for port in call.graph.cache if port.past]
+        histories = [self._histories[call.buffers[name]] for name, _ in ports]
+        last = self._last_calls.get(call.graph)
+        self._last_calls[call.graph] = call.step, [(history, len(history.writes)) for history in histories]
+        if last is None or last[1] != [(history, len(history.writes) - 1) for history in histories]:
+            return None
+        writes = {port: history.writes[-1] for port, history in zip(ports, histories, strict=True)}
+        places = {(target.axis == axis, target.start, target.stop) for (_, axis), (target, _) in writes.items()}
+        if len(places) != 1:
+            return None
+        [(is_along_time, start, stop)] = places
+        if not is_along_time or stop is None:
+            return None
+        return Rewritten(last[0], range(start, stop), _Lazy({name: data for (name, _), (_, data) in writes.items()}))
 
     def _snapshot(self, call: Call, specs: Sequence[TensorSpec]) -> _Lazy:
         histories = {spec.name: self._histories[call.buffers[spec.name]] for spec in specs}

@@ -3,6 +3,7 @@
 import hashlib
 import os
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from itertools import product
@@ -25,6 +26,7 @@ MAX_CONTEXT = 131072
 
 Verify = Literal["hashes", "sizes", "nothing"]
 
+_HASHING_THREADS = 4
 _MAX_ELEMENTS = 1 << 36  # of one tensor: far more than any phone's memory
 
 
@@ -102,16 +104,25 @@ def read_manifest(folder: Path, verify: Verify) -> Manifest:
 
 
 def verify_files(folder: Path, files: Mapping[str, FileEntry], verify: Verify) -> None:
-    for name in track(files, "Verifying files"):
-        path, expected = require_file(inside(folder, name, folder / MANIFEST)), files[name]
-        if verify != "nothing" and (size := path.stat().st_size) != expected.size:
-            problem = f"is cut or altered: it has {size} bytes, not {expected.size}"
-        elif verify == "hashes" and sha256(path) != expected.sha256:
-            problem = f"is altered: its hash is not the one in {MANIFEST}"
-        else:
-            continue
-        if not _is_the_same_text(path, expected):
-            raise QnnRunnerError(f"{path} {problem}. Copy it again, or pass --no-verify if you edited it on purpose.")
+    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _HASHING_THREADS))
+    try:
+        checks = [pool.submit(_verify_file, folder, name, expected, verify) for name, expected in files.items()]
+        for check in track(checks, "Verifying files"):
+            check.result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _verify_file(folder: Path, name: str, expected: FileEntry, verify: Verify) -> None:
+    path = require_file(inside(folder, name, folder / MANIFEST))
+    if verify != "nothing" and (size := path.stat().st_size) != expected.size:
+        problem = f"is cut or altered: it has {size} bytes, not {expected.size}"
+    elif verify == "hashes" and sha256(path) != expected.sha256:
+        problem = f"is altered: its hash is not the one in {MANIFEST}"
+    else:
+        return
+    if not _is_the_same_text(path, expected):
+        raise QnnRunnerError(f"{path} {problem}. Copy it again, or pass --no-verify if you edited it on purpose.")
 
 
 def _is_the_same_text(path: Path, expected: FileEntry) -> bool:

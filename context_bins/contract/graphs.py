@@ -76,7 +76,7 @@ class CachePort:
     new: TensorSpec
     slides: bool = False  # it is in the group of the sliding layers
 
-    @property
+    @cached_property
     def head_size(self) -> int:
         return self.new.shape[5 - self.time_axis]
 

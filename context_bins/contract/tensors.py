@@ -3,6 +3,7 @@
 import math
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -37,11 +38,11 @@ class TensorSpec:
     dtype: str
     encoding: Encoding | None = None
 
-    @property
+    @cached_property
     def size(self) -> int:
         return math.prod(self.shape)
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         return self.size * np.dtype(self.dtype).itemsize
 
@@ -50,7 +51,7 @@ class TensorSpec:
         """Bytes may pass unchanged between two tensors exactly when this is equal."""
         return self.dtype, self.encoding
 
-    @property
+    @cached_property
     def limits(self) -> tuple[float, float]:
         """The lowest and highest real value that the tensor can hold."""
         if np.dtype(self.dtype).kind == "f":

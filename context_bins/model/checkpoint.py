@@ -14,8 +14,8 @@ from safetensors import SafetensorError, safe_open
 from context_bins.contract.tensors import Array
 from context_bins.findings import QnnRunnerError
 from context_bins.model.config import ModelConfig, read_config
-from context_bins.system.files import inside, read_json, require_file, sha256
-from context_bins.system.progress import log, track
+from context_bins.system.files import file_identity, inside, read_json, require_file
+from context_bins.system.progress import log
 
 TEXT_FILES = (
     "config.json",
@@ -79,11 +79,11 @@ class Checkpoint:
         return {name: path for path in paths for name in _open(path).offset_keys()}
 
     @cached_property
-    def digest(self) -> str:
-        """The hashes of the config and the weights."""
+    def identity(self) -> str:
+        """Of the config and the weights. Hashing those would take as long as running the model."""
         files = [self.folder / "config.json", *sorted(set(self._files.values()))]
         files += [self.adapter / ADAPTER_CONFIG, self.adapter / ADAPTER_WEIGHTS] if self.adapter else []
-        return " ".join(map(sha256, track(files, "Hashing the checkpoint")))
+        return " ".join(map(file_identity, files))
 
     @property
     def names(self) -> Sequence[str]:

@@ -107,16 +107,20 @@ def write_json(path: Path, data: Any) -> None:
     path.write_text(json_text(data), encoding="utf-8", errors="backslashreplace")
 
 
+def file_identity(path: Path) -> str:
+    """It changes whenever the file is written to or replaced."""
+    stat = path.stat()
+    return f"{stat.st_dev} {stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
+
+
 def sha256(path: Path) -> str:
     """The file's hash, remembered for as long as the file system says that it is unchanged."""
-    stat = path.stat()
-    identity = f"{stat.st_dev} {stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
-    memo = entry_path("hashes", hashlib.sha256(identity.encode()).hexdigest())
+    memo = entry_path("hashes", hashlib.sha256(file_identity(path).encode()).hexdigest())
     with suppress(FileNotFoundError):
         if len(digest := memo.read_text()) == 64:
             return digest
     with path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
-    if stat.st_size > 1 << 20:
+    if path.stat().st_size > 1 << 20:
         memo.write_text(digest)
     return digest

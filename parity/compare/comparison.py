@@ -165,9 +165,9 @@ def _compare_reading(history: History, ladder: Ladder, results: Results | None) 
     for conversation in history.timeline.conversations:
         conversations.append(_answer(history, history.view(conversation), ladder, results))
         ladder = conversations[-1].ladder
-    return Comparison(
-        history, ladder, conversations, first_dead_output(_judged(history.trace, results), history.timeline)
-    )
+    views = [view for answers in conversations for view in answers.viewed.views]
+    dead_output = first_dead_output(_judged(history.trace, results), history.timeline, views)
+    return Comparison(history, ladder, conversations, dead_output)
 
 
 def _judged(trace: Trace, results: Results | None) -> Trace:

@@ -9,8 +9,6 @@ from context_bins.bundles.bundle import Bundle
 from context_bins.contract.tensors import Array
 from context_bins.findings import Finding, QnnRunnerError
 from context_bins.system.progress import about, log
-from parity.reference.forward import FreeRun
-from parity.reference.model import Reference
 from qnn_runner.backends.fit import Fit
 from qnn_runner.backends.protocol import Backend
 from qnn_runner.chat import Chat, stop_ids
@@ -97,24 +95,6 @@ def _replay(bundle: Bundle, recorder: Recorder, prompt: list[int], continuation:
         "where the shards' own choice first differs from them."
     )
     return Driven(recorder.trace, prompt, choices[: agreed + 1], [note] if continuation else [])
-
-
-def one_shard(bundle: Bundle, backend: Backend, reference: Reference, shard: int, plan: Plan) -> Driven:
-    """The shard is fed from PyTorch, which also generates the tokens unless they are given."""
-    generated = []
-    if plan.given is None:
-        limit = min(plan.limit, bundle.context - len(plan.prompt) + 1)
-        generated = FreeRun(reference).greedy(plan.prompt, limit, stop_ids(bundle, load_tokenizer(bundle)))
-    recorder = Recorder(backend)
-    scheduler = Scheduler(bundle, recorder)
-    steps = scheduler.plan(plan.prompt, plan.given or generated[:-1])
-    entry = FreeRun(reference).through(steps[0].pipeline.graphs[: shard - 1], scheduler.ids)
-    scheduler.replay_shard(shard, steps, [entry[step.tokens] for step in steps])
-    recorder.release()
-    from_pytorch = "Its inputs and the generated tokens" if generated else "Its inputs"
-    note = Finding(f"Only shard {shard} ran. {from_pytorch} are PyTorch's, so no limit is put on the KL.")
-    known_ids = {step.index: step.padded(np.array(scheduler.ids)[step.tokens]) for step in steps}
-    return Driven(recorder.trace, plan.prompt, generated, [note], known_ids=known_ids)
 
 
 def announce(bundle: Bundle, backend: Backend, plan: Plan, weights: float) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from context_bins.contract.graphs import CachePort, Graph, Kind
 from context_bins.contract.tensors import Array, TensorSpec
 from parity import policy
+from parity.measure import as_slice
 from parity.reference.batch import Tap, Taps, exit_tap
 from qnn_runner.feeds import unscattered
 from qnn_runner.trace import TracedCall
@@ -129,10 +131,10 @@ def fed_past(call: TracedCall, slots: Any = slice(None), layer: int | None = Non
     graph = call.graph if layer is None or len(call.graph.groups) < 2 else call.graph.group_of(layer)
     layers, *rest = cache_shape(graph, len(np.arange(graph.slots)[slots]))
     past = np.zeros((layers if layer is None else 1, *rest), np.float32)
-    for port in graph.cache:
+    wanted = slots if isinstance(slots, slice) else as_slice(np.asarray(slots))
+    for port, (index, kind, heads) in stacked_ports(graph):
         if port.past and layer in (None, port.layer):
-            index, kind, heads = stacked_at(graph, port)
-            rows = port.to_rows(call.inputs[port.past.name])[:, slots]
+            rows = port.to_rows(call.inputs[port.past.name])[:, wanted]
             past[index if layer is None else 0, kind, heads, :, : port.head_size] = port.past.decode(rows)
     return past if layer is None else past[0]
 
@@ -140,6 +142,11 @@ def fed_past(call: TracedCall, slots: Any = slice(None), layer: int | None = Non
 def stacked_at(graph: Graph, port: CachePort) -> tuple[int, int, slice]:
     """Where a port lies on the first three axes of a shard's stacked cache."""
     return port.layer - graph.layers.start, KINDS.index(port.kind), slice(port.heads.start, port.heads.stop)
+
+
+@lru_cache(maxsize=1024)
+def stacked_ports(graph: Graph) -> list[tuple[CachePort, tuple[int, int, slice]]]:
+    return [(port, stacked_at(graph, port)) for port in graph.cache]
 
 
 def cache_shape(graph: Graph, time: int) -> tuple[int, int, int, int, int]:

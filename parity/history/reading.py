@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -50,6 +51,16 @@ class History:
         return replace(self, timeline=timeline, chosen=chosen)
 
     def view(self, conversation: Conversation) -> Viewed:
+        if id(conversation) not in self._views:
+            self._views[id(conversation)] = self._read(conversation)
+        return self._views[id(conversation)]
+
+    @cached_property
+    def _views(self) -> dict[int, Viewed]:
+        """Each has read every output of its conversation, which in a dump are thousands of files."""
+        return {}
+
+    def _read(self, conversation: Conversation) -> Viewed:
         rotary = self.reference.rotary
         self._refuse_turned_keys(conversation)
         calls = [(step, call) for step in conversation.steps for call in conversation.calls_of(step)]

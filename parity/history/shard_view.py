@@ -9,7 +9,7 @@ import numpy as np
 from context_bins.bundles.bundle import Bundle
 from context_bins.contract.graphs import Graph
 from context_bins.contract.tensors import Array
-from parity.history.fed import KINDS, cache_shape, fed_past, fed_rows, has_past, in_group, stacked_at
+from parity.history.fed import KINDS, cache_shape, fed_past, fed_rows, has_past, in_group, stacked_ports
 from parity.history.timeline import UNKNOWN, Conversation
 from parity.reference.batch import Tap
 from parity.reference.rotary import Rotary
@@ -57,7 +57,7 @@ class ShardView:
             views.append(replace(view, cache=cache, cache_known=known))
         return views
 
-    @property
+    @cached_property
     def cache_seen(self) -> Array:
         """Where `cache_known` stands for a row, and not for padding."""
         return np.asarray(self.cache_known & _ports_in(self.graph)[..., None])
@@ -76,7 +76,7 @@ class ShardView:
         """[T]"""
         return np.asarray(self.exit_known | self._cache_outputs.any(axis=(0, 1, 2)))
 
-    @property
+    @cached_property
     def _cache_outputs(self) -> Array:
         """The rows of a loaded cache are known too, but are no outputs."""
         return np.asarray(self.cache_seen & (np.arange(len(self.entry)) >= self.conversation.steps[0].start))
@@ -138,8 +138,8 @@ def _blank(
 def _ports_in(graph: Graph) -> Array:
     """[layers, 2, H]: what is no padding in the shard's stacked cache."""
     held = np.zeros(cache_shape(graph, 0)[:3], bool)
-    for port in graph.cache:
-        held[stacked_at(graph, port)] = True
+    for _, at in stacked_ports(graph):
+        held[at] = True
     return held
 
 
@@ -181,11 +181,11 @@ def _read_tables(view: ShardView, step: Step, call: TracedCall, rotary: Rotary) 
 def _read_outputs(view: ShardView, step: Step, call: TracedCall) -> None:
     graph = call.graph
     tokens, rows = slice(step.start, step.tokens.stop), slice(step.rows.start, step.rows.stop)
-    for port in graph.cache:
+    cache, known = view.cache[:, :, :, tokens], view.cache_known[..., tokens]
+    for port, at in stacked_ports(graph):
         if port.new.name in call.outputs:
-            at = (*stacked_at(graph, port), tokens)
-            view.cache[at][..., : port.head_size] = port.new.decode(port.to_rows(call.outputs[port.new.name])[:, rows])
-            view.cache_known[at] = True
+            cache[at][..., : port.head_size] = port.new.decode(port.to_rows(call.outputs[port.new.name])[:, rows])
+            known[at] = True
     if call.last_logits is not None:
         view.exit[step.tokens[-1]], view.exit_known[step.tokens[-1]] = call.last_logits, True
     if graph.exit.name not in call.outputs:

@@ -231,7 +231,7 @@ class Reference(Decoder):
         """All that its results depend on, beside their inputs."""
         tables = [(sha256(table.path), table.spec) for table in self._fitting.tables]
         cuts = self._fitting.cut_at_the_sum
-        return [self.checkpoint.digest, self.device, *self.rotary.tables(np.array([1])), *tables, cuts]
+        return [self.checkpoint.identity, self.device, *self.rotary.tables(np.array([1])), *tables, cuts]
 
     @cached_property
     def cache_shapes(self) -> dict[int, list[tuple[int, int]]]:

@@ -1,13 +1,13 @@
 """The reference's results, kept on disk under the hash of all that went into them."""
 
 import hashlib
-import io
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -18,27 +18,33 @@ from context_bins.contract.graphs import Graph
 from context_bins.contract.tensors import Array
 from context_bins.system import cache as disk
 from parity.reference.batch import Batch, Stretch, Tap, Taps
-from parity.reference.forward import along, as_fed
-from parity.reference.model import Reference, Tweak
+from parity.reference.forward import along
+from parity.reference.model import Reference
 
 MIN_WEIGHTS = 10_000_000  # a smaller model is run again in less time than a file takes
+
+# A free run is needed twice, for the basis and for the drift. It waits here in between, with the hash of its inputs.
+_waiting: WeakKeyDictionary[Reference, dict[Graph, tuple[str, Taps]]] = WeakKeyDictionary()
 
 
 def remembered_free_run(
     reference: Reference, graph: Graph, entry: Array, stretches: Sequence[Stretch], earlier: Taps
 ) -> Taps:
     facts = [fact for each in stretches for fact in (each.tokens, each.ids, each.cos, each.sin, each.seen, each.turn)]
-    compute = partial(along, reference, graph, entry, stretches, earlier=earlier)
-    return _remembered(reference, graph, ["free", entry, *facts, *earlier.values()], compute)
+    inputs = _digest(["free", entry, *facts, *earlier.values()])
+    waiting = _waiting.setdefault(reference, {})
+    earlier_inputs, taps = waiting.pop(graph, (None, Taps()))
+    if earlier_inputs != inputs:
+        taps = _remembered(reference, graph, [inputs], partial(along, reference, graph, entry, stretches, (), earlier))
+        waiting[graph] = inputs, taps
+    return taps
 
 
-def remembered_as_fed(
-    reference: Reference, batches: Sequence[Batch], tweaks: Sequence[Tweak], described: Sequence[object]
+def remembered(
+    reference: Reference, batches: Sequence[Batch], described: Sequence[object], compute: Callable[[], Taps]
 ) -> Taps:
-    """`described` must hold all that the tweaks depend on, as arrays or things with a full repr."""
-    return _remembered(
-        reference, batches[0].graph, _inputs(reference, batches, described), lambda: as_fed(reference, batches, tweaks)
-    )
+    """`described` must hold all that the result depends on beside the batches, as arrays or things with a full repr."""
+    return _remembered(reference, batches[0].graph, _inputs(reference, batches, described), compute)
 
 
 def _inputs(reference: Reference, batches: Sequence[Batch], described: Sequence[object]) -> Iterator[object]:
@@ -67,20 +73,15 @@ def _remembered(reference: Reference, graph: Graph, facts: Iterable[object], com
 
 
 def _store(path: Path, taps: Taps) -> None:
-    """The hash of an .npz file, and then that file."""
-    packed = io.BytesIO()
-    np.savez(packed, allow_pickle=False, **{json.dumps(tap): rows for tap, rows in taps.items()})
     with disk.writing(path) as scratch, scratch.open("wb") as file:
-        file.writelines((hashlib.sha256(packed.getbuffer()).digest(), packed.getbuffer()))
+        np.savez(file, allow_pickle=False, **{json.dumps(tap): rows for tap, rows in taps.items()})
 
 
 def _load(path: Path) -> Taps | None:
-    with suppress(OSError), path.open("rb") as file:
+    """An .npz file has checksums. What reading a damaged one raises depends on where the damage is."""
+    with suppress(Exception), path.open("rb") as file, np.load(file) as arrays:
         os.utime(path)  # counts as used
-        digest, packed = file.read(32), file.read()
-        if digest == hashlib.sha256(packed).digest():
-            arrays = np.load(io.BytesIO(packed))
-            return {Tap(*json.loads(name)): arrays[name] for name in arrays.files}
+        return {Tap(*json.loads(name)): arrays[name] for name in arrays.files}
     return None
 
 
@@ -89,7 +90,7 @@ def _digest(*groups: Iterable[object]) -> str:
     for fact in (fact for group in groups for fact in group):
         if isinstance(fact, np.ndarray):
             digest.update(f"{fact.dtype}{fact.shape}".encode())
-            digest.update(fact.tobytes())
+            digest.update(np.ascontiguousarray(fact).data)
         else:
             digest.update(f"{fact!r}\n".encode())
     return digest.hexdigest()

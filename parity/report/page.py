@@ -59,7 +59,7 @@ def render_page(report: Report) -> str:
 
 
 def _with_code(text: str) -> Markup:
-    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(text)))
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(text))))
 
 
 def _columns(tokens: int) -> list[list[int]]:

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import onnx
+
 from context_bins.compiling.qnn import DATA_FOLDER
 from context_bins.contract.graphs import Graph, Source
 from context_bins.contract.tensors import TensorSpec
@@ -17,6 +19,10 @@ from qnn_runner.backends.protocol import Call
 
 def cpu_session(source: Source, threads: int = 0, as_written: bool = False) -> Any:
     """`as_written` keeps every node as it is and the weights mapped: slower to run, quicker to load."""
+    return _session_of(load_model(source), source, threads, as_written)
+
+
+def _session_of(model: onnx.ModelProto, source: Source, threads: int, as_written: bool) -> Any:
     import onnxruntime as ort
 
     options = ort.SessionOptions()
@@ -32,9 +38,9 @@ def cpu_session(source: Source, threads: int = 0, as_written: bool = False) -> A
     if as_written:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.add_session_config_entry("session.disable_prepacking", "1")
-    model = load_model(source).SerializeToString()
+    packed = model.SerializeToString()
     try:
-        return ort.InferenceSession(model, options, providers=["CPUExecutionProvider"], enable_fallback=False)
+        return ort.InferenceSession(packed, options, providers=["CPUExecutionProvider"], enable_fallback=False)
     except Exception as error:  # ONNX Runtime's exceptions share no base class.
         raise QnnRunnerError(f"ONNX Runtime cannot load {source.path}: {error} Export it again.") from error
 
@@ -85,8 +91,13 @@ class OrtBackend(HostBackend):
                 raise QnnRunnerError(f"There is only a context binary for {graph.label}. Use --backend htp.")
             log.debug("Loading %s", graph.label)
             packed = self._fit is Fit.TOGETHER if self._fit else _packed_bytes(graph) < memory_budget() / 16
-            self._sessions[graph] = cpu_session(graph.source, self._threads, as_written=not packed)
+            self._sessions[graph] = _session_of(
+                self._model(graph, graph.source), graph.source, self._threads, not packed
+            )
         return self._sessions[graph]
+
+    def _model(self, graph: Graph, source: Source) -> onnx.ModelProto:
+        return load_model(source)
 
     def _binding(self, session: Any, call: Call) -> Any:
         buffers, binding = self._bindings.get(call.graph, (None, None))
@@ -95,7 +106,7 @@ class OrtBackend(HostBackend):
             for specs, bind in ((call.graph.inputs, binding.bind_input), (call.graph.outputs, binding.bind_output)):
                 for spec in specs:
                     array = self._buffers[call.buffers[spec.name]]
-                    bind(spec.name, "cpu", 0, array.dtype.type, spec.shape, array.ctypes.data)
+                    bind(spec.name, "cpu", 0, array.dtype.type, array.shape, array.ctypes.data)
             self._bindings[call.graph] = call.buffers, binding
         return binding
 

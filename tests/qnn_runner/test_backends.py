@@ -8,7 +8,7 @@ import pytest
 from context_bins import compile_bundle
 from context_bins.compiling import qnn
 from context_bins.system.cache import entry_path
-from qnn_runner import HtpBackend, OrtBackend, QnnRunnerError, Scheduler, open_bundle
+from qnn_runner import HtpBackend, OrtBackend, QnnRunnerError, QuickOrtBackend, Scheduler, open_bundle
 from tests.support.backend_contract import BackendContract
 from tests.support.graph_faults import edited_copy
 
@@ -27,6 +27,13 @@ class TestOrt(BackendContract):
     @pytest.fixture
     def bundle(self, exported):
         return open_bundle(exported())
+
+
+class TestQuickOrt(TestOrt):
+    @pytest.fixture
+    def backend(self):
+        with QuickOrtBackend() as backend:
+            yield backend
 
 
 class TestHtp(BackendContract):

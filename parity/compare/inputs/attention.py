@@ -23,16 +23,18 @@ from parity.history.fed import (
     port_at,
 )
 from parity.history.shard_view import ShardView
+from parity.measure import as_slice
 from parity.reference.rotary import turned
 from qnn_runner.feeds import Step
 
 
 @dataclass(frozen=True)
 class Attended:
-    """`past` is [layers, 2, H, tokens in sight, D] as it was fed, or must have been; None if that is not known."""
+    """`past` is [layers, 2, H, tokens, D] as it was fed, or must have been; None if that is not known."""
 
     mismatches: list[Mismatch]
     past: Array | None
+    tokens: Array  # those in sight, but for any that are known to be as in an earlier call
 
 
 class AttentionInputs:
@@ -48,7 +50,7 @@ class AttentionInputs:
         self.in_sight, self.turns = past.tokens[self._ranks], past.turns[self._ranks]
         self.known = view.cache_known[:, :, :, self.in_sight]
         self._shows_a_row = bool(view.cache_seen[:, :, :, self.in_sight].any())
-        self.made = view.cache[:, :, :, self.in_sight]  # [layers, 2, H, tokens in sight, D]
+        self.made = view.cache[:, :, :, as_slice(self.in_sight)]  # [layers, 2, H, tokens in sight, D]
         self.sent = self._turned(self.made)  # as they should be fed
         if self.turns.any() and not view.rotary.frequencies.any():  # `diff` has no model to turn them with
             self.known[:, KINDS.index("key"), :, self.turns != 0] = False
@@ -69,8 +71,10 @@ class AttentionInputs:
     def past_is_checkable(self) -> bool:
         return has_past(self.call) and self._shows_a_row and bool(self.known.any())
 
-    def check(self) -> Attended:
-        slots, past = self._find_tokens()
+    def check(self, before: "AttentionInputs | None" = None) -> Attended:
+        """`before` is the graph's last call, if that was right. Rows that are untouched since are not read again."""
+        added = self._added_since(before) if before else None
+        slots, past = added or self._find_tokens()
         mismatches = list(self._index_mismatch())
         if self.past_is_checkable and past is None:
             mismatches.append(self._cache_mismatch(slots))
@@ -78,7 +82,8 @@ class AttentionInputs:
             mismatches.append(mask_mismatch)
         if past is None and self.known.all():
             past = self.sent.clip(self.leeway.low, self.leeway.high)
-        return Attended(mismatches or list(self._poison()), past)
+        tokens = self.in_sight[-added[1].shape[3] :] if added else self.in_sight
+        return Attended(mismatches or list(self._poison()), past, tokens)
 
     def alignments(self) -> list[Array]:
         """The slots of the tokens in sight in a cache that is filled from the left, and from the right."""
@@ -109,6 +114,18 @@ class AttentionInputs:
             return None
         rows_that_see = open_columns(self.mask)[:, opened].sum(axis=0)
         return np.asarray(opened[np.argsort(rows_that_see, kind="stable")] if self.window else opened)
+
+    def _added_since(self, before: "AttentionInputs") -> tuple[Array, Array] | None:
+        """All the slots and the new rows as fed, if the cache has only grown, and by the right rows."""
+        rewritten, slots, kept = self.call.rewritten, self._slots_by_mask, len(before.in_sight)
+        if rewritten is None or rewritten.since != before.step.index or slots is None or before._slots_by_mask is None:
+            return None
+        has_grown = np.array_equal(slots, np.append(before._slots_by_mask, rewritten.slots))
+        keeps_its_tokens = np.array_equal(self.in_sight[:kept], before.in_sight)
+        if not (has_grown and keeps_its_tokens and self.known.all()) or self.turns.any() or before.turns.any():
+            return None
+        rows = fed_past(replace(self.call, inputs=rewritten.inputs), slice(len(rewritten.slots)))
+        return None if self.leeway.differs(rows, self.sent[:, :, :, kept:]).any() else (slots, rows)
 
     def _find_tokens(self) -> tuple[Array, Array | None]:
         """The slots that hold the tokens in sight, and those rows as fed. If none do, the slots that should."""

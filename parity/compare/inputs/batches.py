@@ -32,6 +32,7 @@ from parity.history.fed import (
     stacked_at,
 )
 from parity.history.shard_view import ShardView
+from parity.measure import as_slice
 from parity.reference.batch import BATCH_ROWS, HARD, Batch, Rows, Tap, joined
 from qnn_runner.feeds import BLOCKED, Step, attention_inputs, token_inputs
 
@@ -216,8 +217,9 @@ class _FedPasts:
             self.rows[graph] = np.zeros_like(self._view.cache)
         relied_on = self._relied_on.setdefault((graph, group.slides), np.zeros(len(self._view.entry), bool))
         is_old, rows = relied_on[tokens], self.rows[graph]
+        old, old_in_fed = as_slice(tokens[is_old]), as_slice(np.flatnonzero(is_old))
         layers = sorted({port.layer - graph.layers.start for port in group.cache})
-        if not all(np.array_equal(rows[layer][:, :, tokens[is_old]], fed[layer][:, :, is_old]) for layer in layers):
+        if not all(np.array_equal(rows[layer][:, :, old], fed[layer][:, :, old_in_fed]) for layer in layers):
             return False
         for layer in layers:
             rows[layer][:, :, tokens[~is_old]] = fed[layer][:, :, ~is_old]
@@ -230,17 +232,20 @@ def _batch_calls(shard: Batching) -> Batching:
     shard = replace(shard, pasts=pasts.rows)
     mismatches: list[Mismatch] = []
     mergeable, separate, faulty = list[Step](), list[Step](), list[Step]()
+    last_right: dict[Graph, AttentionInputs] = {}
     for step, call in view.calls():
         inputs = [shard.attention(step, group) for group in view.by_group if call.graph.groups]
-        attended = [each.check() for each in inputs]
+        attended = [each.check(last_right.get(each.graph)) for each in inputs]
         wrong = [mismatch for each in attended for mismatch in each.mismatches]
         mismatches += wrong
         are_taken = (
-            found.past is not None and pasts.take(call.graph, each.graph, each.in_sight, found.past)
+            found.past is not None and pasts.take(call.graph, each.graph, found.tokens, found.past)
             for each, found in zip(inputs, attended, strict=True)
         )
         lends_rightly = all(step in lender.mergeable for lender in shard.lenders(step))
         (faulty if wrong else mergeable if lends_rightly and all(are_taken) else separate).append(step)
+        if mergeable and mergeable[-1] is step:
+            last_right |= {each.graph: each for each in inputs}
     exact = [step for step in (*separate, *_first_few(faulty)) if shard.is_complete(step)]
     batches = [shard.merged(group) for group in _groups([*filter(shard.knows_its_entries, mergeable)])]
     batches += [shard.alone(step) for step in filter(shard.knows_its_entries, exact)]

@@ -1,11 +1,12 @@
 """Outputs that are wrong whatever the model is. These need no reference, and no inputs."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
 from context_bins.contract.tensors import Array, TensorSpec
 from context_bins.findings import Finding
+from parity.history.shard_view import ShardView
 from parity.history.timeline import Timeline
 from qnn_runner.trace import Trace, TracedCall
 
@@ -13,17 +14,22 @@ _NAN_FIX = "Dump that step's inputs too, with the cache, to see whether it comes
 _EMPTY_FIX = "Check that the graph ran without an error, and that its outputs are read from the buffers bound to it."
 
 
-def first_dead_output(trace: Trace, timeline: Timeline) -> Finding | None:
-    """The earliest that holds NaN or infinity in a real row, or nothing but one value."""
+def first_dead_output(trace: Trace, timeline: Timeline, views: Sequence[ShardView] = ()) -> Finding | None:
+    """The earliest that holds NaN or infinity in a real row, or nothing but one value.
+
+    Keys and values that `views` show to be finite are not read again.
+    """
+    sound = [view for view in views if np.isfinite(view.cache).all()]
+    seen = {(step.index, view.graph.shard) for view in sound for step, _ in view.calls()}
     rows = {step.index: step.rows for conversation in timeline.conversations for step in conversation.steps}
     for call in sorted(trace, key=lambda call: (call.step, call.graph.shard)):
-        if found := _not_finite(call, rows) or _constant(call):
+        if found := _not_finite(call, rows, (call.step, call.graph.shard) not in seen) or _constant(call):
             return found
     return None
 
 
-def _not_finite(call: TracedCall, rows: Mapping[int, range]) -> Finding | None:
-    for spec, values in _float_outputs(call):
+def _not_finite(call: TracedCall, rows: Mapping[int, range], with_the_cache: bool) -> Finding | None:
+    for spec, values in _float_outputs(call, with_the_cache):
         is_bad = np.asarray(~np.isfinite(values).all(axis=1))
         if len(values) > 1 and call.step in rows:
             is_bad = is_bad[rows[call.step]]
@@ -32,10 +38,10 @@ def _not_finite(call: TracedCall, rows: Mapping[int, range]) -> Finding | None:
     return None
 
 
-def _float_outputs(call: TracedCall) -> Iterator[tuple[TensorSpec, Array]]:
+def _float_outputs(call: TracedCall, with_the_cache: bool) -> Iterator[tuple[TensorSpec, Array]]:
     """In execution order, each as [rows, channels]."""
     graph = call.graph
-    for port in graph.cache:
+    for port in graph.cache if with_the_cache else ():
         if port.new.name in call.outputs and not port.new.encoding:
             yield port.new, port.to_rows(call.outputs[port.new.name]).swapaxes(0, 1).reshape(graph.width, -1)
     if graph.exit.name in call.outputs and not graph.exit.encoding:

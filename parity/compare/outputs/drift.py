@@ -13,7 +13,7 @@ from parity.compare.outputs.local import LocalCheck
 from parity.history.reading import Viewed
 from parity.history.shard_view import ShardView
 from parity.history.stretches import stretches_of
-from parity.measure import LogitsScore, decibels, relative_error, score_logits
+from parity.measure import LogitsScore, decibels, relative_error, score_logits, take
 from parity.reference.batch import Tap, Taps, exit_tap
 from parity.reference.forward import lent_by
 from parity.reference.model import Reference
@@ -52,7 +52,7 @@ def measure_drift(reference: Reference, viewed: Viewed) -> Drift:
     known, best_next = last.exit_known[: len(entry)], entry.argmax(axis=1)[conversation.main_line].tolist()
     if not known.any():
         return Drift(errors, None, best_next, False)
-    expected, observed = entry[known], last.exit[: len(entry)][known]
+    expected, observed = (take(logits, np.flatnonzero(known)) for logits in (entry, last.exit))
     early = [errors[key] for key in early_taps([view.graph for view in views])]
     rotated = any(map(looks_unrelated, early)) and logits_agree(expected, observed, last.graph.exit)
     return Drift(errors, score_logits(expected, observed), best_next, rotated, last.exit if last is not view else None)

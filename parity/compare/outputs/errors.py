@@ -7,7 +7,7 @@ import numpy as np
 
 from context_bins.contract.tensors import Array, TensorSpec
 from parity import policy
-from parity.measure import lengths, relative_error, scale_of
+from parity.measure import blocks_of, lengths, relative_error, scale_of
 from parity.reference.batch import Tap
 
 
@@ -60,6 +60,7 @@ def tap_error(observed: Array, known: Array, expected: Array, edge: Array, noise
     low, high, step, relative = edge
     scale = scale_of(expected)
     # Saturation at an edge is quantization loss, which is not this question's business.
-    error = relative_error(observed, expected.clip(low[..., None], high[..., None]), scale)
+    clipped = ((rows, expected[rows].clip(low[rows, :, None], high[rows, :, None])) for rows in blocks_of(expected))
+    error = np.concatenate([relative_error(observed[rows], values, scale[rows]) for rows, values in clipped])
     rounding = step / 2 * np.sqrt(expected.shape[-1]) + np.nan_to_num(relative * lengths(expected))
     return TapError(np.where(known, error, 0), np.hypot(noise, rounding / scale), known)

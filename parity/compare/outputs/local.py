@@ -1,6 +1,6 @@
 """The second question: are a shard's outputs what the reference's layers give for those same inputs?"""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -13,12 +13,12 @@ from parity.compare.inputs.batches import Batching
 from parity.compare.inputs.leeway import Leeway
 from parity.compare.outputs.errors import Errors, TapError, edges, tap_error, within_floors
 from parity.history.fed import has_past, tap_specs
-from parity.measure import relative_error
+from parity.measure import relative_error, scale_of, take
 from parity.reference.batch import Batch, Precision, Tap, Taps
 from parity.reference.forward import as_fed
 from parity.reference.model import Reference, Tweak
 from parity.reference.noise import CacheSteps, disturbed_entry, quantized_cache, rounding, unseen_past
-from parity.reference.result_cache import remembered_as_fed
+from parity.reference.result_cache import remembered
 from qnn_runner.feeds import Step
 
 
@@ -141,28 +141,49 @@ class LocalCheck:
         return all(has_past(call) for _, call in self.view.calls())
 
     def _expect(self) -> Taps:
-        return self._as_fed(self.base, ())
+        return self._remembered((), lambda: as_fed(self.reference, self.batches, self.base))
 
-    def _noisy(self, seed: int) -> Taps:
-        described = (self.precision, seed, self._past_was_seen, self._entry_slack, *self._cache_steps.values())
-        return self._as_fed(self.noise_tweaks(seed), described)
+    def _noise_sample(self, seed: int) -> Taps:
+        """Each output's largest error from rounding alone."""
+        batches = self.batches if seed else self._least_steady()
+        rows = np.array([batch in batches for batch in self.batches for _ in batch.tokens])
 
-    def _as_fed(self, tweaks: Sequence[Tweak], described: Sequence[object]) -> Taps:
+        def measure() -> Taps:
+            return self._largest_errors(as_fed(self.reference, batches, self.noise_tweaks(seed)), rows)
+
+        described = (self.precision, seed, self._past_was_seen, self._entry_slack, rows, *self._cache_steps.values())
+        return self._remembered(described, measure)
+
+    def _least_steady(self) -> Sequence[Batch]:
+        """The batches with the largest errors, which is where rounding does most. They are enough to pass on."""
+        if len(self.tokens) <= policy.FIRST_SAMPLE_TOKENS:
+            return self.batches
+        errors = [self._tap_error(tap, rows, None).error.max(axis=1) for tap, rows in self.expected.items()]
+        starts = np.cumsum([0, *(len(batch.tokens) for batch in self.batches[:-1])])
+        by_batch = np.maximum.reduceat(np.max(errors, axis=0), starts)
+        return [self.batches[index] for index in sorted(np.argsort(by_batch)[-policy.FIRST_SAMPLE_BATCHES :])]
+
+    def _largest_errors(self, noisy: Taps, rows: Array) -> Taps:
+        errors = Taps()
+        for tap, values in noisy.items():
+            expected = self.expected[tap]
+            errors[tap] = relative_error(values, take(expected, np.flatnonzero(rows)), scale_of(expected)[rows]).max()
+        return errors
+
+    def _remembered(self, described: Sequence[object], compute: Callable[[], Taps]) -> Taps:
         """Nothing describes the mistakes in `base`, so results with them are not kept."""
-        if self.base:
-            return as_fed(self.reference, self.batches, tweaks)
-        return remembered_as_fed(self.reference, self.batches, tweaks, described)
+        return compute() if self.base else remembered(self.reference, self.batches, described, compute)
 
     def _sample_noise(self) -> None:
-        for tap, rows in self._noisy(self._samples).items():
-            self._noise[tap] = max(self._noise[tap], float(relative_error(rows, self.expected[tap]).max()))
+        for tap, error in self._noise_sample(self._samples).items():
+            self._noise[tap] = max(self._noise[tap], float(error))
         self._samples += 1
 
     def _tap_error(self, tap: Tap, expected: Array, observed: Taps | None) -> TapError:
         if observed is None:
-            values, known = (rows[self.tokens] for rows in self.view.tap(tap))
+            values, known = (take(rows, self.tokens) for rows in self.view.tap(tap))
         else:
-            values, known = observed[tap], ~np.isnan(observed[tap]).all(axis=-1)
+            values, known = observed[tap], np.asarray(~np.isnan(observed[tap]).all(axis=-1))
         edge = np.concatenate([edges(tap_specs(batch.graph, tap), len(batch.tokens)) for batch in self.batches], axis=1)
         return tap_error(values, known, expected, edge, max(self._noise[tap], self._slack(tap)))
 

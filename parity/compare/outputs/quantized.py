@@ -89,6 +89,9 @@ class BackendCheck(LocalCheck):
     def _expect(self) -> Taps:
         return as_taps(self.batching, self._steps, rerun(self.batching, self._steps))
 
+    def _noise_sample(self, seed: int) -> Taps:
+        return self._largest_errors(self._noisy(seed), np.ones(len(self.tokens), bool))
+
     def _noisy(self, seed: int) -> Taps:
         exact = self.graph_check
         if seed == 0:
