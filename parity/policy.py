@@ -11,6 +11,8 @@ FACTOR = 2.5
 NOISE_SAMPLES = 3
 # In a longer run the first of them takes only the few batches of tokens that have the largest errors.
 FIRST_SAMPLE_TOKENS, FIRST_SAMPLE_BATCHES = 512, 3
+# What such a run vouches for is blunter by this factor. On 1,600 tokens, SmolLM2's floors lie 1.5 times as high.
+FIRST_SAMPLE_MARGIN = 2.0
 # Bits of mantissa that those runs keep. Kernels sum in other orders and approximate exp and rsqrt, so healthy backends
 # are worse than their format's 23 and 10. With 9 bits, healthy SmolLM2 and Pythia on HTP reach twice the floor.
 MANTISSA_BITS = {"float32": 19, "float16": 8}

@@ -62,6 +62,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", str(int(not sys.stderr.isatty())))
     # torch and transformers make a million objects, and searching them for cycles, now and at exit, takes seconds.
     gc.set_threshold(100_000)
+    # The shards run beside those imports, and each of their many small steps would wait 5 ms for its turn.
+    sys.setswitchinterval(0.0005)
     atexit.register(gc.freeze)
     usual = signal.signal(signal.SIGTERM, _stop)
     try:

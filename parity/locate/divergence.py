@@ -123,7 +123,7 @@ def _climb(found: Divergence, ladder: Ladder) -> Divergence:
         return found.noting(f"{_RIGHT_ON_HOST}, {assumed}", "unknown")
     found = found.noting(f"{_RIGHT_ON_HOST}, so the fault is in what ran the graph: {ladder.name}.", "backend")
     if ladder.backend is None:
-        return found.noting("No other rung was tried, and nothing inside that backend could be seen.")
+        return found.noting("Nothing inside that backend could be seen from here.")
     if ladder.precision.floats == "float16" and not ladder.backend.emulated:
         found = found.noting(_emulators_word(found))
     return _narrowed_on(ladder.backend, found, inside)
@@ -132,11 +132,11 @@ def _climb(found: Divergence, ladder: Ladder) -> Divergence:
 def _emulators_word(found: Divergence) -> str:
     """The rung between the CPU and a device."""
     if not (qnn.available() and qnn.is_emulated()):
-        return "The HTP emulator is not on this machine, so that rung was left out."
+        return "The HTP emulator is not on this machine, so it could not be tried too."
     try:
         fails = _fails_on(HtpBackend(), found.graph, found.alone, found.step)
     except QnnRunnerError as error:
-        return f"The HTP emulator could not run it, so that rung was left out: {error}"
+        return f"The HTP emulator could not run it, so it could not be tried too: {error}"
     return "The HTP emulator is wrong too, so it is not the device alone." if fails else "The HTP emulator is right."
 
 

@@ -27,6 +27,7 @@ from parity import policy
 from parity.reference.batch import Rows
 from parity.reference.devices import memory_on
 from parity.reference.layers import Feed, cache_shapes
+from parity.reference.products import speed_up_products
 from parity.reference.rotary import Rotary
 
 # A tweak changes a private copy of one stage (embedding, layer, final norm or head), given with its PyTorch
@@ -138,6 +139,7 @@ class Decoder(ABC):
 
     def _prepare(self, name: str, stage: nn.Module) -> None:
         """What a stage needs beyond its weights."""
+        speed_up_products(stage)
         if name in self.layers:
             stage.register_forward_hook(lambda _, __, result: result[0] if isinstance(result, tuple) else result)
         if name in self.glue:

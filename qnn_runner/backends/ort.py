@@ -19,10 +19,11 @@ from qnn_runner.backends.protocol import Call
 
 def cpu_session(source: Source, threads: int = 0, as_written: bool = False) -> Any:
     """`as_written` keeps every node as it is and the weights mapped: slower to run, quicker to load."""
-    return _session_of(load_model(source), source, threads, as_written)
+    return _session_of(load_model(source), source, threads, as_written, packs=False)
 
 
-def _session_of(model: onnx.ModelProto, source: Source, threads: int, as_written: bool) -> Any:
+def _session_of(model: onnx.ModelProto, source: Source, threads: int, as_written: bool, packs: bool) -> Any:
+    """With `packs`, the weights are copied into the order that the kernels like. That pays after 200 tokens."""
     import onnxruntime as ort
 
     options = ort.SessionOptions()
@@ -37,6 +38,7 @@ def _session_of(model: onnx.ModelProto, source: Source, threads: int, as_written
     options.add_session_config_entry("optimization.disable_specified_optimizers", "MatMulScaleFusion")
     if as_written:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if as_written or not packs:
         options.add_session_config_entry("session.disable_prepacking", "1")
     packed = model.SerializeToString()
     try:
@@ -50,6 +52,7 @@ class OrtBackend(HostBackend):
 
     name = "ort"
     precision = "float32"
+    _packs_weights = False
 
     def __init__(self, threads: int = 0) -> None:
         super().__init__()
@@ -90,10 +93,9 @@ class OrtBackend(HostBackend):
             if graph.source is None:
                 raise QnnRunnerError(f"There is only a context binary for {graph.label}. Use --backend htp.")
             log.debug("Loading %s", graph.label)
-            packed = self._fit is Fit.TOGETHER if self._fit else _packed_bytes(graph) < memory_budget() / 16
-            self._sessions[graph] = _session_of(
-                self._model(graph, graph.source), graph.source, self._threads, not packed
-            )
+            has_room = self._fit is Fit.TOGETHER if self._fit else _packed_bytes(graph) < memory_budget() / 16
+            model = self._model(graph, graph.source)
+            self._sessions[graph] = _session_of(model, graph.source, self._threads, not has_room, self._packs_weights)
         return self._sessions[graph]
 
     def _model(self, graph: Graph, source: Source) -> onnx.ModelProto:
@@ -112,7 +114,7 @@ class OrtBackend(HostBackend):
 
 
 def _packed_bytes(graph: Graph) -> int:
-    """Each session has a float32 copy of its own, in the order that its kernels like."""
+    """A session that packs or dequantizes its weights has a float32 copy of its own."""
     return 4 * graph.source.weights if graph.source else 0
 
 

@@ -26,6 +26,8 @@ class _Shortened:
 class QuickOrtBackend(OrtBackend):
     """A graph that cannot be edited runs as it is. To its user, every buffer keeps its full size."""
 
+    _packs_weights = True
+
     def __init__(self, threads: int = 0) -> None:
         super().__init__(threads)
         self._edited: dict[Graph, list[tuple[str, int]]] = {}  # each cache input, and its time axis

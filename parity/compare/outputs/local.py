@@ -77,6 +77,12 @@ class LocalCheck:
     def step_at(self, row: int) -> Step:
         return self.view.conversation.step_of(self.tokens[row])
 
+    @property
+    def floor_margin(self) -> float:
+        """How much higher the floors may lie, had the noise been sampled on all tokens."""
+        is_in_part = self._samples < 2 and len(self.tokens) > policy.FIRST_SAMPLE_TOKENS
+        return policy.FIRST_SAMPLE_MARGIN if is_in_part else 1.0
+
     @cached_property
     def errors(self) -> Errors:
         return self.settled()

@@ -32,7 +32,7 @@ class Sensitivity:
 
 
 def local_sensitivity(check: LocalCheck) -> Sensitivity:
-    tolerances = _tolerances(check.errors, recipe_reach(check))
+    tolerances = _tolerances(check.errors, recipe_reach(check), check.floor_margin)
     layers = range(check.view.graph.layers.start, _last_compared(check.errors))
     alive = check.graph_check if isinstance(check, BackendCheck) else check
 
@@ -63,10 +63,10 @@ def chain_sensitivity(check: ChainCheck) -> Sensitivity:
     return Sensitivity(_smallest_fault(tolerances), layers, try_dead_layers)
 
 
-def _tolerances(errors: Errors, excused: Mapping[Tap, float]) -> Tolerances:
+def _tolerances(errors: Errors, excused: Mapping[Tap, float], margin: float = 1.0) -> Tolerances:
     tolerances = {}
     for tap, error in errors.items():
-        tolerances[tap] = np.where(error.known, np.maximum(policy.FACTOR * error.floor, excused[tap]), np.inf)
+        tolerances[tap] = np.where(error.known, np.maximum(policy.FACTOR * margin * error.floor, excused[tap]), np.inf)
     return tolerances
 
 
