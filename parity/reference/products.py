@@ -16,7 +16,7 @@ class _OneDnnLinear(nn.Linear):
 
 
 def speed_up_products(stage: nn.Module) -> None:
-    if not torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call]
+    if not torch.backends.mkldnn.is_available():
         return
     for module in stage.modules():
         if type(module) is nn.Linear and module.weight.numel() >= _LEAST_WEIGHTS:
