@@ -26,7 +26,7 @@ from parity.history.shard_view import ShardView, any_rotary, view_shards
 from parity.history.timeline import UNKNOWN, Timeline, read_timeline
 from parity.measure import decibels, error_of
 from parity.report.coverage import Coverage, Gap, unread_files, verdict
-from parity.report.words import numbered
+from parity.report.words import difference, numbered
 from qnn_runner.dump_reader import Dump, read_dump
 
 
@@ -185,8 +185,8 @@ def _difference(pair: Pair, token: int, head: int) -> Finding:
     graph = pair.view.call(step).graph
     layers = graph.layers
     return Finding(
-        f"The dumps first differ in `{spec.name}` of shard {graph.shard}: they agree to only "
-        f"{decibels(pair.error[token, head])} dB at token {token}.",
+        f"The dumps first differ in `{spec.name}` of shard {graph.shard}: by "
+        f"{difference(pair.error[token, head])} at token {token}.",
         origin="unknown" if tap else "host",
         step=step.index,
         graph=graph.kind,

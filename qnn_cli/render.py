@@ -5,7 +5,7 @@ from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 from context_bins.findings import Finding, Verdict, verdict_of
-from parity.report.words import COLUMNS, DECIBELS
+from parity.report.words import COLUMNS, DECIBELS, ORIGINS
 from qnn_cli.terminal import say, say_table
 
 if TYPE_CHECKING:
@@ -18,12 +18,18 @@ if TYPE_CHECKING:
     from qnn_runner.timing import Timing
 
 _COLOURS = {"match": "bold green", "degraded": "bold yellow", "inconclusive": "bold yellow", "diverged": "bold red"}
+_MEANINGS = {
+    "degraded": "Nothing is broken, but quantization changes the answers too much.",
+    "inconclusive": "No fault was found, but too little could be compared to call it right.",
+}
 
 
 def show_verdict(verdict: Verdict, findings: Sequence[Finding], coverage: "Coverage") -> None:
     """A fault stands whatever else was compared. Any other verdict reaches only as far as its scope."""
     scope = "" if verdict == "diverged" else f" ({coverage.scope})"
     say(f"Verdict: {verdict}{scope}", _COLOURS[verdict])
+    if verdict in _MEANINGS:
+        say(_MEANINGS[verdict])
     _list_findings(findings)
     if coverage.gaps:
         say()
@@ -47,7 +53,8 @@ def show_inspection(verdict: Verdict, findings: Sequence[Finding]) -> None:
 def _list_findings(findings: Sequence[Finding]) -> None:
     for number, finding in enumerate(findings, 1):
         say(f"\n{number}. {finding.message}", "bold")
-        say(f"   Origin: {finding.origin}. Cause: {finding.cause_in_words}.")
+        say(f"   Origin: {finding.origin} ({ORIGINS[finding.origin]}).")
+        say(f"   Cause: {finding.cause_in_words}.")
         if finding.place:
             say(f"   Place: {finding.place}")
         if finding.fix:

@@ -23,8 +23,8 @@ _MASK = TensorSpec("attention_mask", (1, 1, DYNAMIC, DYNAMIC), "float32")
 _POSITIONS = TensorSpec("position_ids", (1, DYNAMIC), "int64")
 _TIME = 2  # the axis of the cache
 NOTE = Finding(
-    "These graphs take a cache that grows, and return all of it. They are run with nodes added at their edges, which "
-    "make their own inputs from the fixed shapes that are listed, and keep the new rows. The files are not changed."
+    "These graphs take a cache that grows, and return all of it. To run them with the fixed shapes that are listed, "
+    "a few nodes are added at their inputs and outputs. The files are not changed."
 )
 
 

@@ -127,7 +127,7 @@ def _gaps(comparisons: Sequence[Comparison], shards: Sequence[int], faint: Seque
         has_source = all(graph.source for graph in comparisons[0].history.bundle.graphs)
         or_source = "" if has_source else ", or the ONNX source"
         yield Gap(
-            f"The noise floor is too high to vouch for {numbered('layer', faint)}: a dead one would pass.",
+            f"Rounding hides too much to vouch for {numbered('layer', faint)}: one that did nothing would pass.",
             f"Feed more tokens, and supply each call's inputs and outputs{or_source}.",
         )
 

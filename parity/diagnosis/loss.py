@@ -59,7 +59,7 @@ def _too_far(comparison: Comparison, answers: Answers, max_kl: float) -> Losses:
     finding = Finding(
         f"No fault was found, but the mean KL from PyTorch is {kl:.3g}, over the limit of {max_kl:g}.",
         "quantization",
-        fix=f"{precision}, or the encoding of the edges, is too coarse for this model: use more bits.",
+        fix=f"{precision}, or the encoding of the inputs and outputs, is too coarse for this model: use more bits.",
         values={"kl": kl},
     )
     every_shard_is_cleared = len(answers.checks) == len(answers.shards)

@@ -17,7 +17,7 @@ from parity.history.fed import tap_specs
 from parity.history.timeline import Conversation
 from parity.locate.divergence import all_inputs_seen, place
 from parity.locate.inside_quantized import narrowed_on
-from parity.measure import decibels
+from parity.report.words import difference
 
 
 def unlocated_findings(answers: Answers) -> Iterator[Finding]:
@@ -72,8 +72,8 @@ def _against_the_whole_model(check: ChainCheck) -> Finding:
     graph = view.call(step).graph
     tensor = tap_specs(graph, tap)[head].name
     evidence = (
-        f"At token {token} it is {decibels(error.error[token, head])} dB from PyTorch, where the noise floor of "
-        f"{check.precision} is {decibels(error.floor[token, head])} dB."
+        f"At token {token} it differs from PyTorch by {difference(error.error[token, head])}. "
+        f"Rounding to {check.precision} explains {difference(error.floor[token, head])}."
     )
     return Finding(
         f"`{tensor}` of shard {graph.shard} is not what PyTorch gives for the same ids. The fault is there or earlier.",

@@ -14,9 +14,9 @@ from parity.compare.outputs.local import LocalCheck
 from parity.history.fed import KINDS, output_taps, tap_specs
 from parity.locate.inside import Inside, Reading
 from parity.locate.shrinking import shrink
-from parity.measure import decibels
 from parity.reference.batch import Tap
 from parity.report.reproduction import Reproduction
+from parity.report.words import difference
 from qnn_runner.backends.htp import HtpBackend
 from qnn_runner.backends.ort import OrtBackend
 from qnn_runner.backends.protocol import Backend, run_alone
@@ -67,8 +67,8 @@ def place(check: LocalCheck, against: str = "PyTorch") -> tuple[Finding, Tap, St
     row, head = error.worst_at
     tensor = tap_specs(graph, tap)[head].name
     evidence = (
-        f"On its own inputs, `{tensor}` is {decibels(error.error[row, head])} dB from {against} at token "
-        f"{check.tokens[row]}, where the noise floor of {check.precision} is {decibels(error.floor[row, head])} dB."
+        f"Given the same inputs, `{tensor}` differs from {against} by {difference(error.error[row, head])} at token "
+        f"{check.tokens[row]}. Rounding to {check.precision} explains {difference(error.floor[row, head])}."
     )
     onset = check.step_at(np.flatnonzero((error.excess > policy.ONSET).any(axis=1))[0])
     layers = _suspect_layers(check.errors, tap, graph)
@@ -161,7 +161,11 @@ def _narrowed_on(backend: Backend, found: Divergence, inside: Inside) -> Diverge
         readings = inside.on_backend(backend, found.alone, inside.right_from(first_layer))
         if readings is None:
             return found.noting("Exposing inner tensors made the fault go away, so no module is named.")
-        found = _narrowed(found.noting("The fault stayed in place when inner tensors were exposed."), inside, readings)
+        found = _narrowed(
+            found.noting("The graph was built again with its inner tensors as outputs, and the fault stayed."),
+            inside,
+            readings,
+        )
         return replace(found, reproduction=shrink(inside, readings, found.culprit, backend) if found.culprit else None)
     except QnnRunnerError as error:
         return found.noting(f"A changed graph could not be run there, so the search ends: {error}")
@@ -190,6 +194,6 @@ def _narrowed(found: Divergence, inside: Inside, readings: list[Reading]) -> Div
     passed_over = any(each.is_wrong and each.point.module.startswith(f"{module}.") for each in before)
     is_sound = not (passed_over or inside.is_a_product(culprit))
     return replace(found, finding=finding, culprit=culprit, has_sound_inputs=is_sound).noting(
-        f"Inside, the first wrong tensor is the {culprit.point.side}put of {culprit.point.module}: "
-        f"{decibels(culprit.error)} dB against a floor of {decibels(culprit.floor)} dB."
+        f"Inside, the first wrong tensor is the {culprit.point.side}put of {culprit.point.module}. "
+        f"It is off by {difference(culprit.error)}, and rounding explains {difference(culprit.floor)}."
     )

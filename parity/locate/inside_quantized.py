@@ -17,7 +17,8 @@ from parity.compare.outputs.quantized import BackendCheck, rerun
 from parity.history.fed import output_taps
 from parity.locate.inside import Inside, Reading
 from parity.locate.pairing import join
-from parity.measure import decibels, relative_error
+from parity.measure import relative_error
+from parity.report.words import difference
 from qnn_runner.backends.protocol import Backend, run_alone
 from qnn_runner.feeds import Step
 
@@ -72,9 +73,9 @@ def _at(
     module = inside.module_of(reading)
     layer = inside.check.reference.layer_of(module)
     evidence = (
-        f"Inside, the first wrong tensor is the {reading.point.side}put of {reading.point.module}: "
-        f"{decibels(error)} dB against a floor of {decibels(floor)} dB. The fault is at the node that writes it, or "
-        "between there and the module before."
+        f"Inside, the first wrong tensor is the {reading.point.side}put of {reading.point.module}. "
+        f"It is off by {difference(error)}, and rounding explains {difference(floor)}. "
+        "The fault is at the node that writes it, or between there and the module before."
     )
     return replace(
         place,

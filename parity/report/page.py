@@ -14,7 +14,7 @@ from context_bins.system.files import write_json
 from context_bins.system.text import spelled_out
 from parity import policy
 from parity.report.data import REPRODUCTION, Report, TapSummary
-from parity.report.words import COLUMNS
+from parity.report.words import COLUMNS, ORIGINS
 
 _COLUMNS = 96  # beyond this, a cell stands for the worst of several tokens
 _MOST_TICKS = 10
@@ -40,6 +40,7 @@ def render_page(report: Report) -> str:
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters["with_code"] = _with_code
+    environment.globals["ORIGINS"] = ORIGINS
     template = environment.from_string((files("parity.report") / "page.html").read_text(encoding="utf-8"))
     theirs = report.reference.ids if report.reference else []
     pairs = enumerate(zip(report.generated.ids, theirs, strict=False))
@@ -50,7 +51,7 @@ def render_page(report: Report) -> str:
         first_difference=next((index for index, (a, b) in pairs if a != b), None),
         guilty={finding.shard for finding in report.findings},
         factor=policy.FACTOR,
-        local=_heat(report, lambda tap: tap.excess_by_token, _LOCAL_BANDS, 1, "{:.3g} x the floor"),
+        local=_heat(report, lambda tap: tap.excess_by_token, _LOCAL_BANDS, 1, "{:.3g} times what rounding explains"),
         accumulated=_heat(report, lambda tap: tap.accumulated_by_token, _ACCUMULATED_BANDS, -1, "{:.0f} dB"),
         ticks=_ticks(tokens) if tokens else [],
         columns=COLUMNS,

@@ -2,7 +2,17 @@
 
 from collections.abc import Iterable, Sequence
 
+from parity import policy
+
 DECIBELS = "Higher is better: 20 dB is a difference of 10%, 40 dB of 1%, and 60 dB of 0.1%."
+ORIGINS = {
+    "host": "the app or config that feeds the graphs",
+    "graph": "the exported model itself, on any machine",
+    "backend": "what runs the graphs, which are right on the CPU",
+    "quantization": "too few bits, or too narrow a range",
+    "prompt": "the text or tokens that go in, or when the answer is ended",
+    "unknown": "what is at hand does not settle it",
+}
 COLUMNS = (
     f"The figures are the agreement with PyTorch in dB, at the worst token. {DECIBELS} Local is for the shard alone, "
     "given the inputs that it got. Floor is what rounding alone would leave: a shard is wrong if Local is 8 dB or more "
@@ -34,6 +44,11 @@ def counted(count: int, noun: str) -> str:
 def listed(names: Sequence[str]) -> str:
     """ "a, b and c" """
     return names[0] if len(names) == 1 else f"{', '.join(names[:-1])} and {names[-1]}"
+
+
+def difference(error: float) -> str:
+    """An error in words that need no knowledge of dB."""
+    return percent(error) if error < policy.NAN_ERROR else f"{percent(policy.NAN_ERROR)} or more"
 
 
 def percent(share: float) -> str:

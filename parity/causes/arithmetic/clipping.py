@@ -10,8 +10,9 @@ from parity.causes.explanation import Explanation
 from parity.causes.proof import Proof, prove
 from parity.causes.registry import explains
 from parity.locate.clipping import Clipped, ClippedInside, ClippedOutput
-from parity.measure import decibels, relative_error
+from parity.measure import relative_error
 from parity.reference.batch import Taps
+from parity.report.words import difference
 
 _FIX = (
     "Calibrate on whole conversations like this one: the first token, decoding with a filled cache, and each language."
@@ -27,7 +28,7 @@ def inside_the_graph(symptom: ClippedInside) -> Iterator[Explanation]:
     left = _worst(quantized, symptom.with_limits(symptom.quantizers))
     proof = prove(
         f"{len(symptom.clipped)} tensor(s) of the graph are clipped. With their limits alone, and no rounding, the "
-        f"float graph comes from {decibels(error)} dB to {decibels(left)} dB of the quantized one.",
+        f"float graph's difference from the quantized one falls from {difference(error)} to {difference(left)}.",
         mistake_fits=error >= policy.FACTOR * left,
         healthy_fits=error < policy.NOTABLE_CLIPPING,
     )

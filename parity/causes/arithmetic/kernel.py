@@ -8,7 +8,7 @@ from parity.causes.explanation import Explanation
 from parity.causes.proof import prove
 from parity.causes.registry import explains
 from parity.causes.symptoms.outputs import WrongOutputs
-from parity.measure import decibels
+from parity.report.words import difference
 
 
 @explains(WrongOutputs, "kernel", "backend", order=2)
@@ -18,7 +18,7 @@ def one_node(symptom: WrongOutputs) -> Iterator[Explanation]:
     if alone is None or alone.node is None:
         return
     proof = prove(
-        f"Run alone on the same inputs, its result is {decibels(alone.error)} dB from ONNX Runtime's on the CPU.",
+        f"Run alone on the same inputs, its result is off ONNX Runtime's on the CPU by {difference(alone.error)}.",
         mistake_fits=alone.peak < float(np.finfo(symptom.ladder.precision.floats).max),
         healthy_fits=alone.error <= alone.limit,
     )

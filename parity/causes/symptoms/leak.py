@@ -46,7 +46,7 @@ def _test_leak(perfect: "LocalCheck", as_fed: "LocalCheck") -> Support | None:
     ]
     effect = max(float(each.max()) for each in effects)
     gain = worst_excess(perfect.errors) / max(worst_excess(as_fed.errors), policy.LEAST_FLOOR)
-    matters = f"{effect:.3g} times the noise floor from PyTorch with a perfect one"
+    matters = f"{effect:.3g} times as far from PyTorch with a perfect one as rounding explains"
     proof = prove(
         f"PyTorch with this very mask reproduces the shard's outputs, and is {matters}.",
         mistake_fits=as_fed.passes,

@@ -13,8 +13,9 @@ from parity import policy
 from parity.causes.proof import Proof, Support, prove
 from parity.causes.symptoms.reproducible import Reproducible, Suspects
 from parity.compare.outputs.errors import Errors
-from parity.measure import decibels, scale_of
+from parity.measure import scale_of
 from parity.reference.batch import Tap
+from parity.report.words import difference
 
 if TYPE_CHECKING:  # `diff` loads causes that also explain wrong outputs, and no PyTorch
     from parity.compare.outputs.ladder import Ladder
@@ -67,8 +68,8 @@ class WrongOutputs(Reproducible):
         needed_gain = policy.GAIN if after.passes else policy.GAIN_IF_PARTLY
         extent = "every output of the shard" if after.passes else f"the outputs before layer {taps[len(cured)].layer}"
         return prove(
-            f"Making that mistake in PyTorch reproduces {extent}, for {len(before.tokens)} token(s): the worst "
-            f"goes from {decibels(old)} dB to {decibels(new)} dB, with a noise floor of {decibels(floor)} dB.",
+            f"Making that mistake in PyTorch reproduces {extent}, for {len(before.tokens)} token(s): the largest "
+            f"difference falls from {difference(old)} to {difference(new)}, and rounding explains {difference(floor)}.",
             mistake_fits=old / old_floor >= needed_gain * new / floor and has_shrunk,
             healthy_fits=before.passes,
             strength=(len(cured),),

@@ -17,9 +17,9 @@ from parity.causes.explanation import Explanation
 from parity.causes.proof import Proof, prove
 from parity.causes.symptoms.reproducible import Reproducible, Suspects
 from parity.compare.inputs.ordinary import FaultyHost, Habits, Mistake, in_shard, when_decoding, with_tables
-from parity.measure import decibels, lengths
+from parity.measure import lengths
 from parity.reference.rotary import Rotary
-from parity.report.words import numbered
+from parity.report.words import difference, numbered
 from qnn_runner.feeds import Step
 
 if TYPE_CHECKING:
@@ -82,7 +82,7 @@ class WrongRun(Reproducible):
         steps = numbered("step", [step.index for step in self.steps])
         return prove(
             f"Making that mistake in PyTorch reproduces the logits of {steps}: "
-            f"the worst goes from {decibels(worst)} dB to {decibels(after)} dB.",
+            f"the largest difference falls from {difference(worst)} to {difference(after)}.",
             mistake_fits=worst >= policy.GAIN_IF_PARTLY * after,
             healthy_fits=self.check.passes,
         )

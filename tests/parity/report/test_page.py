@@ -70,6 +70,8 @@ def test_the_page_in_chromium(page, tmp_path):
     ]
     assert re.search(".*".join(map(re.escape, order)), shown.text, re.S)
     assert [tag for tag, _ in shown.tags].count("mark") == 2
+    assert "<code>" not in shown.text and "`" not in shown.text
+    assert [tag for tag, _ in shown.tags].count("code") >= 2  # the command that would mend it, and a tensor's name
     classes = [attributes.get("class", "") for _, attributes in shown.tags]
     assert classes.count("panel guilty") == 1
     assert classes.count("b0") > 100 and classes.count("b4") > 50
