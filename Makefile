@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-models lint bench interop interop-aimet interop-exporters test-phone bench-phone
+.PHONY: demo test test-slow test-models lint bench interop interop-aimet interop-exporters test-phone bench-phone
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -14,6 +14,9 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+test-slow: $(READY)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m slow
 
 test-models: $(READY)
 	$(BIN)/pytest -m models
@@ -27,6 +30,7 @@ lint: $(READY)
 bench: $(READY)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
 	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.answers
 
 # qai-hub-models cannot share our environment, and its export takes torch 2.10 only. Needs micromamba.
 .venv-interop/.ready: tests/interop/requirements.txt

@@ -77,7 +77,8 @@ class Manifest(BaseModel):
 
     def places_of(self, named: str, folder: Path) -> list[Path]:
         """Where a folder that it names may be now: as far from the bundle as it was, or where it was."""
-        return [(folder / each).resolve() for each in (self.relative_paths.get(named), named) if each]
+        from_the_bundle = [folder / each for each in (self.relative_paths.get(named), named) if each]
+        return list(dict.fromkeys(place.resolve() for place in (*from_the_bundle, Path(named))))
 
     def model_from(self, folder: Path) -> ModelRef | None:
         """No hash says which checkpoint it was, so the old place counts for as long as it is there."""

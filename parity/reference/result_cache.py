@@ -74,14 +74,19 @@ def _remembered(reference: Reference, graph: Graph, facts: Iterable[object], com
 
 def _store(path: Path, taps: Taps) -> None:
     with disk.writing(path) as scratch, scratch.open("wb") as file:
-        np.savez(file, allow_pickle=False, **{json.dumps(tap): rows for tap, rows in taps.items()})
+        np.savez(file, allow_pickle=False, **{json.dumps([len(taps), *tap]): rows for tap, rows in taps.items()})
 
 
 def _load(path: Path) -> Taps | None:
-    """An .npz file has checksums. What reading a damaged one raises depends on where the damage is."""
+    """An .npz file has checksums, but its list of arrays has none. So each name holds the number of arrays too.
+
+    What reading a damaged file raises depends on where the damage is.
+    """
     with suppress(Exception), path.open("rb") as file, np.load(file) as arrays:
         os.utime(path)  # counts as used
-        return {Tap(*json.loads(name)): arrays[name] for name in arrays.files}
+        [count] = {json.loads(name)[0] for name in arrays.files}
+        if count == len(arrays.files):
+            return {Tap(*json.loads(name)[1:]): arrays[name] for name in arrays.files}
     return None
 
 

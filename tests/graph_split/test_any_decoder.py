@@ -52,6 +52,7 @@ def test_others_are_refused_by_name(model_type, reason, tmp_path):
     assert reason in outcome.for_export
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model_type", ["gemma3_text", "granite", "olmo2"])
 def test_it_compiles_and_matches_on_htp(htp, model_type, tmp_path):
     model = make_tiny(model_type, tmp_path / "model")
@@ -63,6 +64,7 @@ def test_it_compiles_and_matches_on_htp(htp, model_type, tmp_path):
     assert (report.verdict, report.generated.ids) == ("match", greedy_of(model, some_ids(11), 3))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["gemma3", "granite"])
 def test_a_traced_type_is_quantized(exported, kind):
     report = check_run(open_bundle(exported(kind, precision="w8a16")), OrtBackend(), some_ids(11), 3)

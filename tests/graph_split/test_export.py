@@ -111,7 +111,7 @@ def test_a_killed_export_leaves_nothing_that_loads(cli, checkpoint, tmp_path):
         "e.export(sys.argv[1], 'out')"
     )
     assert subprocess.run([sys.executable, "-c", program, checkpoint()]).returncode == -signal.SIGKILL
-    [left] = tmp_path.iterdir()
+    [left] = [path for path in tmp_path.iterdir() if path.is_dir()]
     assert cli("run", left, "--ids", "1").refused("interrupted")
     assert cli("export", checkpoint(), "-o", "out").status == 0
-    assert not left.exists()
+    assert [path.name for path in tmp_path.iterdir()] == ["out"]

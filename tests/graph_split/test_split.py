@@ -43,6 +43,7 @@ def torch_export(checkpoint, path, dynamo):
     return path
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(("kind", "dynamo"), [("llama", True), ("llama", False), ("neox", False)])
 def test_a_plain_torch_export_matches_after_split(cli, checkpoint, tmp_path, kind, dynamo):

@@ -26,6 +26,7 @@ CONVENTIONS = st.fixed_dictionaries(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(name=st.sampled_from(LAYOUTS), length=st.integers(1, 24), habits=CONVENTIONS)
 def test_every_valid_convention_matches(dumped, name, length, habits):

@@ -27,6 +27,7 @@ def contents(folder):
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "layout"),
     [
@@ -53,6 +54,7 @@ def test_a_fault_is_mended(tmp_path, name, layout):
     assert contents(broken.folder) == before
 
 
+@pytest.mark.slow
 def test_binaries_are_compiled_again_and_stand_alone(htp, tmp_path):
     broken = FAULTS["fp16-overflow"](Site("ours", tmp_path, seed=3))
     fixed = broken.fix(tmp_path / "fixed")
@@ -62,6 +64,7 @@ def test_binaries_are_compiled_again_and_stand_alone(htp, tmp_path):
     assert broken.open(fixed.folder).graphs[0].binary.soc_model == 57
 
 
+@pytest.mark.slow
 def test_a_config_keeps_its_other_keys_and_their_order(htp, tmp_path):
     broken = FAULTS["Genie's vocabulary"](Site("foreign", tmp_path, seed=3))
     before, after = contents(broken.folder), contents(broken.fix(tmp_path / "fixed").folder)
@@ -120,6 +123,7 @@ def test_a_matrix_is_restored_in_the_bundles_own_basis(checkpoint, tmp_path, pre
     assert report.precision.startswith(precision)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", ["0.6.1", "1.0.0", "2.0.0"])
 def test_aimets_files_keep_their_form(cli, tmp_path, version):
     zipfile.ZipFile(Path(__file__).parents[1] / "fixtures/aimet.zip").extractall(tmp_path)

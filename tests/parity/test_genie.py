@@ -61,6 +61,7 @@ def hot(dialog):
     dialog["sampler"] |= {"greedy": False, "temp": 1.0, "top-k": 40}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_three_healthy_turns_match_and_say_what_is_unseen(bins, judge, precision):
     report = judge(bins(precision), [PROMPT, "Oo, look...", "<|im_start|>u No<|im_end|><|im_start|>a "])
@@ -77,6 +78,7 @@ def test_a_wrong_config_is_named_in_its_own_words(bins, judge, precision, cause)
     assert found.fix.startswith("In genie_config.json") and f".{key}`" in found.fix
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_a_damaged_matrix_is_placed(bins, judge, tmp_path, precision):
     source = bins(precision).with_name(precision)
@@ -85,6 +87,7 @@ def test_a_damaged_matrix_is_placed(bins, judge, tmp_path, precision):
     assert (found.shard, found.confirmed, found.values["first_wrong_layer"]) == (2, False, 3)
 
 
+@pytest.mark.slow
 def test_a_rotated_model(model, judge, tmp_path):
     changed = recipes.Model(model)
     for name in ("r1", "r2"):
@@ -97,6 +100,7 @@ def test_a_rotated_model(model, judge, tmp_path):
     assert [found.cause for found in judge(bundle, change=other_theta).findings] == ["rope-theta"]
 
 
+@pytest.mark.slow
 def test_a_damaged_head_shows_in_the_chosen_tokens(bins, checkpoint, cli, judge, tmp_path):
     source = export(checkpoint(ascii_only=True), tmp_path / "source", **SIZES)
     bundle = compiled(with_shuffled_matrix(source, tmp_path / "damaged", "lm_head"))

@@ -44,6 +44,7 @@ def test_healthy_shards_match(exported, kind):
     assert all(shard.local > 90 and shard.accumulated > 90 for shard in report.shards)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if "-" not in kind])
 def test_healthy_shards_match_on_htp(htp, exported, kind):
     report = check(exported(kind, shards=1), HtpBackend())
@@ -158,4 +159,4 @@ def test_a_genie_config_is_named_only_where_it_is_the_source(layout, checkpoint,
         with OrtBackend() as backend:
             report = check_run(open_bundle(bundle, model=checkpoint(), **options), backend, some_ids(11), 2)
         fixes.append(report.findings[0].fix)
-    assert ["`rope-theta` in genie_config.json" in fix for fix in fixes] == [True, False]
+    assert [fix.startswith("In genie_config.json, set") for fix in fixes] == [True, False]

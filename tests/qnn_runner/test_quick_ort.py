@@ -27,7 +27,8 @@ def conversation(bundle, backend):
 def test_the_logits_are_those_of_the_graphs_as_they_are(exported, options, is_edited):
     bundle = open_bundle(exported(**{"context": 200} | options))
     with OrtBackend(1) as plain, QuickOrtBackend(1) as quick:
-        np.testing.assert_allclose(conversation(bundle, quick), conversation(bundle, plain), atol=2e-4)
+        tolerance = 0.02 if "precision" in options else 2e-4  # another order of summing flips some codes
+        np.testing.assert_allclose(conversation(bundle, quick), conversation(bundle, plain), atol=tolerance)
         assert bool(quick._edited) == is_edited
 
 

@@ -170,7 +170,9 @@ def bare_binaries(compiled, out):
     out.mkdir()
     manifest, described = json.loads((compiled / "bundle.json").read_text()), {}
     sources = sorted(
-        name for name in manifest["compiled"]["source_files"] if re.fullmatch(r"[^_]+_\d.*onnx|my_.*onnx", name)
+        name
+        for name in manifest["compiled"]["source_files"]
+        if re.search(r"(Processor|Generator)_\d+(?!.*_cl\d).*onnx$", name)
     )
     for graph in manifest["graphs"]:
         role = "Token" if graph["name"].startswith("token") else "Prompt"

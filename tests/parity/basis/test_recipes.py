@@ -100,6 +100,7 @@ def test_one_rotated_shard_alone(changed):
         assert check_run(changed(ROTATED), backend, some_ids(11), 3, shard=2).verdict == "match"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [None, (1, "self_attn.o_proj", "permuted"), (3, "mlp.down_proj", "permuted")])
 def test_at_four_bits_a_fault_gets_its_block(changed, both_ways, fault):
     with_source, bare = both_ways(changed(ROTATED, fault, "w4a16"))

@@ -60,7 +60,7 @@ def theta(value):
 def test_theta_is_recovered_not_guessed(diagnose, value):
     [found] = diagnose(on_positions=theta(value), offset=3).findings
     assert (found.cause, found.confirmed) == ("rope-theta", True)
-    assert found.values == {"theta": pytest.approx(value, rel=1e-4), "model_theta": 500000}
+    assert found.values == {"theta": pytest.approx(value, rel=1e-4), "model_theta": 500000, "lacks_scaling": False}
 
 
 def test_theta_is_recovered_from_outputs_alone(diagnose):

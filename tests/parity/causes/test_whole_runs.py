@@ -16,6 +16,7 @@ GRAPH_FAULTS = ["norm-epsilon", "activation", "attention-scale", "head-grouping"
 LOOK_ALIKE = {"kv-stale", "kv-shifted", "mask-alignment", "mask-encoding"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*(name for name in host_faults.FAULTS if name != "encoding-mismatch"), *GRAPH_FAULTS])
 def test_a_cause_is_found_behind_the_logits(exported, checkpoint, tmp_path, name):
     subject = faults.Subject(exported(shards=4 if name == "shard-order" else 2), checkpoint(), ())

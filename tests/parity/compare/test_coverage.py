@@ -139,6 +139,7 @@ def damage_files(dump, groups, share, renames, seed):
     return [path for path in files if path not in hit], bool(hit and renames)
 
 
+@pytest.mark.slow
 @settings(max_examples=70)
 @given(name=st.sampled_from(["current", "legacy", "current-quantized"]), plant=st.sampled_from(PLANTS), harm=damage())
 def test_any_part_of_a_dump_is_judged_soundly(layout, checkpoint, tmp_path_factory, name, plant, harm):

@@ -39,6 +39,7 @@ def test_edges_are_native_and_tied(cli, exported):
     assert (report["precision"], report["findings"], report["notes"]) == ("w8a16", [], [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "precision"), [("llama", "w8a16"), ("llama", "w4a16"), ("neox", "w8a16")])
 def test_healthy_builds_have_no_fault_anywhere(htp, exported, checkpoint, tmp_path, kind, precision):
     source = exported(kind, precision=precision)
@@ -90,6 +91,7 @@ def test_one_healthy_shard_alone_matches(cli, exported, precision, shard):
     assert (result.status, result.out.startswith(f"Verdict: match (shard {shard} of 2")) == (0, True)
 
 
+@pytest.mark.slow
 def test_thorough_keeps_a_finding_of_loss(cli, exported):
     flags = ["--ids", some_ids(11), "-n", 3, "--max-kl", 0.01, "--thorough", "--json"]
     report = cli("parity", exported(precision="w4a16"), *flags).json
@@ -107,6 +109,7 @@ def test_options_are_checked(cli, checkpoint):
     )
 
 
+@pytest.mark.slow
 def test_calibration_that_leaves_out_the_first_token(checkpoint, tmp_path, monkeypatch):
     model = shutil.copytree(checkpoint(), tmp_path / "model")
     weights = safetensors.torch.load_file(model / "model.safetensors")
@@ -188,6 +191,7 @@ def test_a_backend_fault_gets_its_module_and_node(exported, module):
     assert found.node == f"{module}/MatMul_0 (MatMul)"
 
 
+@pytest.mark.slow
 def test_the_recipe_loses_less_and_is_no_fault(htp, exported, checkpoint, tmp_path):
     source = exported(precision="w4a16", recipe="rotated-gptq")
     with OrtBackend() as backend:
@@ -211,6 +215,7 @@ def test_a_fine_tuned_sibling_is_another_checkpoint(exported, checkpoint, tmp_pa
     assert ("another checkpoint" in found.message, found.confirmed) == (True, False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"precision": "w8a16"}, {"precision": "w4a16", "recipe": "rotated-gptq"}])
 def test_genie_loads_a_quantized_bundle(htp, cli, checkpoint, tmp_path, options):
     source = export(checkpoint(ascii_only=True), tmp_path / "onnx", shards=2, chunk=8, context=64, **options)
