@@ -231,6 +231,8 @@ MANY_WEIGHTS = 4
 MISTAKES_PER_LAYER = 4
 # A damaged weight is described as a slip that leaves less than this share of its difference, as 4-bit rounding does.
 SLIP_LEAVES = 0.3
+# No model stretches RoPE further. A factor without limit would mimic a position that is stuck at 0.
+LARGEST_ROPE_FACTOR = 1024.0
 # A factor or a permutation has freedom to fit, so it must leave less.
 FACTOR_LEAVES = 0.03
 PERMUTATION_LEAVES = 0.01

@@ -82,7 +82,7 @@ def _is_one_weight(finding: Finding, bundle: Bundle) -> object:
     return in_a_graph("weights-differ", "weight")(finding, bundle) and is_damaged and not is_misplaced
 
 
-@mends(_is_one_weight, "Restore {weight} from the checkpoint, and its like in any other layer that is named.")
+@mends(_is_one_weight, "Restore {weight} from the checkpoint, and the same matrix in any other wrong layer.")
 def named_weight(finding: Finding, copy: WorkingCopy) -> None:
     names = in_layers(copy.reference, finding.values["weight"], finding.values.get("wrong_layers", ()))
     _restore(copy, names.__contains__, policy.SAME_WEIGHT)

@@ -86,7 +86,7 @@ class Repair:
     @property
     def headline(self) -> str:
         which = numbered("finding", [index + 1 for index in self.findings])
-        return f"{which.capitalize()} repaired" if self.helped else f"Repairing {which} did not help"
+        return f"A trial without {which} {'is better' if self.helped else 'is no better'}"
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import numpy as np
 from context_bins.contract.tensors import Array
 from context_bins.model.rope import Rope
 from context_bins.model.settings import model_settings
+from parity import policy
 from parity.causes.explanation import Explanation
 from parity.causes.fitting import fit_positive, tidiest
 from parity.causes.proof import Proof
@@ -69,7 +70,8 @@ def _with_fitted_factor(symptom: WrongPositions, rope: Rope) -> Rope:
     def residual(factor: float) -> Array:
         return symptom.frequency_residual(replace(rope, factor=factor))
 
-    return replace(rope, factor=tidiest(fit_positive(residual, np.geomspace(1 / 16, 256, 13)), residual))
+    factor = tidiest(fit_positive(residual, np.geomspace(1 / 16, 256, 13)), residual)
+    return replace(rope, factor=min(factor, policy.LARGEST_ROPE_FACTOR))
 
 
 @explains(WrongOutputs, "rope-scaling", "host")

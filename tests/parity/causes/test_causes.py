@@ -56,6 +56,14 @@ def theta(value):
     return lambda call: setattr(call, "frequencies", value ** -(np.arange(8) / 8))
 
 
+def test_a_position_stuck_at_zero_is_no_scaling(diagnose):
+    def stuck(call):
+        call.positions = call.positions * (call.part.width > 1)
+
+    found = diagnose(on_positions=stuck).findings[0]
+    assert (found.cause, found.confirmed) == ("position-offset", True)
+
+
 @pytest.mark.parametrize("value", [10000, 123456])
 def test_theta_is_recovered_not_guessed(diagnose, value):
     [found] = diagnose(on_positions=theta(value), offset=3).findings

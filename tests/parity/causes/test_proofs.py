@@ -142,7 +142,7 @@ def test_a_cause_whose_test_raises_costs_only_a_note():
 @pytest.mark.parametrize(("after", "helped"), [(0.6, False), (2.0, False), (40.0, True)])
 def test_a_repair_must_be_measured_better(after, helped):
     repair = Repair([0], "", Outcome(0.6, 3.0, None), Outcome(after, 2.9, None))
-    assert repair.headline == ("Finding 1 repaired" if helped else "Repairing finding 1 did not help")
+    assert repair.headline == f"A trial without finding 1 is {'better' if helped else 'no better'}"
 
 
 def test_a_repair_that_a_second_fault_hides_did_not_help(cli, exported, tmp_path):
@@ -153,6 +153,6 @@ def test_a_repair_that_a_second_fault_hides_did_not_help(cli, exported, tmp_path
     bundle = edited_copy(exported(), tmp_path / "b", ruin)
     printed = cli("parity", bundle, "--ids", some_ids(5), "-n", 2, "--no-verify").out
     assert "Repairing finding 1 did not help" in printed
-    assert "Finding 2 repaired" in printed
+    assert "A trial without finding 2 is better" in printed
     repairs = json.loads((tmp_path / "parity-report/report.json").read_text())["repairs"]
     assert [repair["helped"] for repair in repairs] == [False, True]
