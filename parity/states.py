@@ -2,7 +2,8 @@
 
 import math
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from context_bins.bundles.bundle import Bundle
 from context_bins.bundles.genie import find_genie_config
 from context_bins.compiling import qnn
 from context_bins.findings import Finding, QnnRunnerError
+from context_bins.inspection.inspector import inspect_bundle
 from context_bins.model.settings import model_settings
 from context_bins.system.child import DEFAULT_TIMEOUT
 from parity.compare.comparison import Comparison, compare
@@ -63,16 +65,30 @@ def check_genie(
     if not 0 < len(tokenizer.encode(text)) < bundle.context:
         raise QnnRunnerError(f"The prompt must have from 1 to {bundle.context - 1} tokens, which this context holds.")
     bundle.checkpoint()  # which may be missing, and Genie takes long
+    for binary in (graph.binary for graph in bundle.graphs if graph.binary and not phone):
+        qnn.require_runnable(binary)
     with tempfile.TemporaryDirectory() as folder:
-        if phone:
-            run_on_phone(phone, bundle, job, Path(folder))
-        else:
-            for binary in (graph.binary for graph in bundle.graphs if graph.binary):
-                qnn.require_runnable(binary)
-            run_here(job, Path(folder), timeout)
+        with _saying_what_the_files_show(bundle):
+            if phone:
+                run_on_phone(phone, bundle, job, Path(folder))
+            else:
+                run_here(job, Path(folder), timeout)
         return check_state(
             bundle, Path(folder), reference_device, ran_here=True, asked=prompt if is_templated else None
         )
+
+
+@contextmanager
+def _saying_what_the_files_show(bundle: Bundle) -> Iterator[None]:
+    """Genie seldom says why it failed."""
+    try:
+        yield
+    except QnnRunnerError as error:
+        for finding in inspect_bundle(bundle.folder, bundle.options).findings:
+            raise QnnRunnerError(
+                f"{error} The files show a fault: {finding.message} {finding.fix} `fix --genie` can try that on a copy."
+            ) from error
+        raise
 
 
 def check_state(

@@ -45,10 +45,10 @@ def inspect(bundle: BundleFlags, as_json: Json = False) -> None:
     if as_json:
         say_json(inspection.to_json())
     else:
-        render.show_inspection(inspection.verdict, inspection.findings)
-        render.show_notes(inspection.notes)
         render.show_graphs(inspection.to_json()["graphs"])
         render.show_files(inspection.to_json()["unread"])
+        render.show_notes(inspection.notes)
+        render.show_inspection(inspection.verdict, inspection.findings)  # last, where it does not scroll away
     finish(inspection.verdict)
 
 

@@ -209,11 +209,12 @@ class PromptFlags:
 
 
 def read_typed(path: Path, keep_newline: bool = False, errors: str = "strict") -> str:
-    """An editor's final newline is no part of a message, but it is part of a template typed out in full."""
+    """An editor's final newline and blank lines are no part of a message, but they are part of a template typed out in full."""
     from context_bins.system.files import read_text, text_from
 
     text = text_from(sys.stdin.buffer, "The standard input", errors) if path == Path("-") else read_text(path, errors)
-    return text.removesuffix("" if keep_newline else "\n")
+    last_line_ends = text.find("\n", len(text.rstrip()))
+    return text if keep_newline or last_line_ends < 0 else text[:last_line_ends]
 
 
 def parse_ids(text: str, flag: str) -> list[int]:

@@ -45,6 +45,7 @@ def show_findings(findings: Sequence[Finding]) -> None:
 
 
 def show_inspection(verdict: Verdict, findings: Sequence[Finding]) -> None:
+    say()
     say("No fault shows in the files." if verdict == "match" else f"Verdict: {verdict}", _COLOURS[verdict])
     say("Nothing was run, so this says nothing about the numbers. `qnn-runner parity` checks those.")
     _list_findings(findings)
@@ -88,6 +89,8 @@ def _show_texts(report: "Report") -> None:
     for label, generation in ((report.backend, report.generated), ("PyTorch", report.reference)):
         if generation and generation.ids:
             say(f"{label:>9}: {_words(generation)}")
+    if report.verdict == "diverged" and report.reference and report.reference.ids == report.generated.ids != []:
+        say("These few tokens happen to be the same. A fault often shows only in a longer text.")
     for repair in report.repairs:
         say(f"\n{repair.headline}. {repair.action}")
         for label, outcome in (("before", repair.before), ("after", repair.after)):
@@ -96,12 +99,16 @@ def _show_texts(report: "Report") -> None:
 
 
 def _show_shards(report: "Report") -> None:
-    say(f"\n{COLUMNS} The rounding is that of {report.precision}.")
-    rows = [
-        (s.shard, _span(s.layers), s.local, s.floor, s.position, s.accumulated, "DIVERGED" if s.diverged else "")
-        for s in report.shards
-    ]
-    say_table(("Shard", "Layers", "Local", "Floor", "Token", "Accumulated", ""), rows)
+    legend = "Agreement with PyTorch in dB: higher is better." if report.verdict == "match" else COLUMNS
+    say(f"\n{legend} The rounding is that of {report.precision}.")
+    fed_wrongly = {finding.shard for finding in report.findings if finding.origin == "host"}
+    rows = []
+    for shard in report.shards:
+        mark = "DIVERGED" if shard.diverged else "WRONG INPUT" if shard.shard in fed_wrongly else ""
+        rows.append(
+            (shard.shard, _span(shard.layers), shard.local, shard.floor, shard.position, shard.accumulated, mark)
+        )
+    say_table(("Shard", "Layers", "Local", "Floor", "Worst token", "Accumulated", ""), rows)
     if logits := report.logits:
         say(f"Logits: mean KL {logits.kl:.3g}, top-1 {logits.top1:.0%}, largest difference {logits.max_difference:.3g}")
 
@@ -233,10 +240,12 @@ def show_fixed(fixed: "Fixed") -> None:
         if each.finding.fix:
             say(f"   What to do: {each.finding.fix}")
     say(f"\nVerdict on the copy: {fixed.verdict}", _COLOURS[fixed.verdict])
+    if fixed.verdict == "match" and fixed.unmended:
+        say("That is for the bundle alone, run here. What is listed as not mended is still wrong.", "bold red")
     if fixed.problem:
         say(f"It could not be run, so its numbers are unchecked. {fixed.problem}")
     if report := fixed.report:
-        say(f"On a prompt that it was not repaired on, it says {_words(report.generated)} ({report.verdict}).")
+        say(f"Asked something that it was not repaired on, it says {_words(report.generated)} ({report.verdict}).")
     for line in dict.fromkeys(f"Not shown: {gap.message} {gap.fix}" for gap in fixed.gaps):
         say(line)
 

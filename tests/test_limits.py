@@ -81,6 +81,13 @@ def test_a_huge_size_in_a_config(confined, cli, checkpoint, exported, tmp_path, 
     assert cli("audit", model, "-p", "why", "--output", "so").refused("config.json", key)
 
 
+def test_an_infinite_theta(cli, exported, tmp_path):
+    def change(keys):
+        keys["settings"]["rope"]["rope_theta"] = float("inf")
+
+    assert cli("run", edited_copy(exported(), "bundle.json", change, tmp_path / "b"), "--ids", 1).refused("rope_theta")
+
+
 def test_a_negative_size_of_a_file(cli, exported, tmp_path):
     def change(keys):
         next(iter(keys["files"].values()))["size"] = -1

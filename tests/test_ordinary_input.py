@@ -14,6 +14,7 @@ FORMS = {
     "UTF-16 with a BOM": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "UTF-16 with none": lambda text: text.encode("utf-16-le"),
     "UTF-8 with a BOM": lambda text: text.encode("utf-8-sig"),
+    "blank lines at the end": lambda text: f"{text}\n  \n".encode(),
     "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
 }
 

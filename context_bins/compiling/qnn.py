@@ -113,5 +113,6 @@ def wrapper(graph: Graph, binary: Binary) -> onnx.ModelProto:
 def first_complaint(log: str) -> str:
     """QNN's first error, with its indented lines. The exception after it often blames the CPU fallback."""
     lines = re.sub(r":\n +", ": ", re.sub(r"\x1b\[[0-9;]*m", "", log)).splitlines()
-    found = next((line for line in lines if re.search(r"ERROR|\[E:|[Ff]ailed|not supported", line)), "")
+    errors = (line for line in lines if not line.lstrip().startswith("warn:"))
+    found = next((line for line in errors if re.search(r"ERROR|\[E:|[Ff]ailed|not supported", line)), "")
     return found.strip()[-300:]

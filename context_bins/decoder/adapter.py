@@ -43,8 +43,8 @@ class Adapter:
         except Exception as error:  # peft reports a bad adapter with many exception types.
             reason = " ".join(str(error).split())[:300]
             raise QnnRunnerError(
-                f"The adapter in {folder} cannot be merged: {reason}. Check that it is this model's, or merge it "
-                "with peft and give the result as the model."
+                f"The adapter in {folder} cannot be merged: {reason}. Check its adapter_config.json, and that it is "
+                "this model's. Or merge it with peft and give the result as the model."
             ) from error
 
     def changes(self, name: str) -> bool:

@@ -55,8 +55,10 @@ def config_of(checkpoint: Checkpoint) -> Any:
     try:
         return transformers_config(keys)
     except Exception as error:  # transformers reports a bad config with many exception types.
-        reason = str(error).strip().partition("\n")[0]
-        raise QnnRunnerError(f"transformers cannot build {checkpoint.ref.name}: {reason} Check --model.") from error
+        reason = " ".join(str(error).split())[:300].rstrip(".")
+        raise QnnRunnerError(
+            f"transformers cannot build {checkpoint.ref.name}: {reason}. Check --model and its config.json."
+        ) from error
 
 
 @contextmanager

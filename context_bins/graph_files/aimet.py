@@ -93,7 +93,7 @@ def read_encodings(path: Path) -> list[AimetEncoding]:
 def _checked(path: Path, name: str, convert: Callable[[Any], AimetEncoding], record: BaseModel) -> AimetEncoding:
     try:
         encoding = convert(record)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, OverflowError) as error:
         raise QnnRunnerError(f"{path}: the encoding of `{name}` is malformed ({error}). Export it again.") from error
     if (
         encoding.scale is not None

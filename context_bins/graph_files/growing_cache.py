@@ -23,7 +23,7 @@ _MASK = TensorSpec("attention_mask", (1, 1, DYNAMIC, DYNAMIC), "float32")
 _POSITIONS = TensorSpec("position_ids", (1, DYNAMIC), "int64")
 _TIME = 2  # the axis of the cache
 NOTE = Finding(
-    "These graphs take a cache that grows, and return all of it. To run them with the fixed shapes that are listed, "
+    "These graphs take a cache that grows, and return all of it. To run them with fixed shapes, "
     "a few nodes are added at their inputs and outputs. The files are not changed."
 )
 

@@ -130,7 +130,7 @@ def genie_files(genie: GenieConfig, graphs: Sequence[Graph]) -> Iterator[Finding
             "host",
             "shard-order",
             True,
-            fix="List every part in ctx-bins.",
+            fix=f"Add {', '.join(missing)} to `{genie.keys['ctx-bins']}`, in the order of the shards.",
             values={"config": {genie.keys["ctx-bins"]: wanted}},
         )
 

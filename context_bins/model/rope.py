@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import ConfigDict, PositiveFloat, PositiveInt
 
 from context_bins.contract.tensors import Array
 from context_bins.findings import QnnRunnerError
@@ -14,6 +14,8 @@ from context_bins.findings import QnnRunnerError
 @dataclass(frozen=True)
 class Rope:
     """RoPE's base and scaling, under the names of transformers' `rope_parameters`."""
+
+    __pydantic_config__ = ConfigDict(allow_inf_nan=False)
 
     rope_theta: PositiveFloat = 10000.0
     rope_type: str = "default"

@@ -180,7 +180,9 @@ class Auditor:
         if ids and not ended:
             findings += self._ending(ids, scores)
         how = "every token is its top choice" if ids and not best.misses else "it fits sampling or quantization"
-        return findings, [] if best.suspect.cause else [Finding(f"This is what the model does say: {how}.")]
+        return findings, [] if best.suspect.cause else [
+            Finding(f"This is what the model does say, as far as it goes: {how}.")
+        ]
 
     def _garbage(self, ids: list[int], start: int) -> Finding:
         text = self._tokenizer.decode(ids[start : start + 8])
@@ -196,7 +198,7 @@ class Auditor:
             return [Finding(message, "prompt", fix=fix, values={"loop": period})]
         chance = float(np.exp(scores.stop[-1]))
         ending = Ending(
-            f"The output was cut off after {len(ids)} tokens.",
+            f"The output was cut off after {len(ids)} tokens, before the model had finished.",
             fix="Raise the runtime's limit on new tokens, or its context.",
             evidence=f"The model would stop there with probability {chance:.1g}.",
             model_was_done=chance >= policy.CUT_OFF_CHANCE,

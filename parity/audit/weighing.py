@@ -1,7 +1,7 @@
 """Weighing the explanations of an output against each other."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -11,6 +11,9 @@ from parity.audit.scoring import Scores
 from parity.audit.suspects import Suspect
 from parity.causes.explanation import Explanation
 from parity.causes.proof import Lead, prove
+
+_MILLION = 10**6
+_DUMP_FIRST = "Change nothing yet. Dump the tensors and run `parity --dump`, which can tell for certain."
 
 
 @dataclass(frozen=True)
@@ -76,7 +79,7 @@ def as_finding(best: Weighed, weighed: Sequence[Weighed]) -> Finding:
     suspect, lead = best.suspect, best.likelihood - weighed[0].likelihood
     rivals = [each for each in weighed[1:] if each is not best and _is_tied(each, best)]
     by_chance = suspect.is_subtle and best.misses > 0 and lead < policy.CHANCE_LEAD
-    evidence = f"It makes the output {lead:.1f} nats likelier than the correct prompt does."
+    evidence = f"It makes the output {_times(lead)} as likely as the correct prompt does ({lead:.1f} nats)."
     if best.is_exact:
         evidence += " Every token is then the model's top choice."
     if by_chance:
@@ -94,7 +97,15 @@ def as_finding(best: Weighed, weighed: Sequence[Weighed]) -> Finding:
         cause=suspect.cause or "",
         origin=suspect.origin,
     )
-    return explanation.at(Finding(""))
+    found = explanation.at(Finding(""))
+    if found.confirmed or found.origin == "prompt":
+        return found
+    # Any fault in the numbers spoils the text, and then some wrong model is bound to fit it better than the right one.
+    return replace(found, message=f"The text alone does not show the cause. A guess: {suspect.words}.", fix=_DUMP_FIRST)
+
+
+def _times(nats: float) -> str:
+    return f"{float(f'{np.exp(nats):.2g}'):,.7g} times" if nats < np.log(_MILLION) else "over a million times"
 
 
 def _is_tied(other: Weighed, best: Weighed) -> bool:

@@ -36,7 +36,9 @@ def open_reference(bundle: Bundle, device: str = "cpu") -> Reference:
 
 def load_reference(checkpoint: Checkpoint, fitting: Fitting, device: str = "cpu") -> Reference:
     on_device, config = torch_device(device), config_of(checkpoint)
-    with refusing(config, "as a reference", "Check --model. `audit` and `diff` work with any model."):
+    with refusing(
+        config, "as a reference", "Check --model and its config.json. `audit` and `diff` work with any model."
+    ):
         keys = read_json(checkpoint.folder / "config.json", dict[str, object])
         turns_halves = _check_once(checkpoint.folder.as_posix(), json.dumps(keys), fitting.context)
         return Reference(checkpoint, build_skeleton(config), fitting, on_device, turns_halves)

@@ -5,8 +5,8 @@ from parity.measure import decibels
 from parity.report.data import Outcome, Repair, Report
 
 _ACTION = (
-    "A dump cannot be run again, so the repair ran in the reference: the text after is PyTorch's, and the error "
-    "after is what these findings leave unexplained."
+    "Your app cannot be run from here. So `after` is the text to expect once it is fixed, and how well the dump "
+    "agrees with PyTorch when PyTorch makes the same mistake."
 )
 
 

@@ -59,7 +59,7 @@ def _repairing(fault: Fault, so_far: _Repaired, reference: Reference, backend: s
         action = f"The fix was applied to the ONNX graphs, which ran on {backend} again."
         return replace(so_far, bundle=_with_edit(bundle, edit), action=action)
     if guilty := _guilty_shards(fault):
-        action = f"PyTorch stood in for {numbered('shard', guilty)}."
+        action = f"PyTorch stood in for {numbered('shard', guilty)}, so this shows only that the rest is sound."
         return replace(so_far, stood_in=so_far.stood_in | guilty, action=action)
     model = model_settings(reference.checkpoint.folder)
     settings = replace(bundle.settings, rope=model.rope, window=model.window, sliding_rope=model.sliding_rope)

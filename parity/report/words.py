@@ -14,9 +14,10 @@ ORIGINS = {
     "unknown": "what is at hand does not settle it",
 }
 COLUMNS = (
-    f"The figures are the agreement with PyTorch in dB, at the worst token. {DECIBELS} Local is for the shard alone, "
-    "given the inputs that it got. Floor is what rounding alone would leave: a shard is wrong if Local is 8 dB or more "
-    "below it. Accumulated includes the errors of the shards before."
+    f"The figures are the agreement with PyTorch in dB, at the worst token. {DECIBELS} Below 0, the error is larger "
+    "than the values. Local is for the shard alone, given the inputs that it got, right or wrong. Floor is what "
+    "rounding alone would leave: a shard is wrong if Local is 8 dB or more below it. Accumulated includes wrong inputs "
+    "and the errors of the shards before."
 )
 
 

@@ -10,7 +10,7 @@ from parity.compare.outputs.local import LocalCheck
 from parity.locate.divergence import NO_SOURCE
 from parity.report.data import Report, ShardSummary
 
-_UNSEEN = "keys and values only: not the last layer's result, nor the head"
+_UNSEEN = "cached keys and values only, so the last layer and the logits were not checked directly"
 _LOOK_INSIDE = (
     "Run `parity` on the bundle without Genie, on the same device. If that matches, the fault is in Genie or its "
     "config. If not, it looks inside that shard."

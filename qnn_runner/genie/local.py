@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from contextlib import closing
+from itertools import count
 from pathlib import Path
 
 from context_bins.compiling import qnn
@@ -29,8 +30,9 @@ def run_here(job: Job, state: Path, timeout: float) -> None:
     with closing(child):
         with child.exchange("answering the prompt"):
             child.send(json.dumps(request).encode() + b"\n")
+            pieces = count(1)
             while (reply := child.receive(1)) == b".":
-                log.debug("Genie is answering")
+                log.debug("Genie is answering (piece %d)", next(pieces))
             problem = child.receive(reply[0]).decode()
         if problem:
             said = qnn.first_complaint(child.log()) or "It gave no reason."

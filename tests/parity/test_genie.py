@@ -66,7 +66,7 @@ def hot(dialog):
 def test_three_healthy_turns_match_and_say_what_is_unseen(bins, judge, precision):
     report = judge(bins(precision), [PROMPT, "Oo, look...", "<|im_start|>u No<|im_end|><|im_start|>a "])
     assert (report.verdict, report.findings) == ("match", [])
-    assert "not the last layer's result, nor the head" in report.coverage.scope
+    assert "the last layer and the logits were not checked directly" in report.coverage.scope
 
 
 @pytest.mark.parametrize("cause", CONFIG_FAULTS)
