@@ -209,7 +209,7 @@ class PromptFlags:
 
 
 def read_typed(path: Path, keep_newline: bool = False, errors: str = "strict") -> str:
-    """An editor's final newline and blank lines are no part of a message, but they are part of a template typed out in full."""
+    """An editor's last newlines are no part of a message, but they are part of a template typed out in full."""
     from context_bins.system.files import read_text, text_from
 
     text = text_from(sys.stdin.buffer, "The standard input", errors) if path == Path("-") else read_text(path, errors)

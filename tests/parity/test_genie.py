@@ -139,6 +139,8 @@ def test_genie_is_run_with_the_users_config(bins, cli, tmp_path):
     assert (found["cause"], found["values"]["theta"]) == ("rope-theta", pytest.approx(10000, rel=0.01))
     unknown_key = with_config(bins(), tmp_path / "c", lambda dialog: dialog.update(colour="red"))
     assert cli("parity", unknown_key, *asked).refused("Genie refuses the config", "colour")
+    lacking = with_config(bins(), tmp_path / "d", lambda dialog: dialog["engine"]["model"]["binary"]["ctx-bins"].pop(2))
+    assert cli("parity", lacking, *asked).refused("does not list", "Add PromptProcessor_2_of_")
     assert cli("parity", bins(), "--ids", "1,2", "--genie").refused("text")
 
 

@@ -16,7 +16,8 @@ def swapped(symptom: WrongCache) -> Iterator[Explanation]:
     if proof := symptom.prove_routes(lambda route: route.source == route.target.twin):
         route = symptom.routes[0]
         yield Explanation(
-            f"Keys and values are exchanged. For one, the input for {route.target} holds that head's {route.source.kind}s.",
+            f"Keys and values are exchanged. For one, the input for {route.target} "
+            f"holds that head's {route.source.kind}s.",
             "Copy cache outputs to inputs by name. A compiled graph orders its outputs (values first) "
             "unlike its inputs.",
             proof,
