@@ -60,6 +60,9 @@ def _before_any_command(
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     # Libraries draw their own bars even into a log file.
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", str(int(not sys.stderr.isatty())))
+    # Idle threads of numpy's BLAS spin on the cores that PyTorch needs, and huge pages spare PyTorch many page faults.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     # torch and transformers make a million objects, and searching them for cycles, now and at exit, takes seconds.
     gc.set_threshold(100_000)
     # The shards run beside those imports, and each of their many small steps would wait 5 ms for its turn.

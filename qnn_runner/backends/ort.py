@@ -40,6 +40,8 @@ def _session_of(model: onnx.ModelProto, source: Source, threads: int, as_written
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     if as_written or not packs:
         options.add_session_config_entry("session.disable_prepacking", "1")
+        # Such a session serves a check, and PyTorch works beside it.
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     packed = model.SerializeToString()
     try:
         return ort.InferenceSession(packed, options, providers=["CPUExecutionProvider"], enable_fallback=False)
