@@ -88,8 +88,7 @@ def seconds(action, *arguments):
 def run_the_shards(work, bundle):
     """For a dump, reading each file once takes the place of that."""
     if work.dump:
-        for path in work.dump.rglob("*.raw"):
-            path.read_bytes()
+        subprocess.run(["find", work.dump, "-type", "f", "-exec", "cat", "{}", "+"], stdout=subprocess.DEVNULL)
         return
     with OrtBackend() as backend:
         for _ in Scheduler(bundle, backend).replay(work.prompt, work.later):

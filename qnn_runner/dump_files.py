@@ -1,5 +1,6 @@
 """The file of one tensor in a dump: headerless in its own type or in float32, or .npy."""
 
+import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -9,6 +10,7 @@ import numpy as np
 from context_bins.contract.tensors import Array, TensorSpec
 from context_bins.findings import QnnRunnerError
 
+_READING = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 _BITS_OF_ONE = 0x3F800000  # float32's 1.0, read as int32
 
 
@@ -71,7 +73,7 @@ def read_native(path: str, spec: TensorSpec) -> Array:
 
 
 def is_npy(name: str) -> bool:
-    return name.lower().endswith(".npy")
+    return name[-4:].lower() == ".npy"
 
 
 def _wrong_size(path: Path | str, has: str, spec: TensorSpec) -> QnnRunnerError:
@@ -96,8 +98,11 @@ def _stored(path: str, spec: TensorSpec) -> Array:
         if values.size != spec.size or values.dtype.kind not in "fiu":
             raise _wrong_size(path, f"{values.dtype}{list(values.shape)}", spec)
         return values
-    with open(path, "rb", buffering=0) as file:  # noqa: PTH123  A dump can have 400,000 files, and Path is slow.
-        data = file.read()
+    file = os.open(path, _READING)  # A dump can have 400,000 files, and `open` takes twice the system calls.
+    try:
+        data = os.read(file, max(spec.nbytes, 4 * spec.size))
+    finally:
+        os.close(file)
     values = np.frombuffer(data, spec.dtype if len(data) == spec.nbytes else np.float32)
     # Ids written as float32 have the right size, but no id is as large as the bits of 1.0.
     if values.dtype == np.int32 and values.max() >= _BITS_OF_ONE and _are_whole(values.view(np.float32)):
