@@ -14,7 +14,6 @@ FORMS = {
     "UTF-16 with a BOM": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "UTF-16 with none": lambda text: text.encode("utf-16-le"),
     "UTF-8 with a BOM": lambda text: text.encode("utf-8-sig"),
-    "blank lines at the end": lambda text: f"{text}\n  \n".encode(),
     "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
 }
 
@@ -27,6 +26,11 @@ def prompt_ids(cli, exported):
 @pytest.mark.parametrize("form", FORMS)
 def test_a_prompt_file(prompt_ids, tmp_path, form):
     (tmp_path / "prompt").write_bytes(FORMS[form](TEXT))
+    assert prompt_ids("--prompt-file", "prompt") == prompt_ids("-p", TEXT[:-1])
+
+
+def test_blank_lines_after_a_prompt(prompt_ids, tmp_path):
+    (tmp_path / "prompt").write_text(f"{TEXT}\n  \n", encoding="utf-8")
     assert prompt_ids("--prompt-file", "prompt") == prompt_ids("-p", TEXT[:-1])
 
 

@@ -101,7 +101,7 @@ def test_the_report_says_what_fix_would_change(cli, exported, tmp_path):
     damaged = edited_copy(exported(), tmp_path / "a", change_weight(MATRIX, noise(2)))
     [planned] = cli("parity", damaged, "--no-verify", *IDS, "--json").json["planned_changes"]
     assert planned.startswith(f"Restore {MATRIX}")
-    assert "from the checkpoint, and its like" in (tmp_path / "parity-report/report.html").read_text()
+    assert "from the checkpoint, and the same matrix" in (tmp_path / "parity-report/report.html").read_text()
 
 
 def test_another_checkpoint_is_not_written_over_the_bundle(cli, exported, checkpoint, tmp_path):

@@ -152,7 +152,7 @@ def test_a_repair_that_a_second_fault_hides_did_not_help(cli, exported, tmp_path
 
     bundle = edited_copy(exported(), tmp_path / "b", ruin)
     printed = cli("parity", bundle, "--ids", some_ids(5), "-n", 2, "--no-verify").out
-    assert "Repairing finding 1 did not help" in printed
+    assert "A trial without finding 1 is no better" in printed
     assert "A trial without finding 2 is better" in printed
     repairs = json.loads((tmp_path / "parity-report/report.json").read_text())["repairs"]
     assert [repair["helped"] for repair in repairs] == [False, True]
