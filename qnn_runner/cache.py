@@ -1,6 +1,7 @@
 """The key/value cache of one shard and group, in the backend's buffers. Token t is in slot t, or around a ring."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from context_bins.contract.graphs import Graph
 from context_bins.contract.tensors import Array, TensorSpec
@@ -40,6 +41,13 @@ class ShardCache:
     def rewind(self, tokens: int) -> None:
         """Forget all but the first tokens. Their slots keep stale rows, which the mask hides."""
         self._filled = {graph: min(filled, tokens) for graph, filled in self._filled.items()}
+
+    def release(self) -> None:
+        """Forget every token, and give the buffers' memory back."""
+        for graph in self._filled:
+            for past in (port.past for port in graph.cache if port.past):
+                self._backend.allocate(buffer_name(graph, past), replace(past, shape=(1,)))
+        self._home, self._filled = None, {}
 
     def before(self, graph: Graph, step: Step) -> None:
         home = self._home_for(graph, step)

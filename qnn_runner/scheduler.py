@@ -101,7 +101,7 @@ class Scheduler:
         results = [self._step_ids(step) for step in steps]
         for shard in range(1, self.bundle.shards + 1):
             results = self.replay_shard(shard, steps, results)
-            self.backend.unload()
+            self._make_room(shard)
         yield from results
 
     def replay_shard(self, shard: int, steps: Sequence[Step], entries: Sequence[Array]) -> list[Array]:
@@ -146,6 +146,14 @@ class Scheduler:
         self.ids += [*prompt, *continuation]
         self._steps += len(steps)
         return steps
+
+    def _make_room(self, shard: int) -> None:
+        """Where memory is short, a finished shard's cache goes with its graphs. A further call fills it again."""
+        self.backend.unload()
+        if self.fit is Fit.FROM_DISK:
+            for slides in self.bundle.pipelines[0].graphs[shard - 1].by_group:
+                self._caches[shard, slides].release()
+            self._claim = object()
 
     def _regain_backend(self) -> None:
         """Another scheduler on the same backend overwrites the cache, which then has to be filled again."""

@@ -56,8 +56,7 @@ class Divergence:
 def locate(check: LocalCheck, ladder: Ladder) -> Divergence:
     """`check` fails, and holds the batches of one graph."""
     finding, tap, clearest = place(check)
-    alone = check.of([check.batching.alone(clearest)])
-    return _climb(Divergence(check, alone, clearest, tap, finding), ladder)
+    return _climb(Divergence(check, check.of_step(clearest), clearest, tap, finding), ladder)
 
 
 def place(check: LocalCheck, against: str = "PyTorch") -> tuple[Finding, Tap, Step]:

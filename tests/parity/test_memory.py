@@ -3,13 +3,14 @@
 import shutil
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from parity import Auditor, check_run, evaluate
 from qnn_runner import HtpBackend, OrtBackend, Scheduler, open_bundle
 from qnn_runner.backends.fit import Fit
 from tests.support.graph_faults import change_weight, edited_copy, noise
-from tests.support.models import some_ids, true_greedy
+from tests.support.models import some_ids, true_greedy, true_logits
 
 GIGABYTES = {Fit.TOGETHER: "1", Fit.IN_TURN: "0.002", Fit.FROM_DISK: "0.0008"}
 
@@ -38,6 +39,26 @@ def test_generation_is_the_same_in_any_memory(exported, checkpoint, budget, fit)
         scheduler = Scheduler(bundle, backend)
         assert list(scheduler.generate(some_ids(11), 5)) == true_greedy(checkpoint(), some_ids(11), 5)
     assert (scheduler.fit, backend.most_loaded) == (fit, 4 if fit is Fit.TOGETHER else 1)
+
+
+def test_a_replay_from_disk_holds_one_shards_cache_and_can_be_continued(exported, checkpoint, budget):
+    class Counting(OrtBackend):
+        most_shards = 0
+
+        def run(self, calls):
+            caches = [name for name, held in self._buffers.items() if name.endswith("_in") and held.size > 1]
+            self.most_shards = max(self.most_shards, len({name.split()[0] for name in caches}))
+            super().run(calls)
+
+    bundle, ids = open_bundle(exported()), some_ids(15)
+    budget(GIGABYTES[Fit.FROM_DISK])
+    with Counting(1) as backend:
+        scheduler = Scheduler(bundle, backend)
+        rows = list(scheduler.replay(ids[:11], ids[11:14]))
+        assert backend.most_shards == 1
+        rows.append(scheduler.decode(ids[14])[None])
+        assert backend.most_shards == 2
+    np.testing.assert_allclose(np.concatenate(rows), true_logits(checkpoint(), ids), atol=2e-4)
 
 
 def test_htp_takes_graphs_in_turn_too(htp, exported, checkpoint, budget):

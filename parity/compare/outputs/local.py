@@ -50,14 +50,20 @@ class LocalCheck:
     def of_graph(self, graph: Graph) -> "LocalCheck":
         return self.of([batch for batch in self.batches if batch.graph is graph])
 
+    def of_step(self, step: Step) -> "LocalCheck":
+        """That call alone, fed as it is here: without its pad rows and empty slots, unless they may count."""
+        own = [batch for batch in self.batches if batch.tokens == step.tokens]
+        return self if own == list(self.batches) else self.of(own or [self.batching.merged([step])])
+
     def granting(self, mistake: Tweak) -> "LocalCheck":
         return LocalCheck(self.reference, self.batching, self.batches, self.precision, [*self.base, mistake])
 
     def on_host(self) -> "LocalCheck":
         """The same question at the precision of ONNX Runtime on the CPU."""
-        return LocalCheck(
-            self.reference, self.batching, self.batches, Precision(floats_for(self.reference, "float32")), self.base
-        )
+        precision = Precision(floats_for(self.reference, "float32"))
+        if precision == self.precision:
+            return self
+        return LocalCheck(self.reference, self.batching, self.batches, precision, self.base)
 
     def trial(self, mistake: Tweak, until: int | None = None) -> Taps:
         """What the reference gives with that mistake, up to a layer. No noise is sampled, so this is quick."""
