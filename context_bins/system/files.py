@@ -87,9 +87,11 @@ def validate(data: Any, shape: type[T], path: Path) -> T:
     try:
         return TypeAdapter(shape).validate_python(data)
     except ValidationError as error:
-        first = error.errors()[0]
-        where = ".".join(map(str, first["loc"])) or "the top level"
-        raise QnnRunnerError(f"{path}: {where}: {first['msg']}. Correct it or copy the file again.") from error
+        # Where a key may have several shapes, each reports an error. The one that was meant gets furthest.
+        deepest = max(error.errors(), key=lambda each: len(each["loc"]))
+        keys = (str(key) for key in deepest["loc"] if not str(key).startswith(("dict[", "list[")))
+        where = ".".join(keys) or "the top level"
+        raise QnnRunnerError(f"{path}: {where}: {deepest['msg']}. Correct it or copy the file again.") from error
 
 
 def json_text(data: Any, ascii_only: bool = False) -> str:

@@ -56,6 +56,13 @@ def test_it_matches(cli, aimet, request, version, backend):
     assert (report["findings"], report["precision"]) == ([], "w8a16")
 
 
+def test_a_missing_number_is_named(cli, aimet):
+    def change(data):
+        data["activation_encodings"][1]["bw"] = None
+
+    assert cli("inspect", *aimet("1.0.0", change)).refused("activation_encodings.1.bw", "integer")
+
+
 def test_an_infinite_offset_is_refused(cli, aimet):
     def change(data):
         data["activation_encodings"][0]["offset"] = [float("inf")]
