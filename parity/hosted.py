@@ -6,13 +6,16 @@ from dataclasses import replace
 
 from context_bins.bundles.bundle import Bundle
 from context_bins.findings import Finding
+from context_bins.system.progress import log
 from parity import policy
-from parity.compare.comparison import compare
-from parity.compare.outputs.ladder import ladder_for_run
+from parity.compare.comparison import Comparison, compare
+from parity.compare.outputs.ladder import Ladder, ladder_for_run
 from parity.diagnosis.prompt import check_prompt
 from parity.diagnosis.stages import diagnose
 from parity.drive.all_at_once import collect, submit
+from parity.drive.tokens import Plan, drive
 from parity.history.reading import read_history
+from parity.reference.model import Reference
 from parity.reference.opening import open_reference
 from parity.repair.stand_in import WithPyTorch
 from parity.report.data import DeviceSummary, Report
@@ -24,9 +27,13 @@ from qnn_runner.chat import Chat
 from qnn_runner.templates import DEFAULT_PROMPT
 from qnn_runner.trace import Recorder
 
-_NOTE = Finding(
+_FED_BY_THE_HOST = Finding(
     "The tokens and every call's inputs were computed on the host. Each shard is judged on those, so a device's "
     "errors do not accumulate from shard to shard or token to token."
+)
+_FED_BY_THE_DEVICE = Finding(
+    "On inputs from PyTorch, the first step differed, as it also does for healthy shards with rotated weights. So the "
+    "shards ran again on each other's results, for the prompt and one token, and only that run is judged."
 )
 
 
@@ -55,14 +62,36 @@ def check_hosted(
         # Looking inside a graph there would take a job for each look.
         ladder = replace(ladder_for_run(bundle, backend), backend=None)
         comparison = compare(history, ladder, collect(backend, calls))
+        told = Told(reply.prompt_ids, reply.ids, notes=[_FED_BY_THE_HOST])
+        if without_source and _may_be_another_basis(comparison):
+            comparison, told = _fed_by_the_device(bundle, backend, reference, ladder, told, shard)
         diagnosis = diagnose(comparison, math.inf if shard else max_kl)
-        reports.append(summarize([comparison], diagnosis, Told(reply.prompt_ids, reply.ids, notes=[_NOTE])))
+        reports.append(summarize([comparison], diagnosis, told))
     text = prompt if isinstance(prompt, str) and not raw else None
     about_the_prompt = check_prompt(bundle, reference.checkpoint, reply.prompt_ids, reply.ids, text)
     report = _side_by_side(reports)
     return replace(
         report, findings=[*report.findings, *about_the_prompt.findings], notes=[*report.notes, *about_the_prompt.notes]
     )
+
+
+def _may_be_another_basis(comparison: Comparison) -> bool:
+    """That shows in the first step. Only the shards themselves can then make inputs that suit them."""
+    looks_rotated = any(answers.drift.in_another_basis for answers in comparison.conversations)
+    return looks_rotated or any(step == 0 for step, _ in comparison.wrong_calls)
+
+
+def _fed_by_the_device(
+    bundle: Bundle, backend: Backend, reference: Reference, ladder: Ladder, told: Told, shard: int | None
+) -> tuple[Comparison, Told]:
+    """The prompt and one token, with each call waiting for the one before."""
+    log.info("To rule out rotated weights, the shards now run on %s one after another.", backend.name)
+    has_room = len(told.prompt) < bundle.context
+    driven = drive(bundle, backend, Plan(list(told.prompt), list(told.generated[:1]) if has_room else [], limit=2))
+    outputs = {call.step: call.outputs for call in driven.trace if call.graph.shard == shard}
+    history = read_history(bundle, reference, driven.trace)
+    comparison = compare(history, ladder, {shard: outputs} if shard else None)
+    return comparison, Told(driven.prompt, driven.ids, notes=[_FED_BY_THE_DEVICE])
 
 
 def _side_by_side(reports: Sequence[Report]) -> Report:

@@ -9,6 +9,7 @@ import qai_hub
 from context_bins import compile_bundle
 from context_bins.system.cache import entry_path
 from qnn_runner import HubBackend, open_bundle
+from tests.support import recipes
 from tests.support.backend_contract import BackendContract
 from tests.support.foreign import bare_binaries
 from tests.support.graph_faults import change_weight, edited_copy, noise
@@ -80,6 +81,21 @@ def test_a_column_for_each_chip(cli, service, compiled, checkpoint, tmp_path):
         ("Galaxy S25", 2, "past_value_3_out")
     ]
     assert "<th>Galaxy S24</th><th>Galaxy S25</th>" in (tmp_path / "parity-report/report.html").read_text()
+
+
+def test_rotated_binaries_without_source_match(cli, htp, checkpoint, tmp_path, monkeypatch):
+    model = recipes.Model(checkpoint())
+    recipes.r1(model)
+    recipes.r2(model)
+    rotated = recipes.export_changed(model, tmp_path / "x", shards=2, chunk=16, context=32)
+    binaries = compile_bundle(open_bundle(rotated), tmp_path / "bins")
+    (tmp_path / "hub").mkdir()
+    service = Service(tmp_path / "hub", open_bundle(binaries).graphs)
+    monkeypatch.setattr(qai_hub, "Client", lambda: service)
+    with service.emulator:
+        result = cli("parity", bare_binaries(binaries, tmp_path / "bare"), "--model", checkpoint(), *PARITY, "--yes")
+    assert (result.json["verdict"], result.json["findings"]) == ("match", [])
+    assert service.events.count("submit inference") <= 8
 
 
 def test_compile_via_hub_and_a_planted_fault(cli, service, exported, tmp_path):
