@@ -57,6 +57,7 @@ def test_a_hadamard_matrix_of_another_size_is_recognised(changed, both_ways):
 
 
 @pytest.mark.parametrize("changes", [ROTATED, ["random_r1"], ["fold_norms"], ["smoothing"]], ids=" ".join)
+@pytest.mark.slow
 def test_a_damaged_matrix_is_placed_among_them(changed, both_ways, changes):
     with_source, bare = both_ways(changed(changes, (2, "mlp.gate_proj", "permuted")))
     assert with_source.findings[0].module == "model.layers.2.mlp.gate_proj"

@@ -51,6 +51,7 @@ def test_healthy_builds_have_no_fault_anywhere(htp, exported, checkpoint, tmp_pa
     assert bare.precision == precision  # measured, since nothing states it
 
 
+@pytest.mark.slow
 def test_loss_is_ranked_and_the_advice_helps(cli, exported, checkpoint, tmp_path):
     report = check(exported(precision="w4a16"), max_kl=0.01)
     [found] = report.findings
@@ -150,6 +151,7 @@ def transposed(checkpoint, tmp_path_factory):
 
 
 @pytest.mark.parametrize("has_source", [True, False])
+@pytest.mark.slow
 def test_faults_are_still_found_at_four_bits(htp, exported, checkpoint, transposed, tmp_path, has_source):
     def opened(source, name):
         return (
