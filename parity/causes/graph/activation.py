@@ -31,7 +31,7 @@ def other_function(symptom: Reproducible) -> Iterator[Explanation]:
         explanation = Explanation(
             f"The graph's MLP uses {nearest} {scope.words}, and the model's uses {wanted}.",
             f"Export with {wanted}, as config.json says.",
-            unless_weights_could(symptom, scope, proofs[nearest]),
+            unless_weights_could(symptom, scope, tweaks[nearest], proofs[nearest]),
             {"activation": nearest, "model_activation": wanted},
             tweak=tweaks[nearest],
         )

@@ -22,13 +22,13 @@ def other_scale(symptom: Reproducible) -> Iterator[Explanation]:
         attention: Any = next(iter(suspect_modules(symptom, scope.selects).values()))
         wanted = attention.scaling
         if fitted := symptom.fit(partial(_with_scale, scope), wanted * _STARTS):
-            scale = fitted.value
+            scale, tweak = fitted.value, _with_scale(scope, fitted.value)
             explanation = Explanation(
                 f"The graph scales attention scores by {scale:.4g} {scope.words}, and the model by {wanted:.4g}.",
                 f"Multiply the scores by {wanted:.6g}, once.",
-                unless_weights_could(symptom, scope, fitted.proof),
+                unless_weights_could(symptom, scope, tweak, fitted.proof),
                 {"scale": scale, "model_scale": wanted},
-                tweak=_with_scale(scope, scale),
+                tweak=tweak,
             )
             yield scope.placed(explanation)
 

@@ -22,13 +22,14 @@ def other_epsilon(symptom: Reproducible) -> Iterator[Explanation]:
         norm = next(iter(suspect_modules(symptom, scope.selects).values()))
         wanted = getattr(norm, epsilon_name(norm))
         if fitted := symptom.fit(partial(_with_epsilon, scope), wanted * _STARTS):
-            support = unless_weights_could(symptom, scope, fitted.proof)
+            tweak = _with_epsilon(scope, fitted.value)
+            support = unless_weights_could(symptom, scope, tweak, fitted.proof)
             explanation = Explanation(
                 f"The graph's norm uses epsilon {fitted.value:.3g} {scope.words}, and the model's is {wanted:g}.",
                 f"Export with epsilon {wanted:g}, from config.json.",
                 fitted.proof.in_doubt(_SWITCHES_OFF) if fitted.value > 1 else support,
                 {"epsilon": fitted.value, "model_epsilon": wanted},
-                tweak=_with_epsilon(scope, fitted.value),
+                tweak=tweak,
             )
             yield scope.placed(explanation)
 

@@ -90,15 +90,23 @@ class WrongOutputs(Reproducible):
             parts.append(((values - made[tap]) / floor[..., None])[known].ravel())
         return np.concatenate(parts)
 
-    def doubt_from_weights(self, is_everywhere: bool) -> str | None:
+    def doubt_from_weights(self, tweak: Tweak, is_everywhere: bool) -> str | None:
         """Looking inside the graph rules them out, and so does the mistake's recurring."""
         found = self.found
-        goes_on = found.tap.layer < found.graph.layers.stop or sum(not check.passes for check in self.others) > 1
         # Maps that were fitted after the fault can make it seem to recur.
-        goes_on = goes_on and not found.check.basis.rests_on_the_rows
-        if found.has_sound_inputs or (is_everywhere and len(self.reference.layers) > 1 and goes_on):
+        may_recur = is_everywhere and not found.check.basis.rests_on_the_rows
+        if found.has_sound_inputs or (may_recur and self._recurs(tweak)):
             return None
         return "Other weights could do the same." + ("" if found.graph.source else " The ONNX source would tell.")
+
+    def _recurs(self, tweak: Tweak) -> bool:
+        """Whether the mistake also reproduces an output of a later layer, or a wrong one of another shard."""
+        found, after = self.found, self.found.check.granting(tweak)
+        cured = list(after.errors.items())[: after.progress]
+        if any(tap.layer > found.tap.layer and error.known.any() for tap, error in cured):
+            return True
+        others = (check for check in self.others if check.view.graph.shard != found.graph.shard and not check.passes)
+        return any(check.granting(tweak).progress > check.progress for check in others)
 
 
 def _worst(errors: Errors, taps: Sequence[Tap]) -> tuple[float, float]:

@@ -55,7 +55,7 @@ class Reproducible(ABC):
         """What the mistake leaves unexplained, in noise floors: where it first shows, or throughout."""
 
     @abstractmethod
-    def doubt_from_weights(self, is_everywhere: bool) -> str | None:
+    def doubt_from_weights(self, mistake: Any, is_everywhere: bool) -> str | None:
         """For a mistake in the maths that other weights can mimic: why they are not ruled out."""
 
     def fit(self, mistake: Callable[[float], Any], starts: Array) -> Fitted | None:

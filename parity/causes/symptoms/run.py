@@ -44,7 +44,7 @@ class WrongRun(Reproducible):
         layers = range(len(self.reference.layers))
         return Suspects(layers[:1], layers, includes_the_head=False, each_alone=False)
 
-    def doubt_from_weights(self, is_everywhere: bool) -> str | None:
+    def doubt_from_weights(self, mistake: object, is_everywhere: bool) -> str | None:
         return None
 
     @cached_property

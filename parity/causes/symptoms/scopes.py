@@ -57,8 +57,8 @@ def suspect_modules(symptom: Reproducible, selects: Selector) -> dict[str, nn.Mo
     return suspects
 
 
-def unless_weights_could(symptom: Reproducible, scope: Scope, proof: Proof) -> Support:
-    doubt = symptom.doubt_from_weights(is_everywhere=scope.module is None)
+def unless_weights_could(symptom: Reproducible, scope: Scope, tweak: Tweak, proof: Proof) -> Support:
+    doubt = symptom.doubt_from_weights(tweak, is_everywhere=scope.module is None)
     return proof.in_doubt(doubt) if doubt else proof
 
 

@@ -7,7 +7,7 @@ from parity import check_dump, check_run
 from qnn_runner import OrtBackend, open_bundle
 from tests.support import recipes
 from tests.support.host import App
-from tests.support.models import some_ids, true_logits
+from tests.support.models import make_checkpoint, some_ids, true_logits
 
 ROTATED = ("r1", "r2", "r3")
 
@@ -69,6 +69,31 @@ def test_zeroed_queries_are_not_confirmed_as_another_scale(changed, both_ways):
     for report in both_ways(changed(["r1", "r2", "smoothing"], (1, "self_attn.q_proj", "zeroed"))):
         assert report.findings[0].layer == 1
         assert [found.cause for found in report.findings if found.confirmed] in ([], ["weights-differ"])
+
+
+def quantized_dump(tmp_path, seed, changes, fault=None):
+    """The report on bare w8a16 graphs, with the model and prompt that `benchmarks.recipes` draws for that seed."""
+    checkpoint = make_checkpoint(tmp_path / "model", seed=5100)
+    model = recipes.Model(checkpoint, seed)
+    for name in changes:
+        recipes.CHANGES[name](model)
+    if fault:
+        recipes.damage(model, *fault)
+    folder = recipes.export_changed(model, tmp_path / "x", "w8a16", shards=2, chunk=16, context=48)
+    app = App(folder, checkpoint)
+    app.generate(some_ids(26, seed), 4)
+    return check_dump(recipes.without_source(open_bundle(folder, model=checkpoint)), app.write(tmp_path / "dump"))
+
+
+@pytest.mark.slow
+def test_a_mistake_that_is_seen_in_one_layer_alone_is_not_confirmed_for_all(tmp_path):
+    report = quantized_dump(tmp_path, 5109, ["random_r1"], (0, "self_attn.k_proj", "zeroed"))
+    assert report.findings[0].layers[0] == 0
+    assert [found.cause for found in report.findings if found.confirmed] in ([], ["weights-differ"])
+
+
+def test_a_value_that_saturates_inside_the_graph_is_no_fault(tmp_path):
+    assert quantized_dump(tmp_path, 5118, ["random_r1", "random_r2", "scalars"]).findings == []
 
 
 def test_values_that_nothing_turns_back_are_a_fault(checkpoint, tmp_path, both_ways):
