@@ -24,9 +24,6 @@ LEAST_INNER_FLOOR = 1e-6
 NAN_ERROR = 10.0
 # A calibration's ranges are wider than those of one short run, and its steps coarser.
 CALIBRATION_HEADROOM = 2
-# A cache's symmetric 8-bit range is wider on one side than the range inside the graph, so a rare value saturates short
-# of the edge's limit. Up to this factor beyond the most that was seen, that is loss and no fault.
-INNER_SATURATION = 1.25
 # HTP's 4-bit MatMul is coarser than its 8-bit one: a healthy SmolLM2 shard is up to 3.4 floors off without this.
 INT4_KERNEL_NOISE = 2.5
 # Our layer-by-layer run and the model's own forward do the same sums, so they differ by float32's rounding alone.

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from context_bins.contract.tensors import Array
 from context_bins.findings import Finding, Origin
 from parity import policy
 from parity.compare.comparison import Answers
@@ -11,6 +12,7 @@ from parity.compare.outputs.directions import Block
 from parity.compare.outputs.local import LocalCheck
 from parity.compare.outputs.quantized import another_recipe_explains
 from parity.diagnosis.faults import Fault, Found
+from parity.history.clues import UNKNOWN
 
 _FIX = "Compare that block's weights in the export with the checkpoint's."
 
@@ -25,11 +27,19 @@ def excused_by_a_recipe(answers: Answers) -> list[LocalCheck]:
 def _may_be_clipped(check: LocalCheck) -> bool:
     """Any calibration leaves the odd token of new text a little beyond the range of an inner tensor."""
     fails = np.isin(np.arange(len(check.tokens)), check.failing_rows)
-    by_graph = [fails[check.rows_of(graph)] for graph in check.graphs]
-    is_rare = all(rows.sum() <= max(policy.CLIPPED_TOKENS * len(rows), len(rows) > 1) for rows in by_graph)
+    ids = check.view.conversation.ids[check.tokens]
+    is_rare = all(are_odd_tokens(ids[rows], fails[rows]) for rows in map(check.rows_of, check.graphs))
     return is_rare and all(
         tap.error[tap.fails].max(initial=0) < policy.NOTABLE_CLIPPING for tap in check.errors.values()
     )
+
+
+def are_odd_tokens(ids: Array, fails: Array) -> bool:
+    """A token that is clipped is clipped wherever it stands, so one that fails every time counts once."""
+    always = fails & ~np.isin(ids, ids[~fails]) & (ids != UNKNOWN)
+    repeats = int(always.sum()) - len(np.unique(ids[always]))
+    count = len(ids) - repeats
+    return bool(fails.sum() - repeats <= max(policy.CLIPPED_TOKENS * count, count > 1))
 
 
 def on_another_recipe(check: LocalCheck) -> Finding:

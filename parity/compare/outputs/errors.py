@@ -55,16 +55,6 @@ def edges(specs: Sequence[TensorSpec], rows: int) -> Array:
     return np.repeat(np.array(heads, np.float32).T[:, None], rows, axis=1)
 
 
-def narrowed_to_what_was_seen(edge: Array, observed: Array, known: Array, expected: Array) -> Array:
-    """An edge's limits, moved in to each head's extremes where the reference goes only a little beyond those."""
-    low, high, step, relative = edge
-    is_seen = known[..., None]
-    least, most = observed.min((0, 2), where=is_seen, initial=0), observed.max((0, 2), where=is_seen, initial=0)
-    ends_below = (step > 0) & (expected.min((0, 2), where=is_seen, initial=0) > policy.INNER_SATURATION * least)
-    ends_above = (step > 0) & (expected.max((0, 2), where=is_seen, initial=0) < policy.INNER_SATURATION * most)
-    return np.stack((np.where(ends_below, least, low), np.where(ends_above, most, high), step, relative))
-
-
 def tap_error(observed: Array, known: Array, expected: Array, edge: Array, noise: float) -> TapError:
     """The floor is the `noise` of computing, and the rounding of the output's own `edge`."""
     low, high, step, relative = edge

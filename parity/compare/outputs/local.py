@@ -11,7 +11,7 @@ from parity import policy
 from parity.basis.rebased import Basis, basis_of, floats_for
 from parity.compare.inputs.batches import Batching
 from parity.compare.inputs.leeway import Leeway
-from parity.compare.outputs.errors import Errors, TapError, edges, narrowed_to_what_was_seen, tap_error, within_floors
+from parity.compare.outputs.errors import Errors, TapError, edges, tap_error, within_floors
 from parity.history.fed import has_past, tap_specs
 from parity.measure import relative_error, scale_of, take
 from parity.reference.batch import Batch, Precision, Tap, Taps
@@ -148,10 +148,6 @@ class LocalCheck:
         graph = self.view.graph
         return 0.0 if graph.embeds else self._slack(Tap(graph.layers.start, "exit"))
 
-    @property
-    def _hides_its_ranges(self) -> bool:
-        return bool(self.precision.weight_bits) and self.view.graph.source is None
-
     @cached_property
     def _past_was_seen(self) -> bool:
         return all(has_past(call) for _, call in self.view.calls())
@@ -201,8 +197,6 @@ class LocalCheck:
         else:
             values, known = observed[tap], np.asarray(~np.isnan(observed[tap]).all(axis=-1))
         edge = np.concatenate([edges(tap_specs(batch.graph, tap), len(batch.tokens)) for batch in self.batches], axis=1)
-        if self._hides_its_ranges and tap.kind != "exit":
-            edge = narrowed_to_what_was_seen(edge, values, known, expected)
         return tap_error(values, known, expected, edge, max(self._noise[tap], self._slack(tap)))
 
     def _slack(self, tap: Tap) -> float:

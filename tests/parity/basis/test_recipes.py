@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from parity import check_dump, check_run
+from parity.diagnosis.blocks import are_odd_tokens
 from qnn_runner import OrtBackend, open_bundle
 from tests.support import recipes
 from tests.support.host import App
@@ -92,8 +93,24 @@ def test_a_mistake_that_is_seen_in_one_layer_alone_is_not_confirmed_for_all(tmp_
     assert [found.cause for found in report.findings if found.confirmed] in ([], ["weights-differ"])
 
 
-def test_a_value_that_saturates_inside_the_graph_is_no_fault(tmp_path):
-    assert quantized_dump(tmp_path, 5118, ["random_r1", "random_r2", "scalars"]).findings == []
+def test_a_clipped_token_that_comes_twice_is_no_fault(tmp_path):
+    report = quantized_dump(tmp_path, 5118, ["random_r1", "random_r2", "scalars"])
+    assert report.findings == []
+    assert any("a little clipping" in note.message for note in report.notes)
+
+
+@pytest.mark.parametrize(
+    ("ids", "fails", "are_odd"),
+    [
+        ([7, 3, 7], [1, 0, 1], True),
+        ([7, 3, 9], [1, 0, 1], False),
+        ([3, -1, -1], [0, 1, 1], False),  # ids that the dump lacks
+        ([7, 7, 7], [1, 1, 1], False),
+        ([3, 7, 7, 7], [0, 0, 1, 1], False),  # it goes by the position, and not by the token
+    ],
+)
+def test_only_a_token_that_always_fails_counts_once(ids, fails, are_odd):
+    assert are_odd_tokens(np.array(ids), np.array(fails, bool)) == are_odd
 
 
 def test_values_that_nothing_turns_back_are_a_fault(checkpoint, tmp_path, both_ways):
