@@ -35,6 +35,7 @@ def test_a_change_in_one_layer_is_placed(cli, exported, checkpoint, tmp_path, la
     assert (result.status, finding["layers"][0], result.json["nearer"]) == (1, layer, "first")
 
 
+@pytest.mark.slow
 def test_a_change_in_one_layer_of_a_quantized_build_is_placed(cli, exported, checkpoint, tmp_path):
     def damage(name, old):
         return old.flip(0) if name.endswith("layers.2.mlp.up_proj.weight") else old

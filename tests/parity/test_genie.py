@@ -127,6 +127,7 @@ def test_a_wrong_config_beside_a_right_state(bins, healthy, tmp_path):
     assert [found.cause for found in report.findings] == ["rope-theta"]
 
 
+@pytest.mark.slow
 def test_genie_is_run_with_the_users_config(bins, cli, tmp_path):
     def with_a_phones_paths(dialog):
         binary = dialog["engine"]["model"]["binary"]

@@ -115,6 +115,7 @@ def massive(checkpoint, tmp_path_factory):
     return export(folder, tmp_path_factory.mktemp("massive"), shards=1, chunk=16, context=32, norm="decomposed")
 
 
+@pytest.mark.slow
 def test_an_overflowing_norm_is_the_backends_fault(htp, massive):
     assert check(massive).verdict == "match"
     report = check(massive, HtpBackend())

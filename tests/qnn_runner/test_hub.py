@@ -210,6 +210,7 @@ def test_an_expired_dataset_is_sent_again(cli, service, compiled):
     assert service.events.count("upload dataset") == 8
 
 
+@pytest.mark.slow
 def test_a_download_as_it_comes(cli, download, tmp_path, monkeypatch):
     service = Service(tmp_path, download.linked.graphs, download.twins)
     monkeypatch.setattr(qai_hub, "Client", lambda: service)

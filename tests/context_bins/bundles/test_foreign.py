@@ -40,6 +40,7 @@ def test_the_samples_give_their_expected_tokens(cli, samples, name, flags):
         assert verdict(cli, bundle, *flags, ids=case["prompt_ids"]) == "match"
 
 
+@pytest.mark.slow
 def test_the_quantized_sample_matches_also_as_bare_binaries(htp, cli, samples, tmp_path):
     bundle, model = samples / "llama2-2024/bundle-quantized-edges", ["--model", samples / "llama2-2024/checkpoint"]
     assert verdict(cli, bundle, *model) == "match"

@@ -22,8 +22,18 @@ def subjects(checkpoint, tmp_path_factory):
     return faults.subjects(checkpoint("llama3", num_hidden_layers=8), tmp_path_factory.mktemp("subjects"), some_ids(24))
 
 
+SLOW_FAULTS = {"activation", "attention-scale", "head-grouping", "rope-pairing in the graph"}
+
+
 # This model is so sure of itself that a wrong logits row can pass for sampling. That cause is tested below.
-@pytest.mark.parametrize("name", [name for name in faults.FAULTS if name != "logits-row"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=pytest.mark.slow if name in SLOW_FAULTS else ())
+        for name in faults.FAULTS
+        if name != "logits-row"
+    ],
+)
 def test_each_fault_is_placed_and_named(subjects, tmp_path, name):
     trials = [
         faults.run_trial(name, subject, seed, tmp_path / "trial") for seed, subject in enumerate(subjects.values())
