@@ -8,7 +8,9 @@ _LEAST_WEIGHTS = 500_000  # a smaller matrix gains nothing
 
 class _OneDnnLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
-        if not input.numel() or input.device.type != "cpu" or {input.dtype, self.weight.dtype} != {torch.float32}:
+        is_float_on_cpu = input.device.type == "cpu" and {input.dtype, self.weight.dtype} == {torch.float32}
+        # oneDNN's operator has no derivative, and autograd would take it for zero.
+        if torch.is_grad_enabled() or not is_float_on_cpu or not input.numel():
             return super().forward(input)
         rows, weight = input.contiguous(), self.weight.contiguous()
         result: Tensor = torch.ops.mkldnn._linear_pointwise(rows, weight, self.bias, "none", [], "")

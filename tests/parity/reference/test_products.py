@@ -16,3 +16,15 @@ def test_a_large_product_is_pytorchs(rows, bias):
     speed_up_products(linear)
     assert type(linear) is not nn.Linear or not torch.backends.mkldnn.is_available()
     torch.testing.assert_close(linear(given), expected)
+
+
+def test_a_large_product_keeps_its_gradients():
+    torch.manual_seed(0)
+    linear, given = nn.Linear(800, 800), torch.randn(1, 5, 800, requires_grad=True)
+
+    def gradients():
+        return torch.autograd.grad(linear(given).square().sum(), [given, linear.weight], materialize_grads=True)
+
+    expected = gradients()
+    speed_up_products(linear)
+    torch.testing.assert_close(gradients(), expected)
