@@ -172,6 +172,8 @@ FOUR_BIT_SHARE = 1 / 3
 BLOCK_BAND = 0.3
 # Beyond that, it must be off by this many standard errors.
 BLOCK_SPREADS = 3
+# Attention may be softer still, by this many times the error of its values. SmolLM2 in blocks of 4 bits reaches 0.8.
+SOFTENING = 2.0
 # Logits that stand in for the last hidden state, which no shard shows.
 SAMPLED_LOGITS = 256
 # A run with fewer tokens than this is followed by one on some prose, if blocks are too faint or a basis too loose.

@@ -62,7 +62,9 @@ def weigh_blocks(check: LocalCheck) -> list[Block]:
     for layer in track(layers, f"Weighing the blocks of shard {check.view.graph.shard}"):
         fitted = _regress(check, [next(outputs) for outputs in next(trials)])
         for probe, (share, spread) in zip(probes[layer], fitted, strict=True):
-            blocks.append(Block(probe.module, layer, share, spread, probe.is_sharpness, _band(check, probe, layer)))
+            is_softer = probe.is_sharpness and share > 1
+            band = _band(check, probe, layer) + (_softening(check, layer) if is_softer else 0)
+            blocks.append(Block(probe.module, layer, share, spread, probe.is_sharpness, band))
     return blocks
 
 
@@ -71,6 +73,17 @@ def _band(check: LocalCheck, probe: _Probe, layer: int) -> float:
     values = check.basis.values.get(layer)
     is_aside = values and values.is_free and is_attention(probe.module, check.reference.skeleton(probe.module))
     return policy.BLOCK_BAND + (min(values.error, policy.UNRELATED) ** 2 if values and is_aside else 0)
+
+
+def _softening(check: LocalCheck, layer: int) -> float:
+    """Noisy queries and keys miss each other, so healthy attention is softer than PyTorch's, for all tokens alike.
+
+    The layer's values tell how noisy it is: no fault in its queries, keys or scale reaches them.
+    """
+    values = check.errors.get(Tap(layer, "value"))
+    if values is None or not values.known.any():
+        return 0.0
+    return policy.SOFTENING * float(np.median(values.error[values.known]))
 
 
 def _probes(reference: Reference, layer: int) -> list[_Probe]:

@@ -174,6 +174,19 @@ def test_faults_are_still_found_at_four_bits(htp, exported, checkpoint, transpos
     assert (found.cause, found.confirmed, found.shard) == ("kv-swapped", True, fault["shard"])
 
 
+@pytest.mark.parametrize("factor", [0.5, 2])
+@pytest.mark.slow
+def test_softer_or_sharper_attention_is_found_at_four_bits(htp, checkpoint, tmp_path, factor):
+    def scaled(name, old):
+        return old * factor if name == "model.layers.2.self_attn.q_proj.weight" else old
+
+    model = altered_checkpoint(checkpoint(), tmp_path / "model", scaled)
+    source = export(model, tmp_path / "source", **SHAPE, precision="w4a16")
+    bare = bare_binaries(compile_bundle(open_bundle(source), tmp_path / "bins"), tmp_path / "bare")
+    [found] = check(bare, HtpBackend, model=checkpoint()).findings
+    assert (found.cause, found.module) == ("attention-scale", "model.layers.2.self_attn")
+
+
 def test_a_backend_is_judged_against_the_quantized_graph(exported, checkpoint, tmp_path):
     source = exported(precision="w8a16")
     other = edited_copy(
