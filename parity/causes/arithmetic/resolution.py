@@ -23,8 +23,8 @@ def too_coarse(loss: Loss) -> Iterator[Explanation]:
     costliest = simulation.ranking[0].name
     values: dict[str, Any] = {"kl": loss.kl}
     fix = f"Give the {costliest} more bits or narrower ranges."
-    if costliest == "weights" and loss.weight_bits < 8:
-        kept = simulation.worth_eight_bits()
+    weights_can_grow = costliest == "weights" and loss.weight_bits < 8
+    if weights_can_grow and (kept := simulation.worth_eight_bits()):
         after = simulation.kl(kept=dict.fromkeys(kept, 8))
         values |= {"keep_8bit": kept, "simulated_kl": simulation.whole_kl, "simulated_kl_after": after}
         fix = (
