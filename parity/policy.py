@@ -174,6 +174,8 @@ BLOCK_BAND = 0.3
 BLOCK_SPREADS = 3
 # Attention may be softer still, by this many times the error of its values. SmolLM2 in blocks of 4 bits reaches 0.8.
 SOFTENING = 2.0
+# But only while this share of its pattern is left. There it is over 0.6, and with scrambled queries below 0.2.
+LEAST_PATTERN = 0.4
 # Logits that stand in for the last hidden state, which no shard shows.
 SAMPLED_LOGITS = 256
 # A run with fewer tokens than this is followed by one on some prose, if blocks are too faint or a basis too loose.

@@ -5,9 +5,9 @@ along that direction. A block that is zeroed, transposed or permuted has lost it
 along it; a doubled one lies as far the other way.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -54,18 +54,36 @@ class _Probe:
 
 def weigh_blocks(check: LocalCheck) -> list[Block]:
     """Each layer's blocks are weighed in the first outputs that they reach: the next keys and values, or the exit."""
-    reference, layers = check.reference, check.view.graph.layers
-    probes = {layer: _probes(reference, layer) for layer in layers}
-    changes = {layer: [probe.tweak for probe in probes[layer]] for layer in layers}
-    trials = with_changed_layers(reference, check.batches, check.base, changes)
+    blocks = _weigh(check, check.view.graph.layers, score_factor=2)
+    softer = [block for block in blocks if block.is_sharpness and block.is_deviant and block.share > 1]
+    rounded = _short_of_flat(check, softer)
+    return [
+        replace(block, band=block.band + _softening(check, block.layer)) if block in rounded else block
+        for block in blocks
+    ]
+
+
+def _weigh(check: LocalCheck, layers: Collection[int], score_factor: float) -> list[Block]:
+    graph = check.view.graph
+    probes = {layer: _probes(check.reference, layer, score_factor) if layer in layers else [] for layer in graph.layers}
+    changes = {layer: [probe.tweak for probe in probes[layer]] for layer in graph.layers}
+    trials = with_changed_layers(check.reference, check.batches, check.base, changes)
     blocks: list[Block] = []
-    for layer in track(layers, f"Weighing the blocks of shard {check.view.graph.shard}"):
-        fitted = _regress(check, [next(outputs) for outputs in next(trials)])
+    for layer in track(graph.layers, f"Weighing the blocks of shard {graph.shard}"):
+        outputs = [next(each) for each in next(trials)]
+        fitted = _regress(check, outputs) if outputs else ()
         for probe, (share, spread) in zip(probes[layer], fitted, strict=True):
-            is_softer = probe.is_sharpness and share > 1
-            band = _band(check, probe, layer) + (_softening(check, layer) if is_softer else 0)
-            blocks.append(Block(probe.module, layer, share, spread, probe.is_sharpness, band))
+            blocks.append(Block(probe.module, layer, share, spread, probe.is_sharpness, _band(check, probe, layer)))
     return blocks
+
+
+def _short_of_flat(check: LocalCheck, softer: list[Block]) -> list[Block]:
+    """Rounding leaves most of attention's pattern. Zeroed or scrambled queries leave none, as scores of 0 do."""
+    if not softer:
+        return []
+    flattened = _weigh(check, {block.layer for block in softer}, score_factor=0)
+    pattern_left = {block.module: block.share for block in flattened if block.is_sharpness}
+    return [block for block in softer if pattern_left[block.module] > policy.LEAST_PATTERN]
 
 
 def _band(check: LocalCheck, probe: _Probe, layer: int) -> float:
@@ -86,21 +104,21 @@ def _softening(check: LocalCheck, layer: int) -> float:
     return policy.SOFTENING * float(np.median(values.error[values.known]))
 
 
-def _probes(reference: Reference, layer: int) -> list[_Probe]:
+def _probes(reference: Reference, layer: int, score_factor: float) -> list[_Probe]:
     """Scaled queries leave most of attention's contribution in place, so they get a direction of their own."""
     probes = []
     for block in _blocks_of(reference, layer):
         probes.append(_Probe(block, _without(block)))
         if is_attention(block, reference.skeleton(block)):
-            probes.append(_Probe(block, _sharper(block), is_sharpness=True))
+            probes.append(_Probe(block, _with_scaled_scores(block, score_factor), is_sharpness=True))
     return probes
 
 
-def _sharper(block: str) -> Tweak:
-    def double_the_scores(attention: Any, _: ExitStack) -> None:
-        attention.scaling *= 2
+def _with_scaled_scores(block: str, factor: float) -> Tweak:
+    def scale_the_scores(attention: Any, _: ExitStack) -> None:
+        attention.scaling *= factor
 
-    return changing(lambda path, _: path == block, double_the_scores)
+    return changing(lambda path, _: path == block, scale_the_scores)
 
 
 def _blocks_of(reference: Reference, layer: int) -> list[str]:

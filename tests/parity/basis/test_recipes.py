@@ -72,15 +72,15 @@ def test_zeroed_queries_are_not_confirmed_as_another_scale(changed, both_ways):
         assert [found.cause for found in report.findings if found.confirmed] in ([], ["weights-differ"])
 
 
-def quantized_dump(tmp_path, seed, changes, fault=None):
-    """The report on bare w8a16 graphs, with the model and prompt that `benchmarks.recipes` draws for that seed."""
-    checkpoint = make_checkpoint(tmp_path / "model", seed=5100)
+def quantized_dump(tmp_path, seed, changes, fault=None, precision="w8a16", model_seed=5100):
+    """The report on bare graphs, with the model and prompt that `benchmarks.recipes` draws for that seed."""
+    checkpoint = make_checkpoint(tmp_path / "model", seed=model_seed)
     model = recipes.Model(checkpoint, seed)
     for name in changes:
         recipes.CHANGES[name](model)
     if fault:
         recipes.damage(model, *fault)
-    folder = recipes.export_changed(model, tmp_path / "x", "w8a16", shards=2, chunk=16, context=48)
+    folder = recipes.export_changed(model, tmp_path / "x", precision, shards=2, chunk=16, context=48)
     app = App(folder, checkpoint)
     app.generate(some_ids(26, seed), 4)
     return check_dump(recipes.without_source(open_bundle(folder, model=checkpoint)), app.write(tmp_path / "dump"))
@@ -91,6 +91,16 @@ def test_a_mistake_that_is_seen_in_one_layer_alone_is_not_confirmed_for_all(tmp_
     report = quantized_dump(tmp_path, 5109, ["random_r1"], (0, "self_attn.k_proj", "zeroed"))
     assert report.findings[0].layers[0] == 0
     assert [found.cause for found in report.findings if found.confirmed] in ([], ["weights-differ"])
+
+
+@pytest.mark.parametrize(
+    "fault", [None, (1, "self_attn.q_proj", "zeroed"), (3, "self_attn.q_proj", "permuted")], ids=str
+)
+@pytest.mark.slow
+def test_lost_queries_do_not_pass_for_attention_that_rounding_has_softened(tmp_path, fault):
+    report = quantized_dump(tmp_path, 6213, ["smoothing"], fault, "w4a16", model_seed=6200)
+    accused = [found.module for found in report.findings if found.origin != "quantization"]
+    assert accused == ([f"model.layers.{fault[0]}.self_attn"] if fault else [])
 
 
 def test_a_clipped_token_that_comes_twice_is_no_fault(tmp_path):
