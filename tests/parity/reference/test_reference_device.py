@@ -4,8 +4,9 @@ import pytest
 import torch
 from torch._lazy import ts_backend
 
-from parity import Auditor, check_run
+from parity import Auditor, check_run, evaluate
 from qnn_runner import OrtBackend, open_bundle
+from tests.support import recipes
 from tests.support.graph_faults import change_weight, edited_copy, noise
 from tests.support.models import some_ids, true_greedy
 
@@ -25,6 +26,30 @@ def test_a_fault_is_named_on_another_device(exported, tmp_path, device):
         open_bundle(bundle, verify=False), OrtBackend(), some_ids(5), 1, reference_device=device
     ).findings
     assert (found.layer, found.cause, found.confirmed) == (0, "weights-differ", True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["float", "w8a16"])
+@pytest.mark.parametrize("changes", [(), ("r1", "r2", "r3")], ids=["plain", "rotated"])
+def test_a_healthy_bundle_matches_on_another_device(checkpoint, tmp_path, device, changes, precision):
+    model = recipes.Model(checkpoint())
+    for name in changes:
+        recipes.CHANGES[name](model)
+    folder = recipes.export_changed(model, tmp_path / "x", precision, shards=2, chunk=16, context=48)
+    bundle = open_bundle(folder, model=checkpoint())
+    report = check_run(bundle, OrtBackend(), some_ids(26), 2, reference_device=device)
+    assert (report.verdict, list(report.findings)) == ("match", [])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("memory", [2**30, 2**10], ids=["whole", "a layer at a time"])
+def test_eval_on_another_device(exported, monkeypatch, device, memory):
+    bundle, text = open_bundle(exported()), "The quick brown fox jumps over 12 lazy dogs."
+    here = evaluate(bundle, OrtBackend(), text)
+    monkeypatch.setattr("parity.reference.model.memory_on", lambda device: memory)
+    there = evaluate(bundle, OrtBackend(), text, reference_device=device)
+    assert there.reference_perplexity == pytest.approx(here.reference_perplexity, rel=1e-4)
+    assert there.top1 == 1
 
 
 def test_audit_on_another_device(checkpoint, device):
