@@ -11,7 +11,8 @@ import transformers
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from tests.support.foreign import with_quantized_edges
-from tests.support.histories import BEHAVIOURS, FAULTS, Drop, play
+from tests.support.histories import BEHAVIOURS, FAULTS, play
+from tests.support.history_host import Drop
 from tests.support.models import some_ids, whole_model
 
 ROUNDING = 1e-3
