@@ -47,7 +47,7 @@ def is_placed(findings, layer):
 def score(report, fault):
     findings = [finding for finding in report.findings if finding.origin != "quantization"]
     if fault is None:
-        return {"healthy": True, "accused": bool(findings), "match": report.verdict in ("match", "degraded")}
+        return {"healthy": True, "accused": bool(findings), "cleared": report.verdict in ("match", "degraded")}
     name = f"layers.{fault[0]}.{fault[1]}"
     confirmed = [finding for finding in findings if finding.confirmed]
     is_named = [finding.cause == "weights-differ" and name in (finding.module or "") for finding in confirmed]
@@ -71,7 +71,7 @@ def main():
                 for way, report in reports(checkpoint, changes, precision, fault, seed, scratch):
                     result = score(report, fault)
                     totals[way].update({key: int(value) for key, value in result.items()})
-                    if not (result.get("match") or result.get("placed")) or result.get("wrong"):
+                    if not (result.get("cleared") or result.get("placed")) or result.get("wrong"):
                         said = [(each.cause, each.confirmed, each.layers, each.module) for each in report.findings]
                         print(
                             f"seed {seed}, {changes}, {precision}, {way}, {fault}: {report.verdict} {said}", flush=True
