@@ -10,7 +10,7 @@ from context_bins.bundles.bundle import Bundle
 from context_bins.contract.tensors import Array
 from context_bins.findings import Finding, QnnRunnerError, Verdict, findings_json, verdict_of
 from parity import policy
-from parity.compare.outputs.ladder import hides_its_weights
+from parity.compare.outputs.targets import hides_its_weights
 from parity.history.fed import KINDS
 from parity.history.shard_view import any_rotary, view_shards
 from parity.history.timeline import read_timeline

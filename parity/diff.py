@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from context_bins.bundles.bundle import Bundle
+from context_bins.contract.graphs import GLOBAL, SLIDING
 from context_bins.contract.tensors import Array
 from context_bins.findings import Finding, Verdict, findings_json
 from parity import policy
@@ -15,7 +16,7 @@ from parity.causes.registry import WITHOUT_PYTORCH, catalogue
 from parity.compare.inputs.batches import batch_shards
 from parity.compare.inputs.entries import check_entry
 from parity.compare.outputs.dead import first_dead_output
-from parity.compare.outputs.ladder import hides_its_weights, ran_in_float32
+from parity.compare.outputs.targets import hides_its_weights, ran_in_float32
 from parity.compare.two_dumps import Pair, pair_up
 from parity.diagnosis.order import in_order, is_before
 from parity.diagnosis.wrong_inputs import explain_mismatches
@@ -110,7 +111,7 @@ def _read_side(bundle: Bundle, name: str, dump: Dump, ids: Mapping[int, Array]) 
     conversations = [view_shards(conversation, any_rotary(bundle)) for conversation in timeline.conversations]
     findings, notes = list[Finding](), list(omissions(bundle, dump.trace))
     for views in conversations:
-        shards = batch_shards(bundle, views, {False: bundle.settings.window, True: bundle.settings.sliding_window})
+        shards = batch_shards(bundle, views, {GLOBAL: bundle.settings.window, SLIDING: bundle.settings.sliding_window})
         mismatches = [each for shard in shards for each in (*check_entry(shard.view, views), *shard.mismatches)]
         explained = explain_mismatches(mismatches, shards, catalogue(WITHOUT_PYTORCH))
         findings += explained.findings
@@ -135,9 +136,10 @@ def _loaded_past(timeline: Timeline) -> Loaded | None:
         return None
     first = timeline.conversations[0]
     step = first.steps[0]
-    clock = witnesses(first.calls_of(step), None, None).clock
+    rope_rows = witnesses(first.calls_of(step), None, None).rope_rows
     is_at_zero = (
-        clock is not None and np.abs(np.array_split(clock[step.rows[0]], 2)[-1]).max(initial=0) < policy.SAME_CLOCK
+        rope_rows is not None
+        and np.abs(np.array_split(rope_rows[step.rows[0]], 2)[-1]).max(initial=0) < policy.SAME_ROPE_ROW
     )
     return None if is_at_zero else opened_before_any_token(step, first.calls_of(step))
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from context_bins.bundles.bundle import Bundle
 from parity import policy
-from parity.compare.comparison import Answers, Comparison, compare
-from parity.compare.outputs.ladder import ladder_for_dump
+from parity.compare.comparison import Comparison, SequenceChecks, compare
+from parity.compare.outputs.targets import targets_for_dump
 from parity.diagnosis.prompt import check_prompt
 from parity.diagnosis.sampling import check_sampling
 from parity.diagnosis.stages import diagnose
@@ -45,7 +45,7 @@ def check_dump(
     dump = read_dump(Path(folder), bundle)
     reference = open_reference(bundle, reference_device)
     history = read_history(bundle, reference, dump.trace)
-    comparison = compare(history, ladder_for_dump(bundle, dump.trace))
+    comparison = compare(history, targets_for_dump(bundle, dump.trace))
     diagnosis = diagnose(comparison, max_kl)
     shown = most_telling(comparison, diagnosis)
     sampling = Explained([], []) if forced_tokens else check_sampling(comparison)
@@ -62,11 +62,11 @@ def check_dump(
     return replace(report, findings=findings, repairs=repair_dump(report, diagnosis), planned_changes=planned)
 
 
-def _told_by(dump: Dump, comparison: Comparison, shown: Answers | None, sampling: Explained) -> Told:
+def _told_by(dump: Dump, comparison: Comparison, shown: SequenceChecks | None, sampling: Explained) -> Told:
     notes, gaps = [*dump.notes, *notes_on_the_dump(comparison), *sampling.notes], list(unread_files(dump.unread))
     if shown is None:
         return Told([], [], notes=notes, gaps=gaps)
-    history, conversation = comparison.history, shown.viewed.conversation
+    history, conversation = comparison.history, shown.sequence.conversation
     ids, length = conversation.ids[conversation.main_line].tolist(), conversation.prompt_length
     if len(ids) >= length:
         first_answer = ids[length : conversation.first_turn_length]

@@ -9,11 +9,11 @@ from context_bins.findings import Finding
 from context_bins.system.progress import log
 from parity import policy
 from parity.compare.comparison import Comparison, compare
-from parity.compare.outputs.ladder import Ladder, ladder_for_run
+from parity.compare.outputs.targets import ExecutionTargets, targets_for_run
 from parity.diagnosis.prompt import check_prompt
 from parity.diagnosis.stages import diagnose
 from parity.drive.all_at_once import collect, submit
-from parity.drive.tokens import Plan, drive
+from parity.drive.tokens import TokenPlan, drive
 from parity.history.reading import read_history
 from parity.reference.model import Reference
 from parity.reference.opening import open_reference
@@ -60,11 +60,11 @@ def check_hosted(
     reports = []
     for backend, calls in zip(backends, submitted, strict=True):
         # Looking inside a graph there would take a job for each look.
-        ladder = replace(ladder_for_run(bundle, backend), backend=None)
-        comparison = compare(history, ladder, collect(backend, calls))
+        targets = replace(targets_for_run(bundle, backend), backend=None)
+        comparison = compare(history, targets, collect(backend, calls))
         told = Told(reply.prompt_ids, reply.ids, notes=[_FED_BY_THE_HOST])
         if without_source and _may_be_another_basis(comparison):
-            comparison, told = _fed_by_the_device(bundle, backend, reference, ladder, told, shard)
+            comparison, told = _fed_by_the_device(bundle, backend, reference, targets, told, shard)
         diagnosis = diagnose(comparison, math.inf if shard else max_kl)
         reports.append(summarize([comparison], diagnosis, told))
     text = prompt if isinstance(prompt, str) and not raw else None
@@ -77,21 +77,23 @@ def check_hosted(
 
 def _may_be_another_basis(comparison: Comparison) -> bool:
     """That shows in the first step. Only the shards themselves can then make inputs that suit them."""
-    looks_rotated = any(answers.drift.in_another_basis for answers in comparison.conversations)
+    looks_rotated = any(checked.drift.in_another_basis for checked in comparison.conversations)
     return looks_rotated or any(step == 0 for step, _ in comparison.wrong_calls)
 
 
 def _fed_by_the_device(
-    bundle: Bundle, backend: Backend, reference: Reference, ladder: Ladder, told: Told, shard: int | None
+    bundle: Bundle, backend: Backend, reference: Reference, targets: ExecutionTargets, told: Told, shard: int | None
 ) -> tuple[Comparison, Told]:
     """The prompt and one token, with each call waiting for the one before."""
     log.info("To rule out rotated weights, the shards now run on %s one after another.", backend.name)
     has_room = len(told.prompt) < bundle.context
-    driven = drive(bundle, backend, Plan(list(told.prompt), list(told.generated[:1]) if has_room else [], limit=2))
-    outputs = {call.step: call.outputs for call in driven.trace if call.graph.shard == shard}
-    history = read_history(bundle, reference, driven.trace)
-    comparison = compare(history, ladder, {shard: outputs} if shard else None)
-    return comparison, Told(driven.prompt, driven.ids, notes=[_FED_BY_THE_DEVICE])
+    recorded = drive(
+        bundle, backend, TokenPlan(list(told.prompt), list(told.generated[:1]) if has_room else [], limit=2)
+    )
+    outputs = {call.step: call.outputs for call in recorded.trace if call.graph.shard == shard}
+    history = read_history(bundle, reference, recorded.trace)
+    comparison = compare(history, targets, {shard: outputs} if shard else None)
+    return comparison, Told(recorded.prompt, recorded.ids, notes=[_FED_BY_THE_DEVICE])
 
 
 def _side_by_side(reports: Sequence[Report]) -> Report:

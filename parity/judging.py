@@ -12,13 +12,13 @@ from parity.basis.rebased import Basis, Rebased, basis_of
 from parity.causes.symptoms.prompt import Ending
 from parity.compare.comparison import Comparison, compare
 from parity.compare.invariants import check_invariants, extra_check
-from parity.compare.outputs.ladder import ladder_for_run
+from parity.compare.outputs.targets import targets_for_run
 from parity.diagnosis.prompt import all_that_fit, check_prompt
 from parity.diagnosis.stages import diagnose
 from parity.drive import further_runs, tokens
 from parity.drive.further_runs import Turns
 from parity.drive.one_shard import one_shard
-from parity.drive.tokens import Driven, Plan
+from parity.drive.tokens import RecordedRun, TokenPlan
 from parity.history.reading import read_history
 from parity.mending.remedies import planned_changes
 from parity.reference.model import Reference
@@ -37,7 +37,7 @@ _NO_REPAIR = Finding("No repair was tried: it would read the model from disk aga
 class Asked:
     """The arguments of `check_run`."""
 
-    plan: Plan
+    plan: TokenPlan
     text: str | None  # that the prompt's ids were made of
     shard: int | None
     max_kl: float
@@ -46,22 +46,24 @@ class Asked:
     repairs: bool
 
 
-def judge_run(bundle: Bundle, backend: Backend, reference: Reference, asked: Asked, driven: Driven | None) -> Report:
-    """`driven` is the run, if it has been made already."""
+def judge_run(
+    bundle: Bundle, backend: Backend, reference: Reference, asked: Asked, recorded: RecordedRun | None
+) -> Report:
+    """`recorded` is the run, if it has been made already."""
     plan, shard = asked.plan, asked.shard
-    driven, comparison = _run_and_compare(bundle, backend, reference, shard, plan, driven)
+    recorded, comparison = _run_and_compare(bundle, backend, reference, shard, plan, recorded)
     if shard and shard > 1 and not comparison.is_clean:
         # PyTorch fed the shard in its own basis. The first shard shows whether the stream is in another.
         stream = basis_of(_run_and_compare(bundle, backend, reference, 1, plan)[1].history.reference).hidden
         if stream and not stream.is_partial:
-            driven, comparison = _run_and_compare(bundle, backend, Rebased(reference, Basis(stream)), shard, plan)
+            recorded, comparison = _run_and_compare(bundle, backend, Rebased(reference, Basis(stream)), shard, plan)
     runs = further_runs.thorough_runs(bundle) if asked.thorough else {}
     if not shard and _needs_more_tokens(comparison):
         runs |= further_runs.run_on_prose(bundle)
     further = _compare_further_runs(comparison, reference, backend, runs)
     # One shard's KL is not the bundle's, which is what the limit is for.
     diagnosis = diagnose(comparison, math.inf if shard else asked.max_kl, further)
-    told = told_by(driven, bundle, reference, asked.text)
+    told = told_by(recorded, bundle, reference, asked.text)
     report = summarize([comparison, *further.values()], diagnosis, told)
     genie = find_genie_config(bundle.folder)
     if genie and genie.settings.rope == bundle.settings.rope:  # our own host took RoPE from there
@@ -83,32 +85,37 @@ def judge_run(bundle: Bundle, backend: Backend, reference: Reference, asked: Ask
     )
 
 
-def told_by(driven: Driven, bundle: Bundle, reference: Reference, text: str | None) -> Told:
+def told_by(recorded: RecordedRun, bundle: Bundle, reference: Reference, text: str | None) -> Told:
     """`text` is what the prompt's ids were made of."""
-    prompt = check_prompt(bundle, reference.checkpoint, driven.prompt, driven.ids, text)
+    prompt = check_prompt(bundle, reference.checkpoint, recorded.prompt, recorded.ids, text)
     ending = Ending(
-        f"Generation stopped at {driven.cut_off_by}.",
+        f"Generation stopped at {recorded.cut_off_by}.",
         fix="",
         evidence="The last token is no stop token.",
-        model_was_done=driven.cut_off_by is None,
+        model_was_done=recorded.cut_off_by is None,
     )
-    return Told(driven.prompt, driven.ids, prompt.findings, [*driven.notes, *all_that_fit(ending), *prompt.notes])
+    return Told(recorded.prompt, recorded.ids, prompt.findings, [*recorded.notes, *all_that_fit(ending), *prompt.notes])
 
 
 def _run_and_compare(
-    bundle: Bundle, backend: Backend, reference: Reference, shard: int | None, plan: Plan, driven: Driven | None = None
-) -> tuple[Driven, Comparison]:
-    if driven is None:
-        driven = one_shard(bundle, backend, reference, shard, plan) if shard else tokens.drive(bundle, backend, plan)
-    history = read_history(bundle, reference, driven.trace, driven.known_ids)
-    return driven, compare(history, ladder_for_run(bundle, backend))
+    bundle: Bundle,
+    backend: Backend,
+    reference: Reference,
+    shard: int | None,
+    plan: TokenPlan,
+    recorded: RecordedRun | None = None,
+) -> tuple[RecordedRun, Comparison]:
+    if recorded is None:
+        recorded = one_shard(bundle, backend, reference, shard, plan) if shard else tokens.drive(bundle, backend, plan)
+    history = read_history(bundle, reference, recorded.trace, recorded.known_ids)
+    return recorded, compare(history, targets_for_run(bundle, backend))
 
 
 def _needs_more_tokens(comparison: Comparison) -> bool:
     """No fault has shown, and a longer run could vouch for more."""
-    [answers] = comparison.conversations
-    has_faint_blocks = any(block.is_faint for blocks in answers.blocks.values() for block in blocks)
-    is_short = len(answers.viewed.conversation.ids) < min(policy.ENOUGH_TOKENS, comparison.history.bundle.context) / 2
+    [checked] = comparison.conversations
+    has_faint_blocks = any(block.is_below_noise for blocks in checked.blocks.values() for block in blocks)
+    is_short = len(checked.sequence.conversation.ids) < min(policy.ENOUGH_TOKENS, comparison.history.bundle.context) / 2
     return comparison.is_clean and is_short and has_faint_blocks
 
 
@@ -117,7 +124,7 @@ def _compare_further_runs(
 ) -> dict[str, Comparison]:
     bundle = main.history.bundle
     traces = further_runs.traces(bundle, backend, runs)
-    return {name: compare(read_history(bundle, reference, trace), main.ladder) for name, trace in traces}
+    return {name: compare(read_history(bundle, reference, trace), main.targets) for name, trace in traces}
 
 
 def _with_extra_checks(report: Report, main: Comparison, further: dict[str, Comparison], backend: Backend) -> Report:

@@ -46,7 +46,7 @@ MAX_FAULTY_CALLS = 6
 REQUANTIZING_STEPS = 1.01
 FLOAT32_SLACK = 1e-6
 # Turning a key mixes two channels' errors, and it is rounded again: so many steps more for each shift.
-TURNING_STEPS = 2.5
+ROTATION_STEPS = 2.5
 # A host may keep a float cache or its tables in fp16: the relative error of rounding and truncating; the least value.
 FP16_ROUNDING = 2.0**-11
 FP16_TRUNCATION = 2 * FP16_ROUNDING
@@ -100,12 +100,12 @@ LIKELY_ID = 0.05
 # Votes on which rows are real. Any one tensor may be the faulty one, so any two outvote a third. The mask says most.
 MASK_VOTE = 3.0
 IDS_VOTE = 2.5
-CLOCK_VOTE = 2.0
+ROPE_VOTE = 2.0
 NEXT_STEP_VOTE = 2.0
 # Rows of the tables that are nearer than this hold one position; 8-bit rounding stays below it.
-SAME_CLOCK = 1e-2
+SAME_ROPE_ROW = 1e-2
 # Two steps of the tables are equally long within this share, which also covers 8-bit rounding.
-SAME_TICK = 0.02
+SAME_ROPE_STEP = 0.02
 # A run of equal ids that is longer than this is padding, and hardly text.
 LONGEST_REPEAT = 2
 # Where a dump leaves the padding or a new conversation open, at most this many readings are tried.

@@ -48,14 +48,14 @@ def check_run(
     starts_at_once = fit is Fit.TOGETHER and not backend.emulated and not shard  # the others are announced first
     with ThreadPoolExecutor(1) as pool:
         opening = pool.submit(_open_reference, bundle, reference_device)
-        driven = tokens.drive(bundle, _Beside(backend, opening), plan) if starts_at_once else None
+        recorded = tokens.drive(bundle, _Beside(backend, opening), plan) if starts_at_once else None
     reference = opening.result()
     from parity.judging import Asked, judge_run
 
     tokens.announce(bundle, backend, plan, reference.weights / (bundle.shards if shard else 1))
     text = prompt if isinstance(prompt, str) and not raw else None
     asked = Asked(plan, text, shard, max_kl, thorough, intermediates, repairs)
-    return judge_run(bundle, backend, reference, asked, driven)
+    return judge_run(bundle, backend, reference, asked, recorded)
 
 
 def check_shard(bundle: Bundle, shard: int | None) -> None:

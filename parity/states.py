@@ -17,8 +17,8 @@ from context_bins.inspection.inspector import inspect_bundle
 from context_bins.model.settings import model_settings
 from context_bins.system.child import DEFAULT_TIMEOUT
 from parity.compare.comparison import Comparison, compare
-from parity.compare.outputs.ladder import Ladder
 from parity.compare.outputs.local import LocalCheck
+from parity.compare.outputs.targets import ExecutionTargets
 from parity.diagnosis.genie import doubled_bos, missing_shards, stray_tokens, wrong_settings
 from parity.diagnosis.prompt import check_prompt
 from parity.diagnosis.stages import diagnose
@@ -124,8 +124,8 @@ def check_state(
 
 def _compare(trace: StateTrace, reference: Reference, layers: int) -> Comparison:
     whole = trace.whole
-    ladder = Ladder("Genie", Precision("float16", whole.weight_bits), whole.graphs)
-    return compare(read_history(whole, reference, trace.calls(layers)), ladder)
+    targets = ExecutionTargets("Genie", Precision("float16", whole.weight_bits), whole.graphs)
+    return compare(read_history(whole, reference, trace.calls(layers)), targets)
 
 
 def _check_of(comparison: Comparison) -> LocalCheck:

@@ -57,7 +57,7 @@ class ShardCache:
 
     def after(self, graph: Graph, step: Step) -> None:
         for target in dict.fromkeys((self._home_for(graph, step), graph)):
-            stop = step.tokens.stop if target.slides else min(step.tokens.stop, target.slots)
+            stop = step.tokens.stop if target.update == "ring" else min(step.tokens.stop, target.slots)
             for token, slot, count in runs_of_slots(range(max(step.start, stop - target.slots), stop), target.slots):
                 row = step.rows.start + token - step.start
                 self._move(graph, range(row, row + count), target, slot, new=True)

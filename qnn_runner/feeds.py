@@ -65,7 +65,7 @@ def rope_tables(rope: Rope, frequencies: Array, at: Array) -> tuple[Array, Array
 
 
 def attention_mask(step: Step, group: Graph, window: int | None) -> Array:
-    """[width, slots + width]. Token t is in slot t, or around a ring if the group slides.
+    """[width, slots + width]. Token t is in slot t, or around the group's ring.
 
     A pad row sees itself, so that its softmax stays finite.
     """

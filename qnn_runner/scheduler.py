@@ -30,22 +30,23 @@ class Scheduler:
         self._steps, self._claim = 0, object()
         bundle.require_tables()
         groups = [group for graph in bundle.graphs for group in graph.groups]
-        self._windows = {group.slides: bundle.window_of(group.slides) for group in groups}
+        self._windows = {group.name: bundle.window_of(group.name) for group in groups}
         self._frequencies = {
-            group.slides: bundle.rope_of(group.slides).frequencies(group.cos.shape[-1], bundle.context)
+            group.name: bundle.rope_of(group.name).frequencies(group.cos.shape[-1], bundle.context)
             for group in groups
             if group.cos
         }
-        self._shortest_ring = min((group.slots for group in groups if group.slides), default=bundle.context)
+        rings = [group.slots for group in groups if group.update == "ring"]
+        self._shortest_ring = min(rings, default=bundle.context)
         self._start_afresh()
 
     def _start_afresh(self) -> None:
         self.ids: list[int] = []
         shards = zip(*(pipeline.graphs for pipeline in self.bundle.pipelines), strict=True)
         self._caches = {
-            (graphs[0].shard, slides): ShardCache(self.backend, [graph.by_group[slides] for graph in graphs])
+            (graphs[0].shard, group_name): ShardCache(self.backend, [graph.by_group[group_name] for graph in graphs])
             for graphs in shards
-            for slides in graphs[0].by_group
+            for group_name in graphs[0].by_group
         }
         self._buffers: dict[Graph, dict[str, str]] = {}
         self._written: dict[str, int | None] = {}  # for each mask or table buffer, the step that it is for
@@ -151,8 +152,8 @@ class Scheduler:
         """Where memory is short, a finished shard's cache goes with its graphs. A further call fills it again."""
         self.backend.unload()
         if self.fit is Fit.FROM_DISK:
-            for slides in self.bundle.pipelines[0].graphs[shard - 1].by_group:
-                self._caches[shard, slides].release()
+            for group_name in self.bundle.pipelines[0].graphs[shard - 1].by_group:
+                self._caches[shard, group_name].release()
             self._claim = object()
 
     def _regain_backend(self) -> None:
@@ -195,16 +196,16 @@ class Scheduler:
             self.backend.unload()
         self._loaded = graph
         self._write_inputs(graph, step, ids)
-        for slides, group in graph.by_group.items():
-            self._caches[graph.shard, slides].before(group, step)
+        for group_name, group in graph.by_group.items():
+            self._caches[graph.shard, group_name].before(group, step)
         self.backend.run([Call(graph, self._bound(graph), step.index, step.rows)])
         self._ran.append((graph, step))
 
     def _update_caches(self) -> None:
         """Not before the step is over, since a later shard may read an earlier one's cache as it was."""
         for graph, step in self._ran:
-            for slides, group in graph.by_group.items():
-                self._caches[graph.shard, slides].after(group, step)
+            for group_name, group in graph.by_group.items():
+                self._caches[graph.shard, group_name].after(group, step)
         self._ran.clear()
 
     def _step_ids(self, step: Step) -> Array:
@@ -215,13 +216,13 @@ class Scheduler:
         inputs = feeds.token_inputs(graph, step, ids, pad if 0 < pad < self.bundle.vocabulary else 0)
         if graph.positions and self._is_due(graph, step, graph.positions):
             inputs.append((graph.positions, feeds.positions(step)))
-        for slides, group in graph.by_group.items():
+        for group_name, group in graph.by_group.items():
             if self._is_due(graph, step, group.mask, group.index):
-                mask = feeds.attention_mask(step, group, self._windows[slides])
+                mask = feeds.attention_mask(step, group, self._windows[group_name])
                 inputs += feeds.attention_inputs(group, mask, step.start)
             if group.cos and group.sin and self._is_due(graph, step, group.cos, group.sin):
                 tables = feeds.rope_tables(
-                    self.bundle.rope_of(slides), self._frequencies[slides], feeds.positions(step)
+                    self.bundle.rope_of(group_name), self._frequencies[group_name], feeds.positions(step)
                 )
                 inputs += zip((group.cos, group.sin), tables, strict=True)
         for spec, real in inputs:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from context_bins.bundles.manifest import Verify
-from context_bins.contract.graphs import Graph, Pipeline
+from context_bins.contract.graphs import GLOBAL, SLIDING, Graph, GroupName, Pipeline
 from context_bins.contract.tables import Table
 from context_bins.findings import Finding, QnnRunnerError
 from context_bins.model.checkpoint import Checkpoint, ModelRef, find_checkpoint
@@ -61,9 +61,8 @@ class Bundle:
         return self.pipelines[0].graphs[-1].exit.shape[-1]
 
     @property
-    def slides(self) -> bool:
-        """Whether the sliding layers have a cache group of their own."""
-        return any(group.slides for graph in self.graphs for group in graph.groups)
+    def group_names(self) -> set[GroupName]:
+        return {group.name for graph in self.graphs for group in graph.groups}
 
     @property
     def carries(self) -> bool:
@@ -95,11 +94,11 @@ class Bundle:
 
     @property
     def rope(self) -> Rope:
-        return self.rope_of(slides=False)
+        return self.rope_of(GLOBAL)
 
-    def rope_of(self, slides: bool) -> Rope:
-        rope = self.settings.sliding_rope if slides else self.settings.rope
-        if rope is None and slides:
+    def rope_of(self, group: GroupName) -> Rope:
+        rope = self.settings.sliding_rope if group == SLIDING else self.settings.rope
+        if rope is None and group == SLIDING:
             raise QnnRunnerError(f"{self.folder} does not say which RoPE its sliding layers have. Pass --model MODEL.")
         if rope is None:
             raise QnnRunnerError(
@@ -108,11 +107,11 @@ class Bundle:
             )
         return rope
 
-    def window_of(self, slides: bool) -> int | None:
+    def window_of(self, group: GroupName) -> int | None:
         """That the host's mask applies."""
-        if slides and self.settings.sliding_window is None:
+        if group == SLIDING and self.settings.sliding_window is None:
             raise QnnRunnerError(f"{self.folder} does not say how long its sliding window is. Pass --model MODEL.")
-        return self.settings.sliding_window if slides else self.settings.window
+        return self.settings.sliding_window if group == SLIDING else self.settings.window
 
     def text_file(self, name: str) -> Path | None:
         return next((folder / name for folder in self.text_folders if (folder / name).exists()), None)

@@ -13,7 +13,7 @@ from context_bins.bundles.manifest import Compiled, GraphEntry, Manifest, file_e
 from context_bins.bundles.socs import DEFAULT_SOC, Soc, require_soc
 from context_bins.compiling import qnn
 from context_bins.compiling.binaries import Built, compile_graphs
-from context_bins.contract.graphs import Graph, Source
+from context_bins.contract.graphs import SLIDING, Graph, Source
 from context_bins.findings import QnnRunnerError
 from context_bins.graph_files.onnx_files import load_model, weight_files
 from context_bins.inspection.static_checks import genie_notes
@@ -99,7 +99,8 @@ def finish_bundle(
 
 def _suits_our_genie_config(bundle: Bundle) -> bool:
     has_known_rope = bundle.settings.rope is None or bundle.settings.rope.rope_type in GENIE_ROPE_TYPES
-    return has_known_rope and not (bundle.slides or bundle.carries or any(graph.lookups for graph in bundle.graphs))
+    has_further_inputs = bundle.carries or any(graph.lookups for graph in bundle.graphs)
+    return has_known_rope and SLIDING not in bundle.group_names and not has_further_inputs
 
 
 def _sizes(bundle: Bundle) -> GenieSizes:

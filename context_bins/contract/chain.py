@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
 
-from context_bins.contract.graphs import Graph, Pipeline
+from context_bins.contract.graphs import GLOBAL, Graph, Pipeline
 from context_bins.contract.names import layer_in
 from context_bins.contract.tensors import plain_name
 from context_bins.findings import Finding
@@ -24,7 +24,7 @@ def link(graphs: Sequence[Graph], shared_layers: int = 0) -> tuple[Pipeline, ...
 
 def has_context(graph: Graph) -> bool:
     """A part without global layers has none of its own, and fits every pipeline of its width that has room for it."""
-    return bool(graph.groups) and not graph.slides
+    return bool(graph.groups) and graph.group_name == GLOBAL
 
 
 def _pipeline(graphs: Sequence[Graph], width: int, context: int, shared_layers: int) -> Pipeline:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import Final, Literal
 
 import numpy as np
 import onnx
@@ -14,6 +14,15 @@ from context_bins.contract.tensors import Array, TensorSpec, plain_name
 from context_bins.findings import Finding
 
 Kind = Literal["key", "value"]
+GroupName = Literal["global", "sliding"]  # of the layers that attend to all earlier tokens, or to a window of them
+GLOBAL: Final = "global"
+SLIDING: Final = "sliding"
+GROUP_NAMES: tuple[GroupName, ...] = (GLOBAL, SLIDING)
+# How a call's new rows get into the state:
+#   append:  the host writes token t into slot t.
+#   ring:    the host writes token t into slot t modulo the number of slots.
+#   scatter: as append, and the graph first writes its rows into its own copy, from the slot `index` on.
+UpdateRule = Literal["append", "ring", "scatter"]
 Edit = Callable[[onnx.ModelProto], None]
 
 
@@ -74,7 +83,7 @@ class CachePort:
     time_axis: int
     past: TensorSpec | None
     new: TensorSpec
-    slides: bool = False  # it is in the group of the sliding layers
+    group: GroupName = GLOBAL
 
     @cached_property
     def head_size(self) -> int:
@@ -91,14 +100,15 @@ class CachePort:
 
 
 @dataclass(frozen=True)
-class CacheGroup:
-    """What some layers share: a mask, RoPE tables, the length of their caches and the way in which they fill.
+class StateGroup:
+    """What some layers share: a mask, RoPE tables, the length of their state and the rule that updates it.
 
     The mask's columns are the slots and then the call's own rows, unless there is an `index`. Then they are the slots
     alone, and the graph first writes its rows into them, from that slot on.
     """
 
-    slides: bool  # the caches hold just a window of the latest tokens
+    name: GroupName
+    update: UpdateRule
     slots: int
     mask: TensorSpec
     cos: TensorSpec | None
@@ -120,7 +130,7 @@ class Graph:
     exit: TensorSpec  # logits if `predicts`, else the hidden state
     embeds: bool
     predicts: bool
-    groups: tuple[CacheGroup, ...]  # the global one first
+    groups: tuple[StateGroup, ...]  # the global one first
     positions: TensorSpec | None
     cache: tuple[CachePort, ...]  # by layer, keys before values, then by head
     source: Source | None
@@ -154,19 +164,23 @@ class Graph:
         return self.groups[0].index if self.groups else None
 
     @property
-    def slides(self) -> bool:
-        return bool(self.groups) and self.groups[0].slides
+    def group_name(self) -> GroupName:
+        return self.groups[0].name if self.groups else GLOBAL
+
+    @property
+    def update(self) -> UpdateRule:
+        return self.groups[0].update if self.groups else "append"
 
     @cached_property
-    def by_group(self) -> dict[bool, "Graph"]:
-        """By whether it slides, the graph as if it had that group alone."""
+    def by_group(self) -> dict[GroupName, "Graph"]:
+        """For each group, the graph as if it had that group alone."""
         if len(self.groups) < 2:
-            return {self.slides: self}
-        ports = {slides: tuple(port for port in self.cache if port.slides == slides) for slides in (False, True)}
-        return {group.slides: replace(self, groups=(group,), cache=ports[group.slides]) for group in self.groups}
+            return {self.group_name: self}
+        ports = {name: tuple(port for port in self.cache if port.group == name) for name in GROUP_NAMES}
+        return {group.name: replace(self, groups=(group,), cache=ports[group.name]) for group in self.groups}
 
     def group_of(self, layer: int) -> "Graph":
-        return self.by_group[next(port.slides for port in self.cache if port.layer == layer)]
+        return self.by_group[next(port.group for port in self.cache if port.layer == layer)]
 
     @property
     def entry_lookup(self) -> Lookup | None:
@@ -237,7 +251,7 @@ def input_roles(graph: Graph) -> list[tuple[str, TensorSpec]]:
     roles: list[tuple[str, TensorSpec | None]] = [(lookup.role, lookup.spec) for lookup in graph.lookups]
     roles[:0] = [("hidden", None if graph.embeds else graph.entry), ("ids", graph.ids)]
     for group in graph.groups:
-        kind = "sliding " if group.slides else ""
+        kind = "" if group.name == GLOBAL else f"{group.name} "
         roles += [(f"{kind}mask", group.mask), (f"{kind}cos", group.cos), (f"{kind}sin", group.sin)]
         roles.append(("index", group.index))
     roles.append(("positions", graph.positions))

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Literal
 
-from context_bins.contract.graphs import Kind
+from context_bins.contract.graphs import GLOBAL, SLIDING, GroupName, Kind
 from context_bins.contract.tensors import plain_name
 
 Side = Literal[
@@ -47,7 +47,7 @@ class CacheName:
     layer: int
     kind: Kind
     head: int
-    slides: bool = field(compare=False)
+    group: GroupName = field(compare=False)
     is_output: bool = field(compare=False)  # by its name: a later shard may take it as an input
     is_transposed: bool = field(compare=False)  # where shapes leave it open
 
@@ -60,7 +60,7 @@ def cache_name(name: str) -> CacheName | None:
     kind: Kind = "key" if found["kind"] == "key" else "value"
     is_transposed = kind == "key" and found.re is _CACHES[0]
     return CacheName(
-        int(found["layer"]), kind, int(found["head"] or 0), slides(name), bool(found["out"]), is_transposed
+        int(found["layer"]), kind, int(found["head"] or 0), group_name(name), bool(found["out"]), is_transposed
     )
 
 
@@ -69,8 +69,8 @@ def side_role(name: str) -> Side | None:
     return next((role for role, pattern in _SIDE_INPUTS.items() if re.fullmatch(pattern, plain)), None)
 
 
-def slides(name: str) -> bool:
-    return name.lower().startswith("swa_")
+def group_name(name: str) -> GroupName:
+    return SLIDING if name.lower().startswith("swa_") else GLOBAL
 
 
 def unsupported_input(name: str) -> str | None:

@@ -7,15 +7,28 @@ from dataclasses import replace
 import numpy as np
 
 from context_bins.contract import names
-from context_bins.contract.graphs import CacheGroup, CachePort, Graph, Kind, Signature, input_roles
+from context_bins.contract.graphs import (
+    GLOBAL,
+    GROUP_NAMES,
+    SLIDING,
+    CachePort,
+    Graph,
+    GroupName,
+    Kind,
+    Signature,
+    StateGroup,
+    UpdateRule,
+    input_roles,
+)
 from context_bins.contract.names import CacheName, Side
 from context_bins.contract.tables import Lookup, TableRole
 from context_bins.contract.tensors import DYNAMIC, TensorSpec, plain_name
 from context_bins.findings import QnnRunnerError
 
+_OF_A_GROUP: tuple[Side, ...] = ("mask", "cos", "sin", "index")
 _TABLES: tuple[TableRole, ...] = ("embedding", "per-layer embedding")
 
-Sides = Mapping[tuple[Side, bool], TensorSpec]  # by role, and whether it is the sliding group's
+Sides = Mapping[tuple[Side, GroupName], TensorSpec]
 
 
 def refuse_unsupported(signature: Signature) -> None:
@@ -34,11 +47,11 @@ def refuse_unsupported(signature: Signature) -> None:
 
 def with_shapes(signature: Signature, width: int, context: int, window: int | None = None) -> Signature:
     """The signature with every dynamic axis given the size that its tensor's role demands."""
-    scatters = ("index", False) in _sides(signature)
+    scatters = ("index", GLOBAL) in _sides(signature)
 
     def fixed(spec: TensorSpec, is_input: bool) -> TensorSpec:
         name = signature.usual_name(spec)
-        slots = min(window or context, context - width) if names.slides(name) else context - width
+        slots = min(window or context, context - width) if names.group_name(name) == SLIDING else context - width
         if cache := names.cache_name(name):
             time = (context if scatters else slots) if is_input and not cache.is_output else width
             wanted = (1, 1, time, time)
@@ -92,7 +105,7 @@ def infer_graph(signature: Signature, shard: int) -> Graph:
     ids = next(filter(_holds_ids, (entry, *further_inputs)), None)
     takes_ids = ids == entry
     width = entry.size if takes_ids else entry.size // entry.shape[-1]
-    fed = {role: spec for role in _TABLES if (spec := sides.get((role, False)))}
+    fed = {role: spec for role in _TABLES if (spec := sides.get((role, GLOBAL)))}
     lookups = tuple(Lookup(role, spec) for role, spec in fed.items() if plain_name(spec.name) not in signature.handed)
     embeds = takes_ids or any(lookup.spec == entry for lookup in lookups)
     own = [entry, ids, *(lookup.spec for lookup in lookups)]
@@ -112,7 +125,7 @@ def infer_graph(signature: Signature, shard: int) -> Graph:
         embeds=embeds,
         predicts=predicts,
         groups=groups,
-        positions=sides.get(("positions", False)),
+        positions=sides.get(("positions", GLOBAL)),
         cache=cache,
         source=signature.source,
         binary=signature.binary,
@@ -138,18 +151,17 @@ def _holds_ids(spec: TensorSpec) -> bool:
 
 def _sides(signature: Signature) -> Sides:
     usual = {spec: signature.usual_name(spec) for spec in signature.inputs}
-    return {(role, names.slides(name)): spec for spec, name in usual.items() if (role := names.side_role(name))}
+    return {(role, names.group_name(name)): spec for spec, name in usual.items() if (role := names.side_role(name))}
 
 
-def _groups(sides: Sides, width: int) -> tuple[CacheGroup, ...]:
+def _groups(sides: Sides, width: int) -> tuple[StateGroup, ...]:
     groups = []
-    for slides in (False, True):
-        if mask := sides.get(("mask", slides)):
-            index = sides.get(("index", slides))
+    for name in GROUP_NAMES:
+        mask, cos, sin, index = (sides.get((role, name)) for role in _OF_A_GROUP)
+        if mask:
+            update: UpdateRule = "ring" if name == SLIDING else "scatter" if index else "append"
             slots = mask.shape[-1] - (0 if index else width)
-            groups.append(
-                CacheGroup(slides, slots, mask, sides.get(("cos", slides)), sides.get(("sin", slides)), index)
-            )
+            groups.append(StateGroup(name, update, slots, mask, cos, sin, index))
     return tuple(groups)
 
 
@@ -196,7 +208,7 @@ def _cache_ports(signature: Signature, width: int) -> tuple[tuple[CachePort, ...
         axis = _time_axis(key, past.get(key), spec, width, signature)
         first = next_head[key.layer, key.kind]
         next_head[key.layer, key.kind] = last = first + spec.shape[0] * spec.shape[1]
-        ports.append(CachePort(key.kind, key.layer, range(first, last), axis, past.get(key), spec, key.slides))
+        ports.append(CachePort(key.kind, key.layer, range(first, last), axis, past.get(key), spec, key.group))
     return tuple(ports), [spec for key, spec in inputs if key in lent]
 
 
@@ -214,11 +226,11 @@ def _time_axis(key: CacheName, past: TensorSpec | None, new: TensorSpec, width: 
 
 def _check(graph: Graph, signature: Signature) -> None:
     for port in graph.cache:
-        group = next((group for group in graph.groups if group.slides == port.slides), None)
+        group = next((group for group in graph.groups if group.name == port.group), None)
         if group is None:
+            mask = "swa_attention_mask" if port.group == SLIDING else "attention_mask"
             raise QnnRunnerError(
-                f"{signature.path} has `{port.new.name}`, but no {'swa_' if port.slides else ''}attention_mask for it. "
-                "Export it with that input."
+                f"{signature.path} has `{port.new.name}`, but no {mask} for it. Export it with that input."
             )
         if (port.past.shape[port.time_axis] if port.past else 0) != group.slots:
             raise QnnRunnerError(

@@ -21,7 +21,7 @@ Columns = Literal["halves", "neighbours", "once", "complex"]  # where a pair's c
 
 
 @dataclass(frozen=True)
-class Turning:
+class RopeTable:
     """One of the model's RoPE tables."""
 
     frequencies: tuple[float, ...]
@@ -32,9 +32,9 @@ class Turning:
 class LayerCall:
     arguments: Arguments  # as `forward` gave them for some tokens
     window: int | None
-    turning: Turning | None  # None for a layer that is given no tables
+    rope: RopeTable | None  # None for a layer that is given no tables
     columns: Columns
-    lender: int | None  # the layer whose keys and values it reads, if it has none of its own
+    kv_source: int | None  # the layer whose keys and values it reads, if it has none of its own
 
     @property
     def cache_argument(self) -> str:
@@ -54,7 +54,7 @@ class LayerCall:
 
     def tables(self, cos: Tensor, sin: Tensor) -> Any:
         """From [1, rows, pairs] each, to what the layer takes."""
-        if self.turning is None:
+        if self.rope is None:
             return self.arguments.get(TABLES)
         if self.columns == "complex":
             return torch.complex(cos, sin)
@@ -72,18 +72,21 @@ def find_layer_calls(shell: Shell, context: int) -> list[LayerCall]:
     known = list(_frequency_buffers(shell))
     calls = []
     for layer, arguments in enumerate(seen):
-        turning, columns = _recognised(arguments.get(TABLES), positions[0].numpy(), known)
-        calls.append(LayerCall(arguments, windows[layer], turning, columns, _lender(shell, windows, layer)))
-    if not any(call.turning for call in calls):
+        rope, columns = _recognised(arguments.get(TABLES), positions[0].numpy(), known)
+        calls.append(LayerCall(arguments, windows[layer], rope, columns, _kv_source(shell, windows, layer)))
+    if not any(call.rope for call in calls):
         raise Unsupported("its layers are not given RoPE tables")
     if not all(any(isinstance(value, transformers.Cache) for value in each.values()) for each in seen):
         raise Unsupported("its layers are not given a cache")
     return calls
 
 
-def turnings(calls: list[LayerCall]) -> tuple[Turning, Turning]:
+def rope_tables(calls: list[LayerCall]) -> tuple[RopeTable, RopeTable]:
     """Those of the global layers and of the sliding ones. Where there is just one, it is both."""
-    by_kind = [{each.turning for each in calls if each.turning and bool(each.window) == slides} for slides in (0, 1)]
+    by_kind = [
+        {call.rope for call in calls if call.rope and not call.window},
+        {call.rope for call in calls if call.rope and call.window},
+    ]
     if any(len(kind) > 1 for kind in by_kind):
         raise Unsupported("layers with the same window take different RoPE tables")
     [of_global], [of_sliding] = by_kind[0] or by_kind[1], by_kind[1] or by_kind[0]
@@ -111,7 +114,7 @@ def _columns_seen(shell: Shell, length: int) -> list[tuple[int, int]]:
     return [tuple((mask[0, 0] == 0).sum(dim=1).tolist()) for mask in masks if mask is not None]
 
 
-def _lender(shell: Shell, windows: list[int | None], layer: int) -> int | None:
+def _kv_source(shell: Shell, windows: list[int | None], layer: int) -> int | None:
     """The last layer of the same kind that has a cache."""
     owners = len(windows) - (getattr(shell.skeleton.config, "num_kv_shared_layers", 0) or 0)
     return None if layer < owners else max(each for each in range(owners) if windows[each] == windows[layer])
@@ -123,7 +126,7 @@ def _frequency_buffers(shell: Shell) -> Iterator[Array]:
             yield values.numpy()
 
 
-def _recognised(tables: Any, positions: Array, known: list[Array]) -> tuple[Turning | None, Columns]:
+def _recognised(tables: Any, positions: Array, known: list[Array]) -> tuple[RopeTable | None, Columns]:
     if tables is None:
         return None, "once"
     if isinstance(tables, Mapping):
@@ -139,7 +142,7 @@ def _recognised(tables: Any, positions: Array, known: list[Array]) -> tuple[Turn
         for way in ways:
             made = amplitude * _arranged(angles, way).sin()
             if made.shape == sin.shape and torch.allclose(made, sin, rtol=_SAME_TABLE, atol=_SAME_TABLE**2):
-                return Turning(tuple(frequencies.tolist()), amplitude), way
+                return RopeTable(tuple(frequencies.tolist()), amplitude), way
     raise Unsupported("its RoPE tables are not the cos and sin of one set of frequencies")
 
 

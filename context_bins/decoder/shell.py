@@ -133,7 +133,7 @@ class Shell:
             skeleton.head: head,
         }
         cache = {cache_keyword(skeleton.model): cache_holding(past, len(skeleton.layers))}
-        with standing_in(skeleton.model, forwards), torch.no_grad():
+        with standing_in(skeleton.model, forwards):
             ids = torch.ones_like(positions) if ids is None else ids
             seen.logits = skeleton.model(input_ids=ids, position_ids=positions, use_cache=True, **cache).logits
         if len(seen.layers) != len(skeleton.layers):

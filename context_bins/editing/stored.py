@@ -11,8 +11,8 @@ import onnx
 from onnx import helper
 
 from context_bins.contract.tensors import Array
-from context_bins.editing.grids import Grid
 from context_bins.editing.model_file import ModelFile
+from context_bins.editing.quant_params import QuantParams
 from context_bins.graph_files.aimet_qdq import shaped_for_weight
 from context_bins.graph_files.onnx_files import attributes_of
 from context_bins.graph_files.qdq import DEQUANTIZE, QUANTIZE
@@ -37,7 +37,7 @@ class Storage(ABC):
         """With `bits`, a quantized one gets so many."""
 
     @abstractmethod
-    def grid(self) -> Grid | None: ...
+    def quant_params(self) -> QuantParams | None: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,7 +116,7 @@ class _Float(Storage):
         return self._file.value(self.name).astype(np.float32)
 
     def write(self, values: Array, bits: int | None) -> None:
-        file, old = self._file, self.grid()
+        file, old = self._file, self.quant_params()
         file.set_value(self.name, values.astype(_dtype_of(file, self.name)))
         if old is None or file.encodings is None:
             return
@@ -125,16 +125,16 @@ class _Float(Storage):
             return
         if old.block:  # blocks may share their channel's scale, so they give way to 8 bits for each channel
             channels = values.shape[1 - old.axis]
-            new = Grid(8, np.zeros(channels, np.float32), np.full(channels, 128), 1 - old.axis).suiting(values)
+            new = QuantParams(8, np.zeros(channels, np.float32), np.full(channels, 128), 1 - old.axis).suiting(values)
         file.encodings.set(self.name, new.bits, new.scale, new.zero_point, new.axis)
 
-    def grid(self) -> Grid | None:
+    def quant_params(self) -> QuantParams | None:
         encoding = self._file.encodings.as_read.get(self.name) if self._file.encodings else None
         if encoding is None:
             return None
         shaped = shaped_for_weight(encoding, self.shape, self._reader, self._file.source.path)
         unsigned = np.asarray(shaped.zero_point) + shaped.signed * 2 ** (shaped.bits - 1)
-        return Grid(shaped.bits, np.asarray(shaped.scale), unsigned, shaped.axis or 0, shaped.block_size)
+        return QuantParams(shaped.bits, np.asarray(shaped.scale), unsigned, shaped.axis or 0, shaped.block_size)
 
 
 class _Codes(Storage):
@@ -150,13 +150,13 @@ class _Codes(Storage):
         self._is_signed, self._bits = type_name.startswith("INT"), int(type_name.partition("INT")[2] or 0)
 
     def read(self) -> Array:
-        stored, grid = self._file.value(self.name), self.grid()
+        stored, params = self._file.value(self.name), self.quant_params()
         if self._quantize:
-            return grid.real(grid.codes(stored))
-        return grid.real(stored.astype(np.int64 if self._bits > 16 else np.int32) + self._is_signed * grid.middle)
+            return params.real(params.codes(stored))
+        return params.real(stored.astype(np.int64 if self._bits > 16 else np.int32) + self._is_signed * params.middle)
 
     def write(self, values: Array, bits: int | None) -> None:
-        file, old = self._file, self.grid()
+        file, old = self._file, self.quant_params()
         new = old if old.bits > 16 else old.suiting(values, bits)  # a 32-bit bias has its product's scale
         kind = getattr(onnx.TensorProto, f"{'' if self._is_signed else 'U'}INT{new.bits}")
         dtype, shift = helper.tensor_dtype_to_np_dtype(kind), self._is_signed * new.middle
@@ -169,11 +169,11 @@ class _Codes(Storage):
         if new.bits != old.bits or not np.array_equal(new.zero_point, old.zero_point):
             self._set(2, (new.zero_point - shift).astype(dtype))
 
-    def grid(self) -> Grid:
+    def quant_params(self) -> QuantParams:
         scale, layout = self._file.value(self._node.input[1]), attributes_of(self._node)
         zero_point = self._file.value(self._zero_point).astype(np.int64) if self._zero_point else 0
         unsigned = np.broadcast_to(zero_point + self._is_signed * 2 ** (self._bits - 1), scale.shape)
-        return Grid(self._bits, scale, unsigned, layout.get("axis", 1), layout.get("block_size", 0))
+        return QuantParams(self._bits, scale, unsigned, layout.get("axis", 1), layout.get("block_size", 0))
 
     def _set(self, index: int, values: Array) -> None:
         """A scale or zero point that other weights share is left to them."""
@@ -196,10 +196,10 @@ class _Packed(Storage):
         self._blocks = math.ceil(sizes["K"] / self._block)
 
     def read(self) -> Array:
-        return self.grid().real(self._unpacked(self.name)[:, : self.shape[1]])
+        return self.quant_params().real(self._unpacked(self.name)[:, : self.shape[1]])
 
     def write(self, values: Array, bits: int | None) -> None:
-        file, new = self._file, self.grid().suiting(values, bits)
+        file, new = self._file, self.quant_params().suiting(values, bits)
         codes = np.pad(new.codes(values), ((0, 0), (0, -self.shape[1] % self._block)))
         file.set_value(self.name, _packed(codes, new.bits).reshape(len(values), self._blocks, -1))
         file.set_value(self._scales, new.scale.reshape(file.constants[self._scales].dims))
@@ -208,10 +208,10 @@ class _Packed(Storage):
             file.set_value(self._zeros, zeros if len(file.constants[self._zeros].dims) > 1 else zeros.ravel())
         set_attribute(self._node, "bits", new.bits)
 
-    def grid(self) -> Grid:
+    def quant_params(self) -> QuantParams:
         scale = self._file.value(self._scales).reshape(-1, self._blocks)
-        grid = Grid(self._bits, scale, np.full(scale.shape, 2 ** (self._bits - 1)), 1, self._block)
-        return replace(grid, zero_point=self._unpacked(self._zeros)[:, : self._blocks]) if self._zeros else grid
+        params = QuantParams(self._bits, scale, np.full(scale.shape, 2 ** (self._bits - 1)), 1, self._block)
+        return replace(params, zero_point=self._unpacked(self._zeros)[:, : self._blocks]) if self._zeros else params
 
     def _unpacked(self, name: str) -> Array:
         packed = self._file.value(name).reshape(self.shape[0], -1).astype(np.int32)

@@ -12,7 +12,7 @@ from context_bins.bundles.reader import read_bundle, read_file
 from context_bins.bundles.shaping import CannotRun, Numbered
 from context_bins.bundles.socs import find_soc
 from context_bins.contract import chain
-from context_bins.contract.graphs import Graph, Signature, input_roles, output_roles
+from context_bins.contract.graphs import GLOBAL, Graph, Signature, input_roles, output_roles
 from context_bins.findings import Finding, QnnRunnerError, Verdict, findings_json, verdict_of
 from context_bins.inspection import static_checks
 from context_bins.model.checkpoint import find_checkpoint
@@ -89,7 +89,7 @@ def _against_model(
     if not (graphs or config):
         raise QnnRunnerError("There is nothing to check that file against. Pass --model MODEL, or give its bundle.")
     stated = genie.dialog.rope_pairs or 64 if genie and not graphs else 0
-    pairs = next((graph.cos.shape[-1] for graph in graphs if graph.cos and not graph.slides), stated)
+    pairs = next((graph.cos.shape[-1] for graph in graphs if graph.cos and graph.group_name == GLOBAL), stated)
     context = max((graph.context for graph in graphs), default=genie and genie.dialog.size) or 1
     findings: list[Finding] = []
     if genie:

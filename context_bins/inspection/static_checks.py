@@ -9,7 +9,7 @@ import numpy as np
 
 from context_bins.bundles.bundle import Bundle
 from context_bins.bundles.genie import GenieConfig
-from context_bins.contract.graphs import Graph
+from context_bins.contract.graphs import SLIDING, Graph
 from context_bins.findings import Finding
 from context_bins.model.config import ModelConfig
 from context_bins.model.rope import Rope
@@ -93,7 +93,7 @@ def rope_against_model(rope: Rope | None, where: str, model: Settings, pairs: in
 def genie_sizes(genie: GenieConfig, graphs: Sequence[Graph], config: ModelConfig | None) -> Iterator[Finding]:
     """Against the graphs, or against the model where no graph says."""
     dialog, config = genie.dialog, config or ModelConfig()
-    if any(group.slides for graph in graphs for group in graph.groups):  # which group a size is meant for is not known
+    if any(SLIDING in graph.by_group for graph in graphs):  # which group a size is meant for is not known
         dialog = dialog.model_copy(update={"head_size": None, "rope_pairs": None})
     by_config = config.hidden_size and config.num_attention_heads and config.hidden_size // config.num_attention_heads
     sizes = {

@@ -12,7 +12,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from context_bins.decoder.layer_calls import TABLES, Turning, find_layer_calls, turnings
+from context_bins.decoder.layer_calls import TABLES, RopeTable, find_layer_calls, rope_tables
 from context_bins.decoder.shell import Shell, named_arguments, standing_in
 from context_bins.decoder.skeleton import Unsupported, build_skeleton, config_of, refusing
 from context_bins.decoder.weights import Weights
@@ -40,15 +40,15 @@ class TracedModel:
         with self._refusing():
             self._skeleton = build_skeleton(config)
             self._calls = find_layer_calls(Shell(self._skeleton, self._zeros_from), context)
-            self._turnings = turnings(self._calls)
+            self._turnings = rope_tables(self._calls)
             self._refuse_experts()
         self.layers = len(self._calls)
         windows = {call.window for call in self._calls}
         self._window = max(filter(None, windows), default=None)
         is_one_table = self._turnings[0] == self._turnings[1]
-        self._slides = len(windows) > 1 and not (is_one_table and (self._window or 0) >= context)
+        self._has_sliding_group = len(windows) > 1 and not (is_one_table and (self._window or 0) >= context)
         self._has_host_window = len(windows) == 1
-        self.carries = any(call.lender is not None or call.token_arguments for call in self._calls)
+        self.carries = any(call.kv_source is not None or call.token_arguments for call in self._calls)
 
     def settings(self, stated: Settings) -> Settings:
         """What the model does counts for more than what its config seems to say."""
@@ -58,8 +58,8 @@ class TracedModel:
             stated,
             rope=self._rope(stated.rope, of_global),
             window=window or (stated.window and self._context),
-            sliding_rope=self._rope(stated.sliding_rope, of_sliding) if self._slides else None,
-            sliding_window=self._window if self._slides else None,
+            sliding_rope=self._rope(stated.sliding_rope, of_sliding) if self._has_sliding_group else None,
+            sliding_window=self._window if self._has_sliding_group else None,
         )
 
     def load(self, checkpoint: Checkpoint) -> None:
@@ -93,7 +93,9 @@ class TracedModel:
         skeleton, width, tape = self._skeleton, plans[0].width, Tape(files)
         ids, room = torch.ones(1, width, dtype=torch.long), plans[0].context - width
         groups = [
-            Group("swa_", "swa_", min(call.window, room)) if self._slides and call.window else Group("past_", "", room)
+            Group("swa_", "swa_", min(call.window, room))
+            if self._has_sliding_group and call.window
+            else Group("past_", "", room)
             for call in self._calls
         ]
         attention, modules = StaticAttention(tape, groups), Modules(tape, self._weights, ids, plans[0].norm)
@@ -102,8 +104,8 @@ class TracedModel:
         def layer(index: int, *given: Any, **keywords: Any) -> Any:
             module, call = skeleton.model.get_submodule(skeleton.layers[index]), self._calls[index]
             arguments = named_arguments(module, given, keywords) | {call.cache_argument: attention}
-            if call.turning:
-                arguments[TABLES] = call.tables(*tables(tape.shard, groups[index].input_prefix, call.turning))
+            if call.rope:
+                arguments[TABLES] = call.tables(*tables(tape.shard, groups[index].input_prefix, call.rope))
             attention.layer = index
             result = type(module).forward(module, **arguments)
             if index == plans[tape.shard].layers[-1] < self.layers - 1:
@@ -159,8 +161,8 @@ class TracedModel:
                 stack.enter_context(module.register_forward_hook(leave))
             yield
 
-    def _tables(self, tape: Tape, width: int, _shard: int, prefix: str, turning: Turning) -> tuple[Tensor, Tensor]:
-        pairs = len(turning.frequencies)
+    def _tables(self, tape: Tape, width: int, _shard: int, prefix: str, rope: RopeTable) -> tuple[Tensor, Tensor]:
+        pairs = len(rope.frequencies)
         names = (tape.graph.input(f"{prefix}position_ids_{table}", (1, 1, width, pairs)) for table in ("cos", "sin"))
         cos, sin = (tape.made(tape.graph.reshape(name, name, 1, width, pairs), 1, width, pairs) for name in names)
         return cos, sin
@@ -175,15 +177,15 @@ class TracedModel:
             if "expert" in name:
                 raise Unsupported("it is a mixture of experts, whose choices no static graph here can follow")
 
-    def _rope(self, stated: Rope | None, turning: Turning) -> Rope:
+    def _rope(self, stated: Rope | None, rope: RopeTable) -> Rope:
         """Frequencies that none of the known types gives are listed, as longrope does."""
-        theirs = np.array(turning.frequencies)
+        theirs = np.array(rope.frequencies)
         if stated and stated.rope_type in ROPE_TYPES:
             ours = np.append(stated.frequencies(len(theirs), self._context), stated.amplitude)
-            if np.allclose(ours, np.append(theirs, turning.amplitude), rtol=_SAME_FREQUENCY, atol=0):
+            if np.allclose(ours, np.append(theirs, rope.amplitude), rtol=_SAME_FREQUENCY, atol=0):
                 return stated
         factors = tuple((Rope().frequencies(len(theirs), 0) / np.maximum(theirs, 1e-30)).tolist())
-        return Rope(rope_type="longrope", short_factor=factors, long_factor=factors, attention_factor=turning.amplitude)
+        return Rope(rope_type="longrope", short_factor=factors, long_factor=factors, attention_factor=rope.amplitude)
 
 
 class _Lookups(torch.overrides.TorchFunctionMode):

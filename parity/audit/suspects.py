@@ -14,7 +14,7 @@ from parity import policy
 from parity.audit.scoring import Mistake
 from parity.causes.positions.rope_pairing import rotate_adjacent_pairs
 from parity.compare.true_tokenizer import TrueTokenizer
-from parity.reference.tweaks import replace_attribute
+from parity.reference.patches import replace_attribute
 from qnn_runner.templates import FORMATS
 
 _USUAL_THETAS = (10000, 500000, 1000000)

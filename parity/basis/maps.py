@@ -37,8 +37,8 @@ class Map:
         """It can be undone without blowing up the noise."""
         if not np.isfinite(self.matrices).all():
             return False
-        stretches = np.linalg.svd(self.matrices, compute_uv=False)
-        return bool(stretches.min() * policy.WORST_CONDITION > max(stretches.max(), 1))
+        segments = np.linalg.svd(self.matrices, compute_uv=False)
+        return bool(segments.min() * policy.WORST_CONDITION > max(segments.max(), 1))
 
     @property
     def looks_like_a_slip(self) -> bool:

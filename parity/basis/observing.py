@@ -12,11 +12,11 @@ from context_bins.graph_files.topology import downstream
 from parity import policy
 from parity.basis.constants import constant_values
 from parity.basis.maps import Rows
-from parity.history.reading import Viewed
+from parity.history.reading import SequenceView
+from parity.history.segments import segments_of
 from parity.history.shard_view import ShardView
-from parity.history.stretches import stretches_of
-from parity.reference.batch import Stretch, Tap, Taps, exit_tap
-from parity.reference.forward import lent_by
+from parity.reference.batch import Segment, Tap, Taps, exit_tap
+from parity.reference.forward import shared_kv
 from parity.reference.layers import call_stage
 from parity.reference.model import Reference
 from parity.reference.result_cache import remembered_free_run
@@ -27,41 +27,45 @@ _TABLE_ROWS = 4  # times the hidden size
 
 
 def shared_rows(
-    reference: Reference, viewed: Viewed, wrong_steps: Collection[int], undo: Array | None
+    reference: Reference, sequence: SequenceView, wrong_steps: Collection[int], undo: Array | None
 ) -> Iterator[tuple[Tap, Rows]]:
     """In execution order, for the tokens before the first wrong input. If that is in step 0, its tokens must do.
 
     With `undo`, which takes a hidden state to PyTorch's basis, each shard starts from what it was really fed.
     """
-    conversation = viewed.conversation
+    conversation = sequence.conversation
     first_wrong = next((step for step in conversation.steps if step.index in wrong_steps), None)
     count = conversation.unbroken
     if not count:
         return
     usable = min(count, first_wrong.start or first_wrong.tokens.stop) if first_wrong else count
-    entry, stretches = conversation.ids[:count], stretches_of(viewed, count, reference.host_window)
-    last_seen = max(view.graph.shard for view in viewed.views if any(view.calls()))
-    lent = Taps()
-    for view in viewed.views[:last_seen]:
+    entry, segments = conversation.ids[:count], segments_of(sequence, count, reference.host_window)
+    last_seen = max(view.graph.shard for view in sequence.views if any(view.calls()))
+    shared = Taps()
+    for view in sequence.views[:last_seen]:
         if undo is not None and not view.graph.embeds and view.entry_known[:count].all():
             entry = view.entry[:count] @ undo
-        free = remembered_free_run(reference, view.graph, entry, [_as_fed(view, each) for each in stretches], lent)
-        lent |= lent_by(reference, free)
+        free = remembered_free_run(reference, view.graph, entry, [_as_fed(view, each) for each in segments], shared)
+        shared |= shared_kv(reference, free)
         entry = free[exit_tap(view.graph)][:, 0]
         for tap, expected in free.items():
             values, known = view.tap(tap)
             tokens = np.flatnonzero(known[:usable].all(axis=1))[
                 : _LOGITS_ROWS if tap.is_logits else _MOST_ROWS + expected.shape[2]
             ]
-            if tokens.size and not np.isneginf(values[tokens]).any() and (tap.kind != "key" or viewed.shows_positions):
+            if (
+                tokens.size
+                and not np.isneginf(values[tokens]).any()
+                and (tap.kind != "key" or sequence.shows_positions)
+            ):
                 yield tap, Rows.of(expected[tokens], values[tokens])
 
 
-def _as_fed(view: ShardView, stretch: Stretch) -> Stretch:
+def _as_fed(view: ShardView, segment: Segment) -> Segment:
     """With the host's tables where they are wrong."""
-    cos, sin = np.nan_to_num(view.cos[stretch.tokens]), np.nan_to_num(view.sin[stretch.tokens])
-    is_right = np.abs(np.hstack((cos - stretch.cos, sin - stretch.sin))).max() < policy.SAME_POSITION
-    return stretch if is_right else replace(stretch, cos=cos, sin=sin)
+    cos, sin = np.nan_to_num(view.cos[segment.tokens]), np.nan_to_num(view.sin[segment.tokens])
+    is_right = np.abs(np.hstack((cos - segment.cos, sin - segment.sin))).max() < policy.SAME_POSITION
+    return segment if is_right else replace(segment, cos=cos, sin=sin)
 
 
 def embedding_rows(reference: Reference, graph: Graph) -> Rows | None:

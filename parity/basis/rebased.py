@@ -7,7 +7,6 @@ it still comes out as PyTorch's.
 import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 
 import numpy as np
 import torch
@@ -18,15 +17,7 @@ from context_bins.contract.tensors import Array
 from parity.basis.maps import Map
 from parity.reference.batch import Tap
 from parity.reference.model import Reference
-from parity.reference.tweaks import epsilon_name
-
-# By module: the norm whose output it reads.
-READERS = {
-    **dict.fromkeys(("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"), "input_layernorm"),
-    **dict.fromkeys(("mlp.gate_proj", "mlp.up_proj"), "post_attention_layernorm"),
-}
-_WRITERS = ("self_attn.o_proj", "mlp.down_proj")
-_HEAD_NORMS = ("self_attn.q_norm", "self_attn.k_norm")
+from parity.reference.patches import epsilon_name
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,23 +60,32 @@ class Basis:
 
 
 def can_be_rebased(reference: Reference) -> bool:
-    """Llama's layout, with RMS norms that multiply by their weight as it is."""
-    for layer in map(reference.skeleton, reversed(reference.layers)):
-        with_weights = {name for name, module in layer.named_modules() if list(module.parameters(recurse=False))}
-        if with_weights - set(_HEAD_NORMS) != {*READERS, *READERS.values(), *_WRITERS}:
-            return False
-    norm = copy.copy(layer.get_submodule("input_layernorm"))
-    probe = torch.ones(1, reference.config.hidden_size)
+    """Matrices alone read and write the stream, through RMS norms that multiply by their weight as it is."""
+    if not all(_has_plain_blocks(reference, layer) for layer in range(len(reference.layers))):
+        return False
+    norm = copy.copy(reference.skeleton(reference.modules(0, "stream norm")[0]))
+    probe = torch.ones(1, reference.hidden_size)
     if [name for name, _ in norm.named_parameters()] != ["weight"]:
         return False
     return bool(torch.func.functional_call(norm, {"weight": probe[0]}, probe).round().eq(1).all())
 
 
+def _has_plain_blocks(reference: Reference, layer: int) -> bool:
+    name = reference.layers[layer]
+    modules = dict(reference.skeleton(name).named_modules(prefix=name))
+    with_weights = {path for path, module in modules.items() if list(module.parameters(recurse=False))}
+    readers = [path for path in modules if reference.stream_norm_before(path) and isinstance(modules[path], nn.Linear)]
+    others = reference.modules(layer, "stream norm", "writer", "query norm", "key norm")
+    has_own_value_matrix = len(reference.modules(layer, "query", "key", "value")) == 3
+    return bool(readers) and has_own_value_matrix and with_weights <= {*readers, *others}
+
+
 class Rebased(Reference):
     def __init__(self, plain: Reference, basis: Basis) -> None:
-        vars(self).update(vars(plain))
-        vars(self).pop("_stream", None)
+        # It shares the plain one's skeleton, tables and checkpoint, and loads stages of its own.
+        self.__dict__ |= plain.__dict__
         self._loaded, self.basis = {}, basis
+        self._factor, self._rotation = _factor_and_rotation(basis.hidden)
         plain.make_room()
 
     @property
@@ -96,30 +96,35 @@ class Rebased(Reference):
     def weight(self, name: str) -> Array:
         module, _, parameter = name.rpartition(".")
         values, layer = super().weight(name), self.layer_of(module)
-        role = module if layer is None else module.removeprefix(f"{self.layers[layer]}.")
-        if layer in self.basis.values:
-            values = _with_values_mapped(role, parameter, values, self.basis.values[layer or 0].matrices)
+        if layer is not None and layer in self.basis.values:
+            values = self._with_values_mapped(module, parameter, values, self.basis.values[layer].matrices)
         if self.basis.hidden:
-            values = self._with_stream_mapped(module.removesuffix(role), role, parameter, values)
+            values = self._with_stream_mapped(module, parameter, values)
         return np.ascontiguousarray(values, np.float32)
 
-    def _with_stream_mapped(self, prefix: str, role: str, parameter: str, values: Array) -> Array:
-        """A norm without its gain does not mind a rotation, so each gain moves into the matrices that read it."""
-        factor, rotation = self._stream
-        norm = self.final_norm if role == self.head else READERS.get(role)
-        if norm and parameter == "weight":
-            return np.asarray(values * Reference.weight(self, f"{prefix}{norm}.weight") @ rotation)
-        if role in (*READERS.values(), self.final_norm):
-            return np.ones_like(values)
-        if role == self.embedding or (role in _WRITERS and parameter == "bias"):
-            return np.asarray(values @ (factor * rotation))
-        return np.asarray((factor * rotation).T @ values) if role in _WRITERS else values
+    def _with_values_mapped(self, module: str, parameter: str, values: Array, matrices: Array) -> Array:
+        heads, size, _ = matrices.shape
+        if self.has_role(module, "value"):
+            return np.asarray(matrices.swapaxes(1, 2) @ values.reshape(heads, size, -1)).reshape(values.shape)
+        if self.has_role(module, "attention output") and parameter == "weight":
+            by_head = values.reshape(len(values), heads, -1, size)  # [outputs, cache heads, query heads of each, D]
+            undone = by_head.swapaxes(0, 1) @ np.linalg.inv(matrices).swapaxes(1, 2)[:, None].astype(np.float32)
+            return np.asarray(undone.swapaxes(0, 1)).reshape(values.shape)
+        return values
 
-    @cached_property
-    def _stream(self) -> tuple[np.float32, Array]:
-        [matrix] = self.basis.hidden.matrices if self.basis.hidden else [np.eye(1)]
-        factor = np.linalg.norm(matrix) / np.sqrt(len(matrix))
-        return np.float32(factor), (matrix / factor).astype(np.float32)
+    def _with_stream_mapped(self, module: str, parameter: str, values: Array) -> Array:
+        """A norm without its gain does not mind a rotation, so each gain moves into the matrices that read it."""
+        norm, writes = self.stream_norm_before(module), self.has_role(module, "writer")
+        if norm and parameter == "weight":
+            return np.asarray(values * super().weight(f"{norm}.weight") @ self._rotation)
+        if self._reads_the_stream(module):
+            return np.ones_like(values)
+        if module == self.embedding or (writes and parameter == "bias"):
+            return np.asarray(values @ (self._factor * self._rotation))
+        return np.asarray((self._factor * self._rotation).T @ values) if writes else values
+
+    def _reads_the_stream(self, module: str) -> bool:
+        return module == self.final_norm or self.has_role(module, "stream norm")
 
     def _prepare(self, name: str, stage: nn.Module) -> None:
         super()._prepare(name, stage)
@@ -127,10 +132,15 @@ class Rebased(Reference):
         if layer is not None and layer in self.basis.keys:
             stage.key_map = torch.tensor(self.basis.keys[layer].matrices, dtype=torch.float32, device=self.device)
         for path, module in stage.named_modules(prefix=name):
-            if path == self.final_norm or path.endswith(tuple(READERS.values())):
-                setattr(
-                    module, epsilon_name(module), getattr(module, epsilon_name(module)) * self._stream[0].item() ** 2
-                )
+            if self._reads_the_stream(path):
+                epsilon = getattr(module, epsilon_name(module))
+                setattr(module, epsilon_name(module), epsilon * self._factor.item() ** 2)
+
+
+def _factor_and_rotation(stream: Map | None) -> tuple[np.float32, Array]:
+    [matrix] = stream.matrices if stream else [np.eye(1)]
+    factor = np.linalg.norm(matrix) / np.sqrt(len(matrix))
+    return np.float32(factor), (matrix / factor).astype(np.float32)
 
 
 def basis_of(reference: Reference) -> Basis:
@@ -140,14 +150,3 @@ def basis_of(reference: Reference) -> Basis:
 def floats_for(reference: Reference, floats: str) -> str:
     """The arithmetic whose noise is allowed for. A map that was fitted is no more exact than fp16."""
     return "float16" if basis_of(reference).is_fitted else floats
-
-
-def _with_values_mapped(role: str, parameter: str, values: Array, matrices: Array) -> Array:
-    heads, size, _ = matrices.shape
-    if role == "self_attn.v_proj":
-        return np.asarray(matrices.swapaxes(1, 2) @ values.reshape(heads, size, -1)).reshape(values.shape)
-    if role == "self_attn.o_proj" and parameter == "weight":
-        by_head = values.reshape(len(values), heads, -1, size)  # [outputs, cache heads, query heads of each, D]
-        undone = by_head.swapaxes(0, 1) @ np.linalg.inv(matrices).swapaxes(1, 2)[:, None].astype(np.float32)
-        return np.asarray(undone.swapaxes(0, 1)).reshape(values.shape)
-    return values

@@ -9,7 +9,7 @@ from context_bins.findings import Finding, Origin
 from parity.causes.proof import Proof, Support
 
 if TYPE_CHECKING:
-    from parity.reference.model import Tweak
+    from parity.reference.model import Patch
 
 # In a message, this stands for "in layers 0-3" or "in every layer", which is known only when the search is over.
 WHERE = "<where>"
@@ -27,7 +27,7 @@ class Explanation:
     module: str | None = None
     node: str | None = None
     tensor: str | None = None
-    tweak: "Tweak | None" = None  # makes the reference commit the mistake
+    patch: "Patch | None" = None  # makes the reference commit the mistake
     edit: Edit | None = None  # cures the ONNX graphs of it
     also: tuple["Explanation", ...] = ()  # further mistakes, without which this one does not fit
     cause: str = ""  # the registry fills these two in

@@ -19,11 +19,11 @@ from parity.compare.outputs.dead import first_dead_output
 from parity.compare.outputs.directions import Block, weigh_blocks
 from parity.compare.outputs.drift import Drift, measure_drift, summarize_shard
 from parity.compare.outputs.errors import worst_excess
-from parity.compare.outputs.ladder import Ladder, hides_its_weights
 from parity.compare.outputs.loaded import check_loaded
 from parity.compare.outputs.local import LocalCheck
 from parity.compare.outputs.quantized import BackendCheck, estimated_check, graph_check, measured_weight_bits
-from parity.history.reading import History, Viewed
+from parity.compare.outputs.targets import ExecutionTargets, hides_its_weights
+from parity.history.reading import History, SequenceView
 from parity.history.timeline import Placing
 from parity.reference.batch import Precision, exit_tap
 from parity.reference.model import Reference
@@ -34,12 +34,12 @@ Results = Mapping[int, Mapping[int, Mapping[str, Array]]]  # native outputs, by 
 
 
 @dataclass(frozen=True, eq=False)
-class Answers:
+class SequenceChecks:
     """What one conversation showed."""
 
-    viewed: Viewed
+    sequence: SequenceView
     shards: list[Batching]
-    ladder: Ladder  # with the precision that it was judged at
+    targets: ExecutionTargets  # with the precision that it was judged at
     mismatches: list[Mismatch]  # wrong inputs
     checks: list[LocalCheck]  # against PyTorch, one for each shard that could be put to it
     backend_checks: list[BackendCheck]  # against the same quantized graph on the host
@@ -56,7 +56,7 @@ class Answers:
         for check in (check for check in self.checks if self.first_deviant(check.view.graph.shard)):
             wrong.add((check.step_at(0).index, check.view.graph.shard))
         for token in self.chain.failing_tokens if self.chain else ():
-            wrong.add((self.viewed.conversation.step_of(token).index, len(self.shards)))
+            wrong.add((self.sequence.conversation.step_of(token).index, len(self.shards)))
         return wrong
 
     def first_deviant(self, shard: int) -> Block | None:
@@ -87,26 +87,26 @@ class Comparison:
     """What one trace showed."""
 
     history: History
-    ladder: Ladder
-    conversations: list[Answers]
+    targets: ExecutionTargets
+    conversations: list[SequenceChecks]
     dead_output: Finding | None
 
     @property
     def wrong_calls(self) -> set[tuple[int, int]]:
-        return {call for answers in self.conversations for call in answers.wrong_calls}
+        return {call for checked in self.conversations for call in checked.wrong_calls}
 
     @property
     def is_clean(self) -> bool:
         return not self.wrong_calls and self.dead_output is None
 
 
-def compare(history: History, ladder: Ladder, results: Results | None = None) -> Comparison:
+def compare(history: History, targets: ExecutionTargets, results: Results | None = None) -> Comparison:
     """With `results`, those outputs are judged in place of the trace's own.
 
     Where a partial dump can be read in several ways, an innocent reading competes with the likeliest one.
     """
-    history = in_the_shards_basis(history, ladder)
-    best = _compare_reading(history, ladder, results)
+    history = in_the_shards_basis(history, targets)
+    best = _compare_reading(history, targets, results)
     tried: set[tuple[int, Placing | None]] = set()
     while best.wrong_calls:
         untried = [rival for rival in _rivals(best) if rival not in tried]
@@ -115,15 +115,15 @@ def compare(history: History, ladder: Ladder, results: Results | None = None) ->
         if rival is None:
             break
         tried.add(rival)
-        other = _compare_reading(best.history.with_rival(*rival), ladder, results)
+        other = _compare_reading(best.history.with_rival(*rival), targets, results)
         if _is_more_innocent(other, best, since=rival[0]):
             best = other
     return best
 
 
-def in_the_shards_basis(history: History, ladder: Ladder) -> History:
+def in_the_shards_basis(history: History, targets: ExecutionTargets) -> History:
     """With a reference that works in the basis which the trace shows."""
-    bits = ladder.precision.weight_bits or (4 if hides_its_weights(history.bundle) else None)
+    bits = targets.precision.weight_bits or (4 if hides_its_weights(history.bundle) else None)
     noise = policy.FIRST_LAYER_NOISE[bits and (4 if bits < 8 else 8)]
     basis = find_basis(history, set(), noise)
     # A cache that was fed wrongly spoils the rows after it, and a map that is fitted to them.
@@ -138,9 +138,9 @@ def in_the_shards_basis(history: History, ladder: Ladder) -> History:
 
 def _steps_with_a_wrong_past(history: History) -> set[int]:
     steps = set()
-    for viewed in map(history.view, history.timeline.conversations):
-        for shard in batch_shards(history.bundle, viewed.views, history.reference.mask_windows):
-            steps |= {each.step.index for each in (*shard.mismatches, *check_entry(shard.view, viewed.views))}
+    for sequence in map(history.view, history.timeline.conversations):
+        for shard in batch_shards(history.bundle, sequence.views, history.reference.mask_windows):
+            steps |= {each.step.index for each in (*shard.mismatches, *check_entry(shard.view, sequence.views))}
     return steps
 
 
@@ -160,14 +160,14 @@ def _rivals(comparison: Comparison) -> Iterator[tuple[int, Placing | None]]:
     yield from sorted(readings, key=lambda reading: reading[1] is None)
 
 
-def _compare_reading(history: History, ladder: Ladder, results: Results | None) -> Comparison:
+def _compare_reading(history: History, targets: ExecutionTargets, results: Results | None) -> Comparison:
     conversations = []
     for conversation in history.timeline.conversations:
-        conversations.append(_answer(history, history.view(conversation), ladder, results))
-        ladder = conversations[-1].ladder
-    views = [view for answers in conversations for view in answers.viewed.views]
+        conversations.append(_answer(history, history.view(conversation), targets, results))
+        targets = conversations[-1].targets
+    views = [view for checked in conversations for view in checked.sequence.views]
     dead_output = first_dead_output(_judged(history.trace, results), history.timeline, views)
-    return Comparison(history, ladder, conversations, dead_output)
+    return Comparison(history, targets, conversations, dead_output)
 
 
 def _judged(trace: Trace, results: Results | None) -> Trace:
@@ -176,46 +176,50 @@ def _judged(trace: Trace, results: Results | None) -> Trace:
     return [replace(call, outputs=results.get(call.graph.shard, {}).get(call.step, {})) for call in trace]
 
 
-def _answer(history: History, viewed: Viewed, ladder: Ladder, results: Results | None) -> Answers:
+def _answer(
+    history: History, sequence: SequenceView, targets: ExecutionTargets, results: Results | None
+) -> SequenceChecks:
     reference = history.reference
-    shards = batch_shards(history.bundle, viewed.views, reference.mask_windows)
-    mismatches = _wrong_inputs(reference, viewed, shards)
+    shards = batch_shards(history.bundle, sequence.views, reference.mask_windows)
+    mismatches = _wrong_inputs(reference, sequence, shards)
     if results is not None:
         shards = [shard.with_outputs(results.get(shard.view.graph.shard, {})) for shard in shards]
-        viewed = replace(viewed, views=[shard.view for shard in shards])
-    if hides_its_weights(history.bundle) and not ladder.precision.weight_bits:
+        sequence = replace(sequence, views=[shard.view for shard in shards])
+    if hides_its_weights(history.bundle) and not targets.precision.weight_bits:
         # Where nothing shows it, the coarsest is assumed: that can miss a fault, but it invents none.
         bits = measured_weight_bits(reference, shards) or 4
-        ladder = replace(ladder, precision=replace(ladder.precision, weight_bits=bits))
-    drift = measure_drift(reference, viewed)
-    shards = [replace(shard, batches=shard.batches if _is_comparable(shard, viewed, drift) else ()) for shard in shards]
+        targets = replace(targets, precision=replace(targets.precision, weight_bits=bits))
+    drift = measure_drift(reference, sequence)
+    shards = [
+        replace(shard, batches=shard.batches if _is_comparable(shard, sequence, drift) else ()) for shard in shards
+    ]
     if basis_of(reference).is_partial and mismatches:
         shards = [_before(mismatches, shard) for shard in shards]
-    checks, backend_checks, blocks = _local_checks(reference, shards, ladder)
-    answers = Answers(viewed, shards, ladder, mismatches, checks, backend_checks, blocks, None, drift)
-    if answers.wrong_calls:  # then the chain drifts as a matter of course
-        return answers
+    checks, backend_checks, blocks = _local_checks(reference, shards, targets)
+    checked = SequenceChecks(sequence, shards, targets, mismatches, checks, backend_checks, blocks, None, drift)
+    if checked.wrong_calls:  # then the chain drifts as a matter of course
+        return checked
     on_trust = dict(outputs_on_trust(shards))
     wanted = {tap: tokens | on_trust[tap] for tap, tokens in unbatched_outputs(shards)}
     if drift.in_another_basis:
         logits = exit_tap(shards[-1].view.graph)
         wanted = {logits: wanted[logits]}
-    return replace(answers, chain=chain_check(reference, viewed, _allowing_for_a_fit(reference, ladder), wanted))
+    return replace(checked, chain=chain_check(reference, sequence, _allowing_for_a_fit(reference, targets), wanted))
 
 
-def _wrong_inputs(reference: Reference, viewed: Viewed, shards: Sequence[Batching]) -> list[Mismatch]:
+def _wrong_inputs(reference: Reference, sequence: SequenceView, shards: Sequence[Batching]) -> list[Mismatch]:
     mismatches: list[Mismatch] = []
     for shard in shards:
-        mismatches += check_entry(shard.view, viewed.views)
-        mismatches += check_positions(shard.view, viewed.tables, viewed.offset or 0)
+        mismatches += check_entry(shard.view, sequence.views)
+        mismatches += check_positions(shard.view, sequence.tables, sequence.offset or 0)
         mismatches += shard.mismatches
-    return [*mismatches, *check_loaded(reference, viewed), *check_choice(viewed.views[-1])]
+    return [*mismatches, *check_loaded(reference, sequence), *check_choice(sequence.views[-1])]
 
 
-def _is_comparable(shard: Batching, viewed: Viewed, drift: Drift) -> bool:
+def _is_comparable(shard: Batching, sequence: SequenceView, drift: Drift) -> bool:
     """By itself. A past that is turned by positions which nothing shows cannot be read with ours."""
     needs_positions = bool(shard.view.graph.layers)
-    knows_inputs = viewed.shows_positions or not needs_positions
+    knows_inputs = sequence.shows_positions or not needs_positions
     return knows_inputs and not drift.in_another_basis and bool(shard.view.has_output.any())
 
 
@@ -226,19 +230,19 @@ def _before(mismatches: Sequence[Mismatch], shard: Batching) -> Batching:
     return replace(shard, batches=[shard.merged([step]) for step in steps])
 
 
-def _allowing_for_a_fit(reference: Reference, ladder: Ladder) -> Precision:
-    return replace(ladder.precision, floats=floats_for(reference, ladder.precision.floats))
+def _allowing_for_a_fit(reference: Reference, targets: ExecutionTargets) -> Precision:
+    return replace(targets.precision, floats=floats_for(reference, targets.precision.floats))
 
 
 def _local_checks(
-    reference: Reference, shards: Sequence[Batching], ladder: Ladder
+    reference: Reference, shards: Sequence[Batching], targets: ExecutionTargets
 ) -> tuple[list[LocalCheck], list[BackendCheck], dict[int, list[Block]]]:
     checks, backend_checks, blocks = list[LocalCheck](), list[BackendCheck](), dict[int, list[Block]]()
-    precision = _allowing_for_a_fit(reference, ladder)
+    precision = _allowing_for_a_fit(reference, targets)
     for shard in track([shard for shard in shards if shard.batches], "Comparing shards with PyTorch"):
-        if ladder.simulates:
-            check = graph_check(reference, shard, ladder)
-            backend_checks.append(BackendCheck(check, shard, ladder.precision))
+        if targets.simulates:
+            check = graph_check(reference, shard, targets)
+            backend_checks.append(BackendCheck(check, shard, targets.precision))
         elif precision.weight_bits:
             check = estimated_check(reference, shard, precision)
         else:

@@ -28,7 +28,7 @@ def check_invariants(main: Comparison, invariants: Sequence[Invariant]) -> list[
     if not invariants:
         return []
     reference, bundle, ids = main.history.reference, main.history.bundle, invariants[0].ids
-    noisy = FreeRun(reference, chain_noise(reference, bundle, main.ladder.precision)).logits(ids)
+    noisy = FreeRun(reference, chain_noise(reference, bundle, main.targets.precision)).logits(ids)
     floor = float(relative_error(noisy, FreeRun(reference).logits(ids)).max())
     allowed = 2 * policy.FACTOR * floor  # either side may be as far from the truth as a healthy run is
     judged = []
@@ -39,6 +39,6 @@ def check_invariants(main: Comparison, invariants: Sequence[Invariant]) -> list[
 
 
 def extra_check(name: str, comparison: Comparison) -> ExtraCheck:
-    shards = [shard for answers in comparison.conversations for shard in answers.summaries]
+    shards = [shard for checked in comparison.conversations for shard in checked.summaries]
     worst = min((shard.local for shard in shards if shard.local is not None), default=decibels(0))
     return ExtraCheck(name, comparison.is_clean, worst)

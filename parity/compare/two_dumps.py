@@ -11,7 +11,7 @@ from parity.history.fed import has_positions, tap_specs
 from parity.history.shard_view import ShardView
 from parity.measure import relative_error, scale_of
 from parity.reference.batch import Tap, taps_of
-from parity.reference.rotary import turned
+from parity.reference.rotary import rotated
 
 
 @dataclass(frozen=True)
@@ -35,17 +35,17 @@ def pair_up(first: ShardView, second: ShardView, count: int) -> Iterator[Pair]:
 def _of_a_group(first: ShardView, second: ShardView, count: int, has_exit: bool) -> Iterator[Pair]:
     graph = first.graph
     has_tables = _has_tables(first)[:count] & _has_tables(second)[:count]
-    turns = _turns(first)[:count], _turns(second)[:count]
-    shift = _offset_between(turns[0][has_tables], turns[1][has_tables])
+    rotations = _rotations(first)[:count], _rotations(second)[:count]
+    shift = _offset_between(rotations[0][has_tables], rotations[1][has_tables])
     for spec, part in ((graph.cos or graph.positions, np.real), (graph.sin, np.imag)):
         if spec:
-            tables = _with_ones(part(turns[0])), _with_ones(part(turns[1] * shift))
+            tables = _with_ones(part(rotations[0])), _with_ones(part(rotations[1] * shift))
             yield _pair(first, None, [spec], *tables, has_tables[:, None])
     for tap in taps_of(graph)[: None if has_exit else -1]:
         ours, in_first = (rows[:count] for rows in first.tap(tap))
         theirs, in_second = (rows[:count] for rows in second.tap(tap))
         if tap.kind == "key" and graph.cos:
-            theirs = turned(theirs, shift)
+            theirs = rotated(theirs, shift)
         yield _pair(first, tap, tap_specs(graph, tap), ours, theirs, in_first & in_second)
 
 
@@ -62,7 +62,7 @@ def _has_tables(view: ShardView) -> Array:
     return fed
 
 
-def _turns(view: ShardView) -> Array:
+def _rotations(view: ShardView) -> Array:
     return np.asarray(view.cos + 1j * view.sin + 1e-30)
 
 

@@ -7,20 +7,20 @@ import numpy as np
 from context_bins.contract.tensors import Array
 from context_bins.findings import Finding, Origin
 from parity import policy
-from parity.compare.comparison import Answers
+from parity.compare.comparison import SequenceChecks
 from parity.compare.outputs.directions import Block
 from parity.compare.outputs.local import LocalCheck
 from parity.compare.outputs.quantized import another_recipe_explains
-from parity.diagnosis.faults import Fault, Found
+from parity.diagnosis.faults import Fault, SearchState
 from parity.history.clues import UNKNOWN
 
 _FIX = "Compare that block's weights in the export with the checkpoint's."
 
 
-def excused_by_a_recipe(answers: Answers) -> list[LocalCheck]:
+def excused_by_a_recipe(checked: SequenceChecks) -> list[LocalCheck]:
     """Shards that are further from our rounding than its noise, but no further than another recipe would be."""
-    weighed = [check for check in answers.checks if check.view.graph.shard in answers.blocks]
-    noisy = [check for check in weighed if not (check.passes or answers.first_deviant(check.view.graph.shard))]
+    weighed = [check for check in checked.checks if check.view.graph.shard in checked.blocks]
+    noisy = [check for check in weighed if not (check.passes or checked.first_deviant(check.view.graph.shard))]
     return [check for check in noisy if another_recipe_explains(check) or _may_be_clipped(check)]
 
 
@@ -51,28 +51,28 @@ def on_another_recipe(check: LocalCheck) -> Finding:
     )
 
 
-def with_deviant_blocks(found: Found, answers: Answers) -> Found:
+def with_deviant_blocks(found: SearchState, checked: SequenceChecks) -> SearchState:
     """A fault that is known already gets a narrower place. Any other is new."""
-    for check in answers.checks:
+    for check in checked.checks:
         shard = check.view.graph.shard
-        if shard not in answers.blocks or found.has_given_up:
+        if shard not in checked.blocks or found.has_given_up:
             continue
-        block = answers.first_deviant(shard)
+        block = checked.first_deviant(shard)
         known = next((fault for fault in found.faults if any(each.shard == shard for each in fault.graphs)), None)
         if known is None and block:
             graph = check.batches[0].graph
-            found = found.adding(Fault(_at(block, _place(check, answers)), graphs=(graph,)))
+            found = found.adding(Fault(_at(block, _place(check, checked)), graphs=(graph,)))
         elif known and known.is_unexplained and known.finding.shard == shard:
             found = found.replacing(
-                known, replace(known, finding=_narrowed(known.finding, block, answers.blocks[shard]))
+                known, replace(known, finding=_narrowed(known.finding, block, checked.blocks[shard]))
             )
     return found
 
 
-def _place(check: LocalCheck, answers: Answers) -> Finding:
+def _place(check: LocalCheck, checked: SequenceChecks) -> Finding:
     """With source, it is the graph on the host that was weighed."""
     graph = check.batches[0].graph
-    origin: Origin = "graph" if answers.ladder.simulates else "unknown"
+    origin: Origin = "graph" if checked.targets.simulates else "unknown"
     return Finding("", origin, step=check.step_at(0).index, graph=graph.kind, shard=graph.shard, fix=_FIX)
 
 
@@ -102,7 +102,7 @@ def _narrowed(finding: Finding, deviant: Block | None, blocks: list[Block]) -> F
     first, last = finding.layers
     if deviant:  # even a later one: keys or values that were wrong before it would have made their attention deviate
         return _at(deviant, finding)
-    faint = [block.layer for block in blocks if block.is_faint and block.layer >= first]
+    faint = [block.layer for block in blocks if block.is_below_noise and block.layer >= first]
     start = max(first, min([*faint, last - 1]))
     if start == first:
         return finding

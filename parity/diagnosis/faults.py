@@ -22,7 +22,7 @@ class Fault:
     graphs: tuple[Graph, ...] = ()  # in which it shows as a local error
     layers: frozenset[int] = frozenset()  # in which it was shown
     reproduction: Reproduction | None = None
-    check: LocalCheck | None = None  # kept while no tweak reproduces it, in case a cause turns up elsewhere
+    check: LocalCheck | None = None  # kept while no patch reproduces it, in case a cause turns up elsewhere
 
     @property
     def is_unexplained(self) -> bool:
@@ -53,7 +53,7 @@ class Fault:
         )
 
     def also_in(self, graph: Graph) -> "Fault":
-        """A tweak that helps in another shard is one that is made in every layer."""
+        """A patch that helps in another shard is one that is made in every layer."""
         is_new_shard = all(each.shard != graph.shard for each in self.graphs)
         return replace(
             self, graphs=(*self.graphs, graph), layers=self.layers.union(graph.layers if is_new_shard else ())
@@ -83,26 +83,26 @@ def _may_overlap(first: tuple[int, int] | None, second: tuple[int, int] | None) 
 
 
 @dataclass(frozen=True)
-class Found:
+class SearchState:
     faults: tuple[Fault, ...] = ()
     notes: tuple[Finding, ...] = ()
     unexplained: float = 0.0  # the worst local error that is left when the mistakes are granted
     has_given_up: bool = False  # too many weights differ for a search to tell anything more
 
-    def adding(self, *faults: Fault) -> "Found":
+    def adding(self, *faults: Fault) -> "SearchState":
         return replace(self, faults=(*self.faults, *faults))
 
-    def replacing(self, old: Fault, new: Fault) -> "Found":
+    def replacing(self, old: Fault, new: Fault) -> "SearchState":
         return replace(self, faults=tuple(new if fault is old else fault for fault in self.faults))
 
-    def without(self, *faults: Fault) -> "Found":
+    def without(self, *faults: Fault) -> "SearchState":
         return replace(self, faults=tuple(fault for fault in self.faults if fault not in faults))
 
-    def noting(self, notes: Iterable[Finding]) -> "Found":
+    def noting(self, notes: Iterable[Finding]) -> "SearchState":
         by_message = {note.message: note for note in (*self.notes, *notes)}
         return replace(self, notes=tuple(by_message.values()))
 
-    def sorted_after(self, count: int) -> "Found":
+    def sorted_after(self, count: int) -> "SearchState":
         """Steps count from 0 again in each run, so the faults of earlier runs stay first."""
         later = sorted(self.faults[count:], key=lambda fault: when(fault.finding))
         return replace(self, faults=(*self.faults[:count], *later))

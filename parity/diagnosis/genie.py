@@ -21,7 +21,7 @@ from parity.history.genie_state import StateTrace
 from parity.measure import log_softmax
 from parity.reference.batch import Tap, exit_tap
 from parity.reference.forward import as_fed
-from parity.reference.tweaks import with_rope
+from parity.reference.patches import with_rope
 
 _AFTER_THE_CACHE = (
     "Check the last shard with `parity --shard`, and the config's `sampler` and `n-vocab`. If your app sets a sampler "
@@ -61,7 +61,7 @@ def stray_tokens(trace: StateTrace, check: LocalCheck, reach: int | None) -> Fin
     lowest = np.sort(logits, axis=1)[:, -min(reach, logits.shape[1])] if reach else _lowest_likely(logits)
     if (own >= lowest).all():
         return None
-    noisy = as_fed(check.reference, check.batches, check.noise_tweaks())[tap][rows, 0]
+    noisy = as_fed(check.reference, check.batches, check.noise_patches())[tap][rows, 0]
     margin = policy.FACTOR * (np.abs(noisy - logits).max() + np.max(check.view.graph.exit.step(logits)))
     strays = np.flatnonzero(own < lowest - margin)
     if not strays.size:

@@ -2,7 +2,7 @@
 
 from context_bins.findings import Finding
 from parity.causes.registry import catalogue
-from parity.compare.comparison import Answers, Comparison
+from parity.compare.comparison import Comparison, SequenceChecks
 from parity.compare.inputs.sampling import PENALTIES_TO_TRY, Choices, read_choices
 from parity.diagnosis.wrong_inputs import Explained
 
@@ -20,14 +20,14 @@ def check_sampling(comparison: Comparison) -> Explained:
     return Explained([], notes[:1])
 
 
-def _choices(answers: Answers) -> Choices | None:
+def _choices(checked: SequenceChecks) -> Choices | None:
     """After a wrong input it may not be known which logits a token was chosen from."""
-    view, conversation = answers.viewed.views[-1], answers.viewed.conversation
-    if answers.mismatches and not conversation.only_appends(conversation.steps[-1]):
+    view, conversation = checked.sequence.views[-1], checked.sequence.conversation
+    if checked.mismatches and not conversation.only_appends(conversation.steps[-1]):
         return None
-    if any(mismatch.role in ("logits", "ids") for mismatch in answers.mismatches):
+    if any(mismatch.role in ("logits", "ids") for mismatch in checked.mismatches):
         return None
-    return read_choices(view, view.exit if answers.drift.filled_logits is None else answers.drift.filled_logits)
+    return read_choices(view, view.exit if checked.drift.filled_logits is None else checked.drift.filled_logits)
 
 
 def _place(choices: Choices) -> Finding:

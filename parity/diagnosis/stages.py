@@ -3,16 +3,17 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from context_bins.contract.graphs import SLIDING
 from context_bins.findings import Finding
 from context_bins.model.rope import Rope
 from context_bins.model.settings import model_settings
 from parity.causes.registry import catalogue
 from parity.causes.symptoms.positions import WrongPositions
-from parity.compare.comparison import Answers, Comparison
+from parity.compare.comparison import Comparison, SequenceChecks
 from parity.compare.inputs.batches import Batching
 from parity.compare.inputs.mismatch import Mismatch
 from parity.diagnosis.blocks import excused_by_a_recipe, on_another_recipe, with_deviant_blocks
-from parity.diagnosis.faults import Fault, Found
+from parity.diagnosis.faults import Fault, SearchState
 from parity.diagnosis.loss import Losses, assess_loss
 from parity.diagnosis.order import is_before
 from parity.diagnosis.unlocated import unlocated_findings
@@ -32,7 +33,7 @@ class Diagnosis:
 
 def diagnose(main: Comparison, max_kl: float, further: Mapping[str, Comparison] | None = None) -> Diagnosis:
     """`further` are other runs of the same bundle, by name. Their text is not the user's, so their KL is no finding."""
-    found = _with_faults_of(main, Found())
+    found = _with_faults_of(main, SearchState())
     losses = Losses() if found.faults else assess_loss(main, max_kl)
     for name, comparison in (further or {}).items():
         earlier = len(found.faults)
@@ -52,15 +53,15 @@ def _seen_in(run: str, finding: Finding) -> Finding:
     return replace(finding, evidence=(f"Seen in the run with {run}.", *finding.evidence))
 
 
-def _with_faults_of(comparison: Comparison, found: Found) -> Found:
+def _with_faults_of(comparison: Comparison, found: SearchState) -> SearchState:
     earlier = len(found.faults)
-    for answers in comparison.conversations:
-        found = _with_wrong_inputs(found, answers, comparison.history.reference)
-        found = _with_new(found, list(unlocated_findings(answers)))
-        excused = excused_by_a_recipe(answers)
-        found = explain_local_errors(found, [each for each in answers.checks if each not in excused], answers.ladder)
+    for checked in comparison.conversations:
+        found = _with_wrong_inputs(found, checked, comparison.history.reference)
+        found = _with_new(found, list(unlocated_findings(checked)))
+        excused = excused_by_a_recipe(checked)
+        found = explain_local_errors(found, [each for each in checked.checks if each not in excused], checked.targets)
         found = found.noting(map(on_another_recipe, excused))
-        found = with_deviant_blocks(found, answers)
+        found = with_deviant_blocks(found, checked)
     dead = comparison.dead_output
     # What comes after a fault may be NaN as a matter of course.
     if dead and not any(is_before(fault.finding, dead) for fault in found.faults):
@@ -68,19 +69,19 @@ def _with_faults_of(comparison: Comparison, found: Found) -> Found:
     return found.sorted_after(earlier)
 
 
-def _with_wrong_inputs(found: Found, answers: Answers, reference: Reference) -> Found:
+def _with_wrong_inputs(found: SearchState, checked: SequenceChecks, reference: Reference) -> SearchState:
     settings = model_settings(reference.checkpoint.folder)
 
     def positions(mismatches: list[Mismatch], shards: Sequence[Batching]) -> WrongPositions:
         view = mismatches[0].view
-        rope = (settings.sliding_rope if view.graph.slides else None) or settings.rope or Rope()
-        return WrongPositions(mismatches, shards, view.rotary, rope, answers.viewed.offset)
+        rope = (settings.sliding_rope if view.graph.group_name == SLIDING else None) or settings.rope or Rope()
+        return WrongPositions(mismatches, shards, view.rotary, rope, checked.sequence.offset)
 
-    explained = explain_mismatches(answers.mismatches, answers.shards, catalogue(), positions)
+    explained = explain_mismatches(checked.mismatches, checked.shards, catalogue(), positions)
     return _with_new(found, explained.findings).noting(explained.notes)
 
 
-def _with_new(found: Found, findings: Sequence[Finding]) -> Found:
+def _with_new(found: SearchState, findings: Sequence[Finding]) -> SearchState:
     """What an earlier conversation has shown is not told again."""
     known = {_kind(fault.finding) for fault in found.faults}
     return found.adding(*(Fault(finding) for finding in findings if _kind(finding) not in known))

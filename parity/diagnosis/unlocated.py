@@ -8,11 +8,11 @@ from context_bins.system.progress import log
 from parity.causes.explanation import WHERE
 from parity.causes.registry import catalogue
 from parity.causes.symptoms.run import WrongRun
-from parity.compare.comparison import Answers
+from parity.compare.comparison import SequenceChecks
 from parity.compare.outputs.chain import ChainCheck
-from parity.compare.outputs.ladder import Ladder
 from parity.compare.outputs.quantized import BackendCheck
 from parity.compare.outputs.replay import Replay
+from parity.compare.outputs.targets import ExecutionTargets
 from parity.history.fed import tap_specs
 from parity.history.timeline import Conversation
 from parity.locate.divergence import all_inputs_seen, place
@@ -20,25 +20,26 @@ from parity.locate.inside_quantized import narrowed_on
 from parity.report.words import difference
 
 
-def unlocated_findings(answers: Answers) -> Iterator[Finding]:
-    failing = [check for check in answers.backend_checks if not check.passes]
+def unlocated_findings(checked: SequenceChecks) -> Iterator[Finding]:
+    failing = [check for check in checked.backend_checks if not check.passes]
     if failing:
-        yield _against_the_graph(failing[0], answers.ladder)
-    if answers.chain and not answers.chain.passes:
-        yield from _of_the_whole_run(answers.chain)
+        yield _against_the_graph(failing[0], checked.targets)
+    if checked.chain and not checked.chain.passes:
+        yield from _of_the_whole_run(checked.chain)
 
 
 def _of_the_whole_run(check: ChainCheck) -> Iterator[Finding]:
     """Each trial runs the whole model, behind a host that only appends."""
-    place, conversation = _against_the_whole_model(check), check.viewed.conversation
+    place, conversation = _against_the_whole_model(check), check.sequence.conversation
     has_wrong_logits = check.logits_tap in check.errors and check.logits.fails.any()
     is_plain = conversation.only_appends(conversation.steps[-1]) and _has_every_step(conversation)
-    is_simple = check.reference.rotary.sliding is None and not any(call.lender for call in check.reference.calls)
+    shares_keys = any(call.kv_source is not None for call in check.reference.calls)
+    is_simple = check.reference.rotary.sliding is None and not shares_keys
     if not (has_wrong_logits and is_plain and is_simple and check.reference.fits_in_memory):
         yield place
         return
     log.info("Only the logits can say why, so each known mistake is now made in PyTorch, over the whole run.")
-    explanation = catalogue().explain(WrongRun(check, Replay(check.reference, check.viewed))).best
+    explanation = catalogue().explain(WrongRun(check, Replay(check.reference, check.sequence))).best
     if explanation is None:
         yield replace(place, evidence=(*place.evidence, "No known mistake reproduces it."))
         return
@@ -50,16 +51,16 @@ def _has_every_step(conversation: Conversation) -> bool:
     return sum(len(step.rows) for step in conversation.steps) == len(conversation.ids)
 
 
-def _against_the_graph(check: BackendCheck, ladder: Ladder) -> Finding:
+def _against_the_graph(check: BackendCheck, targets: ExecutionTargets) -> Finding:
     finding, _, step = place(check, "the same graph on ONNX Runtime")
     finding = replace(
         finding,
-        message=f"Shard {finding.shard} gives other results ({ladder.name}) than the same quantized graph on the host.",
+        message=f"Shard {finding.shard} gives other results ({targets.name}) than the same quantized graph on the host.",
         origin="backend" if all_inputs_seen(check, step) else "unknown",
         fix="Check that what ran was compiled from this graph and is whole, and try another QNN release.",
     )
     try:
-        return narrowed_on(ladder.backend, check, ladder, step, finding) if ladder.backend else finding
+        return narrowed_on(targets.backend, check, targets, step, finding) if targets.backend else finding
     except QnnRunnerError as error:
         return replace(finding, evidence=(*finding.evidence, f"A changed graph could not be run there: {error}"))
 

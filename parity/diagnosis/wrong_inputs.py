@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from context_bins.contract.graphs import GroupName
 from context_bins.findings import Finding
 from parity.causes.registry import Catalogue
 from parity.causes.symptoms.cache import WrongCache
@@ -41,9 +42,9 @@ def explain_mismatches(
     mismatches: Sequence[Mismatch], shards: Sequence[Batching], catalogue: Catalogue, positions: Symptom = WrongInput
 ) -> Explained:
     """`positions` makes the symptom for wrong tables, which takes a model."""
-    groups: dict[tuple[Role, int, bool], list[Mismatch]] = defaultdict(list)
+    groups: dict[tuple[Role, int, GroupName], list[Mismatch]] = defaultdict(list)
     for mismatch in sorted(mismatches, key=lambda each: (each.step.index, each.view.graph.shard)):
-        groups[mismatch.role, mismatch.view.graph.shard, mismatch.view.graph.slides].append(mismatch)
+        groups[mismatch.role, mismatch.view.graph.shard, mismatch.view.graph.group_name].append(mismatch)
     alike: dict[tuple[Role, str | None], list[Finding]] = defaultdict(list)
     notes = []
     for role, symptom in {"positions": positions, **_SYMPTOMS}.items():

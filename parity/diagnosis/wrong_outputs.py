@@ -12,10 +12,10 @@ from parity.causes.registry import catalogue
 from parity.causes.symptoms.leak import find_leak
 from parity.causes.symptoms.outputs import WrongOutputs
 from parity.compare.outputs.errors import within_floors
-from parity.compare.outputs.ladder import Ladder
 from parity.compare.outputs.local import LocalCheck
 from parity.compare.outputs.quantized import another_recipe_explains
-from parity.diagnosis.faults import Fault, Found
+from parity.compare.outputs.targets import ExecutionTargets
+from parity.diagnosis.faults import Fault, SearchState
 from parity.diagnosis.many_weights import unless_many_weights_differ, unless_no_shard_fits
 from parity.diagnosis.order import is_before
 from parity.locate.divergence import Divergence, all_inputs_seen, locate
@@ -32,24 +32,24 @@ _FIXES = {
 class _Progress:
     """In the search through one graph."""
 
-    found: Found
+    found: SearchState
     check: LocalCheck  # with the explained mistakes granted
     is_stuck: bool = False
 
 
-def explain_local_errors(found: Found, checks: Sequence[LocalCheck], ladder: Ladder) -> Found:
+def explain_local_errors(found: SearchState, checks: Sequence[LocalCheck], targets: ExecutionTargets) -> SearchState:
     """`checks` are those of one conversation, a shard each."""
     earlier = found.faults
     for check in checks:
         for graph in check.graphs:
             left = check
             if not (within_floors(check.errors, check.rows_of(graph)) or found.has_given_up):
-                progress = _search(_Progress(found, check.of_graph(graph)), checks, ladder)
+                progress = _search(_Progress(found, check.of_graph(graph)), checks, targets)
                 found, left = progress.found, progress.check
             found = replace(found, unexplained=max(found.unexplained, _worst_error(left, graph)))
     for fault in [fault for fault in found.faults if fault.is_unexplained and fault not in earlier]:
         found = _with_later_cause(found, fault)
-    return unless_no_shard_fits(found, checks, ladder)
+    return unless_no_shard_fits(found, checks, targets)
 
 
 def _worst_error(check: LocalCheck, graph: Graph) -> float:
@@ -57,13 +57,13 @@ def _worst_error(check: LocalCheck, graph: Graph) -> float:
     return max(float(each.error[rows].max()) for each in check.errors.values())
 
 
-def _search(progress: _Progress, checks: Sequence[LocalCheck], ladder: Ladder) -> _Progress:
+def _search(progress: _Progress, checks: Sequence[LocalCheck], targets: ExecutionTargets) -> _Progress:
     progress = _without_leak(progress)
     [graph] = progress.check.graphs
     for _ in range(policy.MISTAKES_PER_LAYER * (len(graph.layers) + 2)):
         if progress.check.passes or progress.is_stuck or progress.found.has_given_up:
             break
-        progress = _granting_a_known_mistake(progress) or _with_next_fault(progress, checks, ladder)
+        progress = _granting_a_known_mistake(progress) or _with_next_fault(progress, checks, targets)
     return progress
 
 
@@ -89,33 +89,33 @@ def _granting_a_known_mistake(progress: _Progress) -> _Progress | None:
     """One that was found elsewhere, if it takes the check past its first wrong output."""
     found, check = progress.found, progress.check
     for fault in found.faults:
-        for tweak in (each.tweak for each in fault.explanations if each.tweak and each.tweak not in check.base):
-            granted = check.granting(tweak)
+        for patch in (each.patch for each in fault.explanations if each.patch and each.patch not in check.base):
+            granted = check.granting(patch)
             if granted.progress > check.progress:
                 return _Progress(found.replacing(fault, fault.also_in(check.graphs[0])), granted)
     return None
 
 
-def _with_next_fault(progress: _Progress, checks: Sequence[LocalCheck], ladder: Ladder) -> _Progress:
+def _with_next_fault(progress: _Progress, checks: Sequence[LocalCheck], targets: ExecutionTargets) -> _Progress:
     found, check = progress.found, progress.check
     log.debug("Looking for the cause in %s", check.graphs[0].label)
     # Each look inside a graph on the backend takes a compile, so an unexplained fault gets only one.
     has_looked = any(fault.finding.origin == "backend" and fault.check for fault in found.faults)
-    divergence = locate(check, replace(ladder, backend=None) if has_looked else ladder)
-    tried = catalogue().explain(WrongOutputs(divergence, ladder, checks), ruled_out=divergence.cleared)
+    divergence = locate(check, replace(targets, backend=None) if has_looked else targets)
+    tried = catalogue().explain(WrongOutputs(divergence, targets, checks), ruled_out=divergence.cleared)
     found, explanation = found.noting(tried.notes), tried.best
     if explanation is None and another_recipe_explains(check):
         return _Progress(found, check, is_stuck=True)
     fault = _fault(divergence, explanation)
     if _may_only_follow(fault, found):
         return _Progress(found.noting([_on_a_later_error(fault.finding)]), check, is_stuck=True)
-    found = unless_many_weights_differ(_recorded(found, fault), ladder)
-    if explanation is None or explanation.tweak is None:
+    found = unless_many_weights_differ(_recorded(found, fault), targets)
+    if explanation is None or explanation.patch is None:
         return _Progress(found, check, is_stuck=True)
-    return _Progress(found, check.granting(explanation.tweak))
+    return _Progress(found, check.granting(explanation.patch))
 
 
-def _may_only_follow(fault: Fault, found: Found) -> bool:
+def _may_only_follow(fault: Fault, found: SearchState) -> bool:
     """After a fault, values leave the ranges that quantized graphs were calibrated for. A second fault still shows by
     its direction, or inside the graph."""
     is_estimated = fault.check is not None and bool(fault.check.precision.weight_bits)
@@ -133,7 +133,7 @@ def _on_a_later_error(finding: Finding) -> Finding:
     )
 
 
-def _recorded(found: Found, fault: Fault) -> Found:
+def _recorded(found: SearchState, fault: Fault) -> SearchState:
     same = next((known for known in found.faults if known.is_same_as(fault)), None)
     return found.replacing(same, same.joined(fault)) if same else found.adding(fault)
 
@@ -148,7 +148,7 @@ def _fault(divergence: Divergence, explanation: Explanation | None) -> Fault:
         graphs,
         frozenset(explanation.layers),
         divergence.reproduction,
-        None if explanation.tweak else check,
+        None if explanation.patch else check,
     )
 
 
@@ -182,12 +182,12 @@ def _what_is_missing(divergence: Divergence) -> str:
     return f"To go further, supply {listed(missing)}."
 
 
-def _with_later_cause(found: Found, fault: Fault) -> Found:
+def _with_later_cause(found: SearchState, fault: Fault) -> SearchState:
     """A cause that showed only in a later call may explain an earlier fault too."""
     check = fault.check
     for later in found.faults:
         for explanation in later.explanations:
-            if check and explanation.tweak and check.granting(explanation.tweak).passes:
+            if check and explanation.patch and check.granting(explanation.patch).passes:
                 moved = replace(later, finding=_at_the_earlier(fault.finding, later.finding, explanation, check))
                 for graph in fault.graphs:
                     moved = moved.also_in(graph)

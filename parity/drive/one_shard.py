@@ -4,7 +4,7 @@ import numpy as np
 
 from context_bins.bundles.bundle import Bundle
 from context_bins.findings import Finding
-from parity.drive.tokens import Driven, Plan
+from parity.drive.tokens import RecordedRun, TokenPlan
 from parity.reference.forward import FreeRun
 from parity.reference.model import Reference
 from qnn_runner.backends.protocol import Backend
@@ -14,7 +14,7 @@ from qnn_runner.tokenizer import load_tokenizer
 from qnn_runner.trace import Recorder
 
 
-def one_shard(bundle: Bundle, backend: Backend, reference: Reference, shard: int, plan: Plan) -> Driven:
+def one_shard(bundle: Bundle, backend: Backend, reference: Reference, shard: int, plan: TokenPlan) -> RecordedRun:
     """The shard is fed from PyTorch, which also generates the tokens unless they are given."""
     generated = []
     if plan.given is None:
@@ -29,4 +29,4 @@ def one_shard(bundle: Bundle, backend: Backend, reference: Reference, shard: int
     from_pytorch = "Its inputs and the generated tokens" if generated else "Its inputs"
     note = Finding(f"Only shard {shard} ran. {from_pytorch} are PyTorch's, so no limit is put on the KL.")
     known_ids = {step.index: step.padded(np.array(scheduler.ids)[step.tokens]) for step in steps}
-    return Driven(recorder.trace, plan.prompt, generated, [note], known_ids=known_ids)
+    return RecordedRun(recorder.trace, plan.prompt, generated, [note], known_ids=known_ids)

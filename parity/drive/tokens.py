@@ -24,14 +24,14 @@ _WORTH_ANNOUNCING = 10  # seconds
 
 
 @dataclass(frozen=True)
-class Plan:
+class TokenPlan:
     prompt: list[int]
     given: list[int] | None  # the tokens after it; None where they are to be generated
     limit: int  # of generated tokens
 
 
 @dataclass(frozen=True)
-class Driven:
+class RecordedRun:
     trace: Trace
     prompt: list[int]
     ids: list[int]  # the generated ones
@@ -42,13 +42,13 @@ class Driven:
 
 def plan_tokens(
     bundle: Bundle, prompt: list[int], continuation: str | Sequence[int] | None, fit: Fit, limit: int
-) -> Plan:
+) -> TokenPlan:
     """Each generated token would read a model that does not fit from disk, so that gets given ones instead."""
     limit = min(limit, bundle.context + 1)
     if continuation is None and fit is not Fit.FROM_DISK:
-        return Plan(prompt, None, limit)
+        return TokenPlan(prompt, None, limit)
     given = _some_ids(bundle, limit - 1) if continuation is None else _continuation_ids(bundle, continuation)
-    return Plan(prompt, given[: max(bundle.context - len(prompt), 0)], limit)
+    return TokenPlan(prompt, given[: max(bundle.context - len(prompt), 0)], limit)
 
 
 def _continuation_ids(bundle: Bundle, continuation: str | Sequence[int]) -> list[int]:
@@ -68,22 +68,22 @@ def _some_ids(bundle: Bundle, count: int) -> list[int]:
     return [*map(int, np.resize(tokenizer.encode(sample_prose(), add_special=False), count))]
 
 
-def drive(bundle: Bundle, backend: Backend, plan: Plan) -> Driven:
+def drive(bundle: Bundle, backend: Backend, plan: TokenPlan) -> RecordedRun:
     recorder = Recorder(backend)
-    driven = (
+    recorded = (
         _generate(bundle, recorder, plan) if plan.given is None else _replay(bundle, recorder, plan.prompt, plan.given)
     )
     recorder.release()
-    return driven
+    return recorded
 
 
-def _generate(bundle: Bundle, recorder: Recorder, plan: Plan) -> Driven:
+def _generate(bundle: Bundle, recorder: Recorder, plan: TokenPlan) -> RecordedRun:
     reply = Chat(bundle, recorder).send(plan.prompt, plan.limit)
     limit = f"the limit of {plan.limit} tokens" if reply.stop == "length" else "the end of the context"
-    return Driven(recorder.trace, plan.prompt, reply.ids, cut_off_by=None if reply.stop == "eos" else limit)
+    return RecordedRun(recorder.trace, plan.prompt, reply.ids, cut_off_by=None if reply.stop == "eos" else limit)
 
 
-def _replay(bundle: Bundle, recorder: Recorder, prompt: list[int], continuation: list[int]) -> Driven:
+def _replay(bundle: Bundle, recorder: Recorder, prompt: list[int], continuation: list[int]) -> RecordedRun:
     """What the shards would have generated is known for as long as it is the continuation, and one token further."""
     steps = Scheduler(bundle, recorder).replay(prompt, continuation, by_shard=True)
     choices = [int(logits[-1].argmax()) for logits in steps][-len(continuation) - 1 :]
@@ -94,10 +94,10 @@ def _replay(bundle: Bundle, recorder: Recorder, prompt: list[int], continuation:
         f"{len(continuation)} given token(s) were replayed shard by shard, and all are judged. The text shown ends "
         "where the shards' own choice first differs from them."
     )
-    return Driven(recorder.trace, prompt, choices[: agreed + 1], [note] if continuation else [])
+    return RecordedRun(recorder.trace, prompt, choices[: agreed + 1], [note] if continuation else [])
 
 
-def announce(bundle: Bundle, backend: Backend, plan: Plan, weights: float) -> None:
+def announce(bundle: Bundle, backend: Backend, plan: TokenPlan, weights: float) -> None:
     """Say beforehand what a long run will take."""
     scheduler = Scheduler(bundle, backend)
     widths = [step.pipeline.width for step in scheduler.plan(plan.prompt, plan.given or [])]

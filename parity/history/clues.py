@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from context_bins.contract.graphs import CachePort, Graph
+from context_bins.contract.graphs import GLOBAL, CachePort, Graph
 from context_bins.contract.tensors import Array
 from parity import policy
 from parity.history.fed import KINDS, Witnesses, has_past, port_at
@@ -26,21 +26,21 @@ class Record:
         self.lineage = Lineage()
         self.steps: list[Step] = []
         self.ids: list[int] = []
-        self.clocks: dict[int, Array] = {}  # by position, the first that was seen
-        if loaded and loaded.clocks is not None:
-            self.clocks.update(enumerate(loaded.clocks))
+        self.rope_rows: dict[int, Array] = {}  # by position, the first that was seen
+        if loaded and loaded.rope_rows is not None:
+            self.rope_rows.update(enumerate(loaded.rope_rows))
         self._rows: dict[tuple[int, int], Array] = {}  # by step and shard
 
     def add_unseen(self, count: int) -> None:
         self.lineage.add_unseen(count)
         self.ids += self.loaded.ids.tolist() if self.loaded and not self.steps else [UNKNOWN] * count
 
-    def note(self, step: Step, ids: Array, clock: Array | None) -> None:
+    def note(self, step: Step, ids: Array, rope_rows: Array | None) -> None:
         """After the lineage has been given the step."""
         self.steps.append(step)
         self.ids += ids.tolist()
-        for token, row in zip(step.tokens, step.rows, strict=True) if clock is not None else ():
-            self.clocks.setdefault(int(self.lineage.positions[token]), np.asarray(clock)[row])
+        for token, row in zip(step.tokens, step.rows, strict=True) if rope_rows is not None else ():
+            self.rope_rows.setdefault(int(self.lineage.positions[token]), np.asarray(rope_rows)[row])
 
     def logits_after(self, token: int) -> Array | None:
         step = next((step for step in reversed(self.steps) if token in step.tokens), None)
@@ -68,7 +68,7 @@ class Record:
 
 def _telling_ports(graph: Graph) -> list[CachePort]:
     """A shard's last global layer knows most of each token's past, and so tells equal ids apart."""
-    return [port_at(graph, graph.by_group[False].cache[-1].layer, kind, 0) for kind in KINDS]
+    return [port_at(graph, graph.by_group[GLOBAL].cache[-1].layer, kind, 0) for kind in KINDS]
 
 
 def _by_token(graph: Graph, port: CachePort, values: Array) -> Array:
@@ -95,26 +95,26 @@ class Clues:
         self.record, self.step, self._calls = record, step, calls
         row = step.rows[0]
         self.id = UNKNOWN if now.ids is None else int(now.ids[row])
-        self.clock = None if now.clock is None else now.clock[row]
+        self.rope_rows = None if now.rope_rows is None else now.rope_rows[row]
         self.slots = None if now.opened is None else np.flatnonzero(now.opened[row, : -now.width])
         window_is_full = self.slots is not None and now.window and len(self.slots) >= now.window - 1
         self.count = None if self.slots is None or window_is_full else len(self.slots)
 
     def allows_position(self, positions: Array) -> Array:
         """A position that has been fed before must have the same tables now, and a new one new tables."""
-        if self.clock is None:
+        if self.rope_rows is None:
             return np.ones(len(positions), bool)
         if self._earlier_positions:
             return np.isin(positions, self._earlier_positions)
-        return ~np.isin(positions, list(self.record.clocks))
+        return ~np.isin(positions, list(self.record.rope_rows))
 
     @cached_property
     def _earlier_positions(self) -> list[int]:
-        clocks = self.record.clocks
-        if self.clock is None or not clocks:
+        rope_rows = self.record.rope_rows
+        if self.rope_rows is None or not rope_rows:
             return []
-        is_same = (np.abs(np.array(list(clocks.values())) - self.clock) <= policy.SAME_CLOCK).all(axis=1)
-        return [position for position, same in zip(clocks, is_same, strict=True) if same]
+        is_same = (np.abs(np.array(list(rope_rows.values())) - self.rope_rows) <= policy.SAME_ROPE_ROW).all(axis=1)
+        return [position for position, same in zip(rope_rows, is_same, strict=True) if same]
 
     @cached_property
     def distances(self) -> Array | None:
@@ -123,7 +123,7 @@ class Clues:
         if self.slots is None or not self.slots.size:
             return None
         for call in reversed(self._calls):
-            has_global_cache = any(not port.slides for port in call.graph.cache)
+            has_global_cache = any(port.group == GLOBAL for port in call.graph.cache)
             made = self.record.made_rows(call.graph) if has_global_cache and has_past(call) else None
             if made is not None and not np.isnan(made).all():
                 fed = np.nan_to_num(_fed_rows(call)[:, self.slots], posinf=0, neginf=0)

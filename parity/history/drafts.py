@@ -25,7 +25,7 @@ def find_tree(now: Witnesses) -> Tree | None:
     trees = [Tree(rows, _branches(now, rows)) for rows in spans_between_pads(now.ids, now.width)]
     trees = [tree for tree in trees if tree.branches]
     for tree in trees:
-        if now.clock is None or _clock_agrees(now.clock[tree.rows], tree.branches):
+        if now.rope_rows is None or _positions_agree(now.rope_rows[tree.rows], tree.branches):
             return tree
     for tree in trees:
         if any(branch not in (ROOT, row - 1) for row, branch in enumerate(tree.branches)):
@@ -35,7 +35,7 @@ def find_tree(now: Witnesses) -> Tree | None:
 
 def as_a_chain(now: Witnesses, rows: range) -> Tree:
     """Rows that the mask does not show as a tree. Their positions may: some repeat, and not because they are stuck."""
-    same = np.eye(len(rows), dtype=bool) if now.clock is None else _same_position(now.clock[rows])
+    same = np.eye(len(rows), dtype=bool) if now.rope_rows is None else _same_position(now.rope_rows[rows])
     positions_fork = same.sum() > len(rows) and not same.all()
     return Tree(rows, (), _HALF_A_TREE if positions_fork else None)
 
@@ -59,13 +59,13 @@ def _branches(now: Witnesses, rows: range) -> tuple[int, ...]:
     return () if branches == list(range(ROOT, len(rows) - 1)) else tuple(branches)
 
 
-def _same_position(clock: Array) -> Array:
+def _same_position(rope_rows: Array) -> Array:
     """[rows, rows]"""
-    return np.asarray(np.isclose(clock[:, None], clock[None], atol=policy.SAME_CLOCK).all(axis=-1))
+    return np.asarray(np.isclose(rope_rows[:, None], rope_rows[None], atol=policy.SAME_ROPE_ROW).all(axis=-1))
 
 
-def _clock_agrees(clock: Array, branches: tuple[int, ...]) -> bool:
+def _positions_agree(rope_rows: Array, branches: tuple[int, ...]) -> bool:
     levels: list[int] = []
     for branch in branches:
         levels.append(0 if branch == ROOT else levels[branch] + 1)
-    return np.array_equal(_same_position(clock), np.equal.outer(levels, levels))
+    return np.array_equal(_same_position(rope_rows), np.equal.outer(levels, levels))

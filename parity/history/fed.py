@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from context_bins.contract.graphs import CachePort, Graph, Kind
+from context_bins.contract.graphs import GLOBAL, CachePort, Graph, GroupName, Kind
 from context_bins.contract.tensors import Array, TensorSpec
 from parity import policy
 from parity.measure import as_slice
@@ -25,7 +25,7 @@ class Witnesses:
     width: int
     ids: Array | None  # [width]
     opened: Array | None  # [width, context]: the columns that the mask opens
-    clock: Array | None  # [width, channels]: cos and sin side by side, or positions
+    rope_rows: Array | None  # [width, channels]: cos and sin side by side, or positions
     window: int | None
 
     @property
@@ -40,22 +40,22 @@ class Witnesses:
 def witnesses(calls: Sequence[TracedCall], known_ids: Array | None, window: int | None) -> Witnesses:
     """From whichever of a step's calls shows each. Only the global group has every token in sight."""
     ids = _first_present([*map(fed_ids, calls), known_ids])
-    mask = _first_present([meant_mask(call) for call in calls if not call.graph.slides])
-    clock = _first_present([_clock(call) for call in calls])
-    return Witnesses(calls[0].graph.width, ids, None if mask is None else open_columns(mask), clock, window)
+    mask = _first_present([meant_mask(call) for call in calls if call.graph.group_name == GLOBAL])
+    rope_rows = _first_present([_rope_rows(call) for call in calls])
+    return Witnesses(calls[0].graph.width, ids, None if mask is None else open_columns(mask), rope_rows, window)
 
 
 def _first_present(arrays: Sequence[Array | None]) -> Array | None:
     return next((array for array in arrays if array is not None), None)
 
 
-def _clock(call: TracedCall) -> Array | None:
-    """One table alone is no clock: it does not move evenly."""
+def _rope_rows(call: TracedCall) -> Array | None:
+    """One table alone does not show positions: it does not move evenly."""
     if not has_positions(call):
         return None
     parts = [fed_rows(call, spec) for spec in position_specs(call.graph)]
-    clock: Array = np.hstack([part for part in parts if part is not None])
-    return np.nan_to_num(clock, posinf=0, neginf=0)
+    rope_rows: Array = np.hstack([part for part in parts if part is not None])
+    return np.nan_to_num(rope_rows, posinf=0, neginf=0)
 
 
 def position_specs(graph: Graph) -> list[TensorSpec]:
@@ -75,9 +75,9 @@ def has_mask(call: TracedCall) -> bool:
     return bool(call.graph.groups) and all(group.mask.name in call.inputs for group in call.graph.groups)
 
 
-def in_group(call: TracedCall, slides: bool) -> TracedCall:
+def in_group(call: TracedCall, group_name: GroupName) -> TracedCall:
     """As if its graph had that cache group alone."""
-    return call if len(call.graph.groups) < 2 else replace(call, graph=call.graph.by_group[slides])
+    return call if len(call.graph.groups) < 2 else replace(call, graph=call.graph.by_group[group_name])
 
 
 def fed_rows(call: TracedCall, spec: TensorSpec | None) -> Array | None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from context_bins.bundles.bundle import Bundle
-from context_bins.contract.graphs import CachePort, Graph, Pipeline
+from context_bins.contract.graphs import SLIDING, CachePort, Graph, Pipeline
 from context_bins.contract.tensors import Array, Encoding, TensorSpec
 from context_bins.findings import QnnRunnerError
 from parity import policy
@@ -63,7 +63,7 @@ def trace_of(state: GenieState, bundle: Bundle) -> StateTrace:
 
 def _check_sizes(state: GenieState, bundle: Bundle) -> None:
     graphs = bundle.pipelines[0].graphs
-    if bundle.slides or any(port.heads.start for graph in graphs for port in graph.cache):
+    if SLIDING in bundle.group_names or any(port.heads.start for graph in graphs for port in graph.cache):
         raise QnnRunnerError(
             "How Genie saves a sliding cache, or one with a tensor for each head, is not known. Dump the tensors."
         )

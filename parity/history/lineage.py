@@ -30,7 +30,7 @@ class Past:
 
     tokens: Array
     positions: Array  # that their keys should stand for now
-    turns: Array  # by how many positions each key has been turned since it was made
+    shift_counts: Array  # by how many positions each key has been turned since it was made
 
 
 class Lineage:

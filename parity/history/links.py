@@ -23,7 +23,7 @@ def read_links(clues: Clues, room: int) -> list[Link]:
     if clues.count is None:
         return _without_a_count(clues)
     by_mask = [*_keeping(clues, clues.count), *_dropping(clues, clues.count, room)]
-    agreed = [link for link in by_mask if _clock_allows(clues, link) and not _forgets_a_choice(clues, link)]
+    agreed = [link for link in by_mask if _positions_allow(clues, link) and not _forgets_a_choice(clues, link)]
     if agreed:
         return [_unless_unwitnessed(clues, link) for link in _ranked(clues, agreed)]
     return [_despite_a_dispute(clues, by_mask)]
@@ -33,7 +33,7 @@ def _unless_unwitnessed(clues: Clues, link: Link) -> Link:
     """The positions agree with going back only if the dump has them both now and from the first time."""
     record = clues.record
     position = record.lineage.position(link)
-    is_witnessed = clues.clock is not None and position in record.clocks
+    is_witnessed = clues.rope_rows is not None and position in record.rope_rows
     if is_witnessed or position > record.lineage.positions.max() or link == _onward(clues):
         return link
     return replace(link, doubt=_MASK_ALONE)
@@ -51,7 +51,7 @@ def _after(clues: Clues, parent: int) -> Link:
     return replace(link, dropped=range(link.dropped.start, link.dropped.stop + surplus))
 
 
-def _clock_allows(clues: Clues, link: Link) -> bool:
+def _positions_allow(clues: Clues, link: Link) -> bool:
     return bool(clues.allows_position(np.array([clues.record.lineage.position(link)]))[0])
 
 
@@ -73,7 +73,7 @@ def _dropping(clues: Clues, count: int, room: int) -> list[Link]:
             eviction, shift = Link(parent, dropped), Link(parent, dropped, shifts=True)
             if is_full:
                 links += [eviction, shift]
-            elif _clock_allows(clues, shift) and _rows_are_there(clues, shift):
+            elif _positions_allow(clues, shift) and _rows_are_there(clues, shift):
                 links.append(shift)
     return links
 
@@ -140,10 +140,10 @@ def _prefers_the_tip(clues: Clues, link: Link) -> bool:
     return clues.chance_after(clues.record.lineage.tip) > clues.chance_after(link.parent)
 
 
-def _by_clock(clues: Clues) -> list[Link]:
+def _by_positions(clues: Clues) -> list[Link]:
     """After each token that lies one position before this step."""
     lineage = clues.record.lineage
-    if clues.clock is None:
+    if clues.rope_rows is None:
         return []
     tokens = np.arange(ROOT, len(lineage))
     parents = tokens[clues.allows_position(np.append(0, lineage.positions + 1))]
@@ -155,7 +155,7 @@ def _despite_a_dispute(clues: Clues, by_mask: list[Link]) -> Link:
     tip = clues.record.lineage.tip
     shown = [link for link in by_mask if link.parent == tip and _rows_are_there(clues, link)]
     onward = shown[0] if shown else _onward(clues)
-    others = [link for link in (*by_mask, *_by_clock(clues)) if link.parent != tip]
+    others = [link for link in (*by_mask, *_by_positions(clues)) if link.parent != tip]
     suiting = [link for link in others if clues.suits(link.parent)]
     # After a full chunk, starting from nothing is the classic slip. A new request would repeat the first id too.
     keeps_some = any(link.parent != ROOT for link in others)
@@ -164,7 +164,7 @@ def _despite_a_dispute(clues: Clues, by_mask: list[Link]) -> Link:
     if suiting and not clues.is_top_after(tip):
         best = _ranked(clues, suiting)[0]
         return replace(best, doubt=_TWO_STORIES) if len(set(suiting)) > 1 else best
-    if not _clock_allows(clues, onward) and clues.count != clues.record.lineage.count(onward):
+    if not _positions_allow(clues, onward) and clues.count != clues.record.lineage.count(onward):
         return replace(_ranked(clues, by_mask)[0] if by_mask and may_go_back else onward, doubt=_TWO_STORIES)
     if not (others and may_go_back):
         return onward
@@ -175,12 +175,14 @@ def _despite_a_dispute(clues: Clues, by_mask: list[Link]) -> Link:
 def _without_a_count(clues: Clues) -> list[Link]:
     """The mask is missing, or a sliding window is full. One witness alone settles nothing, so rivals remain."""
     onward, may_be_a_request = _onward(clues), _may_be_a_request(clues)
-    if clues.clock is None:
+    if clues.rope_rows is None:
         return [onward, Link(ROOT)] if may_be_a_request and clues.slots is None else [onward]
-    by_clock = _by_clock(clues)
-    if onward in by_clock and not _follows_a_draft(clues):
+    by_positions = _by_positions(clues)
+    if onward in by_positions and not _follows_a_draft(clues):
         return [onward]
-    plausible = [link for link in by_clock if may_be_a_request or _follows_a_draft(clues) or clues.suits(link.parent)]
+    plausible = [
+        link for link in by_positions if may_be_a_request or _follows_a_draft(clues) or clues.suits(link.parent)
+    ]
     if not plausible:
         return [onward]
     best, *others = _ranked(clues, plausible)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from context_bins.contract.graphs import GLOBAL
 from context_bins.contract.tensors import Array
 from parity.history.fed import meant_mask, open_columns
 from qnn_runner.feeds import Step
@@ -15,13 +16,13 @@ class Loaded:
     slots: Array  # that hold its tokens, the oldest first
     ids: Array  # negative where they are not known
     offset: int | None = None  # that its keys show on all positions
-    clocks: Array | None = None  # what each token was fed as its position, [tokens, channels]
+    rope_rows: Array | None = None  # what each token was fed as its position, [tokens, channels]
     doubt: str | None = None  # why it may be left over, and not loaded
 
 
 def opened_before_any_token(step: Step, calls: list[TracedCall]) -> Loaded | None:
     """The slots that step 0's mask opens, taken as they lie."""
-    masks = (meant_mask(call) for call in calls if not call.graph.slides)
+    masks = (meant_mask(call) for call in calls if call.graph.group_name == GLOBAL)
     mask = next((mask for mask in masks if mask is not None), None)
     if step.index or mask is None:
         return None

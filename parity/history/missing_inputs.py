@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from context_bins.contract.graphs import Graph
+from context_bins.contract.graphs import GLOBAL, Graph
 from context_bins.contract.tensors import Array
 from parity import policy
 from parity.history.fed import fed_past, has_past, output_taps
@@ -39,16 +39,16 @@ def offset_in_keys(reference: Reference, views: Sequence[ShardView]) -> int | No
 def _offset_of(reference: Reference, view: ShardView, token: int, keys: Array, known: Array) -> int:
     layer = view.graph.layers.start
     rotary, tables = (
-        reference.rotary.of(reference.slides(layer)),
+        reference.rotary.of(reference.group_name(layer)),
         reference.rotary.tables(view.conversation.positions[[token]]),
     )
-    if not reference.turns_halves:
+    if not reference.rotates_halves:
         return 0
     batch = batch_with_no_past(view.graph, view.entry[[token]], *tables)
     [unturned] = as_fed(reference, [batch], until=layer)[Tap(layer, "key")]
     seen, made = (as_pairs(rows[known], len(rotary.frequencies)) for rows in (keys, unturned))
-    turn = np.exp(1j * np.angle((seen * made.conj()).sum(axis=0)))[None] * rotary.amplitude
-    [offset], _ = nearest_positions(rotary.tables, turn.real, turn.imag, view.graph.context)
+    rotation = np.exp(1j * np.angle((seen * made.conj()).sum(axis=0)))[None] * rotary.amplitude
+    [offset], _ = nearest_positions(rotary.tables, rotation.real, rotation.imag, view.graph.context)
     left = np.linalg.norm(seen - made * np.exp(1j * offset * rotary.frequencies))
     return int(offset) if left < (1 - policy.OFFSET_GAIN) * np.linalg.norm(seen - made) else 0
 
@@ -83,11 +83,11 @@ def recognised_past(reference: Reference, opening: Conversation) -> Loaded | Non
     if loaded is None:
         return None
     first = first_with_positions((step, call) for call in calls)
-    rotary = reference.rotary.of(bool(first and first[1].graph.slides))
+    rotary = reference.rotary.of(first[1].graph.group_name if first else GLOBAL)
     position = fed_offset(*first, 0, rotary.tables) if first else None
     counts_them = position is None or position >= len(loaded.slots)
     call = next((call for call in calls if call.graph.cache and 0 in call.graph.layers and has_past(call)), None)
-    if call is None or reference.rotary.sliding or not reference.turns_halves:
+    if call is None or reference.rotary.sliding or not reference.rotates_halves:
         return loaded if counts_them else None
     keys, values = fed_past(call, loaded.slots, layer=0).swapaxes(1, 2)  # each [slots, H, D]
     embedder = replace(call.graph, embeds=True)
@@ -100,8 +100,8 @@ def recognised_past(reference: Reference, opening: Conversation) -> Loaded | Non
         return None
     offset = int(positions.max()) + 1 - len(ids)
     counted = np.arange(len(ids)) + offset
-    clocks = np.hstack(rotary.tables(counted)) if call.graph.cos else counted[:, None]
-    return Loaded(loaded.slots[order], ids[order], offset, clocks, None if counts_them else _LOADED_OR_LEFT_OVER)
+    rope_rows = np.hstack(rotary.tables(counted)) if call.graph.cos else counted[:, None]
+    return Loaded(loaded.slots[order], ids[order], offset, rope_rows, None if counts_them else _LOADED_OR_LEFT_OVER)
 
 
 def _positions_of(reference: Reference, graph: Graph, ids: Array, keys: Array, latest: int) -> Array:
@@ -110,7 +110,7 @@ def _positions_of(reference: Reference, graph: Graph, ids: Array, keys: Array, l
     batch = batch_with_no_past(graph, ids, *rotary.tables(np.zeros(len(ids))))
     unturned = as_fed(reference, [batch], until=0)[Tap(0, "key")]
     seen, made = (as_pairs(np.nan_to_num(rows), len(rotary.frequencies)) for rows in (keys, unturned))
-    agreement = (seen * made.conj()).sum(axis=1) @ rotary.turn(-np.arange(latest + 1)).T
+    agreement = (seen * made.conj()).sum(axis=1) @ rotary.rotation(-np.arange(latest + 1)).T
     return np.asarray(agreement.real.argmax(axis=1))
 
 

@@ -20,16 +20,16 @@ class Later:
     """What later steps show of a prompt call."""
 
     rows: int | None  # how many it added to the cache
-    clock: Array | None  # [channels], of the token that was decoded next
+    rope_rows: Array | None  # [channels], of the token that was decoded next
     may_be_a_draft: bool  # then rows may have been fed and not kept
 
 
 def possible_rows(now: Witnesses, later: Later, settings: Settings) -> list[range]:
     """The likeliest first. There are several where only the ids, or nothing, tells them apart."""
     width = now.width
-    own = _tally(width, (policy.MASK_VOTE, _by_mask(now)), (policy.CLOCK_VOTE, _by_clock(now.clock)))
+    own = _tally(width, (policy.MASK_VOTE, _by_mask(now)), (policy.ROPE_VOTE, _by_positions(now.rope_rows)))
     by_ids = _tally(width, (policy.IDS_VOTE, _by_ids(now.ids, settings)))
-    kept = [_by_count(width, later.rows), _by_next_clock(now.clock, later.clock)]
+    kept = [_by_count(width, later.rows), _by_next_positions(now.rope_rows, later.rope_rows)]
     if later.may_be_a_draft:
         # Later steps show only the rows that were accepted, so they do not speak against a longer draft.
         drafts = [span for span in by_ids if own[span] == max(own.values(), default=0)]
@@ -115,28 +115,28 @@ def _is_causal(opened: Array, span: range) -> bool:
     return bool(np.diagonal(inside).all() and not np.triu(inside, 1).any() and block.sum() == inside.sum())
 
 
-def _ticks(clock: Array) -> tuple[Array, float]:
+def _rope_steps(rope_rows: Array) -> tuple[Array, float]:
     """Each row's distance to the next, and the usual one: it is the same whatever the theta or the channel order."""
-    distances = np.linalg.norm(np.diff(clock, axis=0), axis=1)
-    moved = np.sort(distances[distances > policy.SAME_CLOCK])
+    distances = np.linalg.norm(np.diff(rope_rows, axis=0), axis=1)
+    moved = np.sort(distances[distances > policy.SAME_ROPE_ROW])
     return distances, float(moved[(len(moved) - 1) // 2]) if len(moved) else 0.0
 
 
-def _by_clock(clock: Array | None) -> list[range]:
-    if clock is None:
+def _by_positions(rope_rows: Array | None) -> list[range]:
+    if rope_rows is None:
         return []
-    width = len(clock)
-    distances, tick = _ticks(clock)
-    if not tick:
+    width = len(rope_rows)
+    distances, rope_step = _rope_steps(rope_rows)
+    if not rope_step:
         return _by_count(width, 1)
-    advances = np.isclose(distances, tick, rtol=policy.SAME_TICK)
+    advances = np.isclose(distances, rope_step, rtol=policy.SAME_ROPE_STEP)
     if advances.all():
         return []
     right = range(1 + _leading(advances))
     left = range(width - 1 - _leading(advances[::-1]), width)
     span, shorter = (right, right[:-1]) if len(right) >= len(left) else (left, left[1:])
-    # Pads at a fixed position can happen to lie one tick from the real row next to them. The clock then turns back.
-    rows = clock[span.start : span.stop]
+    # Pads at a fixed position can happen to lie one away from the real row next to them. Positions then run back.
+    rows = rope_rows[span.start : span.stop]
     turns_back = len(rows) > 2 and (np.allclose(rows[0], rows[2]) or np.allclose(rows[-1], rows[-3]))
     return [shorter if turns_back else span]
 
@@ -158,13 +158,13 @@ def _by_ids(ids: Array | None, settings: Settings) -> list[range]:
     return [span for span in spans if len(span) < width or longest_run <= policy.LONGEST_REPEAT] or spans
 
 
-def _by_next_clock(clock: Array | None, following: Array | None) -> list[range]:
-    if clock is None or following is None:
+def _by_next_positions(rope_rows: Array | None, following: Array | None) -> list[range]:
+    if rope_rows is None or following is None:
         return []
-    _, tick = _ticks(clock)
-    to_next = np.linalg.norm(clock - following, axis=1)
-    one_before = np.flatnonzero(np.isclose(to_next, tick, rtol=policy.SAME_TICK))
-    if not (tick and len(one_before)):
+    _, rope_step = _rope_steps(rope_rows)
+    to_next = np.linalg.norm(rope_rows - following, axis=1)
+    one_before = np.flatnonzero(np.isclose(to_next, rope_step, rtol=policy.SAME_ROPE_STEP))
+    if not (rope_step and len(one_before)):
         return []
-    last, width = int(one_before[0]), len(clock)
+    last, width = int(one_before[0]), len(rope_rows)
     return [range(first, width) for first in range(width)] if last == width - 1 else [range(last + 1)]

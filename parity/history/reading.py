@@ -23,7 +23,7 @@ from qnn_runner.trace import Trace
 
 
 @dataclass(frozen=True, eq=False)
-class Viewed:
+class SequenceView:
     """One conversation."""
 
     bundle: Bundle
@@ -50,17 +50,17 @@ class History:
         timeline = read_timeline(self.bundle, self.trace, self.known_ids, self.loaded, chosen)
         return replace(self, timeline=timeline, chosen=chosen)
 
-    def view(self, conversation: Conversation) -> Viewed:
+    def view(self, conversation: Conversation) -> SequenceView:
         if id(conversation) not in self._views:
             self._views[id(conversation)] = self._read(conversation)
         return self._views[id(conversation)]
 
     @cached_property
-    def _views(self) -> dict[int, Viewed]:
+    def _views(self) -> dict[int, SequenceView]:
         """Each has read every output of its conversation, which in a dump are thousands of files."""
         return {}
 
-    def _read(self, conversation: Conversation) -> Viewed:
+    def _read(self, conversation: Conversation) -> SequenceView:
         rotary = self.reference.rotary
         self._refuse_turned_keys(conversation)
         calls = [(step, call) for step in conversation.steps for call in conversation.calls_of(step)]
@@ -69,23 +69,23 @@ class History:
             offset = offset_in_keys(self.reference, view_shards(conversation, rotary))
             return self._viewed(conversation, offset, offset is not None)
         position = int(conversation.positions[first[0].start])
-        slides = first[1].graph.slides
-        offset = fed_offset(*first, position, rotary.of(slides).tables)
+        group_name = first[1].graph.group_name
+        offset = fed_offset(*first, position, rotary.of(group_name).tables)
         if offset is None:
-            offset = fed_offset(*first, position, self.reference.rotary_for(1).of(slides).tables)
+            offset = fed_offset(*first, position, self.reference.rotary_for(1).of(group_name).tables)
         if conversation.loaded and conversation.loaded.offset is not None:
             offset = conversation.loaded.offset
         return self._viewed(conversation, offset, True)
 
     def _refuse_turned_keys(self, conversation: Conversation) -> None:
         shifting = [step for step in conversation.steps if conversation.link(step).shifts]
-        if shifting and not self.reference.turns_halves:
+        if shifting and not self.reference.rotates_halves:
             raise QnnRunnerError(
                 f"In step {shifting[0].index} the host turns its cached keys back. That is followed only in models "
                 "whose every layer pairs channel i with i + half. Dump the steps before it."
             )
 
-    def _viewed(self, conversation: Conversation, offset: int | None, shows_positions: bool) -> Viewed:
+    def _viewed(self, conversation: Conversation, offset: int | None, shows_positions: bool) -> SequenceView:
         rotary, positions = self.reference.rotary, conversation.positions + (offset or 0)
         cos, sin = rotary.tables(positions)
         by_length = False
@@ -95,7 +95,7 @@ class History:
                 cos[step.tokens], sin[step.tokens] = theirs.tables(positions[step.tokens])
                 by_length = True
         views = view_shards(conversation, rotary, (cos, sin))
-        return Viewed(self.bundle, conversation, views, (cos, sin), offset, shows_positions, by_length)
+        return SequenceView(self.bundle, conversation, views, (cos, sin), offset, shows_positions, by_length)
 
     def _has_other_short_tables(self) -> bool:
         return not np.array_equal(self.reference.rotary_for(1).frequencies, self.reference.rotary.frequencies)
@@ -108,7 +108,7 @@ def _fits_better(
     for call in conversation.calls_of(step):
         fed = fed_rows(call, call.graph.sin)
         if fed is not None:
-            sines = (each.of(call.graph.slides).tables(positions)[1] for each in (rotary, other))
+            sines = (each.of(call.graph.group_name).tables(positions)[1] for each in (rotary, other))
             error, others = (np.abs(fed[step.rows] - sin).max() for sin in sines)
             return as_before if error == others else bool(error < others and error < policy.SAME_POSITION)
     return as_before

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from context_bins.bundles.bundle import Bundle
-from context_bins.contract.graphs import Graph
+from context_bins.contract.graphs import GLOBAL, SLIDING, Graph, GroupName
 from context_bins.contract.tensors import Array
 from parity.history.fed import KINDS, cache_shape, fed_past, fed_rows, has_past, in_group, stacked_ports
 from parity.history.timeline import UNKNOWN, Conversation
@@ -32,7 +32,7 @@ class ShardView:
     cache_known: Array  # [layers, 2, H, T]
     exit: Array  # [T, E or vocabulary]
     exit_known: Array  # [T]
-    group: bool | None = None  # if it is the view of one cache group among several, whether that slides
+    group: GroupName | None = None  # if it is the view of one state group among several
 
     def calls(self) -> Iterator[tuple[Step, TracedCall]]:
         for step in self.conversation.steps:
@@ -49,9 +49,9 @@ class ShardView:
         if len(self.graph.groups) < 2 and self.rotary.sliding is None:
             return [self]
         views = []
-        for slides, graph in self.graph.by_group.items():
-            is_own, columns = _ports_in(graph)[..., None], self.rotary.columns(slides)
-            view = replace(self, graph=graph, group=slides, rotary=self.rotary.of(slides))
+        for group_name, graph in self.graph.by_group.items():
+            is_own, columns = _ports_in(graph)[..., None], self.rotary.columns(group_name)
+            view = replace(self, graph=graph, group=group_name, rotary=self.rotary.of(group_name))
             view = replace(view, cos=self.cos[:, columns], sin=self.sin[:, columns])
             cache, known = np.where(is_own[..., None], self.cache, 0), self.cache_known | ~is_own
             views.append(replace(view, cache=cache, cache_known=known))
@@ -93,9 +93,9 @@ class ShardView:
 
 def any_rotary(bundle: Bundle) -> Rotary:
     """Turns position ids into tables. With no model, any frequencies will do."""
-    pairs = {group.slides: group.cos.shape[-1] for graph in bundle.graphs for group in graph.groups if group.cos}
-    sliding = Rotary(np.zeros(pairs[True])) if True in pairs else None
-    return Rotary(np.zeros(pairs[False]) if False in pairs else np.array([1.0, 1e-3]), sliding=sliding)
+    pairs = {group.name: group.cos.shape[-1] for graph in bundle.graphs for group in graph.groups if group.cos}
+    sliding = Rotary(np.zeros(pairs[SLIDING])) if SLIDING in pairs else None
+    return Rotary(np.zeros(pairs[GLOBAL]) if GLOBAL in pairs else np.array([1.0, 1e-3]), sliding=sliding)
 
 
 def view_shards(
@@ -146,7 +146,7 @@ def _ports_in(graph: Graph) -> Array:
 def _read_loaded(view: ShardView) -> None:
     loaded, first = view.conversation.loaded, view.conversation.steps[0]
     call = view.conversation.calls.get((first.index, view.graph.shard))
-    if loaded and call and has_past(call) and not any(group.slides for group in call.graph.groups):
+    if loaded and call and has_past(call) and all(group.update != "ring" for group in call.graph.groups):
         view.cache[:, :, :, : first.start] = fed_past(call, loaded.slots)
         view.cache_known[..., : first.start] = True
 
@@ -169,7 +169,7 @@ def _read_tables(view: ShardView, step: Step, call: TracedCall, rotary: Rotary) 
     if positions is not None:
         view.cos[step.tokens], view.sin[step.tokens] = rotary.tables(positions[step.rows, 0])
     for group in call.graph.groups:
-        at = step.tokens, rotary.columns(group.slides)
+        at = step.tokens, rotary.columns(group.name)
         for spec, table in ((group.cos, view.cos), (group.sin, view.sin)):
             fed = fed_rows(call, spec)
             if fed is not None:

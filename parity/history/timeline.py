@@ -174,7 +174,7 @@ class _Reader:
         record.add_unseen(step.start - len(record.lineage))
         record.lineage.add(step, replace(link, branches=tree.branches, doubt=link.doubt or tree.doubt))
         ids = np.full(len(step.rows), UNKNOWN) if now.ids is None else now.ids[step.rows]
-        record.note(step, np.where((ids >= 0) & (ids < self._bundle.vocabulary), ids, UNKNOWN), now.clock)
+        record.note(step, np.where((ids >= 0) & (ids < self._bundle.vocabulary), ids, UNKNOWN), now.rope_rows)
 
     def _with_rows(self, index: int, rows: range, tree: Tree | None) -> list[Placing | None]:
         now, pipeline = self._witnesses(index), self._pipeline(index)
@@ -237,8 +237,8 @@ class _Reader:
             later += 1
         count = self._count(later) if later in self.by_step else None
         rows = None if count is None else count - count_before - (later - index - 1)
-        clock = self._witnesses(index + 1).clock if self._decodes(index + 1) else None
-        return Later(rows, None if clock is None else clock[0], may_be_a_draft=count_before > 0)
+        rope_rows = self._witnesses(index + 1).rope_rows if self._decodes(index + 1) else None
+        return Later(rows, None if rope_rows is None else rope_rows[0], may_be_a_draft=count_before > 0)
 
     def _decodes(self, index: int) -> bool:
         return index in self.by_step and self.by_step[index][0].graph.width == 1

@@ -1,4 +1,4 @@
-"""This room's entry: placing a local error, and climbing the ladder to its origin."""
+"""This room's entry: placing a local error, and running its call elsewhere to find its origin."""
 
 from dataclasses import dataclass, replace
 
@@ -9,10 +9,10 @@ from context_bins.contract.graphs import Graph
 from context_bins.findings import Finding, Origin, QnnRunnerError
 from parity import policy
 from parity.compare.outputs.errors import Errors, TapError, within_floors
-from parity.compare.outputs.ladder import Ladder
 from parity.compare.outputs.local import LocalCheck
+from parity.compare.outputs.targets import ExecutionTargets
 from parity.history.fed import KINDS, output_taps, tap_specs
-from parity.locate.inside import Inside, Reading
+from parity.locate.inside import InnerError, InnerTensors
 from parity.locate.shrinking import shrink
 from parity.reference.batch import Tap
 from parity.report.reproduction import Reproduction
@@ -37,8 +37,8 @@ class Divergence:
     tap: Tap  # the first output that is wrong
     finding: Finding  # the place and origin, with no cause yet
     cleared: Origin | None = None  # the origin that running the graph on the host has ruled out
-    inside: Inside | None = None
-    culprit: Reading | None = None
+    inside: InnerTensors | None = None
+    culprit: InnerError | None = None
     has_sound_inputs: bool = False  # no matrix gives the culprit, and none in its module was passed over as rescaled
     reproduction: Reproduction | None = None
 
@@ -53,10 +53,10 @@ class Divergence:
         return replace(self, finding=finding)
 
 
-def locate(check: LocalCheck, ladder: Ladder) -> Divergence:
+def locate(check: LocalCheck, targets: ExecutionTargets) -> Divergence:
     """`check` fails, and holds the batches of one graph."""
     finding, tap, clearest = place(check)
-    return _climb(Divergence(check, check.of_step(clearest), clearest, tap, finding), ladder)
+    return _with_origin(Divergence(check, check.of_step(clearest), clearest, tap, finding), targets)
 
 
 def place(check: LocalCheck, against: str = "PyTorch") -> tuple[Finding, Tap, Step]:
@@ -72,7 +72,7 @@ def place(check: LocalCheck, against: str = "PyTorch") -> tuple[Finding, Tap, St
     onset = check.step_at(np.flatnonzero((error.excess > policy.ONSET).any(axis=1))[0])
     layers = _suspect_layers(check.errors, tap, graph)
     may_be_the_head = graph.predicts and tap.kind == "exit"
-    has_several_contexts = len({each.context for each in check.batching.leeways}) > 1
+    has_several_contexts = len({each.context for each in check.batching.tolerances}) > 1
     finding = Finding(
         message="",
         step=min(step.index, onset.index),
@@ -107,12 +107,12 @@ def _suspect_layers(errors: Errors, tap: Tap, graph: Graph) -> tuple[int, int] |
     return max(onset - 1, graph.layers.start), min(tap.layer, graph.layers[-1])
 
 
-def _climb(found: Divergence, ladder: Ladder) -> Divergence:
-    graph = ladder.on_host(found.graph)
+def _with_origin(found: Divergence, targets: ExecutionTargets) -> Divergence:
+    graph = targets.on_host(found.graph)
     if graph.source is None:
         return found.noting(NO_SOURCE, "unknown")
-    host = found.alone if ladder.simulates else found.alone.on_host()
-    inside = Inside(host, found.step, graph.source, None if found.tap.kind == "exit" else found.tap.layer)
+    host = found.alone if targets.simulates else found.alone.on_host()
+    inside = InnerTensors(host, found.step, graph.source, None if found.tap.kind == "exit" else found.tap.layer)
     if _fails_on(OrtBackend(), graph, host, found.step):
         found = replace(found, cleared="backend").noting(_WRONG_ON_HOST, "graph")
         return _narrowed(found, inside, inside.on_host)
@@ -120,16 +120,16 @@ def _climb(found: Divergence, ladder: Ladder) -> Divergence:
     if not all_inputs_seen(found.check, found.step):
         assumed = "taking those that the dump lacks to be right. One of them or the backend is wrong."
         return found.noting(f"{_RIGHT_ON_HOST}, {assumed}", "unknown")
-    found = found.noting(f"{_RIGHT_ON_HOST}, so the fault is in what ran the graph: {ladder.name}.", "backend")
-    if ladder.backend is None:
+    found = found.noting(f"{_RIGHT_ON_HOST}, so the fault is in what ran the graph: {targets.name}.", "backend")
+    if targets.backend is None:
         return found.noting("Nothing inside that backend could be seen from here.")
-    if ladder.precision.floats == "float16" and not ladder.backend.emulated:
+    if targets.precision.floats == "float16" and not targets.backend.emulated:
         found = found.noting(_emulators_word(found))
-    return _narrowed_on(ladder.backend, found, inside)
+    return _narrowed_on(targets.backend, found, inside)
 
 
 def _emulators_word(found: Divergence) -> str:
-    """The rung between the CPU and a device."""
+    """It lies between the CPU and a device."""
     if not (qnn.available() and qnn.is_emulated()):
         return "The HTP emulator is not on this machine, so it could not be tried too."
     try:
@@ -153,7 +153,7 @@ def all_inputs_seen(check: LocalCheck, step: Step) -> bool:
     return all(spec.name in call.inputs for spec in call.graph.inputs if spec not in unused)
 
 
-def _narrowed_on(backend: Backend, found: Divergence, inside: Inside) -> Divergence:
+def _narrowed_on(backend: Backend, found: Divergence, inside: InnerTensors) -> Divergence:
     found = replace(found, inside=inside)
     first_layer = found.finding.layers[0] if found.finding.layers else 0
     try:
@@ -170,7 +170,7 @@ def _narrowed_on(backend: Backend, found: Divergence, inside: Inside) -> Diverge
         return found.noting(f"A changed graph could not be run there, so the search ends: {error}")
 
 
-def _narrowed(found: Divergence, inside: Inside, readings: list[Reading]) -> Divergence:
+def _narrowed(found: Divergence, inside: InnerTensors, readings: list[InnerError]) -> Divergence:
     found, reference = replace(found, inside=inside), found.check.reference
     culprit = inside.first_wrong(readings)
     if culprit is None:

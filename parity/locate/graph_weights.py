@@ -12,17 +12,17 @@ from context_bins.graph_files.topology import downstream, node_label
 from parity import policy
 from parity.basis.constants import constant_values
 from parity.compare.outputs.quantized_weights import PRODUCTS, by_output
-from parity.locate.inside import Inside
+from parity.locate.inside import InnerTensors
 from parity.locate.pairing import Piece
 from parity.locate.probes import Point
 from parity.measure import distance, relative_error
-from parity.reference.tweaks import adds_one
+from parity.reference.patches import adds_one
 
 Matrix = tuple[Array, str]  # [outputs, inputs], and its node
 
 
 class GraphWeights:
-    def __init__(self, inside: Inside) -> None:
+    def __init__(self, inside: InnerTensors) -> None:
         self._inside, self._reference = inside, inside.check.reference
         self._graph = load_model(inside.source).graph
         self._varying = {*inside.inputs, *downstream(self._graph, inside.inputs)}

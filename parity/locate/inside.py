@@ -8,6 +8,7 @@ import numpy as np
 
 from context_bins.contract.graphs import Source
 from context_bins.contract.tensors import Array, TensorSpec
+from context_bins.decoder.module_roles import Role
 from context_bins.graph_files.onnx_files import exposing, load_model
 from context_bins.graph_files.topology import node_label, producers
 from parity import policy
@@ -18,7 +19,7 @@ from parity.history.fed import output_taps
 from parity.locate.pairing import Piece, Pieces, join
 from parity.locate.probes import Point, graph_values, module_values, replacing, spoiling
 from parity.measure import lengths, relative_error, scale_of
-from parity.reference.model import Tweak
+from parity.reference.model import Patch
 from qnn_runner.backends.protocol import Backend, run_alone
 from qnn_runner.feeds import Step
 
@@ -26,7 +27,7 @@ _SAMPLE_ROWS = 4  # enough to pair tensors; errors are then measured on all rows
 
 
 @dataclass(frozen=True, eq=False)
-class Reading:
+class InnerError:
     """One point as the graph computed it."""
 
     point: Point
@@ -40,7 +41,7 @@ class Reading:
         return self.error > policy.FACTOR * self.floor
 
 
-class Inside:
+class InnerTensors:
     """`check` holds one call, judged at the precision of the graph on the host. Layers after `until` are left out."""
 
     def __init__(self, check: LocalCheck, step: Step, source: Source, until: int | None = None) -> None:
@@ -61,17 +62,17 @@ class Inside:
         return graph_values(self.batch.graph, self.source, self.inputs, widest)
 
     @cached_property
-    def on_host(self) -> list[Reading]:
+    def on_host(self) -> list[InnerError]:
         floors = self._floors(self.check)
         covers = {point: self._pieces.nearest(rows[self._sample]) for point, rows in self.expected.items()}
         return [self._reading(point, cover, self.values, floors) for point, cover in covers.items() if cover]
 
-    def right_from(self, first_layer: int) -> list[Reading]:
+    def right_from(self, first_layer: int) -> list[InnerError]:
         """The readings that are right on the host, less those of the layers before."""
         earlier = tuple(f"{name}." for name in self.check.reference.layers[:first_layer])
         return [each for each in self.on_host if not each.is_wrong and not each.point.module.startswith(earlier)]
 
-    def on_backend(self, backend: Backend, check: LocalCheck, paired: Sequence[Reading]) -> list[Reading] | None:
+    def on_backend(self, backend: Backend, check: LocalCheck, paired: Sequence[InnerError]) -> list[InnerError] | None:
         """Those points on a backend, which `check` judges. None if exposing them changes its verdict."""
         graph, floors = self.batch.graph, self._floors(check)
         names = sorted({piece.tensor for reading in paired for piece in reading.cover} - self.inputs.keys())
@@ -82,9 +83,9 @@ class Inside:
             return None
         return [self._reading(reading.point, reading.cover, self.inputs | outputs, floors) for reading in paired]
 
-    def fits(self, reading: Reading, tweak: Tweak) -> bool:
-        """Whether the graph holds what the reference makes of that point when it is tweaked."""
-        made = self._module_values([*self.check.base, tweak])[reading.point]
+    def fits(self, reading: InnerError, patch: Patch) -> bool:
+        """Whether the graph holds what the reference makes of that point when it is patched."""
+        made = self._module_values([*self.check.base, patch])[reading.point]
         if not np.isfinite(made).all():
             return any(not np.isfinite(values).all() for values in self.values.values())
         cover = self._pieces.nearest(made[self._sample])
@@ -94,30 +95,29 @@ class Inside:
         error = relative_error(join(cover, self.values, self.batch.graph.width, self.rows), made, scale).max()
         return bool(error <= min(policy.FACTOR * reading.floor, policy.INNER_LEAVES * reading.error))
 
-    def first_wrong(self, readings: list[Reading]) -> Reading | None:
+    def first_wrong(self, readings: list[InnerError]) -> InnerError | None:
         wrong = (each for each in readings if each.is_wrong)
         return next(
             (each for each in wrong if not (self._is_folded(each, readings) or self._is_rescaled(each, readings))), None
         )
 
-    def is_a_product(self, reading: Reading) -> bool:
+    def is_a_product(self, reading: InnerError) -> bool:
         return reading.point.side == "out" and Point(reading.point.module, "in") in self.expected
 
-    def worst_piece(self, reading: Reading) -> Piece:
+    def worst_piece(self, reading: InnerError) -> Piece:
         difference = np.nan_to_num(reading.values - self.expected[reading.point])
         by_piece = lengths(difference.reshape(len(difference), len(reading.cover), -1)).sum(axis=0)
         return reading.cover[int(by_piece.argmax())]
 
-    def module_of(self, reading: Reading) -> str:
+    def module_of(self, reading: InnerError) -> str:
         """A linear module's input is made by its parent: attention's mixing, or the MLP's gating."""
         return reading.point.module.rpartition(".")[0] if reading.point.side == "in" else reading.point.module
 
-    def head_of(self, reading: Reading) -> int | None:
+    def head_of(self, reading: InnerError) -> int | None:
         """The head that holds nearly all of the error, in a tensor that is laid out by head."""
         graph, point = self.batch.graph, reading.point
-        parent = point.module.rpartition(".")[0].rpartition(".")[2]
-        makes_heads = point.module.endswith(("q_proj", "k_proj", "v_proj"))
-        is_by_head = "att" in parent and makes_heads == (point.side == "out")
+        roles: tuple[Role, ...] = ("query", "key", "value") if point.side == "out" else ("attention output",)
+        is_by_head = self.check.reference.has_role(point.module, *roles)
         if not (graph.cache and is_by_head) or reading.error > policy.UNRELATED:
             return None
         difference = (reading.values - self.expected[point]) / scale_of(self.expected[point])[:, None]
@@ -127,7 +127,7 @@ class Inside:
         stands_out = len(shares) > 1 and shares.max() > policy.ONE_HEAD_SHARE * shares.sum()
         return int(shares.argmax()) if stands_out else None
 
-    def node_of(self, reading: Reading) -> str | None:
+    def node_of(self, reading: InnerError) -> str | None:
         """The node that wrote the worst piece, if the pieces are recognisably this point."""
         if reading.error > policy.UNRELATED:
             return None
@@ -145,23 +145,23 @@ class Inside:
         joins = possible_joins(self.check.reference, graph)
         return Pieces(self.values, graph.width, self.rows[self._sample], narrowest, joins)
 
-    def _module_values(self, tweaks: Sequence[Tweak]) -> dict[Point, Array]:
-        return module_values(self.check.reference, self.batch, tweaks, self._until)
+    def _module_values(self, patches: Sequence[Patch]) -> dict[Point, Array]:
+        return module_values(self.check.reference, self.batch, patches, self._until)
 
     def _reading(
         self, point: Point, cover: tuple[Piece, ...], values: Mapping[str, Array], floors: Mapping[Point, float]
-    ) -> Reading:
+    ) -> InnerError:
         rows = join(cover, values, self.batch.graph.width, self.rows)
-        return Reading(point, cover, rows, float(relative_error(rows, self.expected[point]).max()), floors[point])
+        return InnerError(point, cover, rows, float(relative_error(rows, self.expected[point]).max()), floors[point])
 
     def _floors(self, check: LocalCheck) -> dict[Point, float]:
         floors = dict.fromkeys(self.expected, policy.LEAST_INNER_FLOOR)
         for seed in range(2):
-            for point, noisy in self._module_values(check.noise_tweaks(seed)).items():
+            for point, noisy in self._module_values(check.noise_patches(seed)).items():
                 floors[point] = max(floors[point], float(relative_error(noisy, self.expected[point]).max()))
         return floors
 
-    def _is_rescaled(self, reading: Reading, readings: list[Reading]) -> bool:
+    def _is_rescaled(self, reading: InnerError, readings: list[InnerError]) -> bool:
         """Smoothing moves a factor for each channel from one module to the next. Unlike a faulty tensor, such a one
         does not bring PyTorch's layer any nearer to the graph's."""
         layer = self.check.reference.layer_of(reading.point.module)
@@ -185,7 +185,7 @@ class Inside:
             > policy.PROMISING * relative_error(result.values, self.expected[whole]).mean()
         )
 
-    def _is_undone(self, reading: Reading, readings: list[Reading]) -> bool:
+    def _is_undone(self, reading: InnerError, readings: list[InnerError]) -> bool:
         """A matrix that reads this tensor gives the right result all the same, which it could not hide."""
         fed = self.expected[reading.point]
         readers = {
@@ -194,17 +194,17 @@ class Inside:
         results = [each for each in readings if each.point.side == "out" and each.point.module in readers]
         return any(not each.is_wrong and reading.error > policy.GAIN_IF_PARTLY * each.floor for each in results)
 
-    def _keeps_its_matrix(self, reading: Reading) -> bool:
+    def _keeps_its_matrix(self, reading: InnerError) -> bool:
         return self.is_a_product(reading) and (not reading.is_wrong or self._differs_by_channel(reading))
 
-    def _differs_by_channel(self, reading: Reading) -> bool:
+    def _differs_by_channel(self, reading: InnerError) -> bool:
         if len(self.rows) < policy.LEAST_ROWS_TO_FIT:  # any one row is some other row times factors
             return False
         expected = self.expected[reading.point]
         factors = (reading.values * expected).sum(axis=0) / np.maximum((expected**2).sum(axis=0), 1e-30)
         return bool(relative_error(reading.values, expected * factors).max() <= policy.FACTOR * reading.floor)
 
-    def _is_folded(self, reading: Reading, readings: list[Reading]) -> bool:
+    def _is_folded(self, reading: InnerError, readings: list[InnerError]) -> bool:
         """An exporter may fold a scale into the next matrix, and then the point has no tensor of its own. That
         shows as a large error from which what comes next does not suffer."""
         spoiled = self._module_values([*self.check.base, spoiling(reading.point)])

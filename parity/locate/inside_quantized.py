@@ -12,10 +12,10 @@ from context_bins.graph_files.qdq import DEQUANTIZE, QUANTIZE
 from context_bins.graph_files.topology import node_label, producers
 from parity import policy
 from parity.compare.outputs.errors import within_floors
-from parity.compare.outputs.ladder import Ladder
 from parity.compare.outputs.quantized import BackendCheck, rerun
+from parity.compare.outputs.targets import ExecutionTargets
 from parity.history.fed import output_taps
-from parity.locate.inside import Inside, Reading
+from parity.locate.inside import InnerError, InnerTensors
 from parity.locate.pairing import join
 from parity.measure import relative_error
 from parity.report.words import difference
@@ -23,13 +23,15 @@ from qnn_runner.backends.protocol import Backend, run_alone
 from qnn_runner.feeds import Step
 
 
-def narrowed_on(backend: Backend, check: BackendCheck, ladder: Ladder, step: Step, place: Finding) -> Finding:
+def narrowed_on(
+    backend: Backend, check: BackendCheck, targets: ExecutionTargets, step: Step, place: Finding
+) -> Finding:
     """The modules are found in the graph's float twin, whose tensors have the same names."""
     graph = check.view.call(step).graph
-    twin, alone = ladder.on_host(graph), check.graph_check.of([check.graph_check.batching.alone(step)])
+    twin, alone = targets.on_host(graph), check.graph_check.of([check.graph_check.batching.alone(step)])
     if graph.source is None or twin.source is None or place.layers is None:
         return place
-    inside = Inside(alone, step, twin.source)
+    inside = InnerTensors(alone, step, twin.source)
     onnx_graph = load_model(graph.source).graph
     made_by = producers(onnx_graph)
     readings = _after_their_quantizers(inside.right_from(place.layers[0]), onnx_graph)
@@ -41,7 +43,7 @@ def narrowed_on(backend: Backend, check: BackendCheck, ladder: Ladder, step: Ste
         return replace(place, evidence=(*place.evidence, "Exposing inner tensors made the fault go away."))
     on_host, *moved = (rerun(check.batching, [step], lambda _: exposed, seed)[step.index] for seed in (None, 1, 2))
 
-    def rows(reading: Reading, values: Mapping[str, Array]) -> Array:
+    def rows(reading: InnerError, values: Mapping[str, Array]) -> Array:
         return join(reading.cover, values, graph.width, inside.rows)
 
     for reading in (each for each in readings if all(piece.tensor in names for piece in each.cover)):
@@ -53,7 +55,7 @@ def narrowed_on(backend: Backend, check: BackendCheck, ladder: Ladder, step: Ste
     return place
 
 
-def _after_their_quantizers(readings: Sequence[Reading], graph: onnx.GraphProto) -> list[Reading]:
+def _after_their_quantizers(readings: Sequence[InnerError], graph: onnx.GraphProto) -> list[InnerError]:
     """A backend fuses a node with the quantizer after it, so only what comes out of that can be exposed."""
     codes = {node.input[0]: node.output[0] for node in graph.node if node.op_type == QUANTIZE}
     values = {node.input[0]: node.output[0] for node in graph.node if node.op_type == DEQUANTIZE}
@@ -65,7 +67,12 @@ def _after_their_quantizers(readings: Sequence[Reading], graph: onnx.GraphProto)
 
 
 def _at(
-    place: Finding, inside: Inside, reading: Reading, made_by: dict[str, onnx.NodeProto], error: float, floor: float
+    place: Finding,
+    inside: InnerTensors,
+    reading: InnerError,
+    made_by: dict[str, onnx.NodeProto],
+    error: float,
+    floor: float,
 ) -> Finding:
     node = made_by[reading.cover[0].tensor]
     while node.op_type in (QUANTIZE, DEQUANTIZE) and node.input[0] in made_by:

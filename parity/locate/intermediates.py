@@ -2,25 +2,25 @@
 
 from collections.abc import Iterator
 
-from parity.compare.outputs.ladder import Ladder
 from parity.compare.outputs.local import LocalCheck
-from parity.locate.inside import Inside
+from parity.compare.outputs.targets import ExecutionTargets
+from parity.locate.inside import InnerTensors
 from parity.measure import decibels
 from parity.report.data import Intermediate
 
 
-def list_intermediates(check: LocalCheck, ladder: Ladder) -> Iterator[Intermediate]:
+def list_intermediates(check: LocalCheck, targets: ExecutionTargets) -> Iterator[Intermediate]:
     """From the backend that ran, if it is at hand and exposing them leaves its result as it was."""
     for graph in check.graphs:
-        source = ladder.on_host(graph).source
+        source = targets.on_host(graph).source
         if source is None:
             continue
         step = check.step_at(check.rows_of(graph).argmax().item())
         alone = check.of([check.batching.alone(step)])
-        inside = Inside(alone.on_host(), step, source)
+        inside = InnerTensors(alone.on_host(), step, source)
         on_backend = None
-        if ladder.backend and not ladder.simulates:
-            on_backend = inside.on_backend(ladder.backend, alone, inside.on_host)
+        if targets.backend and not targets.simulates:
+            on_backend = inside.on_backend(targets.backend, alone, inside.on_host)
         for reading in on_backend or inside.on_host:
             yield Intermediate(
                 step=step.index,
@@ -28,7 +28,7 @@ def list_intermediates(check: LocalCheck, ladder: Ladder) -> Iterator[Intermedia
                 module=reading.point.module,
                 side=reading.point.side,
                 tensor=inside.worst_piece(reading).tensor,
-                backend=ladder.name if on_backend else "ort",
+                backend=targets.name if on_backend else "ort",
                 error=decibels(reading.error),
                 floor=decibels(reading.floor),
             )

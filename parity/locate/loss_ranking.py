@@ -15,15 +15,15 @@ from torch import Tensor, nn
 from context_bins.contract.graphs import Graph
 from context_bins.contract.tensors import Array
 from context_bins.system.progress import track
-from parity.compare.inputs.leeway import leeway
+from parity.compare.inputs.tolerance import tolerance
 from parity.compare.outputs.local import cache_steps
 from parity.measure import kl_divergence
 from parity.reference.batch import causal_mask
 from parity.reference.forward import FreeRun
 from parity.reference.layers import layer_forward
-from parity.reference.model import Reference, Tweak
+from parity.reference.model import Patch, Reference
 from parity.reference.noise import quantized_activations, quantized_cache, round_weights
-from parity.reference.tweaks import set_parameter
+from parity.reference.patches import set_parameter
 from parity.report.data import Recovery
 
 _BUDGET = 0.25  # of the layers' weights, for the advice
@@ -35,7 +35,7 @@ _CLASSES = ("weights", "head", "activations", "cache")
 class Simulation:
     reference: Reference
     graphs: Sequence[Graph]
-    weights: Sequence[Tweak]  # that quantize the reference's
+    weights: Sequence[Patch]  # that quantize the reference's
     ids: Sequence[int]
 
     @cached_property
@@ -57,8 +57,8 @@ class Simulation:
         kept: Mapping[str, int | None] | None = None,
     ) -> float:
         """`kept` are modules with the checkpoint's weights, at so many bits or in float."""
-        tweaks = [partial(self._quantize, float_class, float_stages), partial(self._restore, kept or {})]
-        return float(kl_divergence(self.exact, FreeRun(self.reference, tweaks).logits(self.ids)).mean())
+        patches = [partial(self._quantize, float_class, float_stages), partial(self._restore, kept or {})]
+        return float(kl_divergence(self.exact, FreeRun(self.reference, patches).logits(self.ids)).mean())
 
     @cached_property
     def ranking(self) -> list[Recovery]:
@@ -88,10 +88,10 @@ class Simulation:
         return [name for name in shares if name in kept]
 
     @cached_property
-    def _cache(self) -> Tweak:
+    def _cache(self) -> Patch:
         steps: dict[str, Array] = {}
         for graph in self.graphs:
-            steps |= cache_steps(self.reference, leeway(graph, [graph]), graph)
+            steps |= cache_steps(self.reference, tolerance(graph, [graph]), graph)
         return quantized_cache(steps)
 
     def _quantize(
@@ -102,10 +102,10 @@ class Simulation:
             "activations": [quantized_activations()],
             "cache": [self._cache],
         }
-        for kind, tweaks in by_class.items():
+        for kind, patches in by_class.items():
             if kind != float_class and name not in float_stages:
-                for tweak in tweaks:
-                    tweak(name, stage, stack)
+                for patch in patches:
+                    patch(name, stage, stack)
 
     def _restore(self, kept: Mapping[str, int | None], name: str, stage: nn.Module, _: ExitStack) -> None:
         for path, module in stage.named_modules(prefix=name):
@@ -137,8 +137,8 @@ class Simulation:
             return torch.as_tensor(stage(rows))
         layer = reference.layers.index(name)
         mask = causal_mask(tokens, np.zeros(len(tokens), int), 0, reference.windows[layer])
-        lender = reference.calls[layer].lender
-        past = None if lender is None else self._exact_run.cache[lender]
+        kv_source = reference.calls[layer].kv_source
+        past = None if kv_source is None else self._exact_run.cache[kv_source]
         feed = reference.feed(layer, *reference.rotary.tables(np.array(tokens)), mask, past, np.array(self.ids))
         return layer_forward(stage, rows, feed)[0]
 

@@ -17,7 +17,7 @@ from context_bins.findings import QnnRunnerError
 from context_bins.graph_files.topology import downstream
 from parity.reference.batch import Batch
 from parity.reference.forward import as_fed
-from parity.reference.model import Reference, Tweak
+from parity.reference.model import Patch, Reference
 from qnn_runner.backends.ort import cpu_session
 
 
@@ -28,7 +28,9 @@ class Point(NamedTuple):
     side: Literal["in", "out"] = "out"
 
 
-def module_values(reference: Reference, batch: Batch, tweaks: Sequence[Tweak], until: int | None) -> dict[Point, Array]:
+def module_values(
+    reference: Reference, batch: Batch, patches: Sequence[Patch], until: int | None
+) -> dict[Point, Array]:
     """Every point's real rows as [rows, channels], in execution order."""
     values: dict[Point, Array] = {}
 
@@ -49,11 +51,11 @@ def module_values(reference: Reference, batch: Batch, tweaks: Sequence[Tweak], u
             if module is stage or is_leaf:
                 module.register_forward_hook(lambda _, __, output, at=path: keep(Point(at), output))
 
-    as_fed(reference, [batch], [*tweaks, watch], until)
+    as_fed(reference, [batch], [*patches, watch], until)
     return values
 
 
-def replacing(point: Point, values: Array, real: range) -> Tweak:
+def replacing(point: Point, values: Array, real: range) -> Patch:
     """Other values for the real rows of one point, [rows, channels]."""
 
     def replaced(tensor: Tensor) -> Tensor:
@@ -65,20 +67,20 @@ def replacing(point: Point, values: Array, real: range) -> Tweak:
     return _changing(point, replaced)
 
 
-def spoiling(point: Point) -> Tweak:
+def spoiling(point: Point) -> Patch:
     """Turns one point into NaN, which shows what depends on it."""
     return _changing(point, lambda tensor: tensor * math.nan)
 
 
-def _changing(point: Point, change: Callable[[Tensor], Tensor]) -> Tweak:
-    def tweak(name: str, stage: nn.Module, _: ExitStack) -> None:
+def _changing(point: Point, change: Callable[[Tensor], Tensor]) -> Patch:
+    def patch(name: str, stage: nn.Module, _: ExitStack) -> None:
         module = dict(stage.named_modules(prefix=name)).get(point.module)
         if module and point.side == "in":
             module.register_forward_pre_hook(lambda _, inputs: (change(inputs[0]),))
         elif module:
             module.register_forward_hook(lambda _, __, output: change(output))
 
-    return tweak
+    return patch
 
 
 def graph_values(graph: Graph, source: Source, inputs: Mapping[str, Array], widest: int) -> dict[str, Array]:

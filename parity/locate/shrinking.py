@@ -12,14 +12,16 @@ from context_bins.contract.tensors import Array, TensorSpec
 from context_bins.graph_files.onnx_files import edited, keep_only, load_model, set_edges
 from context_bins.graph_files.topology import downstream, node_label, upstream
 from parity import policy
-from parity.locate.inside import Inside, Reading
+from parity.locate.inside import InnerError, InnerTensors
 from parity.measure import relative_error
 from parity.report.reproduction import Reproduction
 from qnn_runner.backends.ort import cpu_session
 from qnn_runner.backends.protocol import Backend, run_alone
 
 
-def shrink(inside: Inside, readings: Sequence[Reading], culprit: Reading, backend: Backend) -> Reproduction | None:
+def shrink(
+    inside: InnerTensors, readings: Sequence[InnerError], culprit: InnerError, backend: Backend
+) -> Reproduction | None:
     """The culprit's module alone, on the CPU's inputs; and then its first wrong node alone, if that still fails."""
     right = {piece.tensor for reading in readings[: readings.index(culprit)] for piece in reading.cover}
     output = inside.worst_piece(culprit).tensor
@@ -33,7 +35,7 @@ def shrink(inside: Inside, readings: Sequence[Reading], culprit: Reading, backen
 
 
 class _Region:
-    def __init__(self, inside: Inside, output: str, given: set[str], limit: float) -> None:
+    def __init__(self, inside: InnerTensors, output: str, given: set[str], limit: float) -> None:
         self._graph, self._limit = inside.batch.graph, limit
         self._whole = whole = load_model(inside.source).graph
         varying = {*inside.inputs, *downstream(whole, inside.inputs)}

@@ -7,8 +7,9 @@ from dataclasses import replace
 import numpy as np
 import onnx
 
-from context_bins.contract.graphs import Graph
+from context_bins.contract.graphs import GLOBAL, Graph
 from context_bins.contract.tensors import Array
+from context_bins.decoder.module_roles import Role
 from context_bins.editing.model_file import ModelFile
 from context_bins.editing.scalars import scalars_of
 from context_bins.editing.stored import set_attribute, weights_of
@@ -90,7 +91,7 @@ def pairing_by_weights(finding: Finding, copy: WorkingCopy) -> None:
     def reordered(_: str, right: Array) -> Array:
         return right.reshape(-1, size, right.shape[1])[:, order].reshape(right.shape)
 
-    _rewrite(copy, wrong_layers(finding), ("q_proj", "k_proj", "q_norm", "k_norm"), reordered)
+    _rewrite(copy, wrong_layers(finding), ("query", "key", "query norm", "key norm"), reordered)
 
 
 @mends(in_a_graph("head-grouping", "groups"), "Reorder the query heads, so that each reads its own keys and values.")
@@ -101,31 +102,33 @@ def head_grouping(finding: Finding, copy: WorkingCopy) -> None:
     order = np.argsort(np.argsort(groups, kind="stable"))
 
     def reordered(name: str, right: Array) -> Array:
-        if name.endswith("o_proj.weight"):
-            return right.reshape(len(right), len(groups), -1)[:, order].reshape(right.shape)
-        return right if name.endswith("o_proj.bias") else right.reshape(len(groups), -1)[order].reshape(right.shape)
+        module, _, parameter = name.rpartition(".")
+        if copy.reference.has_role(module, "query"):
+            return right.reshape(len(groups), -1)[order].reshape(right.shape)
+        return (
+            right if parameter == "bias" else right.reshape(len(right), len(groups), -1)[:, order].reshape(right.shape)
+        )
 
-    _rewrite(copy, wrong_layers(finding), ("q_proj", "o_proj"), reordered)
+    _rewrite(copy, wrong_layers(finding), ("query", "attention output"), reordered)
 
 
 def _head_size(copy: WorkingCopy) -> int:
     return next(port.head_size for graph in copy.original.graphs for port in graph.cache)
 
 
-def _rewrite(
-    copy: WorkingCopy, layers: list[int], modules: tuple[str, ...], new: Callable[[str, Array], Array]
-) -> None:
+def _rewrite(copy: WorkingCopy, layers: list[int], roles: tuple[Role, ...], new: Callable[[str, Array], Array]) -> None:
     reference = copy.reference
 
     def edit(located: Located, names: list[str], _: ModelFile) -> None:
         located.write({name: new(name, right_values(reference, name)) for name in names})
 
-    edit_parameters(copy, lambda name: name.split(".")[-2] in modules and reference.layer_of(name) in layers, edit)
+    modules = {module for layer in layers for module in reference.modules(layer, *roles)}
+    edit_parameters(copy, lambda name: name.rpartition(".")[0] in modules, edit)
 
 
 @mends(in_a_graph("rope-theta", "theta"), "Compute the graph's own RoPE tables with theta {model_theta:.10g}.")
 def tables_in_the_graph(finding: Finding, copy: WorkingCopy) -> None:
-    right = copy.reference.rotary.of(False)
+    right = copy.reference.rotary.of(GLOBAL)
     rope = model_settings(copy.reference.checkpoint.folder).rope or Rope()
     rope = replace(Rope() if finding.values["lacks_scaling"] else rope, rope_theta=finding.values["theta"])
     wrong = Rotary(rope.frequencies(len(right.frequencies), copy.original.context), rope.amplitude)

@@ -16,7 +16,7 @@ from parity.compare.outputs.joined_matrices import Joined, possible_joins
 from parity.compare.outputs.quantized_weights import parameters_of
 from parity.measure import distance
 from parity.reference.model import Reference
-from parity.reference.tweaks import adds_one
+from parity.reference.patches import adds_one
 
 _SKETCH_COLUMNS = 16
 

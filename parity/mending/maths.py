@@ -17,13 +17,12 @@ from context_bins.graph_files.onnx_files import attributes_of
 from context_bins.graph_files.qdq import DEQUANTIZE, QUANTIZE
 from context_bins.graph_files.topology import producers
 from parity import policy
-from parity.basis.rebased import READERS
 from parity.mending.located import Located, Part, right_values
 from parity.mending.remedies import in_a_graph, mends, wrong_layers
 from parity.mending.weights import edit_parameters
 from parity.mending.working_copy import WorkingCopy
 from parity.reference.model import Reference
-from parity.reference.tweaks import epsilon_name, is_linear
+from parity.reference.patches import epsilon_name
 
 _PASSES_ON = (QUANTIZE, DEQUANTIZE, "Cast", "Identity")
 _ADDS_OR_MOVES = (*_PASSES_ON, "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Split")
@@ -70,7 +69,7 @@ def _before_passing_on(made_by: dict[str, onnx.NodeProto], tensor: str, but_not_
 
 @mends(in_a_graph("activation"), "Use {model_activation} in the MLP.")
 def activation(finding: Finding, copy: WorkingCopy) -> None:
-    gates = {f"{_gate_of(copy.reference, layer)}.weight" for layer in wrong_layers(finding)}
+    gates = {f"{gate}.weight" for layer in wrong_layers(finding) for gate in copy.reference.modules(layer, "gate")}
 
     def edit(located: Located, names: list[str], file: ModelFile) -> None:
         for name in names:
@@ -78,13 +77,6 @@ def activation(finding: Finding, copy: WorkingCopy) -> None:
             _write_activation(file, finding.values["model_activation"], first, _end_of_the_activation(file, first))
 
     edit_parameters(copy, gates.__contains__, edit)
-
-
-def _gate_of(reference: Reference, layer: int) -> str:
-    """The matrix whose result goes into the activation."""
-    modules = reference.skeleton(reference.layers[layer]).named_modules(prefix=reference.layers[layer])
-    matrices = [path for path, module in modules if ".mlp." in path and is_linear(path, module)]
-    return str(next((path for path in matrices if "gate" in path), matrices[0]))
 
 
 def _result_of(file: ModelFile, part: Part) -> str:
@@ -168,22 +160,18 @@ def output_scale(finding: Finding, copy: WorkingCopy) -> None:
 @mends(in_a_graph("missing-norm", "norms"), "Add the norms that are missing.")
 def missing_norms(finding: Finding, copy: WorkingCopy) -> None:
     reference = copy.reference
-    prefixes = [f"{reference.layers[layer]}." for layer in wrong_layers(finding)]
-    norms = {f"{prefix}{role}": (prefix, role) for role in finding.values["norms"] for prefix in prefixes}
-    if reference.final_norm in finding.values["norms"]:
-        norms = {reference.final_norm: ("", reference.final_norm)}
+    names = finding.values["norms"]
+    norms = [f"{reference.layers[layer]}.{name}" for layer in wrong_layers(finding) for name in names]
+    if reference.final_norm in names:
+        norms = [reference.final_norm]
 
     def edit(located: Located, gains: list[str], file: ModelFile) -> None:
         for norm in (gain.removesuffix(".weight") for gain in gains):
-            prefix, role = norms[norm]
-            normed = _norm_writer(file, reference, norm)
-            if role.endswith(("q_norm", "k_norm")):
-                _add_after(file, located.parts_of(f"{norm.removesuffix('_norm')}_proj.weight"), normed)
-                continue
-            readers = (
-                [reader for reader, its_norm in READERS.items() if its_norm == role] if prefix else [reference.head]
-            )
-            parts = [part for reader in readers for part in located.parts_of(f"{prefix}{reader}.weight")]
+            normed, layer = _norm_writer(file, reference, norm), reference.layer_of(norm) or 0
+            for matrix in reference.modules(layer, "query", "key"):
+                if norm in reference.readers_of(matrix):
+                    _add_after(file, located.parts_of(f"{matrix}.weight"), normed)
+            parts = [part for reader in reference.readers_of(norm) for part in located.parts_of(f"{reader}.weight")]
             for node in {id(part.weight.reader): part.weight.reader for part in parts}.values():
                 node.input[0] = normed(node.input[0], "")
 

@@ -135,8 +135,8 @@ def eight_bits(finding: Finding, copy: WorkingCopy) -> None:
 
 
 def _bits_of(part: Part) -> int:
-    grid = part.weight.storage.grid()
-    return grid.bits if grid else 32
+    params = part.weight.storage.quant_params()
+    return params.bits if params else 32
 
 
 def _restore(copy: WorkingCopy, is_wanted: Callable[[str], bool], least_damage: float) -> None:
@@ -150,9 +150,9 @@ def _restore(copy: WorkingCopy, is_wanted: Callable[[str], bool], least_damage: 
 
 def _is_damaged(part: Part, right: dict[str, Array], least_damage: float) -> bool:
     """Beyond what its rounding, or a recipe that tunes it, explains."""
-    wanted, held, grid = part.of(right[part.parameter]), part.read(), part.weight.storage.grid()
-    if grid is None or not np.isfinite(held).all():
+    wanted, held, params = part.of(right[part.parameter]), part.read(), part.weight.storage.quant_params()
+    if params is None or not np.isfinite(held).all():
         return distance(held, wanted) > least_damage
-    rounding = np.sqrt(np.mean(grid.scale.astype(np.float64) ** 2) / 12)
+    rounding = np.sqrt(np.mean(params.scale.astype(np.float64) ** 2) / 12)
     error = np.sqrt(np.mean((held - wanted) ** 2))
     return bool(error > policy.RECIPE_ALLOWANCE * rounding) or distance(held, wanted) > policy.UNRELATED

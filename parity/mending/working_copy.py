@@ -19,7 +19,7 @@ from context_bins.system.limits import check_space
 from context_bins.system.output import is_a_marker
 from context_bins.system.progress import track
 from parity.compare.comparison import in_the_shards_basis
-from parity.compare.outputs.ladder import ladder_for_run
+from parity.compare.outputs.targets import targets_for_run
 from parity.drive import further_runs
 from parity.history.reading import read_history
 from parity.reference.model import Reference
@@ -100,7 +100,7 @@ class WorkingCopy:
         with OrtBackend() as backend:
             [(_, trace)] = further_runs.traces(bundle, backend, further_runs.run_on_prose(bundle))
             history = read_history(bundle, open_reference(bundle), trace)
-            return in_the_shards_basis(history, ladder_for_run(bundle, backend)).reference
+            return in_the_shards_basis(history, targets_for_run(bundle, backend)).reference
 
     def _bring_the_source_in(self) -> None:
         manifest = read_manifest(self.folder, "nothing") if (self.folder / MANIFEST).exists() else None

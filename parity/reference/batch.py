@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from context_bins.contract.graphs import Graph
+from context_bins.contract.graphs import Graph, GroupName
 from context_bins.contract.tensors import Array
 
 BATCH_ROWS = 128  # keeps attention's memory in proportion to the tokens
@@ -45,13 +45,13 @@ class Batch:
     entry: Array  # [rows] of ids or [rows, E]
     cos: Array  # [rows, pairs]
     sin: Array
-    mask: Callable[[bool], Array]  # whether the group slides -> [rows, slots + rows]
+    mask: Callable[[GroupName], Array]  # [rows, slots + rows]
     past: Callable[[int], Rows | None]  # by layer. For one in an earlier shard, these rows' own come after the slots
     ids: Array | None = None  # [rows], which some models feed to every layer
 
 
 @dataclass(frozen=True, eq=False)
-class Stretch:
+class Segment:
     """Tokens of a free run that go through a layer together."""
 
     tokens: range
@@ -59,7 +59,7 @@ class Stretch:
     cos: Array  # [tokens, pairs]
     sin: Array
     seen: Array  # [tokens, all tokens up to the last of them]
-    turn: Array | None  # of the earlier tokens' keys, complex [tokens before, pairs]
+    rotation: Array | None  # of the earlier tokens' keys, complex [tokens before, pairs]
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,7 @@ class Feed:
     cos: Array  # [rows, pairs], of this layer's tables
     sin: Array
     mask: Array  # [rows, slots + rows]
-    past: Rows | None  # for a layer with no cache of its own, its lender's, with these rows' too
+    past: Rows | None  # for a layer with no cache of its own, its KV source's, with these rows' too
     of_the_tokens: Mapping[str, Tensor] = field(default_factory=dict)
 
 

@@ -12,10 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from context_bins.contract.graphs import Graph
+from context_bins.contract.graphs import GLOBAL, SLIDING, Graph, GroupName
 from context_bins.contract.tables import Table, TableRole
 from context_bins.contract.tensors import Array
-from context_bins.decoder.layer_calls import LayerCall, find_layer_calls, turnings
+from context_bins.decoder.layer_calls import LayerCall, find_layer_calls, rope_tables
+from context_bins.decoder.module_roles import LayerRoles, Role
 from context_bins.decoder.shell import Arguments, Shell
 from context_bins.decoder.skeleton import Skeleton
 from context_bins.decoder.weights import Weights
@@ -30,15 +31,15 @@ from parity.reference.layers import Feed, cache_shapes
 from parity.reference.products import speed_up_products
 from parity.reference.rotary import Rotary
 
-# A tweak changes a private copy of one stage (embedding, layer, final norm or head), given with its PyTorch
-# name. Whatever it enters on the stack lasts while that copy is in use. Noise, taps and trial mistakes are tweaks.
-Tweak = Callable[[str, nn.Module, ExitStack], None]
+# A patch changes a private copy of one stage (embedding, layer, final norm or head), given with its PyTorch
+# name. Whatever it enters on the stack lasts while that copy is in use. Noise, taps and trial mistakes are patches.
+Patch = Callable[[str, nn.Module, ExitStack], None]
 
 _LAYER_FACTOR = "layer_scalar"
 
 
 @dataclass(frozen=True)
-class Fitting:
+class BundleTraits:
     """What the reference has to know of the bundle."""
 
     context: int
@@ -47,17 +48,27 @@ class Fitting:
     cut_at_the_sum: Sequence[int] = ()  # layers that end a shard at their last addition
 
 
+@dataclass(frozen=True)
+class Anatomy:
+    """What running a narrow copy of the model has shown of it."""
+
+    roles: Sequence[LayerRoles]  # by layer
+    rotates_halves: bool  # RoPE rotates every layer's keys, channel i with i + half
+
+
 class Decoder(ABC):
     """Weights are loaded when a stage is first used, and dropped again once they fill `budget` bytes."""
 
-    def __init__(self, skeleton: Skeleton, fitting: Fitting, device: torch.device, budget: float = math.inf) -> None:
+    def __init__(
+        self, skeleton: Skeleton, traits: BundleTraits, device: torch.device, budget: float = math.inf
+    ) -> None:
         self._model, self.config, self.device = skeleton.model, skeleton.config, device
         self.embedding, self.layers = skeleton.embedding, skeleton.layers
         self.final_norm, self.head = skeleton.final_norm, skeleton.head
-        self._fitting, self._budget = fitting, budget
+        self._traits, self._budget = traits, budget
         self._loaded: dict[str, nn.Module] = {}
         self._shell = Shell(skeleton, self._run_extra)
-        self.calls = find_layer_calls(self._shell, fitting.context)
+        self.calls = find_layer_calls(self._shell, traits.context)
         self.vocabulary, self.hidden_size = self._model.get_submodule(self.embedding).weight.shape
         self.windows = [call.window for call in self.calls]
         self.rotary = self._rotary(self.calls)
@@ -78,16 +89,15 @@ class Decoder(ABC):
         return self.windows[0] if len(set(self.windows)) == 1 else None
 
     @property
-    def mask_windows(self) -> dict[bool, int | None]:
-        """By whether the mask is that of a sliding group."""
-        return {False: self.host_window, True: max(filter(None, self.windows), default=None)}
+    def mask_windows(self) -> dict[GroupName, int | None]:
+        return {GLOBAL: self.host_window, SLIDING: max(filter(None, self.windows), default=None)}
 
-    def slides(self, layer: int) -> bool:
-        return self.windows[layer] != self.host_window
+    def group_name(self, layer: int) -> GroupName:
+        return GLOBAL if self.windows[layer] == self.host_window else SLIDING
 
     def feed(self, layer: int, cos: Array, sin: Array, mask: Array, past: Rows | None, ids: Array | None) -> Feed:
         """`cos` and `sin` hold all of the model's tables."""
-        call, columns = self.calls[layer], self.rotary.columns(self.slides(layer))
+        call, columns = self.calls[layer], self.rotary.columns(self.group_name(layer))
         made = {}
         if call.token_arguments:
             known = np.zeros(len(mask), int) if ids is None else ids.clip(0, self.vocabulary - 1)
@@ -111,13 +121,18 @@ class Decoder(ABC):
     def layer_of(self, module: str) -> int | None:
         return next((index for index, name in enumerate(self.layers) if f"{module}.".startswith(f"{name}.")), None)
 
+    def local_name(self, module: str) -> str:
+        """Within its layer, such as "self_attn.o_proj"."""
+        layer = self.layer_of(module)
+        return module if layer is None else module.removeprefix(f"{self.layers[layer]}.")
+
     @contextmanager
-    def stage(self, name: str, tweaks: Sequence[Tweak] = ()) -> Iterator[nn.Module]:
-        module = self._clone(self._load(name)) if tweaks else self._load(name)
+    def stage(self, name: str, patches: Sequence[Patch] = ()) -> Iterator[nn.Module]:
+        module = self._clone(self._load(name)) if patches else self._load(name)
         with torch.no_grad(), ExitStack() as stack:
-            for tweak in tweaks:
-                tweak(name, module, stack)
-            yield module.to(self.device) if tweaks else module  # a tweak may bring weights of its own
+            for patch in patches:
+                patch(name, module, stack)
+            yield module.to(self.device) if patches else module  # a patch may bring weights of its own
 
     def _load(self, name: str) -> nn.Module:
         if name in self._loaded:
@@ -143,12 +158,12 @@ class Decoder(ABC):
         if name in self.layers:
             stage.register_forward_hook(lambda _, __, result: result[0] if isinstance(result, tuple) else result)
         if name in self.glue:
-            # An attribute, so that a tweak can take it away. Cloning copies no function, and so not the model in it.
+            # An attribute, so that a patch can take it away. Cloning copies no function, and so not the model in it.
             stage.glue = lambda result: self.glue[name](result)  # type: ignore[assignment]
             stage.register_forward_hook(lambda module, _, result: module.glue(result))
-        if name == self.embedding and self._fitting.tables:
+        if name == self.embedding and self._traits.tables:
             stage.register_forward_hook(lambda _, given, rows: self._as_in_the_table("embedding", given[0], rows))
-        for layer in self._fitting.cut_at_the_sum:
+        for layer in self._traits.cut_at_the_sum:
             self._move_factor_past_the_cut(layer, name, stage)
 
     def _move_factor_past_the_cut(self, layer: int, name: str, stage: nn.Module) -> None:
@@ -164,7 +179,7 @@ class Decoder(ABC):
 
     def _as_in_the_table(self, role: TableRole, ids: Tensor, rows: Tensor) -> Tensor:
         """The host's own table gives the values that are just these, rounded. That rounding is no error."""
-        for table in (table for table in self._fitting.tables if table.role == role):
+        for table in (table for table in self._traits.tables if table.role == role):
             if table.spec.shape[1] == rows.shape[-1] and int(ids.max()) < table.spec.shape[0]:
                 theirs = torch.from_numpy(table.rows(ids.numpy(force=True))).to(rows.device)
                 step = policy.REQUANTIZING_STEPS * (table.spec.encoding.scale if table.spec.encoding else 0)
@@ -199,9 +214,9 @@ class Decoder(ABC):
         return self._rotary(find_layer_calls(self._shell, max(length, 2)))
 
     def _rotary(self, calls: list[LayerCall]) -> Rotary:
-        of_global, of_sliding = turnings(calls)
+        of_global, of_sliding = rope_tables(calls)
         sliding = Rotary(np.array(of_sliding.frequencies, np.float32), of_sliding.amplitude)
-        is_apart = self._fitting.has_sliding_group or of_sliding != of_global
+        is_apart = self._traits.has_sliding_group or of_sliding != of_global
         return Rotary(np.array(of_global.frequencies, np.float32), of_global.amplitude, sliding if is_apart else None)
 
     def _clone(self, module: nn.Module) -> nn.Module:
@@ -215,24 +230,24 @@ class Reference(Decoder):
     """A checkpoint's decoder. `load_reference` makes one that has been checked."""
 
     def __init__(
-        self, checkpoint: Checkpoint, skeleton: Skeleton, fitting: Fitting, device: torch.device, turns_halves: bool
+        self, checkpoint: Checkpoint, skeleton: Skeleton, traits: BundleTraits, device: torch.device, anatomy: Anatomy
     ) -> None:
         stages = map(skeleton.model.get_submodule, (skeleton.embedding, *skeleton.layers, skeleton.head))
         largest = max(map(_bytes, stages))
-        check_memory(3 * largest, "One layer of the reference", "Close other programs.")  # as stored, and two tweaks
+        check_memory(3 * largest, "One layer of the reference", "Close other programs.")  # as stored, and two patches
         memory = memory_on(device)
         self.checkpoint, self._stored = checkpoint, Weights(checkpoint, skeleton.model)
-        self.turns_halves = turns_halves  # every layer's keys turn with their position, channel i with i + half
+        self.roles, self.rotates_halves = anatomy.roles, anatomy.rotates_halves
         whole = _bytes(nn.ModuleList(map(skeleton.model.get_submodule, skeleton.stages)))
         self.weights = whole // 4
         self.fits_in_memory = whole <= memory // (4 if device.type == "cpu" else 2)
-        super().__init__(skeleton, fitting, device, math.inf if self.fits_in_memory else memory // 12)
+        super().__init__(skeleton, traits, device, math.inf if self.fits_in_memory else memory // 12)
 
     @property
     def identity(self) -> list[object]:
         """All that its results depend on, beside their inputs."""
-        tables = [(sha256(table.path), table.spec) for table in self._fitting.tables]
-        cuts = self._fitting.cut_at_the_sum
+        tables = [(sha256(table.path), table.spec) for table in self._traits.tables]
+        cuts = self._traits.cut_at_the_sum
         return [self.checkpoint.identity, self.device, *self.rotary.tables(np.array([1])), *tables, cuts]
 
     @cached_property
@@ -241,10 +256,30 @@ class Reference(Decoder):
         shapes, (cos, sin) = {}, self.rotary.tables(np.zeros(1))
         hidden = np.zeros((1, self.hidden_size), np.float32)
         for layer, name in enumerate(self.layers):
-            if self.calls[layer].lender is None:
+            if self.calls[layer].kv_source is None:
                 feed = self.feed(layer, cos, sin, np.zeros((1, 1), np.float32), None, None)
                 shapes[layer] = cache_shapes(self._clone(self.skeleton(name)), hidden, feed)
         return shapes
+
+    def modules(self, layer: int, *roles: Role) -> list[str]:
+        """The full names of the layer's modules that have any of these roles."""
+        return [f"{self.layers[layer]}.{name}" for name in self.roles[layer].having(*roles)]
+
+    def has_role(self, module: str, *roles: Role) -> bool:
+        layer = self.layer_of(module)
+        return layer is not None and module in self.modules(layer, *roles)
+
+    def readers_of(self, module: str) -> list[str]:
+        """The modules whose input is made of its result alone."""
+        layer = self.layer_of(module)
+        if layer is None:
+            return [self.head] if module == self.final_norm else []
+        return [f"{self.layers[layer]}.{name}" for name in self.roles[layer].readers_of(self.local_name(module))]
+
+    def stream_norm_before(self, module: str) -> str | None:
+        layer = self.layer_of(module)
+        norms = [self.final_norm] if layer is None else self.modules(layer, "stream norm")
+        return next((norm for norm in norms if module in self.readers_of(norm)), None)
 
     def make_room(self) -> None:
         """Before a graph is loaded beside it, a model that does not fit lets go of its weights."""

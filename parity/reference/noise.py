@@ -12,8 +12,8 @@ from context_bins.contract.tensors import Array
 from parity import policy
 from parity.reference.batch import Precision
 from parity.reference.layers import past_of
-from parity.reference.model import Tweak
-from parity.reference.tweaks import is_norm, set_parameter
+from parity.reference.model import Patch
+from parity.reference.patches import is_norm, set_parameter
 
 _MOVES_DATA = {
     "view",
@@ -51,25 +51,25 @@ class EveryResult(TorchFunctionMode):
         return result
 
 
-def rounding(precision: Precision, seed: int = 0) -> Tweak:
+def rounding(precision: Precision, seed: int = 0) -> Patch:
     """Each seed shifts the grid that values are rounded to, which gives another sample of the same noise."""
     bits = policy.MANTISSA_BITS[precision.floats]
     shift = 1 + 0.381966 * seed % 1
-    stretch = 1 + seed / 20
+    segment = 1 + seed / 20
 
     def to_grid(tensor: Tensor) -> Tensor:
         return _round_mantissa(tensor * shift, bits) / shift if seed else _round_mantissa(tensor, bits)
 
-    def tweak(name: str, stage: nn.Module, stack: ExitStack) -> None:
+    def patch(name: str, stage: nn.Module, stack: ExitStack) -> None:
         for module in stage.modules():
             if isinstance(module, nn.Linear) and precision.weight_bits and not precision.weights_given:
                 set_parameter(module, "weight", round_weights(module.weight, precision.weight_bits))
         if precision.weight_bits:
-            activations = quantized_activations(policy.CALIBRATION_HEADROOM * stretch, precision.hidden_step * stretch)
+            activations = quantized_activations(policy.CALIBRATION_HEADROOM * segment, precision.hidden_step * segment)
             activations(name, stage, stack)
         stack.enter_context(EveryResult(to_grid))
 
-    return tweak
+    return patch
 
 
 def round_weights(weight: Tensor, bits: int, slack: float = 0.5) -> Tensor:
@@ -81,7 +81,7 @@ def round_weights(weight: Tensor, bits: int, slack: float = 0.5) -> Tensor:
     return rounded
 
 
-def quantized_cache(steps: CacheSteps) -> Tweak:
+def quantized_cache(steps: CacheSteps) -> Patch:
     """New keys and values are quantized before attention reads them."""
 
     def change(step: Tensor, arguments: dict[str, Any]) -> None:
@@ -91,7 +91,7 @@ def quantized_cache(steps: CacheSteps) -> Tweak:
     return _before_each_layer(steps, change)
 
 
-def disturbed_entry(stage_name: str, error: float, seed: int) -> Tweak:
+def disturbed_entry(stage_name: str, error: float, seed: int) -> Patch:
     """Each row that goes into that stage is off by this share of its length."""
 
     def disturbed(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -99,14 +99,14 @@ def disturbed_entry(stage_name: str, error: float, seed: int) -> Tweak:
         size = error * rows.square().mean(dim=-1, keepdim=True).sqrt()
         return rows + size * torch.randn(rows.shape, generator=random).to(rows.device), *inputs[1:]
 
-    def tweak(name: str, stage: nn.Module, _: ExitStack) -> None:
+    def patch(name: str, stage: nn.Module, _: ExitStack) -> None:
         if name == stage_name:
             stage.register_forward_pre_hook(disturbed)
 
-    return tweak
+    return patch
 
 
-def unseen_past(steps: CacheSteps) -> Tweak:
+def unseen_past(steps: CacheSteps) -> Patch:
     """A past that is not in the trace may have been requantized on its way, by truncating, or kept in fp16."""
 
     def change(step: Tensor, arguments: dict[str, Any]) -> None:
@@ -122,13 +122,13 @@ def unseen_past(steps: CacheSteps) -> Tweak:
     return _before_each_layer(steps, change)
 
 
-def cache_through_edges(edges: Mapping[str, Array], seed: int) -> Tweak:
+def cache_through_edges(edges: Mapping[str, Array], seed: int) -> Patch:
     """All that a healthy host may do to a cached row: truncate it, clip it, and keep it in fp16.
 
     `edges` has each layer's steps, lowest values and highest values: [3, 2, H].
     """
 
-    def tweak(name: str, stage: nn.Module, _: ExitStack) -> None:
+    def patch(name: str, stage: nn.Module, _: ExitStack) -> None:
         if name not in edges or not edges[name].size:
             return
         step, low, high = torch.from_numpy(edges[name])[:, :, None, :, None, None]  # each [2, 1, H, 1, 1]
@@ -142,16 +142,16 @@ def cache_through_edges(edges: Mapping[str, Array], seed: int) -> Tweak:
 
         stage.register_forward_pre_hook(lambda _, __, given: setattr(past_of(given), "store", store), with_kwargs=True)
 
-    return tweak
+    return patch
 
 
-def _before_each_layer(steps: CacheSteps, change: Callable[[Tensor, dict[str, Any]], None]) -> Tweak:
-    def tweak(name: str, stage: nn.Module, _: ExitStack) -> None:
+def _before_each_layer(steps: CacheSteps, change: Callable[[Tensor, dict[str, Any]], None]) -> Patch:
+    def patch(name: str, stage: nn.Module, _: ExitStack) -> None:
         if name in steps and steps[name].size:
             step = torch.from_numpy(steps[name])[:, None, :, None, None]  # [2, 1, H, 1, 1]
             stage.register_forward_pre_hook(lambda _, __, arguments: change(step, arguments), with_kwargs=True)
 
-    return tweak
+    return patch
 
 
 def _within_half(step: Tensor, like: Tensor, random: torch.Generator) -> Tensor:
@@ -166,10 +166,10 @@ def _round_mantissa(tensor: Tensor, bits: int) -> Tensor:
     return rounded
 
 
-def quantized_activations(headroom: float = 1.0, hidden_step: float = 0.0) -> Tweak:
+def quantized_activations(headroom: float = 1.0, hidden_step: float = 0.0) -> Patch:
     """One 16-bit range for each tensor, which has to hold the largest value seen: often the first token's."""
 
-    def tweak(_: str, stage: nn.Module, __: ExitStack) -> None:
+    def patch(_: str, stage: nn.Module, __: ExitStack) -> None:
         peaks: dict[tuple[nn.Module, str], float] = {}
 
         def quantized(module: nn.Module, side: str, tensor: Any) -> Any:
@@ -188,4 +188,4 @@ def quantized_activations(headroom: float = 1.0, hidden_step: float = 0.0) -> Tw
                 module.register_forward_pre_hook(lambda at, inputs: (quantized(at, "in", inputs[0]), *inputs[1:]))
                 module.register_forward_hook(lambda at, _, output: quantized(at, "out", output))
 
-    return tweak
+    return patch

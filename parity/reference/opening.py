@@ -4,14 +4,14 @@ import json
 from functools import lru_cache
 
 from context_bins.bundles.bundle import Bundle
-from context_bins.contract.graphs import Graph
+from context_bins.contract.graphs import GLOBAL, SLIDING, Graph
 from context_bins.decoder.skeleton import build_skeleton, config_of, refusing
 from context_bins.findings import QnnRunnerError
 from context_bins.model.checkpoint import Checkpoint
 from context_bins.model.config import transformers_config
 from context_bins.system.files import read_json
 from parity.reference.devices import torch_device
-from parity.reference.model import Fitting, Reference
+from parity.reference.model import Anatomy, BundleTraits, Reference
 from parity.reference.self_check import check_against_forward
 
 
@@ -23,8 +23,8 @@ def open_reference(bundle: Bundle, device: str = "cpu") -> Reference:
             f"last layer L with --rename {graph.exit.name}=layers_L."
         )
     cuts = [graph.layers[-1] for graph in bundle.pipelines[0].graphs if graph.layers and graph.exit_is_a_sum]
-    fitting = Fitting(bundle.context, bundle.slides, bundle.tables, cuts)
-    reference = load_reference(bundle.checkpoint(), fitting, device)
+    traits = BundleTraits(bundle.context, SLIDING in bundle.group_names, bundle.tables, cuts)
+    reference = load_reference(bundle.checkpoint(), traits, device)
     for what, (have, wanted) in _sizes(bundle, reference).items():
         if have != wanted:
             raise QnnRunnerError(
@@ -34,18 +34,18 @@ def open_reference(bundle: Bundle, device: str = "cpu") -> Reference:
     return reference
 
 
-def load_reference(checkpoint: Checkpoint, fitting: Fitting, device: str = "cpu") -> Reference:
+def load_reference(checkpoint: Checkpoint, traits: BundleTraits, device: str = "cpu") -> Reference:
     on_device, config = torch_device(device), config_of(checkpoint)
     with refusing(
         config, "as a reference", "Check --model and its config.json. `audit` and `diff` work with any model."
     ):
         keys = read_json(checkpoint.folder / "config.json", dict[str, object])
-        turns_halves = _check_once(checkpoint.folder.as_posix(), json.dumps(keys), fitting.context)
-        return Reference(checkpoint, build_skeleton(config), fitting, on_device, turns_halves)
+        anatomy = _check_once(checkpoint.folder.as_posix(), json.dumps(keys), traits.context)
+        return Reference(checkpoint, build_skeleton(config), traits, on_device, anatomy)
 
 
 @lru_cache
-def _check_once(_: str, config_text: str, context: int) -> bool:
+def _check_once(_: str, config_text: str, context: int) -> Anatomy:
     return check_against_forward(transformers_config(json.loads(config_text)), context)
 
 
@@ -55,7 +55,7 @@ def _sizes(bundle: Bundle, reference: Reference) -> dict[str, tuple[object, obje
     owners = {port.layer for graph in graphs for port in graph.cache}
     sizes: dict[str, tuple[object, object]] = {
         "layers": (graphs[-1].layers.stop, len(reference.layers)),
-        "layers with a cache": (len(owners), sum(call.lender is None for call in reference.calls)),
+        "layers with a cache": (len(owners), sum(call.kv_source is None for call in reference.calls)),
         "logits": (bundle.vocabulary, reference.skeleton(reference.head).out_features),
     }
     if len(graphs) > 1 or graphs[0].entry_lookup:
@@ -63,8 +63,9 @@ def _sizes(bundle: Bundle, reference: Reference) -> dict[str, tuple[object, obje
     if any(have != wanted for have, wanted in sizes.values()):
         return sizes
     for group in (group for graph in graphs for group in graph.groups if group.cos):
-        pairs = len(reference.rotary.of(group.slides).frequencies)
-        sizes[f"RoPE pairs{' for sliding layers' if group.slides else ''}"] = (group.cos and group.cos.shape[-1], pairs)
+        pairs = len(reference.rotary.of(group.name).frequencies)
+        whose = "" if group.name == GLOBAL else f" for {group.name} layers"
+        sizes[f"RoPE pairs{whose}"] = (group.cos and group.cos.shape[-1], pairs)
     return _cache_sizes(graphs, reference) | sizes
 
 
@@ -75,6 +76,6 @@ def _cache_sizes(graphs: tuple[Graph, ...], reference: Reference) -> dict[str, t
         heads, size = shapes[port.layer][port.kind == "value"]
         sizes[f"cache heads in layer {port.layer}"] = (port.heads.stop, heads)
         sizes[f"channels a head in the {port.kind}s of layer {port.layer}"] = (port.head_size, size)
-        if port.slides and not reference.slides(port.layer):
+        if port.group == SLIDING and reference.group_name(port.layer) == GLOBAL:
             sizes[f"sliding caches in layer {port.layer}"] = (1, 0)
     return sizes

@@ -17,7 +17,7 @@ from context_bins import decoder
 from context_bins.contract.graphs import Graph
 from context_bins.contract.tensors import Array
 from context_bins.system import cache as disk
-from parity.reference.batch import Batch, Stretch, Tap, Taps
+from parity.reference.batch import Batch, Segment, Tap, Taps
 from parity.reference.forward import along
 from parity.reference.model import Reference
 
@@ -28,14 +28,16 @@ _waiting: WeakKeyDictionary[Reference, dict[Graph, tuple[str, Taps]]] = WeakKeyD
 
 
 def remembered_free_run(
-    reference: Reference, graph: Graph, entry: Array, stretches: Sequence[Stretch], earlier: Taps
+    reference: Reference, graph: Graph, entry: Array, segments: Sequence[Segment], earlier: Taps
 ) -> Taps:
-    facts = [fact for each in stretches for fact in (each.tokens, each.ids, each.cos, each.sin, each.seen, each.turn)]
+    facts = [
+        fact for each in segments for fact in (each.tokens, each.ids, each.cos, each.sin, each.seen, each.rotation)
+    ]
     inputs = _digest(["free", entry, *facts, *earlier.values()])
     waiting = _waiting.setdefault(reference, {})
     earlier_inputs, taps = waiting.pop(graph, (None, Taps()))
     if earlier_inputs != inputs:
-        taps = _remembered(reference, graph, [inputs], partial(along, reference, graph, entry, stretches, (), earlier))
+        taps = _remembered(reference, graph, [inputs], partial(along, reference, graph, entry, segments, (), earlier))
         waiting[graph] = inputs, taps
     return taps
 
@@ -49,12 +51,12 @@ def remembered(
 
 def _inputs(reference: Reference, batches: Sequence[Batch], described: Sequence[object]) -> Iterator[object]:
     calls = (reference.calls[layer] for layer in batches[0].graph.layers)
-    lenders = {call.lender for call in calls if call.lender is not None}
+    kv_sources = {call.kv_source for call in calls if call.kv_source is not None}
     yield from ("as fed", len(described), *described)
     for batch in batches:
         yield from (batch.real, batch.entry, batch.ids, batch.cos, batch.sin)
         yield from map(batch.mask, batch.graph.by_group if batch.graph.groups else ())
-        for layer in sorted({port.layer for port in batch.graph.cache} | lenders):
+        for layer in sorted({port.layer for port in batch.graph.cache} | kv_sources):
             past = batch.past(layer)
             yield from () if past is None else past
 
@@ -103,7 +105,7 @@ def _digest(*groups: Iterable[object]) -> str:
 
 @cache
 def _software() -> str:
-    """Results depend on other rooms too, such as the policy's numbers and the tweaks that `compare` chooses."""
+    """Results depend on other rooms too, such as the policy's numbers and the patches that `compare` chooses."""
     folders = Path(__file__).parents[1], Path(decoder.__file__).parent
     sources = [path.read_bytes() for folder in folders for path in sorted(folder.rglob("*.py"))]
     return _digest([torch.__version__, transformers.__version__, np.__version__, *sources])

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from context_bins.contract.graphs import SLIDING, GroupName
 from context_bins.contract.tensors import Array
 from parity import policy
 
@@ -26,17 +27,17 @@ class Rotary:
         sliding_cos, sliding_sin = self.sliding.tables(positions)
         return np.hstack((cos, sliding_cos)), np.hstack((sin, sliding_sin))
 
-    def turn(self, positions: Array) -> Array:
+    def rotation(self, positions: Array) -> Array:
         """What moves a key by so many positions: complex [positions, pairs]."""
         frequencies = np.append(self.frequencies, self.sliding.frequencies) if self.sliding else self.frequencies
         return np.asarray(np.exp(1j * positions[:, None] * frequencies))
 
-    def of(self, slides: bool) -> "Rotary":
+    def of(self, group: GroupName) -> "Rotary":
         """The tables of those layers alone."""
-        return self.sliding if slides and self.sliding else Rotary(self.frequencies, self.amplitude)
+        return self.sliding if group == SLIDING and self.sliding else Rotary(self.frequencies, self.amplitude)
 
-    def columns(self, slides: bool) -> slice:
-        return slice(len(self.frequencies), None) if slides and self.sliding else slice(len(self.frequencies))
+    def columns(self, group: GroupName) -> slice:
+        return slice(len(self.frequencies), None) if group == SLIDING and self.sliding else slice(len(self.frequencies))
 
 
 def as_pairs(keys: Array, pairs: int) -> Array:
@@ -44,10 +45,10 @@ def as_pairs(keys: Array, pairs: int) -> Array:
     return np.asarray(keys[..., :pairs] + 1j * keys[..., pairs : 2 * pairs])
 
 
-def turned(keys: Array, turn: Array) -> Array:
-    """[..., D] keys, with each pair multiplied by its entry of the complex `turn`."""
-    pairs = turn.shape[-1]
-    result = as_pairs(keys, pairs) * turn
+def rotated(keys: Array, rotation: Array) -> Array:
+    """[..., D] keys, with each pair multiplied by its entry of the complex `rotation`."""
+    pairs = rotation.shape[-1]
+    result = as_pairs(keys, pairs) * rotation
     return np.concatenate((result.real, result.imag, keys[..., 2 * pairs :]), axis=-1).astype(np.float32)
 
 

@@ -13,12 +13,14 @@ import torch
 from torch import Tensor
 
 from context_bins.contract.tensors import Array
+from context_bins.decoder.module_roles import LayerRoles, find_roles
 from context_bins.decoder.skeleton import Skeleton, Unsupported, build_skeleton
 from parity import policy
 from parity.measure import relative_error
 from parity.reference.forward import FreeRun
-from parity.reference.model import Decoder, Fitting
-from parity.reference.rotary import turned
+from parity.reference.layers import layer_forward
+from parity.reference.model import Anatomy, BundleTraits, Decoder
+from parity.reference.rotary import rotated
 from parity.report.words import percent
 
 _TOKENS, _WINDOW, _VOCABULARY, _MLP_WIDTH = 8, 3, 32, 16
@@ -32,23 +34,21 @@ class _InMemory(Decoder):
         return values
 
 
-def check_against_forward(config: Any, context: int) -> bool:
-    """Raises `Unsupported` if running the model a layer at a time changes its logits.
-
-    The result says whether every layer's keys turn with their position, each channel with the one half a head on.
-    """
+def check_against_forward(config: Any, context: int) -> Anatomy:
+    """Raises `Unsupported` if running the model a layer at a time changes its logits."""
     ids = list(range(1, _TOKENS + 1))
     first = max(context - _TOKENS, 0)  # some kinds of RoPE go by the last position, as the reference's by the context
     skeleton, theirs = _own_logits(config, ids, first)
-    decoder = _InMemory(skeleton, Fitting(first + _TOKENS), torch.device("cpu"))
+    decoder = _InMemory(skeleton, BundleTraits(first + _TOKENS), torch.device("cpu"))
     run = FreeRun(decoder, offset=first)
     ours = np.concatenate([run.logits(ids[:-2]), run.logits(ids[-2:])])  # the second call has a past
     error = float(relative_error(ours, theirs).max())
     if error > policy.SELF_CHECK_ERROR:
         raise Unsupported(f"run a layer at a time, its logits are {percent(error)} from those of its own forward")
-    if len(run.cache) != sum(call.lender is None for call in decoder.calls):
+    if len(run.cache) != sum(call.kv_source is None for call in decoder.calls):
         raise Unsupported("not all of its layers keep keys and values")
-    return _turns_halves(decoder, ids[0])
+    roles = [_roles_in(decoder, layer, run) for layer in range(len(decoder.layers))]
+    return Anatomy(roles, _rotates_halves(decoder, ids[0]))
 
 
 def _own_logits(config: Any, ids: list[int], first: int) -> tuple[Skeleton, Array]:
@@ -115,14 +115,22 @@ def _fill_at_random(skeleton: Skeleton) -> None:
     model.load_state_dict({name: window_for(each) for name, each in empty.items()}, strict=False, assign=True)
 
 
-def _turns_halves(decoder: Decoder, token: int) -> bool:
+def _roles_in(decoder: Decoder, layer: int, run: FreeRun) -> LayerRoles:
+    kv_source = decoder.calls[layer].kv_source
+    past = None if kv_source is None else [rows[:, :1] for rows in run.cache[kv_source]]
+    feed = decoder.feed(layer, *decoder.rotary.tables(np.zeros(1)), np.zeros((1, 1), np.float32), past, None)
+    with decoder.stage(decoder.layers[layer]) as stage:
+        return find_roles(stage, lambda: layer_forward(stage, torch.ones(1, 1, decoder.hidden_size), feed))
+
+
+def _rotates_halves(decoder: Decoder, token: int) -> bool:
     runs = FreeRun(decoder), FreeRun(decoder, offset=1)
     for run in runs:
         run.logits([token])
     for layer, (keys, _) in runs[0].cache.items():
-        turn = decoder.rotary.of(decoder.slides(layer)).turn(np.array([1]))
-        if keys.shape[-1] < 2 * turn.shape[-1]:
+        rotation = decoder.rotary.of(decoder.group_name(layer)).rotation(np.array([1]))
+        if keys.shape[-1] < 2 * rotation.shape[-1]:
             return False
-        if relative_error(turned(keys, turn), runs[1].cache[layer][0]).max() > policy.SELF_CHECK_ERROR:
+        if relative_error(rotated(keys, rotation), runs[1].cache[layer][0]).max() > policy.SELF_CHECK_ERROR:
             return False
     return True

@@ -10,7 +10,7 @@ from context_bins.graph_files.onnx_files import edited, load_model
 from context_bins.model.settings import model_settings
 from context_bins.system.progress import log
 from parity.diagnosis.faults import Fault
-from parity.drive.tokens import Driven
+from parity.drive.tokens import RecordedRun
 from parity.history.shard_view import view_shards
 from parity.history.timeline import read_timeline
 from parity.measure import decibels, relative_error, score_logits
@@ -24,7 +24,7 @@ from qnn_runner.backends.protocol import Backend
 from qnn_runner.chat import stop_ids
 from qnn_runner.tokenizer import load_tokenizer
 
-Drive = Callable[[Bundle, Backend], Driven]
+Drive = Callable[[Bundle, Backend], RecordedRun]
 
 
 @dataclass(frozen=True)
@@ -85,13 +85,13 @@ def _with_edit(bundle: Bundle, edit: Edit) -> Bundle:
 
 def _rerun(bundle: Bundle, backend: Backend, reference: Reference, drive: Drive) -> Outcome:
     reference.make_room()
-    driven = drive(bundle, backend)
-    [conversation] = read_timeline(bundle, driven.trace, {}).conversations
+    recorded = drive(bundle, backend)
+    [conversation] = read_timeline(bundle, recorded.trace, {}).conversations
     last = view_shards(conversation, reference.rotary)[-1]
     expected = FreeRun(reference).logits(conversation.ids.tolist())[last.exit_known]
     logits, tokenizer = last.exit[last.exit_known], load_tokenizer(bundle)
     return Outcome(
         error=decibels(relative_error(logits, expected).max()),
         kl=score_logits(expected, logits).kl,
-        generated=generation(driven.ids, tokenizer, stop_ids(bundle, tokenizer)),
+        generated=generation(recorded.ids, tokenizer, stop_ids(bundle, tokenizer)),
     )

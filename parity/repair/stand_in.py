@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
+from context_bins.contract.graphs import GroupName
 from context_bins.contract.tensors import Array, TensorSpec
 from context_bins.findings import QnnRunnerError
 from parity.history.fed import fed_ids, fed_mask, fed_past, fed_rows, in_group, open_columns
@@ -44,10 +45,10 @@ class WithPyTorch(BackendWrapper):
         positions, rotary = fed_rows(call, graph.positions), self._reference.rotary
         cos, sin = rotary.tables(np.zeros(graph.width) if positions is None else positions[:, 0])
         for group in (group for group in graph.groups if group.cos):
-            columns = rotary.columns(group.slides)
+            columns = rotary.columns(group.name)
             cos[:, columns], sin[:, columns] = fed_rows(call, group.cos), fed_rows(call, group.sin)
 
-        def perfect_mask(slides: bool) -> Array:
-            return np.where(open_columns(np.asarray(fed_mask(in_group(call, slides)))), np.float32(0), HARD)
+        def perfect_mask(group_name: GroupName) -> Array:
+            return np.where(open_columns(np.asarray(fed_mask(in_group(call, group_name)))), np.float32(0), HARD)
 
         return Batch(graph, rows, rows, np.asarray(entry), cos, sin, perfect_mask, lambda at: fed_past(call, layer=at))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from context_bins.findings import Finding
-from parity.compare.comparison import Answers, Comparison
+from parity.compare.comparison import Comparison, SequenceChecks
 from parity.compare.coverage import measure_coverage
 from parity.diagnosis.stages import Diagnosis
 from parity.history.omissions import unused_graphs
@@ -28,12 +28,12 @@ class Told:
     gaps: Sequence[Gap] = ()
 
 
-def most_telling(comparison: Comparison, diagnosis: Diagnosis) -> Answers | None:
+def most_telling(comparison: Comparison, diagnosis: Diagnosis) -> SequenceChecks | None:
     """The conversation that the report shows: that of the first finding, or else the one that drifted furthest."""
     first_step = diagnosis.findings[0].step if diagnosis.findings else None
 
-    def interest(answers: Answers) -> tuple[bool, float]:
-        return any(step.index == first_step for step in answers.viewed.conversation.steps), answers.kl
+    def interest(checked: SequenceChecks) -> tuple[bool, float]:
+        return any(step.index == first_step for step in checked.sequence.conversation.steps), checked.kl
 
     return max(comparison.conversations, key=interest, default=None)
 
@@ -52,8 +52,8 @@ def summarize(comparisons: Sequence[Comparison], diagnosis: Diagnosis, told: Tol
         notes=notes,
         coverage=measure_coverage(comparisons, [*told.gaps, *diagnosis.losses.gaps], bool(diagnosis.faults)),
         ranking=list(diagnosis.losses.ranking),
-        backend=main.ladder.name,
-        precision=str(main.ladder.precision),
+        backend=main.targets.name,
+        precision=str(main.targets.precision),
         shards=shown.summaries if shown else [],
         logits=shown.drift.logits if shown else None,
         prompt_ids=list(told.prompt),
@@ -64,7 +64,7 @@ def summarize(comparisons: Sequence[Comparison], diagnosis: Diagnosis, told: Tol
     )
 
 
-def with_intermediates(report: Report, answers: Answers | None) -> Report:
-    checks = answers.checks if answers else []
-    rows = [row for check in checks if answers for row in list_intermediates(check, answers.ladder)]
+def with_intermediates(report: Report, checked: SequenceChecks | None) -> Report:
+    checks = checked.checks if checked else []
+    rows = [row for check in checks if checked for row in list_intermediates(check, checked.targets)]
     return replace(report, intermediates=rows)

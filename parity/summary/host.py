@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from context_bins.findings import Finding
-from parity.history.reading import Viewed
+from parity.history.reading import SequenceView
 from parity.history.timeline import Conversation
 from parity.report.words import counted, numbered
 from qnn_runner.feeds import Step
@@ -12,18 +12,18 @@ from qnn_runner.feeds import Step
 _BY_LENGTH = "The host takes RoPE's short factors while the text is short, as transformers does."
 
 
-def notes_on_the_host(conversations: Sequence[Viewed]) -> Iterator[Finding]:
+def notes_on_the_host(conversations: Sequence[SequenceView]) -> Iterator[Finding]:
     steps_by_deed: dict[str, list[int]] = defaultdict(list)
-    for viewed in conversations:
-        conversation = viewed.conversation
-        if viewed is not conversations[0] and not conversation.steps[0].start:
+    for sequence in conversations:
+        conversation = sequence.conversation
+        if sequence is not conversations[0] and not conversation.steps[0].start:
             steps_by_deed["starts again with an empty cache"].append(conversation.steps[0].index)
         for previous, step in zip((None, *conversation.steps), conversation.steps, strict=False):
             for deed in _deeds(conversation, previous, step):
                 steps_by_deed[deed].append(step.index)
     for deed, steps in steps_by_deed.items():
         yield Finding(f"In {numbered('step', steps)}, the host {deed}.")
-    if any(viewed.goes_by_length for viewed in conversations):
+    if any(sequence.goes_by_length for sequence in conversations):
         yield Finding(_BY_LENGTH)
 
 

@@ -6,7 +6,7 @@ from context_bins.findings import Finding
 from parity.basis.rebased import Basis, basis_of
 from parity.compare.comparison import Comparison
 from parity.compare.inputs.entries import interleaved_steps
-from parity.compare.outputs.ladder import hides_its_weights
+from parity.compare.outputs.targets import hides_its_weights
 from parity.history.omissions import omissions
 from parity.report.words import listed
 from parity.summary.host import notes_on_the_host
@@ -28,9 +28,9 @@ def notes_on_the_dump(comparison: Comparison) -> Iterator[Finding]:
         yield Finding(f"The ids of {count} step(s) are not in the dump, and were recovered from shard 1's outputs.")
     if any(call.float_ids for call in history.trace):
         yield Finding("The dump holds the ids as floats. They were read as whole numbers.")
-    yield from notes_on_the_host([answers.viewed for answers in comparison.conversations])
-    for answers in comparison.conversations:
-        if interleaved_steps(answers.viewed.views[0]) and not answers.mismatches:
+    yield from notes_on_the_host([checked.sequence for checked in comparison.conversations])
+    for checked in comparison.conversations:
+        if interleaved_steps(checked.sequence.views[0]) and not checked.mismatches:
             yield _INTERLEAVED
 
 
@@ -54,8 +54,8 @@ def _on_the_basis(basis: Basis) -> Finding:
 def notes_on_assumptions(comparison: Comparison) -> Iterator[Finding]:
     if (basis := basis_of(comparison.history.reference)).maps:
         yield _on_the_basis(basis)
-    if any(answers.drift.in_another_basis for answers in comparison.conversations):
+    if any(checked.drift.in_another_basis for checked in comparison.conversations):
         yield Finding(_OTHER_BASIS)
     if hides_its_weights(comparison.history.bundle) and comparison.conversations:
-        message = f"Nothing says how the binaries are quantized. They were judged as {comparison.ladder.precision}."
+        message = f"Nothing says how the binaries are quantized. They were judged as {comparison.targets.precision}."
         yield Finding(message, fix="State it with --precision.")

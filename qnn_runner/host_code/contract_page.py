@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from context_bins.bundles.bundle import Bundle
-from context_bins.contract.graphs import CacheGroup, Graph, Pipeline, input_roles, output_roles
+from context_bins.contract.graphs import SLIDING, Graph, Pipeline, StateGroup, input_roles, output_roles
 from context_bins.contract.tensors import TensorSpec
 from qnn_runner.feeds import BLOCKED
 
@@ -41,7 +41,7 @@ def contract_page(bundle: Bundle) -> str:
         *_position_inputs(bundle),
         *_further_inputs(bundle.pipelines[0]),
         *(_pipeline(pipeline, bundle) for pipeline in bundle.pipelines),
-        _CACHE + (_RING if bundle.slides else ""),
+        _CACHE + (_RING if SLIDING in bundle.group_names else ""),
         _tensor_table(bundle),
     ]
     return "\n".join(sections)
@@ -58,8 +58,8 @@ def _as_code(text: str) -> str:
     return f"`{spelled}`" if len(fence) == 1 else f"{fence} {spelled} {fence}"
 
 
-def _groups(pipeline: Pipeline) -> list[CacheGroup]:
-    return list({group.slides: group for graph in pipeline.graphs for group in graph.groups}.values())
+def _groups(pipeline: Pipeline) -> list[StateGroup]:
+    return list({group.name: group for graph in pipeline.graphs for group in graph.groups}.values())
 
 
 def _position_inputs(bundle: Bundle) -> Iterator[str]:
@@ -67,7 +67,7 @@ def _position_inputs(bundle: Bundle) -> Iterator[str]:
         yield f"{_name(spec)} takes them as they are.\n"
     for group in _groups(bundle.pipelines[0]):
         if group.cos and group.sin:
-            rope = bundle.rope_of(group.slides)
+            rope = bundle.rope_of(group.name)
             frequencies = ", ".join(f"{each:.9g}" for each in rope.frequencies(group.cos.shape[-1], bundle.context))
             yield (
                 f"Column `i` of {_name(group.cos)} is `{rope.amplitude:.9g} * cos(position * f[i])`, and "
@@ -106,14 +106,14 @@ def _pipeline(pipeline: Pipeline, bundle: Bundle) -> str:
     lines = [f"**Padding** goes on the {side}: real tokens start in row `{first}`."] if width > 1 else []
     for group in _groups(pipeline):
         lines.append(_mask(group))
-        if window := bundle.window_of(group.slides):
+        if window := bundle.window_of(group.name):
             lines.append(f"**Window**: there a row opens only the last {window} of those tokens, itself included.")
     lines.append(f"**Logits** for the next token are in row `{0 if pipeline.graphs[-1].exit_rows == 1 else 'm-1'}`.")
     heading = f"## The {pipeline.graphs[0].kind} graphs: {width} token(s) a call, context {pipeline.context}\n\n"
     return heading + "".join(f"- {line}\n" for line in lines)
 
 
-def _mask(group: CacheGroup) -> str:
+def _mask(group: StateGroup) -> str:
     text = f"**Mask**: {_name(group.mask)} is added to the scores. "
     text += f"Open is 0; blocked is {BLOCKED:g} or the lowest value of its type. "
     if group.index:
@@ -122,7 +122,7 @@ def _mask(group: CacheGroup) -> str:
             "The columns are the slots: real row `r` opens `0 .. n+r`."
         )
     if group.slots:
-        held = "those that hold a token" if group.slides else "`0 .. n-1`"
+        held = "those that hold a token" if group.update == "ring" else "`0 .. n-1`"
         text += f"Columns `0 .. {group.slots - 1}` are the cache's slots, of which {held} are open. "
     else:
         text += "There is no past. "

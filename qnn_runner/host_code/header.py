@@ -5,7 +5,7 @@ from importlib.resources import files
 from pathlib import Path
 
 from context_bins.bundles.bundle import Bundle
-from context_bins.contract.graphs import Graph, Pipeline, input_roles, output_roles
+from context_bins.contract.graphs import GLOBAL, GROUP_NAMES, Graph, Pipeline, input_roles, output_roles
 from context_bins.contract.tensors import Array, TensorSpec
 from context_bins.findings import QnnRunnerError
 from context_bins.graph_files import growing_cache
@@ -63,15 +63,15 @@ def _tables(bundle: Bundle) -> Iterator[str]:
 def _groups(bundle: Bundle) -> Iterator[str]:
     """That of the global layers, and that of the sliding ones."""
     entries = []
-    for slides in (False, True):
-        groups = [group for graph in bundle.graphs for group in graph.groups if group.slides == slides]
+    for number, name in enumerate(GROUP_NAMES):
+        groups = [group for graph in bundle.graphs for group in graph.groups if group.name == name]
         pairs = next((group.cos.shape[-1] for group in groups if group.cos), 0)
         frequencies, amplitude = "NULL", 1.0
         if pairs:
-            rope, frequencies = bundle.rope_of(slides), f"qnn_frequencies_{int(slides)}"
+            rope, frequencies = bundle.rope_of(name), f"qnn_frequencies_{number}"
             yield f"static const float {frequencies}[] = {_floats(rope.frequencies(pairs, bundle.context))};"
             amplitude = rope.amplitude
-        window = bundle.window_of(slides) if groups else None
+        window = bundle.window_of(name) if groups else None
         entries.append(_braced([frequencies, _float(amplitude), window or 0]))
     yield _array("qnn_group", "qnn_groups[2]", entries)
 
@@ -102,14 +102,12 @@ def _pipeline(bundle: Bundle, number: int) -> str:
 def _tensors(graph: Graph, pipeline: Pipeline) -> Iterator[str]:
     roles = {spec: role for role, spec in (*input_roles(graph), *output_roles(graph))}
     ports = {spec: port for port in graph.cache for spec in (port.past, port.new)}
-    sliding = {
-        each for group in graph.groups if group.slides for each in (group.mask, group.cos, group.sin, group.index)
-    }
+    groups = {each: group.name for group in graph.groups for each in (group.mask, group.cos, group.sin, group.index)}
     for spec in (*graph.inputs, *graph.outputs):
         if len(spec.shape) > _MOST_AXES:
             raise QnnRunnerError(f"`{spec.name}` has more than {_MOST_AXES} axes. Export it with fewer.")
         role, port = roles[spec].removeprefix("sliding ").upper().replace(" ", "_").replace("-", "_"), ports.get(spec)
-        group = int(port.slides if port else spec in sliding)
+        group = GROUP_NAMES.index(port.group if port else groups.get(spec, GLOBAL))
         cache = (port.layer, port.heads.start, port.time_axis) if port else (-1, 0, 0)
         shape = len(spec.shape), _braced(spec.shape or [1]), spec.size, spec.nbytes
         yield _braced(

@@ -15,7 +15,7 @@ from context_bins.model.settings import model_settings
 from graph_split import export
 from parity import check_run
 from parity.reference.forward import FreeRun
-from parity.reference.model import Fitting
+from parity.reference.model import BundleTraits
 from parity.reference.opening import load_reference
 from qnn_runner import HtpBackend, OrtBackend, open_bundle
 from tests.support.every_type import greedy_of, logits_of, make_tiny, tiny_keys, try_type
@@ -77,7 +77,7 @@ def test_the_language_part_of_a_vision_model(tmp_path):
     vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64}
     auto, ids = transformers.AutoModelForImageTextToText, some_ids(11)
     model = make_tiny("qwen3_vl", tmp_path / "model", auto=auto, text_config=text, vision_config=vision)
-    reference = load_reference(find_checkpoint(tmp_path / "model"), Fitting(32))
+    reference = load_reference(find_checkpoint(tmp_path / "model"), BundleTraits(32))
     np.testing.assert_allclose(FreeRun(reference).logits(ids), logits_of(model, ids), atol=1e-4)
     bundle = open_bundle(export(tmp_path / "model", tmp_path / "onnx", shards=2, chunk=8, context=32))
     report = check_run(bundle, OrtBackend(), ids, 3)

@@ -16,7 +16,7 @@ from context_bins.model.checkpoint import find_checkpoint
 from graph_split import export
 from parity import check_run
 from parity.reference.forward import FreeRun
-from parity.reference.model import Fitting
+from parity.reference.model import BundleTraits
 from parity.reference.opening import load_reference
 from qnn_runner import OrtBackend, Scheduler, open_bundle
 from tests.support import graph_faults
@@ -115,7 +115,7 @@ def try_type(model_type, folder, seed=0, **settings):
         model, ids = make_tiny(model_type, folder / "model", seed, **settings), some_ids(20, seed)
     outcome = Outcome()
     with _noting_a_refusal(outcome, "as_reference", model.config):
-        run = FreeRun(load_reference(find_checkpoint(folder / "model"), Fitting(CONTEXT)))
+        run = FreeRun(load_reference(find_checkpoint(folder / "model"), BundleTraits(CONTEXT)))
         ours, theirs = np.concatenate([run.logits(ids[:15]), run.logits(ids[15:])]), logits_of(model, ids)
         np.testing.assert_allclose(ours, theirs, atol=1e-3 * np.abs(theirs).max())
     with _noting_a_refusal(outcome, "for_export", model.config):

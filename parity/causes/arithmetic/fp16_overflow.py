@@ -16,7 +16,7 @@ from parity.causes.proof import Proof
 from parity.causes.registry import explains
 from parity.causes.symptoms.outputs import WrongOutputs
 from parity.reference.noise import EveryResult
-from parity.reference.tweaks import epsilon_name, is_norm
+from parity.reference.patches import epsilon_name, is_norm
 
 Place = Literal["square", "sum", "elsewhere"]  # the first two are in the norms
 
@@ -31,7 +31,7 @@ _FIX = "Scale the values down before that operation, or quantize the model to 16
 
 @dataclass
 class _Overflow:
-    """A tweak that limits values, and notes the modules where that made a difference."""
+    """A patch that limits values, and notes the modules where that made a difference."""
 
     limit: float
     beyond: float
@@ -85,7 +85,7 @@ class _Overflow:
 
 @explains(WrongOutputs, "fp16-overflow", "backend")
 def saturated(symptom: WrongOutputs) -> Iterator[Explanation]:
-    if symptom.ladder.precision.floats != "float16":
+    if symptom.targets.precision.floats != "float16":
         return
     for place in get_args(Place):
         for limit, beyond in _RANGES:
@@ -108,6 +108,6 @@ def _explanation(overflow: _Overflow, proof: Proof) -> Explanation:
         proof,
         {"peak": peak, "limit": overflow.limit},
         module=module,
-        tweak=overflow,
+        patch=overflow,
         edit=fuse_norms if in_a_norm else None,
     )

@@ -19,12 +19,12 @@ def one_node(symptom: WrongOutputs) -> Iterator[Explanation]:
         return
     proof = prove(
         f"Run alone on the same inputs, its result is off ONNX Runtime's on the CPU by {difference(alone.error)}.",
-        mistake_fits=alone.peak < float(np.finfo(symptom.ladder.precision.floats).max),
+        mistake_fits=alone.peak < float(np.finfo(symptom.targets.precision.floats).max),
         healthy_fits=alone.error <= alone.limit,
     )
     if proof:
         yield Explanation(
-            f"{symptom.ladder.name} computes the node {alone.node} wrongly.",
+            f"{symptom.targets.name} computes the node {alone.node} wrongly.",
             "Write that operation another way, or try another QNN release. Send the report's reproduction upstream.",
             proof,
             node=alone.node,

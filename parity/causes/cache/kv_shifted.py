@@ -81,7 +81,7 @@ def wrong_axis(symptom: WrongCache) -> Iterator[Explanation]:
 def wrong_stride(symptom: WrongCache) -> Iterator[Explanation]:
     """Transposed keys copied as one block from a buffer of another length."""
     heads = [wrong for wrong in symptom.heads_of(symptom.first) if (wrong.head.kind, wrong.head.head) == ("key", 0)]
-    graphs, slots = symptom.shards[symptom.view.graph.shard - 1].leeways, symptom.call.graph.slots
+    graphs, slots = symptom.shards[symptom.view.graph.shard - 1].tolerances, symptom.call.graph.slots
     lengths = {length for graph in graphs for length in (graph.slots, graph.width, graph.context)}
     for stride in lengths - {slots, 0}:
         fits = [_share_right(wrong, _restrided(wrong.fed, stride)) > policy.MOSTLY_RIGHT for wrong in heads]

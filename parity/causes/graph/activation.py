@@ -22,24 +22,20 @@ _CONFIG_KEYS = ("hidden_activation", "hidden_act")
 def other_function(symptom: Reproducible) -> Iterator[Explanation]:
     config = symptom.reference.config
     wanted = next(filter(None, (getattr(config, key, None) for key in _CONFIG_KEYS)), "another")
-    for scope in scopes(symptom, _is_activation):
-        tweaks = {name: scope.tweak(partial(_use, name)) for name in (*_SMOOTH, *_OTHERS)}
-        proofs = {name: proof for name in tweaks if (proof := symptom.prove(tweaks[name]))}
+    for scope in scopes(symptom, lambda path, _: symptom.reference.has_role(path, "activation")):
+        patches = {name: scope.patch(partial(_use, name)) for name in (*_SMOOTH, *_OTHERS)}
+        proofs = {name: proof for name in patches if (proof := symptom.prove(patches[name]))}
         if not proofs:
             continue
-        nearest = min(proofs, key=lambda name: float(np.linalg.norm(symptom.residual(tweaks[name]))))
+        nearest = min(proofs, key=lambda name: float(np.linalg.norm(symptom.residual(patches[name]))))
         explanation = Explanation(
             f"The graph's MLP uses {nearest} {scope.words}, and the model's uses {wanted}.",
             f"Export with {wanted}, as config.json says.",
-            unless_weights_could(symptom, scope, tweaks[nearest], proofs[nearest]),
+            unless_weights_could(symptom, scope, patches[nearest], proofs[nearest]),
             {"activation": nearest, "model_activation": wanted},
-            tweak=tweaks[nearest],
+            patch=patches[nearest],
         )
         yield scope.placed(explanation)
-
-
-def _is_activation(path: str, _: nn.Module) -> bool:
-    return ".mlp.act" in path
 
 
 def _use(name: str, module: nn.Module, _: ExitStack) -> None:

@@ -10,8 +10,8 @@ from parity.causes.explanation import Explanation
 from parity.causes.registry import explains
 from parity.causes.symptoms.reproducible import Reproducible
 from parity.causes.symptoms.scopes import Scope, scopes, suspect_modules, unless_weights_could
-from parity.reference.model import Tweak
-from parity.reference.tweaks import is_attention
+from parity.reference.model import Patch
+from parity.reference.patches import is_attention
 
 _STARTS = np.array([0.1, 0.4, 0.95, 2.5, 8])  # times the model's
 
@@ -22,16 +22,16 @@ def other_scale(symptom: Reproducible) -> Iterator[Explanation]:
         attention: Any = next(iter(suspect_modules(symptom, scope.selects).values()))
         wanted = attention.scaling
         if fitted := symptom.fit(partial(_with_scale, scope), wanted * _STARTS):
-            scale, tweak = fitted.value, _with_scale(scope, fitted.value)
+            scale, patch = fitted.value, _with_scale(scope, fitted.value)
             explanation = Explanation(
                 f"The graph scales attention scores by {scale:.4g} {scope.words}, and the model by {wanted:.4g}.",
                 f"Multiply the scores by {wanted:.6g}, once.",
-                unless_weights_could(symptom, scope, tweak, fitted.proof),
+                unless_weights_could(symptom, scope, patch, fitted.proof),
                 {"scale": scale, "model_scale": wanted},
-                tweak=tweak,
+                patch=patch,
             )
             yield scope.placed(explanation)
 
 
-def _with_scale(scope: Scope, scale: float) -> Tweak:
-    return scope.tweak(lambda module, _: setattr(module, "scaling", scale))
+def _with_scale(scope: Scope, scale: float) -> Patch:
+    return scope.patch(lambda module, _: setattr(module, "scaling", scale))

@@ -11,7 +11,7 @@ from parity.causes.explanation import Explanation
 from parity.causes.registry import explains
 from parity.causes.symptoms.reproducible import Reproducible
 from parity.causes.symptoms.scopes import scopes
-from parity.reference.tweaks import is_attention, replace_function
+from parity.reference.patches import is_attention, replace_function
 
 
 @explains(Reproducible, "head-grouping", "graph")
@@ -20,11 +20,11 @@ def other_groups(symptom: Reproducible) -> Iterator[Explanation]:
     right, *others = _groupings(config.num_attention_heads, getattr(config, "num_key_value_heads", 1))
     for scope in scopes(symptom, is_attention):
         for groups in others:
-            tweak = scope.tweak(partial(_read_heads, groups))
-            if proof := symptom.prove(tweak):
+            patch = scope.patch(partial(_read_heads, groups))
+            if proof := symptom.prove(patch):
                 message = f"Query heads read the cache heads {groups} {scope.words}, and should read {right}."
                 fix = "Repeat each key/value head in place (repeat_interleave); do not tile them."
-                yield scope.placed(Explanation(message, fix, proof, {"groups": groups}, tweak=tweak))
+                yield scope.placed(Explanation(message, fix, proof, {"groups": groups}, patch=patch))
 
 
 def _groupings(query_heads: int, cache_heads: int) -> list[list[int]]:

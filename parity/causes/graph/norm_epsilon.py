@@ -9,8 +9,8 @@ from parity.causes.explanation import Explanation
 from parity.causes.registry import explains
 from parity.causes.symptoms.reproducible import Reproducible
 from parity.causes.symptoms.scopes import Scope, scopes, suspect_modules, unless_weights_could
-from parity.reference.model import Tweak
-from parity.reference.tweaks import epsilon_name, is_norm
+from parity.reference.model import Patch
+from parity.reference.patches import epsilon_name, is_norm
 
 _STARTS = np.array([1e-3, 0.3, 3, 30, 1e3, 3e4])  # times the model's
 _SWITCHES_OFF = "So large an epsilon all but switches the block off, as a zeroed matrix would."
@@ -22,17 +22,17 @@ def other_epsilon(symptom: Reproducible) -> Iterator[Explanation]:
         norm = next(iter(suspect_modules(symptom, scope.selects).values()))
         wanted = getattr(norm, epsilon_name(norm))
         if fitted := symptom.fit(partial(_with_epsilon, scope), wanted * _STARTS):
-            tweak = _with_epsilon(scope, fitted.value)
-            support = unless_weights_could(symptom, scope, tweak, fitted.proof)
+            patch = _with_epsilon(scope, fitted.value)
+            support = unless_weights_could(symptom, scope, patch, fitted.proof)
             explanation = Explanation(
                 f"The graph's norm uses epsilon {fitted.value:.3g} {scope.words}, and the model's is {wanted:g}.",
                 f"Export with epsilon {wanted:g}, from config.json.",
                 fitted.proof.in_doubt(_SWITCHES_OFF) if fitted.value > 1 else support,
                 {"epsilon": fitted.value, "model_epsilon": wanted},
-                tweak=tweak,
+                patch=patch,
             )
             yield scope.placed(explanation)
 
 
-def _with_epsilon(scope: Scope, epsilon: float) -> Tweak:
-    return scope.tweak(lambda norm, _: setattr(norm, epsilon_name(norm), epsilon))
+def _with_epsilon(scope: Scope, epsilon: float) -> Patch:
+    return scope.patch(lambda norm, _: setattr(norm, epsilon_name(norm), epsilon))

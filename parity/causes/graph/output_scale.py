@@ -10,8 +10,8 @@ from parity.causes.explanation import Explanation
 from parity.causes.registry import explains
 from parity.causes.symptoms.outputs import WrongOutputs
 from parity.causes.symptoms.run import WrongRun
-from parity.reference.model import Reference, Tweak
-from parity.reference.tweaks import changing, changing_result
+from parity.reference.model import Patch, Reference
+from parity.reference.patches import changing, changing_result
 
 _STARTS = np.geomspace(1 / 256, 256, 9)
 _WEIGHTS_COULD = "Scaled weights would do the same. The ONNX source would tell."
@@ -49,8 +49,8 @@ def _left_out(symptom: WrongOutputs, stage: str) -> Iterator[Explanation]:
     reference = symptom.reference
     if stage not in reference.glue:
         return
-    tweak = changing(lambda path, _: path == stage, lambda module, _: setattr(module, "glue", lambda result: result))
-    if proof := symptom.prove(tweak):
+    patch = changing(lambda path, _: path == stage, lambda module, _: setattr(module, "glue", lambda result: result))
+    if proof := symptom.prove(patch):
         factor = _factor_of(reference, stage)
         does = f"multiplies them by {factor:.6g}" if factor else "caps them"
         yield Explanation(
@@ -59,7 +59,7 @@ def _left_out(symptom: WrongOutputs, stage: str) -> Iterator[Explanation]:
             proof,
             {"factor": 1 / factor} if factor else {},
             module=stage,
-            tweak=tweak,
+            patch=patch,
         )
 
 
@@ -85,11 +85,11 @@ def _other_factor(symptom: WrongOutputs, stage: str, fix: str) -> Iterator[Expla
         fitted.proof if weights_are_cleared else fitted.proof.in_doubt(_WEIGHTS_COULD),
         {"factor": fitted.value},
         module=stage,
-        tweak=_multiplied(stage, fitted.value),
+        patch=_multiplied(stage, fitted.value),
     )
 
 
-def _multiplied(stage: str, factor: float) -> Tweak:
+def _multiplied(stage: str, factor: float) -> Patch:
     return changing_result(stage, lambda result: result * factor)
 
 

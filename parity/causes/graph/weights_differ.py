@@ -19,17 +19,19 @@ from parity.causes.slips import Slip, damage_in_words, order_behind, slip_behind
 from parity.causes.symptoms.many_weights import ManyWeights
 from parity.causes.symptoms.outputs import WrongOutputs
 from parity.causes.symptoms.reproducible import Reproducible
-from parity.causes.symptoms.scopes import has_role, role_of, scopes, suspect_modules
+from parity.causes.symptoms.scopes import is_named, scopes, suspect_modules
 from parity.compare.outputs.quantized_weights import RoundedWeights
 from parity.locate.graph_weights import GraphWeights
 from parity.measure import distance
-from parity.reference.model import Tweak
-from parity.reference.tweaks import changing, is_linear, is_norm, set_parameter, with_weights
+from parity.reference.model import Patch
+from parity.reference.patches import changing, is_linear, is_norm, set_parameter, with_weights
 from parity.report.words import listed
 
 _DAMAGED_FIX = "Export again from the checkpoint, and compare the file's hash with the original's."
 _MAY_BE_UNDONE = "But that does not account for the layer's result, and a recipe may undo the factor elsewhere."
-_FITTED_VALUES = "But the values' basis was fitted, so the fault may be in either of v_proj and o_proj."
+_FITTED_VALUES = (
+    "But the values' basis was fitted, so the fault may be in the matrix before or after attention's values."
+)
 _SLIP_FIX = "Correct how the exporter reads that weight, and export again."
 
 
@@ -42,16 +44,16 @@ def read_from_the_source(symptom: WrongOutputs) -> Iterator[Explanation]:
     module = culprit.point.module
     evidence = f"With the graph's own values for it, PyTorch reproduces the wrong output of {module}."
     for parameter, held, node in GraphWeights(inside).differing(module):
-        tweak = with_weights({f"{module}.{parameter}": held})
-        fits = inside.fits(culprit, tweak)
+        patch = with_weights({f"{module}.{parameter}": held})
+        fits = inside.fits(culprit, patch)
         proof = prove(evidence, mistake_fits=fits, healthy_fits=not culprit.is_wrong)
         if proof and _other_weights_may_differ(symptom):
-            proof = symptom.prove(tweak)
+            proof = symptom.prove(patch)
         if proof:
             explanation = replace(_described(symptom, module, parameter, held, proof), node=node)
             if _rests_on_a_fit(symptom, module):
                 explanation = explanation.in_doubt(_FITTED_VALUES)
-            elif explanation.values.get("slip", "").startswith("is scaled") and not _gets_past(symptom, module, tweak):
+            elif explanation.values.get("slip", "").startswith("is scaled") and not _gets_past(symptom, module, patch):
                 explanation = explanation.in_doubt(_MAY_BE_UNDONE)
             yield explanation
             return
@@ -64,31 +66,31 @@ def _other_weights_may_differ(symptom: WrongOutputs) -> bool:
     )
 
 
-def _gets_past(symptom: WrongOutputs, module: str, tweak: Tweak) -> bool:
+def _gets_past(symptom: WrongOutputs, module: str, patch: Patch) -> bool:
     """Whether an output after the module's layer is right once PyTorch makes the mistake."""
-    layer, granted = symptom.reference.layer_of(module), symptom.found.check.granting(tweak)
+    layer, granted = symptom.reference.layer_of(module), symptom.found.check.granting(patch)
     return layer is None or any(tap.layer > layer for tap in list(granted.errors)[: granted.progress])
 
 
 def _rests_on_a_fit(symptom: WrongOutputs, module: str) -> bool:
     layer = symptom.reference.layer_of(module)
     values = None if layer is None else basis_of(symptom.reference).values.get(layer)
-    return values is not None and values.is_fitted and module.endswith(("v_proj", "o_proj"))
+    return values is not None and values.is_fitted and symptom.reference.has_role(module, "value", "attention output")
 
 
 def _described(symptom: WrongOutputs, module: str, parameter: str, held: Array, proof: Proof) -> Explanation:
     name, layer = f"{module}.{parameter}", symptom.reference.layer_of(module)
     right = symptom.reference.weight(name)
     values = {"weight": name, "difference": distance(held, right)}
-    tweak = with_weights({name: held})
+    patch = with_weights({name: held})
     slip = slip_behind(held, right)
     how = slip.words if slip else order_behind(held, right)
     if how is None:
         message = f"The graph's {name} is not the checkpoint's: it {damage_in_words(held, right)}."
-        return Explanation(message, _DAMAGED_FIX, proof, values, tweak=tweak)
+        return Explanation(message, _DAMAGED_FIX, proof, values, patch=patch)
     message = _slip_message(symptom, module, parameter, how)
     layers = () if layer is None else (layer,)
-    alone = Explanation(message, _SLIP_FIX, proof, values | {"slip": how}, layers=layers, tweak=tweak)
+    alone = Explanation(message, _SLIP_FIX, proof, values | {"slip": how}, layers=layers, patch=patch)
     repeated = _repeated(symptom, module, slip) if slip and parameter == "weight" else None
     return replace(repeated, values=alone.values) if repeated else alone
 
@@ -96,7 +98,7 @@ def _described(symptom: WrongOutputs, module: str, parameter: str, held: Array, 
 def _slip_message(symptom: WrongOutputs, module: str, parameter: str, how: str) -> str:
     """The same for every layer, so that a slip which they repeat is one finding."""
     where = "" if symptom.reference.layer_of(module) is None else f" {WHERE}"
-    return f"The graph's {role_of(symptom, module)}.{parameter} is not the checkpoint's{where}: it {how}."
+    return f"The graph's {symptom.reference.local_name(module)}.{parameter} is not the checkpoint's{where}: it {how}."
 
 
 def _repeated(symptom: WrongOutputs, module: str, slip: Slip) -> Explanation | None:
@@ -108,23 +110,23 @@ def _repeated(symptom: WrongOutputs, module: str, slip: Slip) -> Explanation | N
 
 
 def _slipped(symptom: WrongOutputs, module: str, slip: Slip, layers: Collection[int]) -> Explanation | None:
-    reference, role = symptom.reference, role_of(symptom, module)
-    rounding = next((tweak for tweak in symptom.found.check.base if isinstance(tweak, RoundedWeights)), None)
-    paths = {f"{reference.layers[layer]}.{role}" for layer in layers} or {module}
+    reference, local_name = symptom.reference, symptom.reference.local_name(module)
+    rounding = next((patch for patch in symptom.found.check.base if isinstance(patch, RoundedWeights)), None)
+    paths = {f"{reference.layers[layer]}.{local_name}" for layer in layers} or {module}
 
-    def tweak(name: str, stage: nn.Module, _: ExitStack) -> None:
+    def patch(name: str, stage: nn.Module, _: ExitStack) -> None:
         for path, owner in stage.named_modules(prefix=name):
             if path in paths:
                 values = torch.from_numpy(np.ascontiguousarray(slip.apply(reference.weight(f"{path}.weight"))))
                 is_rounded = rounding is not None and values.ndim == 2
                 set_parameter(owner, "weight", rounding.rounded(name, values) if rounding and is_rounded else values)
 
-    proof = symptom.prove(tweak)
+    proof = symptom.prove(patch)
     if proof is None:
         return None
     values = {"weight": f"{module}.weight", "slip": slip.words}
     message = _slip_message(symptom, module, "weight", slip.words)
-    return Explanation(message, _SLIP_FIX, proof, values, layers=layers, module=module, tweak=tweak)
+    return Explanation(message, _SLIP_FIX, proof, values, layers=layers, module=module, patch=patch)
 
 
 @explains(WrongOutputs, "weights-differ", "graph", order=2)
@@ -143,31 +145,32 @@ def _has_a_weight(path: str, module: nn.Module) -> bool:
 
 @explains(Reproducible, "weights-differ", "graph")
 def missing_biases(symptom: Reproducible) -> Iterator[Explanation]:
-    for roles in _roles_with_biases(symptom):
-        for scope in scopes(symptom, has_role(symptom, *roles)):
-            if scope.module and len(roles) > 1:
+    for names in _names_with_biases(symptom):
+        for scope in scopes(symptom, is_named(symptom, *names)):
+            if scope.module and len(names) > 1:
                 continue
-            tweak = scope.tweak(lambda module, _: setattr(module, "bias", None))
-            if proof := symptom.prove(tweak):
-                message = f"The biases of {listed(roles)} are missing from the graph {scope.words}."
+            patch = scope.patch(lambda module, _: setattr(module, "bias", None))
+            if proof := symptom.prove(patch):
+                message = f"The biases of {listed(names)} are missing from the graph {scope.words}."
                 if scope.module:
                     message = f"The bias of {scope.module} is missing from the graph."
-                values = {"weight": f"{scope.module or roles[0]}.bias", "slip": "is missing"}
+                values = {"weight": f"{scope.module or names[0]}.bias", "slip": "is missing"}
                 fix = "Export with code that is written for this model's type, and check that no weight goes unused."
-                yield scope.placed(Explanation(message, fix, proof, values, tweak=tweak))
+                yield scope.placed(Explanation(message, fix, proof, values, patch=patch))
 
 
-def _roles_with_biases(symptom: Reproducible) -> list[tuple[str, ...]]:
+def _names_with_biases(symptom: Reproducible) -> list[tuple[str, ...]]:
     """Each suspect alone, those that read the same input, those of its block, and all of its layer."""
     groups: list[Sequence[str]] = []
     for path in suspect_modules(symptom, _has_a_bias):
-        role, layer = role_of(symptom, path), symptom.reference.layer_of(path)
-        groups.append([role])
+        local_name, layer = symptom.reference.local_name(path), symptom.reference.layer_of(path)
+        groups.append([local_name])
         if layer is not None:
             modules = symptom.reference.skeleton(symptom.reference.layers[layer]).named_modules()
             linear = [name for name, module in modules if _has_a_bias(name, module) and is_linear(name, module)]
-            block = [name for name in linear if name.partition(".")[0] == role.partition(".")[0]]
-            groups += [[name for name in block if name.endswith(("q_proj", "k_proj", "v_proj"))], block, linear]
+            block = [name for name in linear if name.partition(".")[0] == local_name.partition(".")[0]]
+            projections = symptom.reference.roles[layer].having("query", "key", "value")
+            groups += [[name for name in block if name in projections], block, linear]
     return list(dict.fromkeys(tuple(group) for group in groups if group))
 
 
@@ -182,12 +185,12 @@ def exchanged_matrices(symptom: WrongOutputs) -> Iterator[Explanation]:
     for layer in symptom.suspects.layers:
         stage = reference.layers[layer]
         modules = reference.skeleton(stage).named_modules()
-        shapes = {role: module.weight.shape for role, module in modules if isinstance(module, nn.Linear)}
+        shapes = {local_name: module.weight.shape for local_name, module in modules if isinstance(module, nn.Linear)}
         pairs = [(first, second) for first, second in combinations(shapes, 2) if shapes[first] == shapes[second]]
         for first, second in pairs:
             for stages, layers in ((reference.layers, symptom.found.graph.layers), ([stage], (layer,))):
-                tweak = _exchanging(stages, first, second)
-                if proof := symptom.prove(tweak):
+                patch = _exchanging(stages, first, second)
+                if proof := symptom.prove(patch):
                     yield Explanation(
                         f"The weights of {first} and {second} are exchanged {WHERE}.",
                         "Export again, pairing weights by name.",
@@ -195,11 +198,11 @@ def exchanged_matrices(symptom: WrongOutputs) -> Iterator[Explanation]:
                         {"weight": f"{stage}.{first}.weight", "slip": "is exchanged", "with": second},
                         layers=layers,
                         module=f"{stage}.{first}",
-                        tweak=tweak,
+                        patch=patch,
                     )
 
 
-def _exchanging(stages: Collection[str], first: str, second: str) -> Tweak:
+def _exchanging(stages: Collection[str], first: str, second: str) -> Patch:
     return changing(lambda path, _: path in stages, partial(_exchange, first, second))
 
 

@@ -102,10 +102,10 @@ def ids_that_never_arrived(symptom: WrongOutputs) -> Iterator[Explanation]:
     held_floats = found.check.view.call(found.step).float_ids
     how = "float32 values were read as integers" if held_floats else "int32 ids were read as float32"
     for token in (0, reference.config.vocab_size - 1):
-        tweak = partial(_feed_one_id, reference.embedding, token)
-        if proof := symptom.prove(tweak):
+        patch = partial(_feed_one_id, reference.embedding, token)
+        if proof := symptom.prove(patch):
             message = f"The graph saw id {token} for every token, whatever the prompt: {how}."
-            yield Explanation(message, _IDS_FIX, proof, tweak=tweak, module=reference.embedding)
+            yield Explanation(message, _IDS_FIX, proof, patch=patch, module=reference.embedding)
 
 
 def _feed_one_id(embedding: str, token: int, name: str, stage: "nn.Module", _: ExitStack) -> None:

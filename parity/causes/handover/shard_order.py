@@ -13,11 +13,11 @@ from parity.causes.symptoms.genie import FewerLayers
 from parity.causes.symptoms.inputs import WrongHidden
 from parity.causes.symptoms.outputs import WrongOutputs
 from parity.causes.symptoms.run import WrongRun
-from parity.compare.inputs.leeway import differs
 from parity.compare.inputs.mismatch import Mismatch
 from parity.compare.inputs.ordinary import (
     FaultyHost,
 )
+from parity.compare.inputs.tolerance import differs
 from parity.report.words import numbered
 
 if TYPE_CHECKING:
@@ -54,10 +54,10 @@ def another_shards_layers(symptom: WrongOutputs) -> Iterator[Explanation]:
         if other is graph or _outline(other) != _outline(graph):
             continue
         donors = {names[own]: names[theirs] for own, theirs in zip(graph.layers, other.layers, strict=True)}
-        tweak = partial(_borrow_weights, symptom.reference, donors)
-        if proof := symptom.prove(tweak):
+        patch = partial(_borrow_weights, symptom.reference, donors)
+        if proof := symptom.prove(patch):
             message = f"What ran as shard {graph.shard} holds the layers of shard {other.shard}."
-            yield Explanation(message, "Load and number the files in the order of their layers.", proof, tweak=tweak)
+            yield Explanation(message, "Load and number the files in the order of their layers.", proof, patch=patch)
 
 
 def _outline(graph: Graph) -> tuple[int, bool, bool]:

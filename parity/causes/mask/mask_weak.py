@@ -13,7 +13,7 @@ from parity.causes.symptoms.run import WrongRun
 from parity.compare.inputs.ordinary import (
     ANY_PADS,
     FaultyHost,
-    Habits,
+    HostConventions,
     with_levels,
 )
 from qnn_runner.feeds import BLOCKED
@@ -38,8 +38,8 @@ def too_shallow(leak: Leak) -> Iterator[Explanation]:
 
 @explains(WrongRun, "mask-weak", "host", order=3)
 def behind_the_logits(run: WrongRun) -> Iterator[Explanation]:
-    for habits in () if run.shows("mask") else ANY_PADS:
-        if fitted := run.fit(partial(_with_depth, habits), np.array([3.0, 7.0, 14.0])):
+    for conventions in () if run.shows("mask") else ANY_PADS:
+        if fitted := run.fit(partial(_with_depth, conventions), np.array([3.0, 7.0, 14.0])):
             message = f"The mask blocks with about {-fitted.value:.3g}, which is too weak."
             yield Explanation(
                 message, "Block with the lowest value.", fitted.proof, {"blocked": -fitted.value}, shard=1
@@ -47,5 +47,5 @@ def behind_the_logits(run: WrongRun) -> Iterator[Explanation]:
             return
 
 
-def _with_depth(habits: Habits, depth: float) -> FaultyHost:
-    return FaultyHost(with_levels(0, -depth), habits)
+def _with_depth(conventions: HostConventions, depth: float) -> FaultyHost:
+    return FaultyHost(with_levels(0, -depth), conventions)

@@ -15,8 +15,8 @@ from parity.causes.symptoms.reproducible import Reproducible
 from parity.causes.symptoms.run import WrongRun
 from parity.causes.symptoms.scopes import scopes
 from parity.compare.inputs.ordinary import with_tables
+from parity.reference.patches import is_attention, replace_function
 from parity.reference.rotary import Rotary
-from parity.reference.tweaks import is_attention, replace_function
 
 _TABLES_FIX = "Fill column i of both tables with frequency i, and use each frequency once."
 
@@ -51,11 +51,11 @@ def _other_layouts(model: Rotary) -> dict[str, Rotary]:
 @explains(Reproducible, "rope-pairing", "graph")
 def in_the_graph(symptom: Reproducible) -> Iterator[Explanation]:
     for scope in scopes(symptom, is_attention):
-        tweak = scope.tweak(rotate_adjacent_pairs)
-        if proof := symptom.prove(tweak):
+        patch = scope.patch(rotate_adjacent_pairs)
+        if proof := symptom.prove(patch):
             message = f"The graph rotates adjacent channels {scope.words}, and the model pairs channel i with i + half."
             fix = "Export with the rotate-half form of RoPE, or permute the q and k weights to suit adjacent pairs."
-            yield scope.placed(Explanation(message, fix, proof, tweak=tweak))
+            yield scope.placed(Explanation(message, fix, proof, patch=patch))
 
 
 def rotate_adjacent_pairs(attention: nn.Module, stack: ExitStack) -> None:

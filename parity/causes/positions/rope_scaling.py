@@ -19,7 +19,7 @@ from parity.causes.symptoms.outputs import WrongOutputs
 from parity.causes.symptoms.positions import WrongPositions
 from parity.causes.symptoms.reproducible import Reproducible
 from parity.causes.symptoms.run import WrongRun
-from parity.reference.tweaks import with_rope
+from parity.reference.patches import with_rope
 
 _FIX = "Compute them with rope_scaling from the model's config.json."
 
@@ -88,9 +88,9 @@ def in_the_graph(symptom: WrongOutputs) -> Iterator[Explanation]:
 
 def _behind_the_keys(symptom: WrongOutputs) -> Iterator[Explanation]:
     wanted = model_settings(symptom.reference.checkpoint.folder).rope or Rope()
-    tweak = partial(with_rope, symptom.reference, context=symptom.found.graph.context)
-    if symptom.found.tap.kind != "value" and (found := _other_scaling(symptom, wanted, tweak)):
-        yield replace(_explanation("The keys were turned with", wanted, *found), tweak=tweak(found[0]))
+    patch = partial(with_rope, symptom.reference, context=symptom.found.graph.context)
+    if symptom.found.tap.kind != "value" and (found := _other_scaling(symptom, wanted, patch)):
+        yield replace(_explanation("The keys were turned with", wanted, *found), patch=patch(found[0]))
 
 
 def _other_scaling(symptom: Reproducible, wanted: Rope, mistake: Callable[[Rope], Any]) -> tuple[Rope, Proof] | None:

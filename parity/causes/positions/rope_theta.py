@@ -16,8 +16,8 @@ from parity.causes.registry import explains
 from parity.causes.symptoms.outputs import WrongOutputs
 from parity.causes.symptoms.positions import WrongPositions
 from parity.causes.symptoms.run import WrongRun
-from parity.reference.model import Reference, Tweak
-from parity.reference.tweaks import with_rope
+from parity.reference.model import Patch, Reference
+from parity.reference.patches import with_rope
 
 THETAS = np.geomspace(1, 1e9, 28)  # to start fitting from
 
@@ -89,12 +89,12 @@ def _behind_the_keys(symptom: WrongOutputs, subject: str) -> Iterator[Explanatio
                 theta_fix(fitted.value, wanted),
                 fitted.proof,
                 {"theta": fitted.value, "model_theta": wanted.rope_theta, "lacks_scaling": rope != wanted},
-                tweak=with_theta(fitted.value),
+                patch=with_theta(fitted.value),
             )
             return
 
 
-def _with_theta(reference: Reference, rope: Rope, context: int, theta: float) -> Tweak:
+def _with_theta(reference: Reference, rope: Rope, context: int, theta: float) -> Patch:
     return with_rope(reference, replace(rope, rope_theta=theta), context)
 
 

@@ -154,7 +154,7 @@ class WrongCache(WrongInput):
                 slots=slots,
                 sent=inputs.sent[at],
                 wrong=wrong[at],
-                slack=float(inputs.leeway.slack[at].max()),
+                slack=float(inputs.tolerance.slack[at].max()),
             )
 
     def _likely_ways(self, wrong: WrongHead) -> Iterator[Way]:

@@ -18,16 +18,16 @@ from parity.reference.batch import Tap
 from parity.report.words import difference
 
 if TYPE_CHECKING:  # `diff` loads causes that also explain wrong outputs, and no PyTorch
-    from parity.compare.outputs.ladder import Ladder
     from parity.compare.outputs.local import LocalCheck
+    from parity.compare.outputs.targets import ExecutionTargets
     from parity.locate.divergence import Divergence
-    from parity.reference.model import Reference, Tweak
+    from parity.reference.model import Patch, Reference
 
 
 @dataclass(frozen=True, eq=False)
 class WrongOutputs(Reproducible):
     found: Divergence
-    ladder: Ladder
+    targets: ExecutionTargets
     others: Sequence[LocalCheck]  # of every shard
 
     @property
@@ -48,12 +48,12 @@ class WrongOutputs(Reproducible):
         tables = [spec.name for spec in (found.graph.cos, found.graph.sin) if spec]
         return bool(tables) and not any(name in call.inputs for _, call in found.check.view.calls() for name in tables)
 
-    def prove(self, tweak: Tweak) -> Proof | None:
+    def prove(self, patch: Patch) -> Proof | None:
         """The mistake must hold for every output up to the end of the shard, or up to where another fault starts."""
-        if not self.is_promising(tweak):
+        if not self.is_promising(patch):
             return None
         before = self.found.check
-        after = before.granting(tweak)
+        after = before.granting(patch)
         taps = list(before.errors)
         cured = taps[: after.progress]
         spoils_another = not after.passes and not before.errors[taps[len(cured)]].fails.any()
@@ -78,11 +78,11 @@ class WrongOutputs(Reproducible):
     def cures_the_shard(self, support: Support) -> bool:
         return support.strength == (len(self.found.check.errors),)
 
-    def residual(self, tweak: Tweak, throughout: bool = False) -> Array:
+    def residual(self, patch: Patch, throughout: bool = False) -> Array:
         """What the mistake leaves unexplained, in noise floors, in the one call that shows the fault best: of the
         first wrong output, or of all."""
         alone, first = self.found.alone, self.found.tap
-        made = alone.trial(tweak, None if throughout or first.kind == "exit" else first.layer)
+        made = alone.trial(patch, None if throughout or first.kind == "exit" else first.layer)
         parts = []
         for tap in made if throughout else [first]:
             values, known = (rows[alone.tokens] for rows in alone.view.tap(tap))
@@ -90,23 +90,23 @@ class WrongOutputs(Reproducible):
             parts.append(((values - made[tap]) / floor[..., None])[known].ravel())
         return np.concatenate(parts)
 
-    def doubt_from_weights(self, tweak: Tweak, is_everywhere: bool) -> str | None:
+    def doubt_from_weights(self, patch: Patch, is_everywhere: bool) -> str | None:
         """Looking inside the graph rules them out, and so does the mistake's recurring."""
         found = self.found
         # Maps that were fitted after the fault can make it seem to recur.
         may_recur = is_everywhere and not found.check.basis.rests_on_the_rows
-        if found.has_sound_inputs or (may_recur and self._recurs(tweak)):
+        if found.has_sound_inputs or (may_recur and self._recurs(patch)):
             return None
         return "Other weights could do the same." + ("" if found.graph.source else " The ONNX source would tell.")
 
-    def _recurs(self, tweak: Tweak) -> bool:
+    def _recurs(self, patch: Patch) -> bool:
         """Whether the mistake also reproduces an output of a later layer, or a wrong one of another shard."""
-        found, after = self.found, self.found.check.granting(tweak)
+        found, after = self.found, self.found.check.granting(patch)
         cured = list(after.errors.items())[: after.progress]
         if any(tap.layer > found.tap.layer and error.known.any() for tap, error in cured):
             return True
         others = (check for check in self.others if check.view.graph.shard != found.graph.shard and not check.passes)
-        return any(check.granting(tweak).progress > check.progress for check in others)
+        return any(check.granting(patch).progress > check.progress for check in others)
 
 
 def _worst(errors: Errors, taps: Sequence[Tap]) -> tuple[float, float]:

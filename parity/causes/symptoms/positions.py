@@ -117,22 +117,22 @@ class WrongPositions(WrongInput):
     def _frequencies(self) -> Array:
         """Measured: roughly from the turn between neighbouring tokens, then finely from every second row."""
         cos, sin = (np.nan_to_num(table).astype(np.float64) for table in self.fed)
-        turns = cos + 1j * sin
-        rough = self._rough_frequencies(turns)
+        rotations = cos + 1j * sin
+        rough = self._rough_frequencies(rotations)
         nearest, _ = nearest_positions(Rotary(rough).tables, cos, sin, self.call.graph.context)
         positions = nearest[::-2, None]
-        left = np.angle(turns[::-2] * np.exp(-1j * positions * rough))
+        left = np.angle(rotations[::-2] * np.exp(-1j * positions * rough))
         return np.asarray(rough + (left * positions).sum(axis=0) / max((positions**2).sum(), 1))
 
-    def _rough_frequencies(self, turns: Array) -> Array:
-        ticks = np.angle(turns[1:] * turns[:-1].conj())[np.diff(self.right) == 1]
-        ticks = ticks[np.abs(ticks[:, 0]) > policy.SAME_TABLES]
-        if not len(ticks):  # a single row: each pair turns at most as far as the one before it
+    def _rough_frequencies(self, rotations: Array) -> Array:
+        rope_steps = np.angle(rotations[1:] * rotations[:-1].conj())[np.diff(self.right) == 1]
+        rope_steps = rope_steps[np.abs(rope_steps[:, 0]) > policy.SAME_TABLES]
+        if not len(rope_steps):  # a single row: each pair turns at most as far as the one before it
             position = max(self.right[0] + (self.offset or 0), 1)
-            return np.asarray(np.unwrap(np.angle(turns[0])[::-1])[::-1] / position)
-        fastest = ticks[:, 0]
+            return np.asarray(np.unwrap(np.angle(rotations[0])[::-1])[::-1] / position)
+        fastest = rope_steps[:, 0]
         usual = fastest[np.abs(fastest - self.model.frequencies[0]).argmin()]
-        return np.asarray(ticks[np.abs(fastest - usual) < policy.SAME_CLOCK].mean(axis=0))
+        return np.asarray(rope_steps[np.abs(fastest - usual) < policy.SAME_ROPE_ROW].mean(axis=0))
 
 
 def _miscounting_in_words(positions: Array, errors: Array, right: int) -> str:

@@ -37,7 +37,7 @@ class Suspects:
 
 
 class Reproducible(ABC):
-    """A mistake is a tweak of the model, or whatever else the symptom can make the reference do."""
+    """A mistake is a patch of the model, or whatever else the symptom can make the reference do."""
 
     @property
     @abstractmethod

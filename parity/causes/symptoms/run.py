@@ -16,7 +16,7 @@ from parity import policy
 from parity.causes.explanation import Explanation
 from parity.causes.proof import Proof, prove
 from parity.causes.symptoms.reproducible import Reproducible, Suspects
-from parity.compare.inputs.ordinary import FaultyHost, Habits, Mistake, in_shard, when_decoding, with_tables
+from parity.compare.inputs.ordinary import FaultyHost, HostConventions, Mistake, in_shard, when_decoding, with_tables
 from parity.measure import lengths
 from parity.reference.rotary import Rotary
 from parity.report.words import difference, numbered
@@ -25,7 +25,7 @@ from qnn_runner.feeds import Step
 if TYPE_CHECKING:
     from parity.compare.outputs.chain import ChainCheck
     from parity.compare.outputs.replay import Replay
-    from parity.reference.model import Reference, Tweak
+    from parity.reference.model import Patch, Reference
 
 _STEPS_AFTER_THE_FIRST = 4  # wrong one, that a cause has to reproduce too
 
@@ -50,11 +50,11 @@ class WrongRun(Reproducible):
     @cached_property
     def first_wrong(self) -> Step:
         token = int(np.argmax(self.check.logits.fails))
-        return self.check.viewed.conversation.step_of(token)
+        return self.check.sequence.conversation.step_of(token)
 
     @cached_property
     def steps(self) -> list[Step]:
-        steps, last = self.check.viewed.conversation.steps, self.first_wrong.index + _STEPS_AFTER_THE_FIRST
+        steps, last = self.check.sequence.conversation.steps, self.first_wrong.index + _STEPS_AFTER_THE_FIRST
         return [step for step in steps if step.index <= last and step.tokens.stop <= len(self.check.ids)]
 
     @property
@@ -63,12 +63,12 @@ class WrongRun(Reproducible):
 
     def shows(self, role: str) -> bool:
         """Whether that input is in the dump where the logits go wrong. If so, it has been found right."""
-        calls = self.check.viewed.conversation.calls_of(self.first_wrong)
+        calls = self.check.sequence.conversation.calls_of(self.first_wrong)
         return any(
             name == role and spec.name in call.inputs for call in calls for name, spec in input_roles(call.graph)
         )
 
-    def prove(self, mistake: FaultyHost | Tweak) -> Proof | None:
+    def prove(self, mistake: FaultyHost | Patch) -> Proof | None:
         """A run that has gone wrong is noisier than the floor says, so a hundredth of its error may be left too."""
         before, tokens = self.check.logits, range(self.steps[-1].tokens.stop)
         worst = float(before.error[tokens].max())
@@ -87,37 +87,39 @@ class WrongRun(Reproducible):
             healthy_fits=self.check.passes,
         )
 
-    def residual(self, mistake: FaultyHost | Tweak, throughout: bool = False) -> Array:
+    def residual(self, mistake: FaultyHost | Patch, throughout: bool = False) -> Array:
         """A fit sees the steps up to the one after the first wrong one. Those after that test it."""
         count = self.steps.index(self.first_wrong) + 1 + throughout
         return np.concatenate([left.ravel() for _, left in zip(range(count), self._left(mistake), strict=False)])
 
-    def prove_with(self, mistake: Mistake, habits: Iterable[Habits] = (Habits(),)) -> Proof | None:
+    def prove_with(
+        self, mistake: Mistake, conventions: Iterable[HostConventions] = (HostConventions(),)
+    ) -> Proof | None:
         """Behind a host with any of those habits."""
-        return next(filter(None, (self.prove(FaultyHost(mistake, each)) for each in habits)), None)
+        return next(filter(None, (self.prove(FaultyHost(mistake, each)) for each in conventions)), None)
 
     def with_rope(self, rope: Rope) -> FaultyHost:
         frequencies = rope.frequencies(len(self.reference.rotary.frequencies), self.graphs[0].context)
         return FaultyHost(with_tables(Rotary(frequencies, rope.amplitude).tables))
 
     def of_the_cache(
-        self, mistake: Mistake, message: str, fix: str, habits: Iterable[Habits] = (Habits(),)
+        self, mistake: Mistake, message: str, fix: str, conventions: Iterable[HostConventions] = (HostConventions(),)
     ) -> Iterator[Explanation]:
         """The mistake in every shard or in one, throughout or only once decoding has begun."""
-        if self.shows("key") and self.check.viewed.views[-1].cache_known.all():
+        if self.shows("key") and self.check.sequence.views[-1].cache_known.all():
             return
         prompt_has_a_past = any(step.start and len(step.rows) > 1 for step in self.steps)
         timings = (mistake, when_decoding(mistake)) if prompt_has_a_past else (mistake,)
         layered = [graph.shard for graph in self.graphs if graph.cache]
         for shard in (None, *layered) if len(layered) > 1 else (None,):
             for timed in timings:
-                if proof := self.prove_with(in_shard(shard, timed), habits):
+                if proof := self.prove_with(in_shard(shard, timed), conventions):
                     where = f" of shard {shard}" if shard else ""
                     yield Explanation(f"In the cache{where}, {message}.", fix, proof, shard=shard or layered[0])
                     return
 
-    def _left(self, mistake: FaultyHost | Tweak) -> Iterator[Array]:
-        host, tweaks = (mistake, ()) if isinstance(mistake, FaultyHost) else (FaultyHost(), (mistake,))
+    def _left(self, mistake: FaultyHost | Patch) -> Iterator[Array]:
+        host, patches = (mistake, ()) if isinstance(mistake, FaultyHost) else (FaultyHost(), (mistake,))
         with np.errstate(all="ignore"):
-            for step, logits in zip(self.steps, self.replay.logits(host, tweaks, self.steps), strict=True):
+            for step, logits in zip(self.steps, self.replay.logits(host, patches, self.steps), strict=True):
                 yield self.check.logits_left(step.tokens, logits)

@@ -8,8 +8,8 @@ from torch import nn
 from parity.causes.explanation import WHERE, Explanation
 from parity.causes.proof import Proof, Support
 from parity.causes.symptoms.reproducible import Reproducible
-from parity.reference.model import Tweak
-from parity.reference.tweaks import Change, Selector, changing
+from parity.reference.model import Patch
+from parity.reference.patches import Change, Selector, changing
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Scope:
     def selects(self, path: str, module: nn.Module) -> bool:
         return self.is_of_the_kind(path, module) and self.module in (None, path)
 
-    def tweak(self, change: Change) -> Tweak:
+    def patch(self, change: Change) -> Patch:
         return changing(self.selects, change)
 
     def placed(self, explanation: Explanation) -> Explanation:
@@ -57,16 +57,10 @@ def suspect_modules(symptom: Reproducible, selects: Selector) -> dict[str, nn.Mo
     return suspects
 
 
-def unless_weights_could(symptom: Reproducible, scope: Scope, tweak: Tweak, proof: Proof) -> Support:
-    doubt = symptom.doubt_from_weights(tweak, is_everywhere=scope.module is None)
+def unless_weights_could(symptom: Reproducible, scope: Scope, patch: Patch, proof: Proof) -> Support:
+    doubt = symptom.doubt_from_weights(patch, is_everywhere=scope.module is None)
     return proof.in_doubt(doubt) if doubt else proof
 
 
-def role_of(symptom: Reproducible, path: str) -> str:
-    """A module's name within its layer, such as "self_attn.o_proj"."""
-    layer = symptom.reference.layer_of(path)
-    return path if layer is None else path.removeprefix(f"{symptom.reference.layers[layer]}.")
-
-
-def has_role(symptom: Reproducible, *roles: str) -> Callable[[str, nn.Module], bool]:
-    return lambda path, _: role_of(symptom, path) in roles
+def is_named(symptom: Reproducible, *names: str) -> Callable[[str, nn.Module], bool]:
+    return lambda path, _: symptom.reference.local_name(path) in names

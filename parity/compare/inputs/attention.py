@@ -8,8 +8,8 @@ import numpy as np
 
 from context_bins.contract.tensors import Array
 from parity import policy
-from parity.compare.inputs.leeway import Leeway
 from parity.compare.inputs.mismatch import Mismatch
+from parity.compare.inputs.tolerance import InputTolerance
 from parity.history.fed import (
     KINDS,
     fed_index,
@@ -24,7 +24,7 @@ from parity.history.fed import (
 )
 from parity.history.shard_view import ShardView
 from parity.measure import as_slice
-from parity.reference.rotary import turned
+from parity.reference.rotary import rotated
 from qnn_runner.feeds import Step
 
 
@@ -40,20 +40,20 @@ class Attended:
 class AttentionInputs:
     """The mask and cache of one call."""
 
-    def __init__(self, view: ShardView, step: Step, window: int | None, leeway: Leeway) -> None:
-        self.view, self.step, self.window, self.leeway = view, step, window, leeway
+    def __init__(self, view: ShardView, step: Step, window: int | None, tolerance: InputTolerance) -> None:
+        self.view, self.step, self.window, self.tolerance = view, step, window, tolerance
         self.call = view.call(step)
         self.graph = self.call.graph
         self.sight = view.conversation.lineage.sight(step, window)  # [its tokens, all tokens]
         past = view.conversation.past(step)
         self._held, self._ranks = len(past.tokens), np.flatnonzero(self.sight[0, past.tokens])
-        self.in_sight, self.turns = past.tokens[self._ranks], past.turns[self._ranks]
+        self.in_sight, self.shift_counts = past.tokens[self._ranks], past.shift_counts[self._ranks]
         self.known = view.cache_known[:, :, :, self.in_sight]
         self._shows_a_row = bool(view.cache_seen[:, :, :, self.in_sight].any())
         self.made = view.cache[:, :, :, as_slice(self.in_sight)]  # [layers, 2, H, tokens in sight, D]
-        self.sent = self._turned(self.made)  # as they should be fed
-        if self.turns.any() and not view.rotary.frequencies.any():  # `diff` has no model to turn them with
-            self.known[:, KINDS.index("key"), :, self.turns != 0] = False
+        self.sent = self._rotated(self.made)  # as they should be fed
+        if self.shift_counts.any() and not view.rotary.frequencies.any():  # `diff` has no model to turn them with
+            self.known[:, KINDS.index("key"), :, self.shift_counts != 0] = False
 
     @cached_property
     def mask(self) -> Array | None:
@@ -81,7 +81,7 @@ class AttentionInputs:
         if mask_mismatch := self._mask_mismatch(slots, cache_is_right=not mismatches):
             mismatches.append(mask_mismatch)
         if past is None and self.known.all():
-            past = self.sent.clip(self.leeway.low, self.leeway.high)
+            past = self.sent.clip(self.tolerance.low, self.tolerance.high)
         tokens = self.in_sight[-added[1].shape[3] :] if added else self.in_sight
         return Attended(mismatches or list(self._poison()), past, tokens)
 
@@ -122,10 +122,14 @@ class AttentionInputs:
             return None
         has_grown = np.array_equal(slots, np.append(before._slots_by_mask, rewritten.slots))
         keeps_its_tokens = np.array_equal(self.in_sight[:kept], before.in_sight)
-        if not (has_grown and keeps_its_tokens and self.known.all()) or self.turns.any() or before.turns.any():
+        if (
+            not (has_grown and keeps_its_tokens and self.known.all())
+            or self.shift_counts.any()
+            or before.shift_counts.any()
+        ):
             return None
         rows = fed_past(replace(self.call, inputs=rewritten.inputs), slice(len(rewritten.slots)))
-        return None if self.leeway.differs(rows, self.sent[:, :, :, kept:]).any() else (slots, rows)
+        return None if self.tolerance.differs(rows, self.sent[:, :, :, kept:]).any() else (slots, rows)
 
     def _find_tokens(self) -> tuple[Array, Array | None]:
         """The slots that hold the tokens in sight, and those rows as fed. If none do, the slots that should."""
@@ -152,7 +156,7 @@ class AttentionInputs:
         yield from usual
         # Attention does not care about the order of its columns, so a ring buffer is as good as any.
         yield from self._found_among(usual[0])
-        if self.mask is None and self.graph.slides:
+        if self.mask is None and self.graph.update == "ring":
             yield from self._found_among(np.arange(self.graph.slots))
         if self._slots_by_mask is None and self._opened_slots is not None:
             # The mask is wrong. The rows may be sound all the same, wherever the host keeps them.
@@ -177,30 +181,30 @@ class AttentionInputs:
                 yield slots[order]
 
     def _wrong(self, past: Array) -> Array:
-        differs = self.leeway.differs(past, self.sent)
-        if self.turns.any():
-            differs &= self._differs_from_turned(past)
+        differs = self.tolerance.differs(past, self.sent)
+        if self.shift_counts.any():
+            differs &= self._differs_from_rotated(past)
         return np.asarray(differs.any(axis=-1) & self.known)
 
-    def _turned(self, rows: Array) -> Array:
-        if not self.turns.any():
+    def _rotated(self, rows: Array) -> Array:
+        if not self.shift_counts.any():
             return rows
         keys, values = rows.swapaxes(0, 1)
-        return np.stack((turned(keys, self.view.rotary.turn(self.turns)), values), axis=1)
+        return np.stack((rotated(keys, self.view.rotary.rotation(self.shift_counts)), values), axis=1)
 
-    def _differs_from_turned(self, past: Array) -> Array:
+    def _differs_from_rotated(self, past: Array) -> Array:
         """A key may have been clipped before it was turned, and is rounded again at each shift."""
         allowed = np.zeros_like(past)
-        allowed[:, KINDS.index("key"), :, self.turns != 0] = 1
+        allowed[:, KINDS.index("key"), :, self.shift_counts != 0] = 1
         allowed *= self.turning_slack
-        clipped_first = self._turned(self.made.clip(*self.leeway.narrowest))
-        return self.leeway.differs(past, self.sent, allowed) & self.leeway.differs(past, clipped_first, allowed)
+        clipped_first = self._rotated(self.made.clip(*self.tolerance.narrowest))
+        return self.tolerance.differs(past, self.sent, allowed) & self.tolerance.differs(past, clipped_first, allowed)
 
     @cached_property
     def turning_slack(self) -> Array:
         """[layers, 2, H, tokens in sight, 1]"""
         largest = np.nan_to_num(np.abs(self.made)).max(axis=-1, keepdims=True)
-        once = policy.TURNING_STEPS * (self.leeway.slack + policy.FP16_TRUNCATION * largest)
+        once = policy.ROTATION_STEPS * (self.tolerance.slack + policy.FP16_TRUNCATION * largest)
         return np.asarray(once * max(self.view.conversation.lineage.shifts_up_to(self.step), 1))
 
     def _index_mismatch(self) -> Iterator[Mismatch]:

@@ -11,14 +11,14 @@ from functools import partial
 import numpy as np
 
 from context_bins.bundles.bundle import Bundle
-from context_bins.contract.graphs import Graph
+from context_bins.contract.graphs import Graph, GroupName
 from context_bins.contract.tensors import Array
 from context_bins.system.progress import track
 from parity import policy
 from parity.compare.inputs.attention import AttentionInputs
 from parity.compare.inputs.further import carried_value, check_carried_in
-from parity.compare.inputs.leeway import Leeway, leeway
 from parity.compare.inputs.mismatch import Mismatch
+from parity.compare.inputs.tolerance import InputTolerance, tolerance
 from parity.history.fed import (
     KINDS,
     fed_ids,
@@ -42,8 +42,8 @@ class Batching:
     """What came of reading one shard's masks and caches."""
 
     view: ShardView
-    windows: Mapping[bool, int | None]  # that the masks apply, by whether their group slides
-    leeways: Mapping[Graph, Leeway]  # of each of the shard's graphs
+    windows: Mapping[GroupName, int | None]  # that the masks apply
+    tolerances: Mapping[Graph, InputTolerance]  # of each of the shard's graphs
     pasts: Mapping[Graph, Array]  # the cache as each graph was fed it, [layers, 2, H, T, D]
     earlier: Sequence["Batching"] = ()  # the shards before it, whose keys and values its layers may read
     mismatches: Sequence[Mismatch] = ()
@@ -53,7 +53,9 @@ class Batching:
     def attention(self, step: Step, view: ShardView | None = None) -> AttentionInputs:
         """`view` is that of one cache group, by default the first."""
         view = view or self.view.by_group[0]
-        return AttentionInputs(view, step, self.windows[view.graph.slides], self.leeways[self.view.call(step).graph])
+        return AttentionInputs(
+            view, step, self.windows[view.graph.group_name], self.tolerances[self.view.call(step).graph]
+        )
 
     def steps_of(self, batches: Sequence[Batch]) -> list[Step]:
         tokens = {token for batch in batches for token in batch.tokens}
@@ -65,8 +67,8 @@ class Batching:
 
     def is_complete(self, step: Step) -> bool:
         call = self.view.call(step)
-        lenders = self.lenders(step)
-        return has_mask(call) and has_past(call) and all(has_past(each.view.call(step)) for each in lenders)
+        kv_sources = self.kv_sources(step)
+        return has_mask(call) and has_past(call) and all(has_past(each.view.call(step)) for each in kv_sources)
 
     def knows_its_entries(self, step: Step) -> bool:
         """Its hidden state or ids, and all that is carried over to it."""
@@ -79,7 +81,7 @@ class Batching:
         return (
             has_givers
             and not is_wrong
-            and all(each.view.cache_known[..., : step.tokens.stop].all() for each in self.lenders(step))
+            and all(each.view.cache_known[..., : step.tokens.stop].all() for each in self.kv_sources(step))
         )
 
     def alone(self, step: Step) -> Batch:
@@ -122,7 +124,7 @@ class Batching:
             inputs |= self._own_attention_inputs(step, group)
         return inputs
 
-    def lenders(self, step: Step) -> list["Batching"]:
+    def kv_sources(self, step: Step) -> list["Batching"]:
         """The earlier shards whose keys and values it reads."""
         graph = self.view.call(step).graph
         given = filter(None, (step.pipeline.giver(graph, spec) for spec in graph.carried_in))
@@ -149,12 +151,12 @@ class Batching:
         outputs = output_taps(call.graph, call.outputs, range(call.graph.width))
         return joined(fed_past(call, layer=layer), [outputs[Tap(layer, kind)].swapaxes(0, 1) for kind in KINDS])
 
-    def _merged_mask(self, steps: Sequence[Step], slides: bool) -> Array:
+    def _merged_mask(self, steps: Sequence[Step], group_name: GroupName) -> Array:
         """A row sees its own call among the batch's columns, and earlier calls in the past, as they were fed back."""
         first, slots, stop = steps[0].start, steps[-1].start, steps[-1].tokens.stop
         seen = np.zeros((stop - first, slots + stop - first), bool)
         for step in steps:
-            sight = self.view.conversation.lineage.sight(step, self.windows[slides])
+            sight = self.view.conversation.lineage.sight(step, self.windows[group_name])
             rows = slice(step.start - first, step.tokens.stop - first)
             seen[rows, : step.start] = sight[:, : step.start]
             seen[rows, slots + rows.start : slots + rows.stop] = sight[:, step.start :]
@@ -168,7 +170,7 @@ class Batching:
         for group in graph.groups:
             for table, spec in ((cos, group.cos), (sin, group.sin)):
                 if (fed := fed_rows(call, spec)) is not None:
-                    table[:, view.rotary.columns(group.slides)] = fed
+                    table[:, view.rotary.columns(group.name)] = fed
         entry = fed_ids(call) if graph.embeds else fed_rows(call, graph.entry)
         return Batch(
             graph,
@@ -177,7 +179,7 @@ class Batching:
             entry=step.padded(view.entry[step.tokens]) if entry is None else entry,
             cos=cos,
             sin=sin,
-            mask=lambda slides: np.asarray(fed_mask(in_group(call, slides))),
+            mask=lambda group_name: np.asarray(fed_mask(in_group(call, group_name))),
             past=partial(self._exact_past, step),
             ids=step.padded(view.conversation.ids[step.tokens]),
         )
@@ -195,12 +197,12 @@ class Batching:
         return {spec.name: spec.encode(values).reshape(spec.shape) for spec, values in made}
 
 
-def batch_shards(bundle: Bundle, views: Sequence[ShardView], windows: Mapping[bool, int | None]) -> list[Batching]:
+def batch_shards(bundle: Bundle, views: Sequence[ShardView], windows: Mapping[GroupName, int | None]) -> list[Batching]:
     shards: list[Batching] = []
     for view in track(views, "Checking inputs"):
         siblings = [graph for graph in bundle.graphs if graph.shard == view.graph.shard]
-        leeways = {graph: leeway(graph, siblings) for graph in siblings}
-        shards.append(_batch_calls(Batching(view, windows, leeways, {}, tuple(shards))))
+        tolerances = {graph: tolerance(graph, siblings) for graph in siblings}
+        shards.append(_batch_calls(Batching(view, windows, tolerances, {}, tuple(shards))))
     return shards
 
 
@@ -210,12 +212,12 @@ class _FedPasts:
     def __init__(self, view: ShardView) -> None:
         self._view = view
         self.rows: dict[Graph, Array] = {}
-        self._relied_on: dict[tuple[Graph, bool], Array] = {}  # by group, [tokens]
+        self._relied_on: dict[tuple[Graph, GroupName], Array] = {}  # by group, [tokens]
 
     def take(self, graph: Graph, group: Graph, tokens: Array, fed: Array) -> bool:
         if graph not in self.rows:
             self.rows[graph] = np.zeros_like(self._view.cache)
-        relied_on = self._relied_on.setdefault((graph, group.slides), np.zeros(len(self._view.entry), bool))
+        relied_on = self._relied_on.setdefault((graph, group.group_name), np.zeros(len(self._view.entry), bool))
         is_old, rows = relied_on[tokens], self.rows[graph]
         old, old_in_fed = as_slice(tokens[is_old]), as_slice(np.flatnonzero(is_old))
         layers = sorted({port.layer - graph.layers.start for port in group.cache})
@@ -242,7 +244,7 @@ def _batch_calls(shard: Batching) -> Batching:
             found.past is not None and pasts.take(call.graph, each.graph, found.tokens, found.past)
             for each, found in zip(inputs, attended, strict=True)
         )
-        lends_rightly = all(step in lender.mergeable for lender in shard.lenders(step))
+        lends_rightly = all(step in kv_source.mergeable for kv_source in shard.kv_sources(step))
         (faulty if wrong else mergeable if lends_rightly and all(are_taken) else separate).append(step)
         if mergeable and mergeable[-1] is step:
             last_right |= {each.graph: each for each in inputs}

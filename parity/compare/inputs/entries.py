@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from parity.compare.inputs.further import check_further_inputs
-from parity.compare.inputs.leeway import differs
 from parity.compare.inputs.mismatch import Mismatch
+from parity.compare.inputs.tolerance import differs
 from parity.history.fed import fed_ids
 from parity.history.shard_view import ShardView
 from parity.history.timeline import UNKNOWN

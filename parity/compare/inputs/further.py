@@ -6,8 +6,8 @@ import numpy as np
 
 from context_bins.contract.tensors import Array, TensorSpec
 from context_bins.findings import QnnRunnerError
-from parity.compare.inputs.leeway import differs
 from parity.compare.inputs.mismatch import Mismatch
+from parity.compare.inputs.tolerance import differs
 from parity.history.fed import fed_mask, fed_rows, in_group, open_columns
 from parity.history.shard_view import ShardView
 from parity.history.timeline import UNKNOWN
@@ -66,11 +66,11 @@ def _check_borrowed_masks(view: ShardView, step: Step) -> Iterator[Mismatch]:
     """A shard that reads another's cache must open the same slots of it."""
     call = view.call(step)
     given = filter(None, (step.pipeline.giver(call.graph, spec) for spec in call.graph.carried_in))
-    lent = {(giver.shard, port.slides) for giver, spec in given for port in giver.cache if spec == port.past}
-    for shard, slides in sorted(lent):
-        lender = view.conversation.calls.get((step.index, shard))
-        own, theirs = (fed_mask(in_group(each, slides)) if each else None for each in (call, lender))
-        spec = call.graph.by_group[slides].mask
+    shared = {(giver.shard, port.group) for giver, spec in given for port in giver.cache if spec == port.past}
+    for shard, group_name in sorted(shared):
+        kv_source = view.conversation.calls.get((step.index, shard))
+        own, theirs = (fed_mask(in_group(each, group_name)) if each else None for each in (call, kv_source))
+        spec = call.graph.by_group[group_name].mask
         if (
             spec
             and own is not None
@@ -92,7 +92,7 @@ def _check_carried(view: ShardView, step: Step, spec: TensorSpec) -> Iterator[Mi
     if port and given == port.new:
         wrong = port.to_rows(wrong)[:, step.rows]
     elif port:  # what lies in a blocked slot does not matter
-        mask = fed_mask(in_group(call, port.slides))
+        mask = fed_mask(in_group(call, port.group))
         slots = np.arange(0) if mask is None else np.flatnonzero(open_columns(mask)[step.rows[0], : -len(mask)])
         wrong = port.to_rows(wrong)[:, slots]
     elif spec.shape[1:2] == (call.graph.width,):

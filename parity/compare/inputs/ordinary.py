@@ -17,15 +17,15 @@ Pads = Literal["left out", "blocked", "counted", "see themselves"]
 
 
 @dataclass(frozen=True)
-class Habits:
+class HostConventions:
     """What healthy hosts differ in, and a mistake can bring to light. Empty slots are taken to hold zeros."""
 
     fills_from_the_right: bool = False
     pads: Pads = "left out"
 
 
-EITHER_SIDE = (Habits(), Habits(fills_from_the_right=True))
-ANY_PADS = (Habits(pads="blocked"), Habits(pads="counted"), Habits(pads="see themselves"))
+EITHER_SIDE = (HostConventions(), HostConventions(fills_from_the_right=True))
+ANY_PADS = (HostConventions(pads="blocked"), HostConventions(pads="counted"), HostConventions(pads="see themselves"))
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,5 +79,5 @@ def with_tables(tables: Tables) -> Mistake:
 @dataclass(frozen=True)
 class FaultyHost:
     mistake: Mistake = no_mistake
-    habits: Habits = Habits()
+    conventions: HostConventions = HostConventions()
     order: tuple[int, ...] | None = None  # in which it runs the shards

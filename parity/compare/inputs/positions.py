@@ -14,7 +14,7 @@ from parity.history.shard_view import ShardView
 def check_positions(view: ShardView, tables: tuple[Array, Array], offset: int) -> Iterator[Mismatch]:
     """`tables` are the right cos and sin of every token."""
     for group in view.by_group:
-        columns = view.rotary.columns(group.graph.slides)
+        columns = view.rotary.columns(group.graph.group_name)
         yield from _check_group(group, (tables[0][:, columns], tables[1][:, columns]), offset)
 
 

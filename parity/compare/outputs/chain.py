@@ -15,17 +15,17 @@ from context_bins.contract.graphs import Graph
 from context_bins.contract.tensors import Array, TensorSpec
 from parity import policy
 from parity.compare.inputs.batches import Batching
-from parity.compare.inputs.leeway import code_step
+from parity.compare.inputs.tolerance import code_step
 from parity.compare.outputs.errors import Errors, TapError, edges, tap_error, within_floors
 from parity.history.fed import cache_shape, stacked_at, tap_specs
-from parity.history.reading import Viewed
+from parity.history.reading import SequenceView
+from parity.history.segments import segments_of
 from parity.history.shard_view import ShardView
-from parity.history.stretches import stretches_of
 from parity.history.timeline import UNKNOWN
 from parity.measure import relative_error, scale_of
-from parity.reference.batch import Precision, Stretch, Tap, Taps, exit_tap, taps_of
-from parity.reference.forward import FreeRun, along, lent_by
-from parity.reference.model import Reference, Tweak
+from parity.reference.batch import Precision, Segment, Tap, Taps, exit_tap, taps_of
+from parity.reference.forward import FreeRun, along, shared_kv
+from parity.reference.model import Patch, Reference
 from parity.reference.noise import cache_through_edges, rounding
 from parity.reference.rotary import as_pairs
 
@@ -35,7 +35,7 @@ Wanted = dict[Tap, Array]  # by output, the tokens that are to be compared: [T]
 @dataclass(frozen=True, eq=False)
 class ChainCheck:
     reference: Reference
-    viewed: Viewed
+    sequence: SequenceView
     precision: Precision
     ids: Array  # from the first token on
     errors: Errors  # a row for each of those
@@ -54,38 +54,40 @@ class ChainCheck:
 
     @property
     def logits_tap(self) -> Tap:
-        return exit_tap(self.viewed.views[-1].graph)
+        return exit_tap(self.sequence.views[-1].graph)
 
     def logits_left(self, tokens: range, logits: Array) -> Array:
         """The dump's logits less these, in the scale of the errors: [tokens, logits]. 0 where the dump has none."""
         observed, columns, scale = self._logits_as_compared
         made = logits if columns is None else np.take_along_axis(logits, columns[tokens], axis=1)
-        left = (observed[tokens] - made.clip(*self.viewed.views[-1].graph.exit.limits)) / scale[tokens]
+        left = (observed[tokens] - made.clip(*self.sequence.views[-1].graph.exit.limits)) / scale[tokens]
         return np.where(self.logits.known[tokens], left, 0)
 
     @cached_property
     def _logits_as_compared(self) -> tuple[Array, Array | None, Array]:
-        view, tap = self.viewed.views[-1], self.logits_tap
-        observed = _comparable(self.reference, self.viewed, tap, view.exit[:, None])[:, 0]
+        view, tap = self.sequence.views[-1], self.logits_tap
+        observed = _comparable(self.reference, self.sequence, tap, view.exit[:, None])[:, 0]
         return observed, _given_columns(view), scale_of(self.trial([])[tap])
 
     def view_of(self, tap: Tap) -> ShardView:
-        return _view_of(self.viewed, tap)
+        return _view_of(self.sequence, tap)
 
-    def trial(self, tweaks: Sequence[Tweak]) -> Taps:
-        """What the model gives for the compared outputs when it is tweaked."""
-        return _free_run(self.reference, self.viewed, self.ids, list(self.errors), tweaks)
+    def trial(self, patches: Sequence[Patch]) -> Taps:
+        """What the model gives for the compared outputs when it is patched."""
+        return _free_run(self.reference, self.sequence, self.ids, list(self.errors), patches)
 
 
-def chain_check(reference: Reference, viewed: Viewed, precision: Precision, wanted: Wanted) -> ChainCheck | None:
+def chain_check(
+    reference: Reference, sequence: SequenceView, precision: Precision, wanted: Wanted
+) -> ChainCheck | None:
     """None if the ids before those outputs are not known. A guess at missing ids can clear outputs, never accuse."""
-    known = viewed.conversation.ids[: viewed.conversation.unbroken]
-    guessed = _with_greedy_guesses(reference, viewed.conversation.ids)
+    known = sequence.conversation.ids[: sequence.conversation.unbroken]
+    guessed = _with_greedy_guesses(reference, sequence.conversation.ids)
     if len(guessed) > len(known):
-        check = _check(reference, viewed, precision, wanted, guessed)
+        check = _check(reference, sequence, precision, wanted, guessed)
         if check and check.passes:
             return check
-    return _check(reference, viewed, precision, wanted, known)
+    return _check(reference, sequence, precision, wanted, known)
 
 
 def _with_greedy_guesses(reference: Reference, ids: Array) -> Array:
@@ -99,22 +101,26 @@ def _with_greedy_guesses(reference: Reference, ids: Array) -> Array:
     return guessed
 
 
-def _check(reference: Reference, viewed: Viewed, precision: Precision, wanted: Wanted, ids: Array) -> ChainCheck | None:
+def _check(
+    reference: Reference, sequence: SequenceView, precision: Precision, wanted: Wanted, ids: Array
+) -> ChainCheck | None:
     taps = [tap for tap, tokens in wanted.items() if tokens[: len(ids)].any()]
     if not taps:
         return None
-    expected = _free_run(reference, viewed, ids, taps, ())
+    expected = _free_run(reference, sequence, ids, taps, ())
     noise = dict.fromkeys(taps, policy.LEAST_FLOOR)
     for seed in range(policy.NOISE_SAMPLES):
-        noisy = _free_run(reference, viewed, ids, taps, chain_noise(reference, viewed.bundle, precision, seed), seed)
+        noisy = _free_run(
+            reference, sequence, ids, taps, chain_noise(reference, sequence.bundle, precision, seed), seed
+        )
         noise = {tap: max(noise[tap], float(relative_error(noisy[tap], expected[tap]).max())) for tap in taps}
-        errors = {tap: _error(reference, viewed, tap, expected[tap], wanted[tap], noise[tap]) for tap in taps}
+        errors = {tap: _error(reference, sequence, tap, expected[tap], wanted[tap], noise[tap]) for tap in taps}
         if within_floors(errors):
             break
-    return ChainCheck(reference, viewed, precision, ids, errors)
+    return ChainCheck(reference, sequence, precision, ids, errors)
 
 
-def chain_noise(reference: Reference, bundle: Bundle, precision: Precision, seed: int = 0) -> list[Tweak]:
+def chain_noise(reference: Reference, bundle: Bundle, precision: Precision, seed: int = 0) -> list[Patch]:
     """All the rounding inside the graphs and in their cache."""
     by_layer: dict[str, Array] = {}
     for graph in bundle.pipelines[0].graphs:
@@ -139,31 +145,31 @@ def _cache_edges(reference: Reference, bundle: Bundle, graph: Graph) -> dict[str
 
 def _free_run(
     reference: Reference,
-    viewed: Viewed,
+    sequence: SequenceView,
     ids: Array,
     taps: Sequence[Tap],
-    tweaks: Sequence[Tweak],
+    patches: Sequence[Patch],
     noise_seed: int | None = None,
 ) -> Taps:
-    stretches, entry, kept = stretches_of(viewed, len(ids), reference.host_window), ids, Taps()
-    lent = Taps()
-    for view in viewed.views:
-        fed = stretches
+    segments, entry, kept = segments_of(sequence, len(ids), reference.host_window), ids, Taps()
+    shared = Taps()
+    for view in sequence.views:
+        fed = segments
         if noise_seed is not None:
             entry = entry if view.graph.embeds else _requantized(entry, view.graph.entry, noise_seed)
-            fed = [_with_requantized_tables(stretch, view.graph, noise_seed) for stretch in stretches]
-        outputs = along(reference, view.graph, entry, fed, tweaks, lent)
-        lent |= lent_by(reference, outputs)
-        kept |= {tap: _comparable(reference, viewed, tap, rows) for tap, rows in outputs.items() if tap in taps}
+            fed = [_with_requantized_tables(segment, view.graph, noise_seed) for segment in segments]
+        outputs = along(reference, view.graph, entry, fed, patches, shared)
+        shared |= shared_kv(reference, outputs)
+        kept |= {tap: _comparable(reference, sequence, tap, rows) for tap, rows in outputs.items() if tap in taps}
         entry = outputs[exit_tap(view.graph)][:, 0]
         if len(kept) == len(taps):
             break
     return kept
 
 
-def _with_requantized_tables(stretch: Stretch, graph: Graph, seed: int) -> Stretch:
-    cos, sin = _requantized(stretch.cos, graph.cos, seed), _requantized(stretch.sin, graph.sin, seed + 1)
-    return replace(stretch, cos=cos, sin=sin)
+def _with_requantized_tables(segment: Segment, graph: Graph, seed: int) -> Segment:
+    cos, sin = _requantized(segment.cos, graph.cos, seed), _requantized(segment.sin, graph.sin, seed + 1)
+    return replace(segment, cos=cos, sin=sin)
 
 
 def _requantized(entry: Array, spec: TensorSpec | None, seed: int) -> Array:
@@ -173,17 +179,17 @@ def _requantized(entry: Array, spec: TensorSpec | None, seed: int) -> Array:
     return np.asarray((entry + moves).clip(*spec.limits), np.float32)
 
 
-def _comparable(reference: Reference, viewed: Viewed, tap: Tap, rows: Array) -> Array:
+def _comparable(reference: Reference, sequence: SequenceView, tap: Tap, rows: Array) -> Array:
     """Where nothing shows the host's positions, only the length of each pair of a key's channels is known.
     Of the logits, a dump may hold only the best."""
-    columns = _given_columns(viewed.views[-1]) if tap.is_logits else None
+    columns = _given_columns(sequence.views[-1]) if tap.is_logits else None
     if columns is not None:
         return np.take_along_axis(rows, columns[: len(rows), None], axis=2)
-    if tap.kind != "key" or viewed.shows_positions:
+    if tap.kind != "key" or sequence.shows_positions:
         return rows
-    if not reference.turns_halves:
+    if not reference.rotates_halves:
         return np.asarray(np.linalg.norm(rows, axis=-1, keepdims=True))
-    pairs = len(reference.rotary.of(reference.slides(tap.layer)).frequencies)
+    pairs = len(reference.rotary.of(reference.group_name(tap.layer)).frequencies)
     length = np.abs(as_pairs(rows, pairs)) / np.sqrt(2)
     return np.concatenate((length, length, rows[..., 2 * pairs :]), axis=-1)
 
@@ -194,19 +200,21 @@ def _given_columns(view: ShardView) -> Array | None:
     return np.argsort(-view.exit, axis=1)[:, :given] if 0 < given < view.exit.shape[1] else None
 
 
-def _error(reference: Reference, viewed: Viewed, tap: Tap, expected: Array, wanted: Array, noise: float) -> TapError:
-    view, count = _view_of(viewed, tap), len(expected)
+def _error(
+    reference: Reference, sequence: SequenceView, tap: Tap, expected: Array, wanted: Array, noise: float
+) -> TapError:
+    view, count = _view_of(sequence, tap), len(expected)
     values, known = (rows[:count] for rows in view.tap(tap))
     edge = edges(tap_specs(view.graph, tap), count)
     for step, call in view.calls():
         edge[:, step.start : step.tokens.stop] = edges(tap_specs(call.graph, tap), 1)
-    return tap_error(_comparable(reference, viewed, tap, values), known & wanted[:count, None], expected, edge, noise)
+    return tap_error(_comparable(reference, sequence, tap, values), known & wanted[:count, None], expected, edge, noise)
 
 
-def _view_of(viewed: Viewed, tap: Tap) -> ShardView:
+def _view_of(sequence: SequenceView, tap: Tap) -> ShardView:
     if tap.kind == "exit":
-        return next(view for view in viewed.views if exit_tap(view.graph) == tap)
-    return next(view for view in viewed.views if tap.layer in view.graph.layers)
+        return next(view for view in sequence.views if exit_tap(view.graph) == tap)
+    return next(view for view in sequence.views if tap.layer in view.graph.layers)
 
 
 def unbatched_outputs(shards: Sequence[Batching]) -> Iterator[tuple[Tap, Array]]:

@@ -20,8 +20,8 @@ from parity.compare.outputs.local import LocalCheck
 from parity.measure import scale_of
 from parity.reference.batch import Tap, Taps
 from parity.reference.forward import with_changed_layers
-from parity.reference.model import Reference, Tweak
-from parity.reference.tweaks import changing, is_attention
+from parity.reference.model import Patch, Reference
+from parity.reference.patches import changing, is_attention
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Block:
         return abs(self.share - 1) > self.band + policy.BLOCK_SPREADS * self.spread
 
     @property
-    def is_faint(self) -> bool:
+    def is_below_noise(self) -> bool:
         """It could be missing altogether, and not be called deviant."""
         return not self.is_sharpness and self.band + 2 * policy.BLOCK_SPREADS * self.spread > 1
 
@@ -48,7 +48,7 @@ class Block:
 @dataclass(frozen=True)
 class _Probe:
     module: str
-    tweak: Tweak
+    patch: Patch
     is_sharpness: bool = False
 
 
@@ -66,7 +66,7 @@ def weigh_blocks(check: LocalCheck) -> list[Block]:
 def _weigh(check: LocalCheck, layers: Collection[int], score_factor: float) -> list[Block]:
     graph = check.view.graph
     probes = {layer: _probes(check.reference, layer, score_factor) if layer in layers else [] for layer in graph.layers}
-    changes = {layer: [probe.tweak for probe in probes[layer]] for layer in graph.layers}
+    changes = {layer: [probe.patch for probe in probes[layer]] for layer in graph.layers}
     trials = with_changed_layers(check.reference, check.batches, check.base, changes)
     blocks: list[Block] = []
     for layer in track(graph.layers, f"Weighing the blocks of shard {graph.shard}"):
@@ -114,7 +114,7 @@ def _probes(reference: Reference, layer: int, score_factor: float) -> list[_Prob
     return probes
 
 
-def _with_scaled_scores(block: str, factor: float) -> Tweak:
+def _with_scaled_scores(block: str, factor: float) -> Patch:
     def scale_the_scores(attention: Any, _: ExitStack) -> None:
         attention.scaling *= factor
 
@@ -127,7 +127,7 @@ def _blocks_of(reference: Reference, layer: int) -> list[str]:
     return [f"{reference.layers[layer]}.{name}" for name in has_matrices]
 
 
-def _without(block: str) -> Tweak:
+def _without(block: str) -> Patch:
     def zeroed(_: nn.Module, __: Any, result: Any) -> Any:
         return (result[0] * 0, *result[1:]) if isinstance(result, tuple) else result * 0
 

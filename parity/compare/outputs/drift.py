@@ -10,12 +10,12 @@ from context_bins.system.progress import track
 from parity.basis.unknown import early_taps, logits_agree, looks_unrelated
 from parity.compare.outputs.errors import TapError
 from parity.compare.outputs.local import LocalCheck
-from parity.history.reading import Viewed
+from parity.history.reading import SequenceView
+from parity.history.segments import segments_of
 from parity.history.shard_view import ShardView
-from parity.history.stretches import stretches_of
 from parity.measure import LogitsScore, decibels, relative_error, score_logits, take
 from parity.reference.batch import Tap, Taps, exit_tap
-from parity.reference.forward import lent_by
+from parity.reference.forward import shared_kv
 from parity.reference.model import Reference
 from parity.reference.result_cache import remembered_free_run
 from parity.report.data import ShardSummary, TapSummary
@@ -32,18 +32,18 @@ class Drift:
     filled_logits: Array | None = None  # for a dump with only the best logits: those, and PyTorch's for the rest
 
 
-def measure_drift(reference: Reference, viewed: Viewed) -> Drift:
-    conversation, views = viewed.conversation, viewed.views
+def measure_drift(reference: Reference, sequence: SequenceView) -> Drift:
+    conversation, views = sequence.conversation, sequence.views
     entry = conversation.ids[: conversation.unbroken]
     last_seen = max(view.graph.shard for view in views if any(view.calls()))
     errors: dict[tuple[int, Tap], Array] = {}
     if not len(entry):
         return Drift(errors, None, [], False)
-    stretches = stretches_of(viewed, len(entry), reference.host_window)
-    lent = Taps()
+    segments = segments_of(sequence, len(entry), reference.host_window)
+    shared = Taps()
     for view in track(views[:last_seen], "Running PyTorch on the same ids"):
-        free = remembered_free_run(reference, view.graph, entry, stretches, lent)
-        lent |= lent_by(reference, free)
+        free = remembered_free_run(reference, view.graph, entry, segments, shared)
+        shared |= shared_kv(reference, free)
         entry = free[exit_tap(view.graph)][:, 0]
         last = _with_all_logits(view, entry)
         errors |= _accumulated(last, free)

@@ -10,32 +10,32 @@ import numpy as np
 from parity import policy
 from parity.compare.inputs.mismatch import Mismatch
 from parity.history.fed import port_at
-from parity.history.reading import Viewed
+from parity.history.reading import SequenceView
+from parity.history.segments import segments_of
 from parity.history.shard_view import ShardView
-from parity.history.stretches import stretches_of
 from parity.history.timeline import UNKNOWN
 from parity.measure import relative_error
 from parity.reference.batch import Tap, Taps, exit_tap
-from parity.reference.forward import along, lent_by
+from parity.reference.forward import along, shared_kv
 from parity.reference.model import Reference
 
 
-def check_loaded(reference: Reference, viewed: Viewed) -> Iterator[Mismatch]:
-    loaded = viewed.conversation.loaded
+def check_loaded(reference: Reference, sequence: SequenceView) -> Iterator[Mismatch]:
+    loaded = sequence.conversation.loaded
     if loaded is None:
         return
-    count, first = len(loaded.ids), next(view for view in viewed.views if view.graph.cache)
+    count, first = len(loaded.ids), next(view for view in sequence.views if view.graph.cache)
     if (loaded.ids == UNKNOWN).any():
         if first.cache_known[..., :count].all():
             yield _mismatch(
                 first, Tap(0, "value"), f"has {count} open slots before any token, and not all hold a token"
             )
         return
-    entry, stretches = loaded.ids, stretches_of(viewed, count, reference.host_window)
-    lent = Taps()
-    for view in viewed.views:
-        expected = along(reference, view.graph, entry, stretches, earlier=lent)
-        lent |= lent_by(reference, expected)
+    entry, segments = loaded.ids, segments_of(sequence, count, reference.host_window)
+    shared = Taps()
+    for view in sequence.views:
+        expected = along(reference, view.graph, entry, segments, earlier=shared)
+        shared |= shared_kv(reference, expected)
         entry = expected.pop(exit_tap(view.graph))[:, 0]
         for tap, rows in expected.items() if view.cache_known[..., :count].all() else ():
             errors = relative_error(view.tap(tap)[0][:count], rows)

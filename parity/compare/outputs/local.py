@@ -10,13 +10,13 @@ from context_bins.contract.tensors import Array
 from parity import policy
 from parity.basis.rebased import Basis, basis_of, floats_for
 from parity.compare.inputs.batches import Batching
-from parity.compare.inputs.leeway import Leeway
+from parity.compare.inputs.tolerance import InputTolerance
 from parity.compare.outputs.errors import Errors, TapError, edges, tap_error, within_floors
 from parity.history.fed import has_past, tap_specs
 from parity.measure import relative_error, scale_of, take
 from parity.reference.batch import Batch, Precision, Tap, Taps
 from parity.reference.forward import as_fed
-from parity.reference.model import Reference, Tweak
+from parity.reference.model import Patch, Reference
 from parity.reference.noise import CacheSteps, disturbed_entry, quantized_cache, rounding, unseen_past
 from parity.reference.result_cache import remembered
 from qnn_runner.feeds import Step
@@ -34,7 +34,7 @@ class LocalCheck:
         batching: Batching,
         batches: Sequence[Batch],
         precision: Precision,
-        base: Sequence[Tweak] = (),
+        base: Sequence[Patch] = (),
     ) -> None:
         self.reference, self.batching, self.batches = reference, batching, batches
         self.view, self.precision, self.base = batching.view, precision, tuple(base)
@@ -55,7 +55,7 @@ class LocalCheck:
         own = [batch for batch in self.batches if batch.tokens == step.tokens]
         return self if own == list(self.batches) else self.of(own or [self.batching.merged([step])])
 
-    def granting(self, mistake: Tweak) -> "LocalCheck":
+    def granting(self, mistake: Patch) -> "LocalCheck":
         return LocalCheck(self.reference, self.batching, self.batches, self.precision, [*self.base, mistake])
 
     def on_host(self) -> "LocalCheck":
@@ -65,7 +65,7 @@ class LocalCheck:
             return self
         return LocalCheck(self.reference, self.batching, self.batches, precision, self.base)
 
-    def trial(self, mistake: Tweak, until: int | None = None) -> Taps:
+    def trial(self, mistake: Patch, until: int | None = None) -> Taps:
         """What the reference gives with that mistake, up to a layer. No noise is sampled, so this is quick."""
         return as_fed(self.reference, self.batches, [*self.base, mistake], until)
 
@@ -126,21 +126,21 @@ class LocalCheck:
             self._sample_noise()
         return {tap: self._tap_error(tap, rows, observed) for tap, rows in expected.items()}
 
-    def noise_tweaks(self, seed: int = 0) -> list[Tweak]:
-        tweaks = [*self.base]
+    def noise_patches(self, seed: int = 0) -> list[Patch]:
+        patches = [*self.base]
         if self.precision.weight_bits:
-            tweaks.append(quantized_cache(self._cache_steps))
+            patches.append(quantized_cache(self._cache_steps))
         if self._entry_slack:
             first_stage = self.reference.stages_of(self.view.graph)[0]
-            tweaks.append(disturbed_entry(first_stage, self._entry_slack, seed))
+            patches.append(disturbed_entry(first_stage, self._entry_slack, seed))
         if not self._past_was_seen:
-            tweaks.append(unseen_past(self._cache_steps))
-        return [*tweaks, rounding(self.precision, seed)]
+            patches.append(unseen_past(self._cache_steps))
+        return [*patches, rounding(self.precision, seed)]
 
     @cached_property
     def _cache_steps(self) -> CacheSteps:
         graph = self.batches[-1].graph
-        return cache_steps(self.reference, self.batching.leeways[graph], graph)
+        return cache_steps(self.reference, self.batching.tolerances[graph], graph)
 
     @property
     def _entry_slack(self) -> float:
@@ -161,7 +161,7 @@ class LocalCheck:
         rows = np.array([batch in batches for batch in self.batches for _ in batch.tokens])
 
         def measure() -> Taps:
-            return self._largest_errors(as_fed(self.reference, batches, self.noise_tweaks(seed)), rows)
+            return self._largest_errors(as_fed(self.reference, batches, self.noise_patches(seed)), rows)
 
         described = (self.precision, seed, self._past_was_seen, self._entry_slack, rows, *self._cache_steps.values())
         return self._remembered(described, measure)
@@ -204,5 +204,5 @@ class LocalCheck:
         return self.basis.slack(self.view.graph, tap) if self.precision.weight_bits else 0.0
 
 
-def cache_steps(reference: Reference, leeway: Leeway, graph: Graph) -> CacheSteps:
-    return {reference.layers[layer]: leeway.step[index, :, :, 0, 0] for index, layer in enumerate(graph.layers)}
+def cache_steps(reference: Reference, tolerance: InputTolerance, graph: Graph) -> CacheSteps:
+    return {reference.layers[layer]: tolerance.step[index, :, :, 0, 0] for index, layer in enumerate(graph.layers)}

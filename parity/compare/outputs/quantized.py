@@ -15,9 +15,9 @@ from context_bins.contract.tensors import Array
 from parity import policy
 from parity.basis.rebased import basis_of, floats_for
 from parity.compare.inputs.batches import Batching
-from parity.compare.outputs.ladder import Ladder
 from parity.compare.outputs.local import LocalCheck
 from parity.compare.outputs.quantized_weights import GraphsOwnWeights, RoundedWeights, own_weights
+from parity.compare.outputs.targets import ExecutionTargets
 from parity.history.fed import output_taps
 from parity.measure import relative_error
 from parity.reference.batch import BATCH_ROWS, Precision, Tap, Taps, batch_with_no_past
@@ -57,13 +57,13 @@ def as_taps(shard: Batching, steps: Sequence[Step], outputs: Rerun) -> Taps:
     return {tap: np.nan_to_num(np.concatenate([taps[tap] for taps in by_step])) for tap in by_step[0]}
 
 
-def graph_check(reference: Reference, shard: Batching, ladder: Ladder) -> LocalCheck:
+def graph_check(reference: Reference, shard: Batching, targets: ExecutionTargets) -> LocalCheck:
     """The graph with float activations, on the inputs of the trace, against PyTorch with the graph's weights."""
-    twin = shard.with_outputs(rerun(shard, shard.steps_of(shard.batches), ladder.on_host))
+    twin = shard.with_outputs(rerun(shard, shard.steps_of(shard.batches), targets.on_host))
     graphs = {batch.graph.source: batch.graph for batch in shard.batches if batch.graph.source}
     first, *others = [own_weights(reference, graph, source) for source, graph in graphs.items()]
     if first.is_another_recipe or basis_of(reference).rests_on_the_rows:
-        return estimated_check(reference, twin, ladder.precision)
+        return estimated_check(reference, twin, targets.precision)
     exact = Precision(floats_for(reference, "float32"))
     # A shard's graphs share their weights, unless one of them is damaged.
     weights = {name: held for found in (*others, first) for name, held in found.weights.items()}
@@ -120,7 +120,7 @@ def estimated_check(reference: Reference, shard: Batching, precision: Precision)
 
 def recipe_reach(check: LocalCheck) -> dict[Tap, float]:
     """The error that keeping some weights at more bits, or rounding them otherwise, can cause. It is excused."""
-    unrounded = [tweak for tweak in check.base if not isinstance(tweak, RoundedWeights)]
+    unrounded = [patch for patch in check.base if not isinstance(patch, RoundedWeights)]
     if len(unrounded) == len(check.base):
         return dict.fromkeys(check.expected, 0.0)
     plain = as_fed(check.reference, check.batches, unrounded)
@@ -159,14 +159,14 @@ def _shows_first_values(shard: Batching) -> bool:
     return bool(shard.view.graph.cache) and _telling_tokens(shard).size > 0
 
 
-def _first_values(reference: Reference, shard: Batching, tweaks: Sequence[RoundedWeights]) -> Array:
+def _first_values(reference: Reference, shard: Batching, patches: Sequence[RoundedWeights]) -> Array:
     view, tokens = shard.view, _telling_tokens(shard)
     batch = batch_with_no_past(view.graph, view.entry[tokens], view.cos[tokens], view.sin[tokens])
     layer = view.graph.layers.start
-    return as_fed(reference, [batch], tweaks, until=layer)[Tap(layer, "value")]
+    return as_fed(reference, [batch], patches, until=layer)[Tap(layer, "value")]
 
 
-def _first_error(reference: Reference, shard: Batching, tweaks: Sequence[RoundedWeights]) -> float:
+def _first_error(reference: Reference, shard: Batching, patches: Sequence[RoundedWeights]) -> float:
     tap, tokens = Tap(shard.view.graph.layers.start, "value"), _telling_tokens(shard)
     values, known = (rows[tokens] for rows in shard.view.tap(tap))
-    return float(np.median(relative_error(values, _first_values(reference, shard, tweaks))[known]))
+    return float(np.median(relative_error(values, _first_values(reference, shard, patches))[known]))

@@ -20,7 +20,7 @@ from parity.compare.outputs.joined_matrices import parts_of, possible_joins
 from parity.measure import distance
 from parity.reference.model import Reference
 from parity.reference.noise import round_weights
-from parity.reference.tweaks import adds_one, set_parameter, with_weights
+from parity.reference.patches import adds_one, set_parameter, with_weights
 
 PRODUCTS = ("MatMul", "Gemm", "Conv")
 
@@ -29,7 +29,7 @@ _SKETCH_ROWS = 4  # enough to tell one matrix from another
 
 @dataclass(frozen=True, eq=False)
 class GraphsOwnWeights:
-    """A tweak. A weight that is further from the checkpoint's than quantizing explains is left out, and so shows
+    """A patch. A weight that is further from the checkpoint's than quantizing explains is left out, and so shows
     as a fault."""
 
     weights: Mapping[str, Array]
@@ -41,7 +41,7 @@ class GraphsOwnWeights:
 
 @dataclass(frozen=True, eq=False)
 class RoundedWeights:
-    """A tweak: every matrix rounded to nearest, and the head to no fewer than 8 bits."""
+    """A patch: every matrix rounded to nearest, and the head to no fewer than 8 bits."""
 
     reference: Reference
     bits: int
@@ -49,7 +49,7 @@ class RoundedWeights:
     _kept: dict[str, torch.Tensor] = field(default_factory=dict, repr=False)
 
     def __call__(self, name: str, stage: nn.Module, _: ExitStack) -> None:
-        """It must be the first tweak: what it has rounded once is used again, if the model fits in memory."""
+        """It must be the first patch: what it has rounded once is used again, if the model fits in memory."""
         for path, module in stage.named_modules(prefix=name):
             if isinstance(module, nn.Linear):
                 weight = self._kept[path] if path in self._kept else self.rounded(name, module.weight)

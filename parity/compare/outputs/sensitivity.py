@@ -14,8 +14,8 @@ from parity.compare.outputs.local import LocalCheck
 from parity.compare.outputs.quantized import BackendCheck, recipe_reach
 from parity.measure import relative_error
 from parity.reference.batch import Tap, Taps
-from parity.reference.forward import with_dead_layers
-from parity.reference.tweaks import skipping
+from parity.reference.forward import with_changed_layers
+from parity.reference.patches import skipping
 
 Tolerances = Mapping[Tap, Array]  # the error that passes, [rows, heads]; infinite where nothing was compared
 
@@ -38,7 +38,10 @@ def local_sensitivity(check: LocalCheck) -> Sensitivity:
 
     def try_dead_layers() -> set[int]:
         faint = set()
-        for layer, later_outputs in with_dead_layers(check.reference, alive.batches, alive.base):
+        dead = {layer: [skipping(lambda path, _: path in check.reference.layers)] for layer in check.view.graph.layers}
+        for layer, [later_outputs] in zip(
+            dead, with_changed_layers(check.reference, alive.batches, alive.base, dead), strict=True
+        ):
             if layer in layers and not any(_shows(taps, alive.expected, tolerances) for taps in later_outputs):
                 faint.add(layer)
         return faint

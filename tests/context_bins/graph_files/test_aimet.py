@@ -12,7 +12,7 @@ from onnx import numpy_helper
 
 from context_bins import open_bundle
 from parity.compare.outputs.quantized_weights import own_weights
-from parity.reference.model import Fitting
+from parity.reference.model import BundleTraits
 from parity.reference.opening import load_reference
 from qnn_runner import OrtBackend
 from qnn_runner.backends.protocol import run_alone
@@ -124,7 +124,7 @@ def test_four_bit_blocks(aimet, tmp_path, kind):
         record(data, WEIGHT).update(fields, enc_type=kind, block_size=16)
 
     bundle = open_bundle(aimet("1.0.0", in_blocks)[0], model=tmp_path / "checkpoint")
-    reference, graph = load_reference(bundle.checkpoint(), Fitting(32)), bundle.graphs[0]
+    reference, graph = load_reference(bundle.checkpoint(), BundleTraits(32)), bundle.graphs[0]
     held, right = own_weights(reference, graph, graph.source).weights[WEIGHT], reference.weight(WEIGHT)
     assert bundle.precision == "w4a16"
     assert (

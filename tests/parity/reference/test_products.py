@@ -11,7 +11,7 @@ from parity.reference.products import speed_up_products
 def test_a_large_product_is_pytorchs(rows, bias):
     torch.manual_seed(0)
     linear, given = nn.Linear(800, 800, bias), torch.randn(1, 800, rows).transpose(1, 2)
-    linear.weight = nn.Parameter(linear.weight.T)  # as a tweak may leave it
+    linear.weight = nn.Parameter(linear.weight.T)  # as a patch may leave it
     expected = linear(given)
     speed_up_products(linear)
     assert type(linear) is not nn.Linear or not torch.backends.mkldnn.is_available()

@@ -7,7 +7,7 @@ from context_bins.findings import QnnRunnerError
 from context_bins.model.checkpoint import find_checkpoint
 from parity.measure import decibels, kl_divergence, relative_error
 from parity.reference.forward import FreeRun
-from parity.reference.model import Fitting
+from parity.reference.model import BundleTraits
 from parity.reference.opening import load_reference, open_reference
 from tests.support.every_type import make_tiny
 from tests.support.models import KINDS, altered_checkpoint, some_ids, true_logits
@@ -36,7 +36,7 @@ def test_kl_is_from_the_reference():
 
 @pytest.mark.parametrize("kind", ["granite", "gemma2", "yarn"])
 def test_what_forward_does_around_the_layers_is_kept(checkpoint, kind):
-    reference, ids = load_reference(find_checkpoint(checkpoint(kind)), Fitting(32)), some_ids(20)
+    reference, ids = load_reference(find_checkpoint(checkpoint(kind)), BundleTraits(32)), some_ids(20)
     np.testing.assert_allclose(FreeRun(reference).logits(ids), true_logits(checkpoint(kind), ids), atol=1e-4)
 
 
@@ -54,4 +54,4 @@ def test_a_forward_that_does_more_between_its_layers_is_refused(checkpoint, tmp_
 
     monkeypatch.setattr(transformers.LlamaModel, "forward", with_a_boost)
     with pytest.raises(QnnRunnerError, match=r"'llama' is not supported.*its own forward"):
-        load_reference(find_checkpoint(altered_checkpoint(checkpoint(), tmp_path / "model")), Fitting(32))
+        load_reference(find_checkpoint(altered_checkpoint(checkpoint(), tmp_path / "model")), BundleTraits(32))

@@ -12,7 +12,7 @@ from parity.history.fed import cache_shape, stacked_at
 
 
 @dataclass(frozen=True)
-class Leeway:
+class InputTolerance:
     """Each is [layers, 2, H, 1, 1]."""
 
     step: Array  # of this graph's input
@@ -30,7 +30,7 @@ class Leeway:
         return np.asarray(~close & np.isfinite(sent))
 
 
-def leeway(graph: Graph, siblings: Sequence[Graph]) -> Leeway:
+def tolerance(graph: Graph, siblings: Sequence[Graph]) -> InputTolerance:
     """`siblings` are all the graphs of the shard."""
     step, slack, low, high, floor, ceiling = np.zeros((6, *cache_shape(graph, 1)[:4], 1), np.float32)
     for port, *alike in zip(graph.cache, *(sibling.cache for sibling in siblings), strict=True):
@@ -41,7 +41,7 @@ def leeway(graph: Graph, siblings: Sequence[Graph]) -> Leeway:
         low[at], high[at] = wanted.limits
         floor[at] = max(spec.limits[0] for spec in (wanted, *on_the_way))
         ceiling[at] = min(spec.limits[1] for spec in (wanted, *on_the_way))
-    return Leeway(step, slack + policy.FP16_LEAST, low, high, (floor, ceiling))
+    return InputTolerance(step, slack + policy.FP16_LEAST, low, high, (floor, ceiling))
 
 
 def code_step(spec: TensorSpec) -> float:

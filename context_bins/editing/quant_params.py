@@ -8,7 +8,7 @@ from context_bins.contract.tensors import Array
 
 
 @dataclass(frozen=True, eq=False)
-class Grid:
+class QuantParams:
     """real = (code - zero_point) * scale, with unsigned codes. There is one scale, one for each index along `axis`, or
     one for each block along it."""
 
@@ -35,7 +35,7 @@ class Grid:
         steps = np.rint(real / np.where(scale == 0, 1, scale)).astype(np.int64)
         return np.asarray((steps + zero_point).clip(0, self.top))
 
-    def suiting(self, real: Array, bits: int | None = None) -> "Grid":
+    def suiting(self, real: Array, bits: int | None = None) -> "QuantParams":
         """Scales that suit these values are kept. A symmetric grid stays so."""
         low, high = self._gather(np.minimum, real).clip(max=0), self._gather(np.maximum, real).clip(0)
         new = replace(self, bits=bits or self.bits)

@@ -22,8 +22,8 @@ _BITS_THAT_FP16_LACKS = 0x1FFF
 
 
 @dataclass(frozen=True)
-class Ladder:
-    """The rungs are PyTorch, the graph on the host, the emulator and the backend. The first wrong one is the origin."""
+class ExecutionTargets:
+    """A call can run in PyTorch, on the host, on the emulator and on the backend. The first wrong one is the origin."""
 
     name: str  # a backend's, or "dump"
     precision: Precision
@@ -45,13 +45,13 @@ class Ladder:
         return {graph: edited(graph, with_float_activations) for graph in self.graphs if self.simulates}
 
 
-def ladder_for_run(bundle: Bundle, backend: Backend) -> Ladder:
-    return Ladder(backend.name, Precision(backend.precision, bundle.weight_bits), bundle.graphs, backend)
+def targets_for_run(bundle: Bundle, backend: Backend) -> ExecutionTargets:
+    return ExecutionTargets(backend.name, Precision(backend.precision, bundle.weight_bits), bundle.graphs, backend)
 
 
-def ladder_for_dump(bundle: Bundle, trace: Trace) -> Ladder:
+def targets_for_dump(bundle: Bundle, trace: Trace) -> ExecutionTargets:
     floats = "float32" if ran_in_float32(trace) or _ran_on_host(trace) else "float16"
-    return Ladder("dump", Precision(floats, bundle.weight_bits), bundle.graphs)
+    return ExecutionTargets("dump", Precision(floats, bundle.weight_bits), bundle.graphs)
 
 
 def hides_its_weights(bundle: Bundle) -> bool:

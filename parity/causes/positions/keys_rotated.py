@@ -13,7 +13,7 @@ from parity.causes.proof import Proof
 from parity.causes.registry import explains
 from parity.causes.symptoms.cache import WrongCache
 from parity.history.fed import KINDS, fed_past
-from parity.reference.rotary import Rotary, as_pairs, turned
+from parity.reference.rotary import Rotary, as_pairs, rotated
 
 _FIX = "After dropping n tokens, turn each later key by -n with the model's own RoPE, and lower the positions by n."
 _KEYS, _VALUES = KINDS.index("key"), KINDS.index("value")
@@ -37,16 +37,16 @@ class _TurnedKeys:
         self.rotary = inputs.view.rotary
         self.fed = wrong_keys(fed_past(inputs.call, slots))
         self.made = wrong_keys(inputs.made)
-        self.due = inputs.turns[rows]  # by how many positions each should have been turned
-        self._allowed = wrong_keys(inputs.leeway.slack + inputs.turning_slack)
-        self._limits = inputs.leeway.low[:, _KEYS], inputs.leeway.high[:, _KEYS]
+        self.due = inputs.shift_counts[rows]  # by how many positions each should have been turned
+        self._allowed = wrong_keys(inputs.tolerance.slack + inputs.turning_slack)
+        self._limits = inputs.tolerance.low[:, _KEYS], inputs.tolerance.high[:, _KEYS]
 
     @property
     def come_of_a_shift(self) -> bool:
         return self.only_keys_are_wrong and bool(self.due.all())
 
-    def residual(self, turn: Array) -> Array:
-        return np.asarray(self.fed - turned(self.made, turn).clip(*self._limits))
+    def residual(self, rotation: Array) -> Array:
+        return np.asarray(self.fed - rotated(self.made, rotation).clip(*self._limits))
 
     def prove(self, keys: Array) -> Proof | None:
         fits = np.abs(self.fed - keys.clip(*self._limits)) <= self._allowed
@@ -62,10 +62,10 @@ def by_another_distance(symptom: WrongCache) -> Iterator[Explanation]:
     context = symptom.call.graph.context
     errors = np.arange(-2 * context, 2 * context + 1)
     pairs = len(keys.rotary.frequencies)
-    right = turned(keys.made, keys.rotary.turn(keys.due))
+    right = rotated(keys.made, keys.rotary.rotation(keys.due))
     agreement = (as_pairs(keys.fed, pairs) * as_pairs(right, pairs).conj()).sum(axis=(0, 1, 2))
-    error = int(errors[(keys.rotary.turn(-errors) @ agreement).real.argmax()])
-    if proof := keys.prove(turned(right, keys.rotary.turn(np.array([error])))):
+    error = int(errors[(keys.rotary.rotation(-errors) @ agreement).real.argmax()])
+    if proof := keys.prove(rotated(right, keys.rotary.rotation(np.array([error])))):
         due = int(keys.due[-1])
         message = f"The cached keys were turned by {due + error:+} positions, and the new positions need {due:+}."
         yield Explanation(message, _FIX, proof, {"offset": error})
@@ -77,14 +77,14 @@ def with_another_base(symptom: WrongCache) -> Iterator[Explanation]:
     if not keys.come_of_a_shift:
         return
 
-    def turn(theta: float) -> Array:
-        return Rotary(Rope(theta).frequencies(len(keys.rotary.frequencies), 0)).turn(keys.due)
+    def rotation(theta: float) -> Array:
+        return Rotary(Rope(theta).frequencies(len(keys.rotary.frequencies), 0)).rotation(keys.due)
 
     def residual(theta: float) -> Array:
-        return keys.residual(turn(theta))
+        return keys.residual(rotation(theta))
 
     theta = tidiest(fit_positive(residual, np.geomspace(THETAS[0], THETAS[-1], _BASES)), residual)
-    if proof := keys.prove(turned(keys.made, turn(theta))):
+    if proof := keys.prove(rotated(keys.made, rotation(theta))):
         message = f"The context shift turns the cached keys with RoPE theta {theta:.7g} and no scaling."
         yield Explanation(message, _FIX, proof, {"theta": theta})
 
@@ -96,6 +96,6 @@ def in_adjacent_pairs(symptom: WrongCache) -> Iterator[Explanation]:
         return
     size, channels = 2 * len(keys.rotary.frequencies), keys.made.shape[-1]
     halves = np.concatenate((np.arange(0, size, 2), np.arange(1, size, 2), np.arange(size, channels)))
-    if proof := keys.prove(turned(keys.made[..., halves], keys.rotary.turn(keys.due))[..., np.argsort(halves)]):
+    if proof := keys.prove(rotated(keys.made[..., halves], keys.rotary.rotation(keys.due))[..., np.argsort(halves)]):
         message = "The context shift turns adjacent channels together, and the model pairs channel i with i + half."
         yield Explanation(message, _FIX, proof)

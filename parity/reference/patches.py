@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from context_bins.contract.graphs import GLOBAL, SLIDING
 from context_bins.contract.tensors import Array
+from context_bins.decoder import module_roles
 from context_bins.model.rope import Rope
-from parity.reference.model import Reference, Tweak
+from parity.reference.model import Patch, Reference
 from parity.reference.rotary import Rotary, nearest_positions
 
 Selector = Callable[[str, nn.Module], bool]  # gets a module's PyTorch name and the module
@@ -22,7 +24,7 @@ def is_attention(_: str, module: nn.Module) -> bool:
 
 
 def is_norm(_: str, module: nn.Module) -> bool:
-    return type(module).__name__.endswith("Norm")
+    return module_roles.is_norm(module)
 
 
 def is_linear(_: str, module: nn.Module) -> bool:
@@ -42,23 +44,23 @@ def epsilon_name(norm: nn.Module) -> str:
     return "eps" if hasattr(norm, "eps") else "variance_epsilon"
 
 
-def changing(selects: Selector, change: Change) -> Tweak:
-    def tweak(name: str, stage: nn.Module, stack: ExitStack) -> None:
+def changing(selects: Selector, change: Change) -> Patch:
+    def patch(name: str, stage: nn.Module, stack: ExitStack) -> None:
         for path, module in list(stage.named_modules(prefix=name)):
             if selects(path, module):
                 change(module, stack)
 
-    return tweak
+    return patch
 
 
-def changing_result(module: str, change: Callable[[Tensor], Tensor]) -> Tweak:
+def changing_result(module: str, change: Callable[[Tensor], Tensor]) -> Patch:
     def add_hook(found: nn.Module, _: ExitStack) -> None:
         found.register_forward_hook(lambda _, __, result: change(result))
 
     return changing(lambda path, _: path == module, add_hook)
 
 
-def skipping(selects: Selector) -> Tweak:
+def skipping(selects: Selector) -> Patch:
     """Those modules pass their input on as it is."""
 
     def add_hook(module: nn.Module, _: ExitStack) -> None:
@@ -67,32 +69,32 @@ def skipping(selects: Selector) -> Tweak:
     return changing(selects, add_hook)
 
 
-def with_weights(weights: Mapping[str, Array]) -> Tweak:
+def with_weights(weights: Mapping[str, Array]) -> Patch:
     """Other values for some parameters, by their PyTorch names."""
 
-    def tweak(name: str, stage: nn.Module, _: ExitStack) -> None:
+    def patch(name: str, stage: nn.Module, _: ExitStack) -> None:
         for path, module in stage.named_modules(prefix=name):
             for parameter in ("weight", "bias"):
                 if f"{path}.{parameter}" in weights:
                     set_parameter(module, parameter, torch.from_numpy(weights[f"{path}.{parameter}"]))
 
-    return tweak
+    return patch
 
 
-def with_rope(reference: Reference, rope: Rope, context: int) -> Tweak:
+def with_rope(reference: Reference, rope: Rope, context: int) -> Patch:
     """Other tables for the same positions, in the layers that take the main ones."""
-    own = reference.rotary.of(False)
+    own = reference.rotary.of(GLOBAL)
     other = Rotary(rope.frequencies(len(own.frequencies), context), rope.amplitude)
 
     def swap_tables(cos: Array, sin: Array) -> tuple[Array, Array]:
         return other.tables(nearest_positions(own.tables, cos, sin, context)[0])
 
-    def tweak(name: str, stage: nn.Module, _: ExitStack) -> None:
+    def patch(name: str, stage: nn.Module, _: ExitStack) -> None:
         layer = reference.layer_of(name)
-        if layer is not None and not (reference.rotary.sliding and reference.slides(layer)):
+        if layer is not None and not (reference.rotary.sliding and reference.group_name(layer) == SLIDING):
             stage.change_tables = swap_tables  # type: ignore[assignment]
 
-    return tweak
+    return patch
 
 
 def set_parameter(module: nn.Module, parameter: str, values: Tensor) -> None:
