@@ -12,10 +12,11 @@ from context_bins.bundles.manifest import GraphEntry, Manifest, check_lengths, w
 from context_bins.bundles.shaping import USUAL_SIZES
 from context_bins.contract import names, roles
 from context_bins.contract.graphs import CachePort, Signature, Source
-from context_bins.contract.tensors import DYNAMIC, Array, TensorSpec
+from context_bins.contract.tensors import DYNAMIC, TensorSpec
 from context_bins.findings import QnnRunnerError
 from context_bins.graph_files.aimet_qdq import open_with_encodings
 from context_bins.graph_files.growing_cache import length_inputs, with_fixed_cache
+from context_bins.graph_files.nodes import new_node
 from context_bins.graph_files.onnx_files import load_model, set_edges, weight_files
 from context_bins.graph_files.residual_cuts import unfuse_additions
 from context_bins.graph_files.topology import downstream, producers, rename, upstream
@@ -155,16 +156,13 @@ class _Whole:
         limits, out = {attribute.name: attribute.i for attribute in node.attribute}, node.output[0]
         sizes = np.array([shapes[node.input[0]][limits.get("start") : limits.get("end")] for shapes in self._shapes])
         terms = np.linalg.solve([(1, *probe) for probe in _PROBES], sizes).round().astype(np.int64)
+        by_axis = np.vstack((np.zeros_like(terms[:1]), terms))  # a row for each axis of the mask
         mask = self.graph.mask.name if self.graph.mask else ""
         return [
-            _constant(f"{out}/terms", np.vstack((np.zeros_like(terms[:1]), terms))),
-            helper.make_node("Shape", [mask], [f"{out}/mask"]),  # 1, 1, width, context
-            helper.make_node("MatMul", [f"{out}/mask", f"{out}/terms"], [out]),
+            new_node("Constant", [], [f"{out}/terms"], value=numpy_helper.from_array(by_axis)),
+            new_node("Shape", [mask], [f"{out}/mask"]),  # 1, 1, width, context
+            new_node("MatMul", [f"{out}/mask", f"{out}/terms"], [out]),
         ]
-
-
-def _constant(name: str, value: Array) -> onnx.NodeProto:
-    return helper.make_node("Constant", [], [name], value=numpy_helper.from_array(value))
 
 
 def _without_weights(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -185,7 +183,7 @@ def _new_rows_only(signature: Signature, model: onnx.ModelProto) -> Signature:
         node = made_by[spec.name]
         if names.cache_name(spec.name) and node.op_type == "Concat" and (past := inputs.get(node.input[0])):
             rename(model.graph.node, {spec.name: f"{spec.name}/whole"})
-            model.graph.node.append(helper.make_node("Identity", node.input[1:], [spec.name]))
+            model.graph.node.append(new_node("Identity", node.input[1:], [spec.name]))
             axis, shape = node.attribute[0].i, list(spec.shape)
             shape[axis] = DYNAMIC if DYNAMIC in (shape[axis], past.shape[axis]) else shape[axis] - past.shape[axis]
             spec = replace(spec, shape=tuple(shape))

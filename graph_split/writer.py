@@ -10,6 +10,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from context_bins.contract.tensors import Array, TensorSpec
+from context_bins.graph_files.nodes import new_node
 from context_bins.graph_files.onnx_files import raw_bytes, value_info
 from context_bins.graph_files.topology import rename, upstream
 
@@ -35,9 +36,8 @@ class WeightsFile:
         if name not in self._stored:
             array = np.ascontiguousarray(load())
             dtype = helper.np_dtype_to_tensor_dtype(array.dtype)
-            self._stored[name] = self._append(
-                onnx.TensorProto(name=name, dims=array.shape, data_type=dtype), array.data
-            )
+            bare = onnx.TensorProto(name=name, dims=array.shape, data_type=dtype)
+            self._stored[name] = self._append(bare, array.data)
         return self._stored[name]
 
     def adopt(self, tensor: onnx.TensorProto, folder: Path) -> onnx.TensorProto:
@@ -93,7 +93,7 @@ class GraphWriter:
 
     def node(self, module: str, op: str, *inputs: str, out: str | None = None, **attributes: Any) -> str:
         name = self._name(module, op)
-        self._nodes.append(helper.make_node(op, inputs, [out or name], name, **attributes))
+        self._nodes.append(new_node(op, inputs, [out or name], name, **attributes))
         return out or name
 
     def reshape(self, module: str, tensor: str, *shape: int, out: str | None = None) -> str:
@@ -102,7 +102,7 @@ class GraphWriter:
     def split(self, module: str, tensor: str, *sizes: int, axis: int = -1) -> list[str]:
         name = self._name(module, "Split")
         parts = [f"{name}_{index}" for index in range(len(sizes))]
-        self._nodes.append(helper.make_node("Split", [tensor, self.ints(*sizes)], parts, name, axis=axis))
+        self._nodes.append(new_node("Split", [tensor, self.ints(*sizes)], parts, name, axis=axis))
         return parts
 
     def rename(self, old: str, new: str) -> None:

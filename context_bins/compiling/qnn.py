@@ -13,6 +13,7 @@ from onnx import helper
 
 from context_bins.contract.graphs import Binary, Graph
 from context_bins.findings import QnnRunnerError
+from context_bins.graph_files.nodes import new_node
 from context_bins.graph_files.onnx_files import value_info
 
 PROVIDER = "QNNExecutionProvider"
@@ -94,7 +95,7 @@ def htp_session(model: bytes, entries: dict[str, str], soc_model: int = 0, name:
 
 def wrapper(graph: Graph, binary: Binary) -> onnx.ModelProto:
     """The one-node model through which ONNX Runtime runs a context binary that lies beside it."""
-    node = helper.make_node(
+    node = new_node(
         "EPContext",
         [spec.name for spec in graph.inputs],
         [spec.name for spec in graph.outputs],

@@ -14,6 +14,7 @@ from context_bins.contract.graphs import Signature, Source
 from context_bins.contract.tensors import Array
 from context_bins.findings import Finding, QnnRunnerError
 from context_bins.graph_files.aimet import AimetEncoding, encodings_beside, read_encodings
+from context_bins.graph_files.nodes import new_node
 from context_bins.graph_files.onnx_files import constants, open_onnx
 from context_bins.graph_files.qdq import DEQUANTIZE, QUANTIZE, make_edges_native
 from context_bins.graph_files.topology import producers
@@ -52,12 +53,8 @@ def _unencoded(graph: onnx.GraphProto, encodings: Sequence[AimetEncoding]) -> li
     products = [node for node in graph.node if node.op_type in _PRODUCTS]
     wanted = [node.input[1] for node in products if node.input[1] in weights]
     if any(each.scale is not None and each.name not in weights for each in encodings):
-        biased = {
-            name
-            for node in graph.node
-            if node.op_type == "Add" and weights.keys() & {*node.input}
-            for name in node.input
-        }
+        additions = [node for node in graph.node if node.op_type == "Add" and weights.keys() & {*node.input}]
+        biased = {name for node in additions for name in node.input}
         wanted += [node.output[0] for node in products if node.output[0] not in biased]
         wanted += [value.name for value in graph.input if value.type.tensor_type.elem_type == onnx.TensorProto.FLOAT]
     return [name for name in wanted if name not in named]
@@ -69,33 +66,24 @@ def _quantize(encodings: Sequence[AimetEncoding], file: Path, model: onnx.ModelP
     by_name = {each.name: each for each in encodings if each.scale is not None and each.bits <= 16}
     readers = {name: node for node in graph.node for name in node.input}
     for node in graph.node:  # AIMET gives no encoding to a tensor that only moves values, but HTP wants one
-        if (
-            node.op_type in _MOVES
-            and (inherited := by_name.get(node.input[0]))
-            and np.asarray(inherited.scale).size == 1
-        ):
+        inherited = by_name.get(node.input[0]) if node.op_type in _MOVES else None
+        if inherited and np.asarray(inherited.scale).size == 1:
             by_name |= {name: replace(inherited, name=name) for name in node.output if name not in by_name}
-    given = [
-        name
-        for name in (*(value.name for value in graph.input), *(t.name for t in graph.initializer))
-        if name in by_name
-    ]
+    sources = [value.name for value in graph.input] + [tensor.name for tensor in graph.initializer]
+    given = [name for name in sources if name in by_name]
     nodes = []
     for name in dict.fromkeys(given):
-        shaped = (
-            shaped_for_weight(by_name[name], weights[name].dims, readers.get(name), file)
-            if name in weights
-            else by_name[name]
-        )
-        nodes += _pair(graph, shaped, name, f"{name}/dequantized", name in weights)
+        encoding = by_name[name]
+        if name in weights:
+            encoding = shaped_for_weight(encoding, weights[name].dims, readers.get(name), file)
+        nodes += _pair(graph, encoding, name, f"{name}/dequantized", name in weights)
     for node in graph.node:
         node.input[:] = [f"{name}/dequantized" if name in given else name for name in node.input]
         encoded = [name for name in node.output if name in by_name]
         node.output[:] = [f"{name}/float" if name in encoded else name for name in node.output]
-        nodes += [
-            node,
-            *(each for name in encoded for each in _pair(graph, by_name[name], f"{name}/float", name, False)),
-        ]
+        nodes.append(node)
+        for name in encoded:
+            nodes += _pair(graph, by_name[name], f"{name}/float", name, False)
     graph.CopyFrom(helper.make_graph(nodes, graph.name, graph.input, graph.output, graph.initializer))
     make_edges_native(model)
 
@@ -145,13 +133,11 @@ def _pair(
             f"`{name}` has a {encoding.bits}-bit encoding, which is not supported. Use 4, 8 or 16 bits."
         )
     scale, zero_point = np.asarray(encoding.scale), unsigned - middle * signed
-    layout: dict[str, Any] = {"axis": encoding.axis} | (
-        {"block_size": encoding.block_size} if encoding.block_size else {}
-    )
+    layout: dict[str, Any] = {"axis": encoding.axis, "block_size": encoding.block_size or None}
     if scale.size == 1:
         scale, zero_point, layout = scale.reshape(()), zero_point.reshape(()), {}
     dtype = helper.tensor_dtype_to_np_dtype(getattr(onnx.TensorProto, type_name))
     values = {f"{name}/scale": scale, f"{name}/zero_point": zero_point.astype(dtype)}
     graph.initializer.extend(numpy_helper.from_array(np.array(value, order="C"), key) for key, value in values.items())
     steps = ((QUANTIZE, source, f"{name}/codes"), (DEQUANTIZE, f"{name}/codes", target))
-    return [helper.make_node(op, [before, *values], [after], f"{name}/{op}", **layout) for op, before, after in steps]
+    return [new_node(op, [before, *values], [after], f"{name}/{op}", **layout) for op, before, after in steps]

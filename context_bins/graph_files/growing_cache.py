@@ -6,16 +6,16 @@ at their edges, added at load time, let them stand where a static shard does. Al
 
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import helper
 
 from context_bins.contract import names
 from context_bins.contract.graphs import Signature
 from context_bins.contract.tensors import DYNAMIC, TensorSpec
 from context_bins.findings import Finding, QnnRunnerError
+from context_bins.graph_files.nodes import NodeTape
 from context_bins.graph_files.onnx_files import value_info
 from context_bins.graph_files.topology import rename
 
@@ -54,35 +54,20 @@ def with_fixed_cache(signature: Signature, head_size: int | None) -> Signature:
 
     own = [spec for spec in signature.inputs if names.side_role(signature.usual_name(spec)) == "positions"]
     kept = [sized(spec) for spec in signature.inputs if spec not in lengths]
-    fixed = replace(
-        signature, inputs=(*kept, _MASK, *([] if own else [_POSITIONS])), outputs=tuple(map(sized, signature.outputs))
-    )
+    inputs = (*kept, _MASK, *([] if own else [_POSITIONS]))
+    fixed = replace(signature, inputs=inputs, outputs=tuple(map(sized, signature.outputs)))
     edit = partial(_add_edges, fixed, lengths, (own or [_POSITIONS])[0].name)
     return replace(fixed, source=signature.source.edited(edit), notes=(*signature.notes, NOTE))
 
 
-class _Nodes:
-    def __init__(self, graph: onnx.GraphProto) -> None:
-        self._graph = graph
-        self.made: list[onnx.NodeProto] = []
-
-    def __call__(self, op: str, *inputs: str | list[int], out: str = "", **attributes: Any) -> str:
-        out = out or f"edge/{len(self._graph.initializer)}/{len(self.made)}/{op}"
-        self.made.append(helper.make_node(op, [*map(self._name_of, inputs)], [out], out, **attributes))
-        return out
-
-    def _name_of(self, value: str | list[int]) -> str:
-        if isinstance(value, str):
-            return value
-        name = f"edge/{len(self._graph.initializer)}"
-        self._graph.initializer.append(numpy_helper.from_array(np.array(value, np.int64), name))
-        return name
+def _edge_tape(graph: onnx.GraphProto) -> NodeTape:
+    return NodeTape(graph, lambda op, place: f"edge/{len(graph.initializer)}/{place}/{op}", "edge/{}".format)
 
 
 def _add_edges(signature: Signature, lengths: list[TensorSpec], positions: str, model: onnx.ModelProto) -> None:
     """The first row's position is the number of earlier tokens. Padding counts as tokens, which no real row sees."""
     graph = model.graph
-    before, after = _Nodes(graph), _Nodes(graph)
+    before, after = _edge_tape(graph), _edge_tape(graph)
     pasts, presents = (
         [spec.name for spec in side if names.cache_name(signature.usual_name(spec))]
         for side in (signature.inputs, signature.outputs)
@@ -98,12 +83,12 @@ def _add_edges(signature: Signature, lengths: list[TensorSpec], positions: str, 
         before("Slice", name, [0], earlier, [_TIME], out=f"{name}/grown")
     for name in presents:
         after("Slice", f"{name}/grown", earlier, total, [_TIME], out=name)
-    nodes = [*before.made, *graph.node, *after.made]
+    nodes = [*before.nodes, *graph.node, *after.nodes]
     inputs, outputs = ([*map(value_info, side)] for side in (signature.inputs, signature.outputs))
     graph.CopyFrom(helper.make_graph(nodes, graph.name, inputs, outputs, graph.initializer))
 
 
-def _length_as(add: _Nodes, role: str | None, rank: int, total: str) -> str:
+def _length_as(add: NodeTape, role: str | None, rank: int, total: str) -> str:
     if role == "mask":
         return add("Expand", [1], add("Concat", [1], total, axis=0))
     return add("Reshape", add("Sub", total, [1]) if role == "last slot" else total, [1] * rank)

@@ -4,9 +4,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import onnx
-from onnx import helper, numpy_helper
+from onnx import numpy_helper
 from onnx.external_data_helper import uses_external_data
 
+from context_bins.graph_files.nodes import new_node
 from context_bins.graph_files.onnx_files import constants
 from context_bins.graph_files.qdq import prune
 from context_bins.graph_files.topology import producers
@@ -31,7 +32,7 @@ def write_norms_as_one_node(model: onnx.ModelProto) -> None:
             found = walk.normalized(normed) if gain in walk.known else None
             if found:
                 (x, epsilon), operator = found, rms_norm_operator(model)
-                node.CopyFrom(helper.make_node(operator, [x, gain], node.output, node.name, epsilon=epsilon, axis=-1))
+                node.CopyFrom(new_node(operator, [x, gain], node.output, node.name, epsilon=epsilon, axis=-1))
                 break
 
 

@@ -1,13 +1,13 @@
 """ONNX Runtime's MatMulNBits, spelled out as the dequantizing and the float product that it stands for."""
 
 import math
-from typing import Any
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
 from context_bins.findings import QnnRunnerError
+from context_bins.graph_files.nodes import NodeTape
 from context_bins.graph_files.onnx_files import attributes_of
 
 _BLOCKS_OPSET = 21
@@ -19,11 +19,9 @@ def unpack_products(model: onnx.ModelProto) -> None:
     if not any(node.op_type == "MatMulNBits" for node in graph.node):
         return
     stored = {tensor.name: tensor for tensor in graph.initializer}
-    nodes = [
-        each
-        for node in graph.node
-        for each in (_unpacked(node, graph, stored) if node.op_type == "MatMulNBits" else [node])
-    ]
+    nodes = []
+    for node in graph.node:
+        nodes += _unpacked(node, graph, stored) if node.op_type == "MatMulNBits" else [node]
     graph.CopyFrom(helper.make_graph(nodes, graph.name, graph.input, graph.output, graph.initializer))
     for opset in (each for each in model.opset_import if each.domain in ("", "ai.onnx")):
         opset.version = max(opset.version, _BLOCKS_OPSET)
@@ -32,47 +30,34 @@ def unpack_products(model: onnx.ModelProto) -> None:
 def _unpacked(
     node: onnx.NodeProto, graph: onnx.GraphProto, stored: dict[str, onnx.TensorProto]
 ) -> list[onnx.NodeProto]:
-    sizes, name, nodes = attributes_of(node), node.output[0], list[onnx.NodeProto]()
+    sizes, name = attributes_of(node), node.output[0]
     rows, codes, scales, zeros, groups, bias = [*node.input, "", "", ""][:6]
     bits, block, outputs = sizes.get("bits", 4), sizes["block_size"], sizes["N"]
-    if (
-        bits not in (4, 8)
-        or groups
-        or codes not in stored
-        or (zeros and stored[zeros].data_type != onnx.TensorProto.UINT8)
-    ):
+    whole_zeros = not zeros or (zeros in stored and stored[zeros].data_type == onnx.TensorProto.UINT8)
+    if bits not in (4, 8) or groups or codes not in stored or not whole_zeros:
         raise QnnRunnerError(
             f"`{node.name or name}` packs its weights in a way that is not supported. Export it with 4 or 8 bits, "
             "whole zero points and no g_idx."
         )
     blocks, kind = math.ceil(sizes["K"] / block), getattr(onnx.TensorProto, f"UINT{bits}")
-
-    def add(op: str, *inputs: str, out: str = "", **attributes: Any) -> str:
-        out = out or f"{name}/{op}_{len(nodes)}"
-        nodes.append(helper.make_node(op, inputs, [out], node.name if op == "Gemm" else out, **attributes))
-        return out
-
-    def constant(tensor: onnx.TensorProto) -> str:
-        tensor.name = f"{name}/constant_{len(graph.initializer)}"
-        graph.initializer.append(tensor)
-        return tensor.name
+    add = NodeTape(graph, lambda op, place: f"{name}/{op}_{place}", lambda place: f"{name}/constant_{place}")
 
     def viewed(source: str, data_type: int, columns: int) -> str:
         view = onnx.TensorProto.FromString(stored[source].SerializeToString())
         view.data_type, view.dims[:] = data_type, [outputs, columns]
-        return constant(view)
+        return add.constant(view)
 
     def first_columns(matrix: str, count: int) -> str:
-        return add("Slice", matrix, *(constant(numpy_helper.from_array(np.array([each]))) for each in (0, count, 1)))
+        return add("Slice", matrix, [0], [count], [1])
 
     steps = viewed(scales, stored[scales].data_type, blocks)
     if zeros:  # each row of them fills whole bytes
         as_bytes = add("Cast", viewed(zeros, kind, blocks + blocks % (8 // bits)), to=onnx.TensorProto.UINT8)
         middle = first_columns(as_bytes, blocks)
     else:
-        middle = constant(numpy_helper.from_array(np.full((outputs, blocks), 1 << bits - 1, np.uint8)))
+        middle = add.constant(numpy_helper.from_array(np.full((outputs, blocks), 1 << bits - 1, np.uint8)))
     whole_codes = add("Cast", viewed(codes, kind, blocks * block), to=onnx.TensorProto.UINT8)
     weight = add("DequantizeLinear", first_columns(whole_codes, sizes["K"]), steps, middle, axis=1, block_size=block)
-    product = add("Gemm", add("Flatten", rows, axis=-1), weight, *filter(None, [bias]), transB=1)
-    add("Unsqueeze", product, constant(numpy_helper.from_array(np.array([0]))), out=name)
-    return nodes
+    product = add("Gemm", add("Flatten", rows, axis=-1), weight, *filter(None, [bias]), name=node.name, transB=1)
+    add("Unsqueeze", product, [0], out=name)
+    return add.nodes

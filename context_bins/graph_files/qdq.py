@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from context_bins.graph_files.nodes import new_node
 from context_bins.graph_files.onnx_files import constants, tensor_value
 from context_bins.graph_files.packed_weights import unpack_products
 from context_bins.graph_files.topology import downstream, producers, rename, upstream
@@ -65,9 +66,7 @@ def with_float_activations(model: onnx.ModelProto, clipped: Collection[Quantizer
         before = made_by.get(node.input[0]) if node.op_type == DEQUANTIZE else None
         if before and before.op_type == QUANTIZE and before.input[0] in varying:
             ends = _limit_constants(graph, limits[node.input[0]]) if node.input[0] in limits else []
-            node.CopyFrom(
-                helper.make_node("Clip" if ends else "Identity", [before.input[0], *ends], node.output, node.name)
-            )
+            node.CopyFrom(new_node("Clip" if ends else "Identity", [before.input[0], *ends], node.output, node.name))
     prune(model)
 
 

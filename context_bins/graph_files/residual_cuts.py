@@ -10,6 +10,7 @@ from onnx import helper, numpy_helper
 
 from context_bins.contract.graphs import Signature
 from context_bins.contract.roles import stream_tensors
+from context_bins.graph_files.nodes import new_node
 from context_bins.graph_files.onnx_files import load_model
 from context_bins.graph_files.qdq import DEQUANTIZE, QUANTIZE
 from context_bins.graph_files.topology import rename
@@ -51,9 +52,8 @@ def _joined(signature: Signature, first: str, second: str) -> Signature:
         return signature
     if taken := next((spec for spec in signature.inputs if spec.name == second), None):
         inputs = tuple(spec for spec in signature.inputs if spec != taken)
-        return replace(
-            signature, inputs=inputs, source=signature.source.edited(partial(_take_sum, first, second, taken.dtype))
-        )
+        edit = partial(_take_sum, first, second, taken.dtype)
+        return replace(signature, inputs=inputs, source=signature.source.edited(edit))
     if any(spec.name == second for spec in signature.outputs):
         outputs = tuple(spec for spec in signature.outputs if spec.name != second)
         return replace(signature, outputs=outputs, source=signature.source.edited(partial(_give_sum, first, second)))
@@ -63,7 +63,7 @@ def _joined(signature: Signature, first: str, second: str) -> Signature:
 def _give_sum(first: str, second: str, model: onnx.ModelProto) -> None:
     graph = model.graph
     rename(graph.node, {first: f"{first}/addend"})
-    graph.node.append(helper.make_node("Add", [f"{first}/addend", second], [first]))
+    graph.node.append(new_node("Add", [f"{first}/addend", second], [first]))
     graph.output.remove(next(value for value in graph.output if value.name == second))
 
 
@@ -71,7 +71,7 @@ def _take_sum(first: str, second: str, dtype: str, model: onnx.ModelProto) -> No
     graph = model.graph
     graph.input.remove(next(value for value in graph.input if value.name == second))
     graph.initializer.append(numpy_helper.from_array(np.zeros((), dtype), f"{second}/zero"))
-    graph.node.insert(0, helper.make_node("Mul", [first, f"{second}/zero"], [second]))
+    graph.node.insert(0, new_node("Mul", [first, f"{second}/zero"], [second]))
 
 
 def unfuse_additions(model: onnx.ModelProto) -> None:
@@ -84,11 +84,8 @@ def unfuse_additions(model: onnx.ModelProto) -> None:
         total = "".join(node.output[3:]) or f"{node.output[0]}/sum"
         epsilon = next((each.f for each in node.attribute if each.name == "epsilon"), 1e-12)
         operands = [total, *filter(None, node.input[2:])]
-        nodes.append(helper.make_node("Add", node.input[:2], [total], f"{node.name}/Add"))
-        nodes.append(
-            helper.make_node(
-                _ADDING_NORMS[node.op_type], operands, node.output[:1], node.name, epsilon=epsilon, axis=-1
-            )
-        )
+        nodes.append(new_node("Add", node.input[:2], [total], f"{node.name}/Add"))
+        norm = _ADDING_NORMS[node.op_type]
+        nodes.append(new_node(norm, operands, node.output[:1], node.name, epsilon=epsilon, axis=-1))
     graph = model.graph
     graph.CopyFrom(helper.make_graph(nodes, graph.name, graph.input, graph.output, graph.initializer))

@@ -5,10 +5,11 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import numpy_helper
 
 from context_bins.contract.graphs import Graph
 from context_bins.contract.tensors import TensorSpec
+from context_bins.graph_files.nodes import new_node
 
 _MASK, _SIZES = "short_cache/mask", "short_cache/sizes"
 
@@ -59,11 +60,11 @@ def _add_the_short_mask(nodes: onnx.GraphProto, mask: TensorSpec, slots: int, pa
         nodes.initializer.append(numpy_helper.from_array(np.array([number], np.int64), name))
     fed, on_past, on_new = (f"short_cache/{name}" for name in ("fed", "on_past", "on_new"))
     added = [
-        helper.make_node("Shape", [past], [fed], start=time_axis, end=time_axis + 1),
-        helper.make_node("Slice", [mask.name, zero, fed, last], [on_past]),
-        helper.make_node("Slice", [mask.name, all_slots, columns, last], [on_new]),
-        helper.make_node("Concat", [on_past, on_new], [_MASK], axis=-1),
-        helper.make_node("Concat", [fed, width], [_SIZES], axis=0),
+        new_node("Shape", [past], [fed], start=time_axis, end=time_axis + 1),
+        new_node("Slice", [mask.name, zero, fed, last], [on_past]),
+        new_node("Slice", [mask.name, all_slots, columns, last], [on_new]),
+        new_node("Concat", [on_past, on_new], [_MASK], axis=-1),
+        new_node("Concat", [fed, width], [_SIZES], axis=0),
     ]
     for node in reversed(added):
         nodes.node.insert(0, node)
