@@ -57,8 +57,9 @@ def split(
         chunk = chunk or min(USUAL_SIZES.chunk or 1, (context or 2) // 2)
     whole = _Whole(with_fixed_cache(signature, stated.head_size))
     cuts = [whole.starts[layers.start] for layers in spread(len(whole.starts), shards)[1:]]
-    check_space(out, sum(each.stat().st_size for each in (path, *weight_files(whole.model, path))))
-    with staged(out, "split") as stage:
+    files = [path, *weight_files(whole.model, path)]  # not their folder: a bundle may be written beside them
+    check_space(out, sum(each.stat().st_size for each in files))
+    with staged(out, "split", [*files, given.folder] if given else files) as stage:
         entries, ends = [], list(zip([whole.entry, *cuts], [*cuts, whole.exit], strict=True))
         for shard, (entry, exit) in enumerate(track(ends, "Writing shards"), 1):
             name = f"part_{shard}_of_{shards}"
