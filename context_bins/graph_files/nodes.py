@@ -6,14 +6,19 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import numpy_helper
 
 
 def new_node(
     op: str, inputs: Sequence[str], outputs: Sequence[str], name: str = "", domain: str = "", **attributes: Any
 ) -> onnx.NodeProto:
     """An attribute that is None is left out."""
-    return helper.make_node(op, inputs, outputs, name, domain=domain or None, **attributes)
+    import onnx_ir as ir  # it loads SymPy, so only commands that make a node wait for it
+
+    taken = [ir.Value(name=each) for each in inputs]
+    given = [ir.Value(name=each) for each in outputs]
+    in_order = dict(sorted(attributes.items()))  # as onnx.helper writes them
+    return ir.serde.serialize_node(ir.node(op, taken, in_order, outputs=given, name=name, domain=domain))
 
 
 @dataclass
