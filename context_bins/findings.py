@@ -1,12 +1,13 @@
 """What every package reports with: findings, and the one error type."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Origin = Literal["prompt", "host", "graph", "quantization", "backend", "unknown"]
 Verdict = Literal["match", "degraded", "diverged", "inconclusive"]
 
+BEST_FIRST: tuple[Verdict, ...] = ("match", "inconclusive", "degraded", "diverged")
 REPORT_FORMAT = 1
 
 
@@ -60,18 +61,9 @@ class Finding:
         return ", ".join(form.format(value) for form, value in parts.items() if value is not None)
 
 
-def verdict_of(findings: Sequence[Finding]) -> Verdict:
-    """As far as findings go. Whether a run with none has earned `match` depends on what was compared."""
-    if not findings:
-        return "match"
-    return "degraded" if all(finding.origin == "quantization" for finding in findings) else "diverged"
-
-
-def findings_json(findings: Sequence[Finding], notes: Sequence[Finding]) -> dict[str, Any]:
-    """The keys that every report starts with."""
-    return {
-        "format": REPORT_FORMAT,
-        "verdict": verdict_of(findings),
-        "findings": [asdict(finding) for finding in findings],
-        "notes": [asdict(note) for note in notes],
-    }
+def distinct(findings: Iterable[Finding]) -> list[Finding]:
+    kept: list[Finding] = []
+    for finding in findings:
+        if finding not in kept:
+            kept.append(finding)
+    return kept

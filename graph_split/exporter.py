@@ -68,7 +68,7 @@ def export(
     _check_recipe(recipe, precision, described)
     checkpoint = find_checkpoint(described.ref)
     _check_room(checkpoint, out, len(cuts), precision, recipe)
-    with staged(out, "export", [checkpoint.folder]) as stage:
+    with staged(out, "export", [*filter(None, (checkpoint.folder, checkpoint.adapter))]) as stage:
         shapes, fused_rope = list(product(dict.fromkeys((chunk, 1)), contexts)), (norm, precision) == ("fused", "float")
         plans = [[ShardPlan(layers, *shape, norm, fused_rope) for shape in shapes] for layers in cuts]
         plain = stage if precision == "float" else Path(tempfile.mkdtemp(prefix=".float", dir=stage))

@@ -10,12 +10,13 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import numpy_helper
 
 from context_bins.bundles.bundle import Bundle
 from context_bins.contract.graphs import Graph
 from context_bins.contract.tensors import Array
 from context_bins.findings import QnnRunnerError
+from context_bins.graph_files.nodes import new_node
 from context_bins.graph_files.onnx_files import constants, load_model
 from context_bins.graph_files.qdq import DEQUANTIZE, QUANTIZE, make_edges_native
 from context_bins.graph_files.topology import producers
@@ -164,5 +165,5 @@ def _narrow_to_8_bits(graph: onnx.GraphProto, name: str, scale: np.float32) -> N
     graph.node[index].output[0] = f"{name}/16"
     values = {f"{name}/scale": np.array(scale), f"{name}/zero_point": np.array(128, np.uint8)}
     graph.initializer.extend(numpy_helper.from_array(np.asarray(value), key) for key, value in values.items())
-    graph.node.insert(index + 1, helper.make_node(QUANTIZE, [f"{name}/16", *values], [f"{name}/8"], f"{name}/to8"))
-    graph.node.insert(index + 2, helper.make_node(DEQUANTIZE, [f"{name}/8", *values], [name], f"{name}/from8"))
+    graph.node.insert(index + 1, new_node(QUANTIZE, [f"{name}/16", *values], [f"{name}/8"], f"{name}/to8"))
+    graph.node.insert(index + 2, new_node(DEQUANTIZE, [f"{name}/8", *values], [name], f"{name}/from8"))

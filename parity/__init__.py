@@ -10,11 +10,11 @@ if TYPE_CHECKING:
     from parity.dumps import check_dump
     from parity.evaluation import evaluate
     from parity.fixing import fix_bundle
+    from parity.genie import check_genie
     from parity.hosted import check_hosted
     from parity.report.data import Report
     from parity.report.page import write_report
     from parity.runs import check_run
-    from parity.states import check_genie
 
 __all__ = [
     "Auditor",
@@ -35,7 +35,7 @@ _MODULES = {
     "Auditor": "parity.audit.auditor",
     "Report": "parity.report.data",
     "check_dump": "parity.dumps",
-    "check_genie": "parity.states",
+    "check_genie": "parity.genie",
     "check_hosted": "parity.hosted",
     "check_run": "parity.runs",
     "compare_bundles": "parity.builds",

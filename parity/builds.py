@@ -1,31 +1,34 @@
 """`compare`: two builds of one model on the same tokens. Layers are paired by number, so the cuts may differ."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from context_bins.bundles.bundle import Bundle
 from context_bins.contract.tensors import Array
-from context_bins.findings import Finding, QnnRunnerError, Verdict, findings_json, verdict_of
+from context_bins.findings import Finding, QnnRunnerError, Verdict
+from context_bins.results.bundle_rows import binaries_left_out, bundle_rows
+from context_bins.results.table import Row, Subject, Table
 from parity import policy
 from parity.compare.outputs.targets import hides_its_weights
+from parity.compare.two_builds import Agreement, BuildRun, against, kinds_in_another_basis
+from parity.drive.further_runs import other_graphs
+from parity.drive.tokens import TokenPlan, drive
 from parity.history.fed import KINDS
-from parity.history.shard_view import any_rotary, view_shards
-from parity.history.timeline import read_timeline
-from parity.measure import LogitsScore, decibels, relative_error, score_logits
+from parity.measure import LogitsScore, error_of, score_logits
 from parity.reference.batch import Tap
-from qnn_runner import Backend, Chat, Scheduler
+from qnn_runner import Backend, Chat
 from qnn_runner.templates import DEFAULT_PROMPT
-from qnn_runner.trace import Recorder, Trace
+from qnn_runner.trace import Trace
 
 _OTHER_BASIS = "The {}s are in another basis in one build, so the angles between tokens were compared in their place."
 
 
 @dataclass(frozen=True)
 class LayerAgreement:
-    """Signal to noise in dB, for the median token and the worst head."""
+    """Signal to noise in dB, for the median token, the worst head and the worst graph."""
 
     layer: int
     keys: float
@@ -44,10 +47,11 @@ class TwoBuilds:
     logits_agreement: float
     logits: LogitsScore  # of the second build, against the first
     from_pytorch: tuple[LogitsScore, LogitsScore] | None
+    table: Table = field(default_factory=Table)
 
     @property
     def verdict(self) -> Verdict:
-        return verdict_of(self.findings)
+        return self.table.verdict
 
     @property
     def nearer(self) -> str | None:
@@ -55,23 +59,14 @@ class TwoBuilds:
         if self.from_pytorch is None:
             return None
         first, second = (score.kl + policy.NO_KL for score in self.from_pytorch)
-        return (
-            "first"
-            if first < policy.KEPT_KL_SHARE * second
-            else "second"
-            if second < policy.KEPT_KL_SHARE * first
-            else None
-        )
+        if first < policy.KEPT_KL_SHARE * second:
+            return "first"
+        return "second" if second < policy.KEPT_KL_SHARE * first else None
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self) | findings_json(self.findings, self.notes) | {"nearer": self.nearer}
-
-
-@dataclass(frozen=True)
-class _Outputs:
-    cache: dict[Tap, Array]  # [tokens, heads, channels]
-    logits: Array
-    has_logits: Array  # [tokens]
+        figures = asdict(replace(self, table=Table()))
+        del figures["table"]
+        return figures | self.table.to_json(self.findings, self.notes) | {"nearer": self.nearer}
 
 
 def compare_bundles(
@@ -86,30 +81,48 @@ def compare_bundles(
     with_pytorch: bool = False,
     reference_device: str = "cpu",
 ) -> TwoBuilds:
-    """The first build generates, and the second is fed the same tokens. They differ below `tolerance` dB."""
-    _require_one_model(first, second)
-    recorders = Recorder(backends[0]), Recorder(backends[1])
-    chat = Chat(first, recorders[0])
-    prompt_ids = chat.prompt_ids(prompt, raw)
-    room = max(pipeline.slots for pipeline in second.pipelines) + 2 - len(prompt_ids)
-    answer = chat.send(prompt_ids, max(min(limit, room), 1)).ids[:-1]
-    recorders[0].release()
-    for _ in Scheduler(second, recorders[1]).replay(prompt_ids, answer):
-        pass
-    recorders[1].release()
-    a, b = _outputs(first, recorders[0].trace), _outputs(second, recorders[1].trace)
+    """The first build generates, and the second is fed the same tokens. They differ below `tolerance` dB.
 
-    layers, notes = _by_layer(a, b)
-    in_both, ids = a.has_logits & b.has_logits, [*prompt_ids, *answer]
-    logits = a.logits[in_both], b.logits[in_both]
-    agreement = _agreement(*(rows[:, None] for rows in logits))
+    Graphs that those tokens do not reach get a short run of their own, which is held against the other build's.
+    """
+    _require_one_model(first, second)
     tolerance = _usual_tolerance((first, second), backends) if tolerance is None else tolerance
-    findings = _parting(layers, agreement, tolerance, first.pipelines[0].graphs[-1].layers.stop - 1)
-    from_pytorch = None
-    if with_pytorch:
-        expected = _pytorchs_logits(first, ids, reference_device)[in_both]
-        from_pytorch = score_logits(expected, logits[0]), score_logits(expected, logits[1])
-    return TwoBuilds(findings, notes, tolerance, ids, layers, agreement, score_logits(*logits), from_pytorch)
+    prompt_ids = Chat(first, backends[0]).prompt_ids(prompt, raw)
+    room = max(pipeline.slots for pipeline in second.pipelines) + 2 - len(prompt_ids)
+    generated = drive(first, backends[0], TokenPlan(prompt_ids, None, max(min(limit, room), 1)))
+    replayed = drive(second, backends[1], TokenPlan(prompt_ids, generated.ids[:-1], 0))
+    ids = [*prompt_ids, *generated.ids[:-1]]
+    runs_of_first = _every_run("the first build", first, backends[0], generated.trace, ids)
+    runs_of_second = _every_run("the second build", second, backends[1], replayed.trace, ids)
+
+    a, b = runs_of_first[0], runs_of_second[0]
+    rotated = kinds_in_another_basis(a, b)
+    pairs = [(run, b) for run in runs_of_first] + [(run, a) for run in runs_of_second]
+    compared = [against(run, other, rotated) for run, other in pairs]
+    table = Table()
+    for run, backend in zip((a, b), backends, strict=True):
+        table = table.recording(
+            [*bundle_rows(run.bundle, run.build), *binaries_left_out(run.bundle, backend.runs_binaries)]
+        )
+    table = table.recording(row for each in compared for row in each.rows(error_of(tolerance)))
+    table = table.recording(Row.left_out(Subject("output", kind), f"{kind}s by their angles only") for kind in rotated)
+
+    # The main runs are compared from both sides, so that the table has each build's graphs. One side tells the story.
+    del compared[len(runs_of_first)]
+    by_graphs = [agreement for each in compared for agreement in each.agreements(np.median)]
+    by_tokens = [agreement for each in compared for agreement in each.agreements(np.max)]
+    findings = _parting([*by_graphs, *by_tokens], tolerance, first) if table.faults else []
+    notes = [Finding(_OTHER_BASIS.format(kind)) for kind in rotated]
+    layers, logits_agreement = _worst_of(by_graphs)
+    between, from_pytorch = _logits_scores(a, b, ids, reference_device if with_pytorch else None)
+    return TwoBuilds(findings, notes, tolerance, ids, layers, logits_agreement, between, from_pytorch, table)
+
+
+def _every_run(build: str, bundle: Bundle, backend: Backend, main: Trace, ids: list[int]) -> list[BuildRun]:
+    """The main one first."""
+    plans = other_graphs(bundle, {call.graph for call in main}, ids)
+    traces = {"": main} | {name: drive(bundle, backend, plan).trace for name, plan in plans.items()}
+    return [BuildRun.read(build, name, bundle, trace) for name, trace in traces.items()]
 
 
 def _require_one_model(first: Bundle, second: Bundle) -> None:
@@ -128,37 +141,6 @@ def _require_one_model(first: Bundle, second: Bundle) -> None:
             )
 
 
-def _outputs(bundle: Bundle, trace: Trace) -> _Outputs:
-    [conversation] = read_timeline(bundle, trace, {}).conversations
-    views = view_shards(conversation, any_rotary(bundle))
-    owners = {port.layer: view for view in views for port in view.graph.cache}
-    cache = {Tap(layer, kind): view.tap(Tap(layer, kind))[0] for layer, view in owners.items() for kind in KINDS}
-    return _Outputs(cache, views[-1].exit, views[-1].exit_known)
-
-
-def _agreement(first: Array, second: Array) -> float:
-    errors = relative_error(second, first)
-    return decibels(np.median(errors, axis=0).max())
-
-
-def _by_layer(a: _Outputs, b: _Outputs) -> tuple[list[LayerAgreement], list[Finding]]:
-    found, notes = {tap: _agreement(rows, b.cache[tap]) for tap, rows in a.cache.items()}, []
-    for kind in KINDS:
-        taps = [tap for tap in found if tap.kind == kind]
-        by_angles = {tap: _agreement(_inner_products(a.cache[tap]), _inner_products(b.cache[tap])) for tap in taps}
-        is_unrelated = all(found[tap] < decibels(policy.UNRELATED) for tap in taps)
-        if is_unrelated and by_angles[taps[0]] > decibels(policy.FIRST_LAYER_NOISE[4]):
-            found |= by_angles
-            notes.append(Finding(_OTHER_BASIS.format(kind)))
-    layers = dict.fromkeys(tap.layer for tap in found)
-    return [LayerAgreement(layer, *(found[Tap(layer, kind)] for kind in KINDS)) for layer in layers], notes
-
-
-def _inner_products(rows: Array) -> Array:
-    """[tokens, heads, tokens], which no rotation changes."""
-    return np.asarray(np.einsum("thc,uhc->thu", rows, rows[: policy.ENOUGH_TOKENS]))
-
-
 def _usual_tolerance(bundles: Sequence[Bundle], backends: Sequence[Backend]) -> float:
     has_coarse_edges = any(graph.exit.dtype != "float32" for bundle in bundles for graph in bundle.graphs)
     is_quantized = any(bundle.weight_bits or hides_its_weights(bundle) for bundle in bundles)
@@ -166,7 +148,28 @@ def _usual_tolerance(bundles: Sequence[Bundle], backends: Sequence[Backend]) -> 
     return policy.SAME_DECIBELS["float32" if is_float32 else "float16"]
 
 
-def _parting(layers: Sequence[LayerAgreement], logits: float, tolerance: float, last: int) -> list[Finding]:
+def _worst_of(agreements: Sequence[Agreement]) -> tuple[list[LayerAgreement], float]:
+    """By layer, and of the logits."""
+    layers = []
+    for layer in agreements[0].layers:
+        keys, values = (min(each.cache[Tap(layer, kind)] for each in agreements) for kind in KINDS)
+        layers.append(LayerAgreement(layer, keys, values))
+    return layers, min(each.logits for each in agreements)
+
+
+def _parting(agreements: Sequence[Agreement], tolerance: float, bundle: Bundle) -> list[Finding]:
+    """In the first graphs that differ."""
+    last_layer = bundle.pipelines[0].graphs[-1].layers.stop - 1
+    for agreement in agreements:
+        for finding in _where_they_part(*_worst_of([agreement]), tolerance, last_layer):
+            pipeline = agreement.pipeline
+            seen = f"That is with {pipeline.label} of {agreement.build}."
+            kind = pipeline.graphs[0].kind
+            return [replace(finding, evidence=(*finding.evidence, seen), graph=kind, context=pipeline.context)]
+    return [Finding(f"The builds agree to less than {tolerance:g} dB.")]
+
+
+def _where_they_part(layers: Sequence[LayerAgreement], logits: float, tolerance: float, last: int) -> list[Finding]:
     """A difference may begin above the tolerance and grow. It begins at the last steep fall before it passes that."""
     series = [*(min(each.keys, each.values) for each in layers), logits]
     below = next((index for index, agreement in enumerate(series) if agreement < tolerance), None)
@@ -187,6 +190,18 @@ def _parting(layers: Sequence[LayerAgreement], logits: float, tolerance: float, 
         evidence += f" Those of the layer before agree to {series[at - 1]} dB."
     layer = first if first == here.layer else None
     return [Finding(f"The builds part {where}.", layers=(first, here.layer), layer=layer, evidence=(evidence,))]
+
+
+def _logits_scores(
+    a: BuildRun, b: BuildRun, ids: list[int], reference_device: str | None
+) -> tuple[LogitsScore, tuple[LogitsScore, LogitsScore] | None]:
+    """Of the second against the first; and with a device, of each against PyTorch."""
+    in_both = a.views[-1].exit_known & b.views[-1].exit_known
+    first, second = (run.views[-1].exit[in_both] for run in (a, b))
+    if reference_device is None:
+        return score_logits(first, second), None
+    expected = _pytorchs_logits(a.bundle, ids, reference_device)[in_both]
+    return score_logits(first, second), (score_logits(expected, first), score_logits(expected, second))
 
 
 def _pytorchs_logits(bundle: Bundle, ids: list[int], device: str) -> Array:

@@ -10,13 +10,17 @@ import numpy as np
 from context_bins.bundles.bundle import Bundle
 from context_bins.contract.graphs import GLOBAL, SLIDING
 from context_bins.contract.tensors import Array
-from context_bins.findings import Finding, Verdict, findings_json
+from context_bins.findings import Finding, Verdict
+from context_bins.results.bundle_rows import bundle_rows, graphs_left_out
+from context_bins.results.table import GraphId, Row, Subject, Table
+from context_bins.system.words import numbered
 from parity import policy
 from parity.causes.registry import WITHOUT_PYTORCH, catalogue
 from parity.compare.inputs.batches import batch_shards
 from parity.compare.inputs.entries import check_entry
 from parity.compare.outputs.dead import first_dead_output
 from parity.compare.outputs.targets import hides_its_weights, ran_in_float32
+from parity.compare.rows import OutputErrors, output_rows, unread_file_rows
 from parity.compare.two_dumps import Pair, pair_up
 from parity.diagnosis.order import in_order, is_before
 from parity.diagnosis.wrong_inputs import explain_mismatches
@@ -26,9 +30,12 @@ from parity.history.omissions import omissions
 from parity.history.shard_view import ShardView, any_rotary, view_shards
 from parity.history.timeline import UNKNOWN, Timeline, read_timeline
 from parity.measure import decibels, error_of
-from parity.report.coverage import Coverage, Gap, unread_files, verdict
-from parity.report.words import difference, numbered
+from parity.report.words import difference
 from qnn_runner.dump_reader import Dump, read_dump
+
+_NO_RESULT = Row.blocked(
+    Subject("run", "as a whole"), "No shard's result is in both dumps.", "Dump the outputs of the same steps in both."
+)
 
 
 @dataclass(frozen=True)
@@ -38,16 +45,14 @@ class Difference:
     tolerance: float
     tokens: int  # how many were compared
     worst: dict[int, float]  # dB, by shard
-    coverage: Coverage = field(default_factory=Coverage)
+    coverage: Table = field(default_factory=Table)
 
     @property
     def verdict(self) -> Verdict:
-        return verdict(self.findings, self.coverage)
+        return self.coverage.verdict
 
     def to_json(self) -> dict[str, Any]:
-        return findings_json(self.findings, self.notes) | {
-            "verdict": self.verdict,
-            "coverage": self.coverage.to_json(),
+        return self.coverage.to_json(self.findings, self.notes) | {
             "tolerance": self.tolerance,
             "tokens": self.tokens,
             "shards": [{"shard": shard, "worst": worst} for shard, worst in self.worst.items()],
@@ -59,9 +64,8 @@ class _Side:
     """One dump, and what is wrong with it in itself."""
 
     conversations: list[list[ShardView]]
-    findings: list[Finding]
+    rows: list[Row]
     notes: list[Finding]
-    gaps: list[Gap]
 
 
 @dataclass(frozen=True)
@@ -82,15 +86,17 @@ def diff_dumps(bundle: Bundle, first: str | Path, second: str | Path, *, toleran
     shared = [_share(*views) for views in zip(a.conversations, b.conversations, strict=False)]
     pairs = [pair for each in shared for pair in each.pairs]
     partings = [each.parting for each in shared if each.parting]
-    findings = [*a.findings, *b.findings, *(each for each in partings if each.origin == "prompt")]
-    findings += _first_difference(pairs, error_of(different), findings)
-    gaps = [*a.gaps, *b.gaps, *(() if findings else _doubts(pairs, same))]
-    notes = [*a.notes, *b.notes, *(each for each in partings if each.origin != "prompt")]
-    if len(a.conversations) != len(b.conversations):
-        notes.append(Finding("Not checked: one dump has more conversations than the other."))
     tokens = sum(each.tokens for each in shared)
-    coverage = _coverage(bundle, pairs, error_of(same), gaps, has_parted=bool(partings))
-    return Difference(in_order(findings), notes, same, tokens, _worst_by_shard(pairs), coverage)
+
+    table = Table().recording([*bundle_rows(bundle), *graphs_left_out(bundle.graphs), *a.rows, *b.rows])
+    table = table.recording(_of_the_tokens(partings, tokens, len(a.conversations) == len(b.conversations)))
+    table = table.recording(row for pair in pairs for row in _pair_rows(pair, error_of(same), error_of(different)))
+    if not table.faults and not any(pair.tap and pair.tap.kind == "exit" for pair in pairs):
+        table = table.recording([_NO_RESULT])
+
+    findings = [*table.findings, *_first_difference(pairs, error_of(different), table.findings)]
+    notes = [*a.notes, *b.notes, *(each for each in partings if each.origin != "prompt")]
+    return Difference(in_order(findings), notes, same, tokens, _worst_by_shard(pairs), table)
 
 
 def _tolerances(bundle: Bundle, dumps: Sequence[Dump]) -> tuple[float, float]:
@@ -119,15 +125,15 @@ def _read_side(bundle: Bundle, name: str, dump: Dump, ids: Mapping[int, Array]) 
     dead = first_dead_output(dump.trace, timeline)
     if dead and not any(is_before(finding, dead) for finding in findings):
         findings.append(dead)
-    gaps = list(unread_files(dump.unread))
-    if timeline.unplaced:
-        steps = numbered("step", timeline.unplaced)
-        gaps.append(Gap(f"{name}: nothing shows which tokens {steps} fed.", "Dump the mask too, or every step."))
 
     def named(found: Sequence[Finding]) -> list[Finding]:
         return [replace(each, message=f"{name}: {each.message}") for each in found]
 
-    return _Side(conversations, named(findings), [*dump.notes, *named(notes)], gaps)
+    rows = [Row.with_findings(Subject("run", name), named(findings)), *unread_file_rows(dump.unread, name)]
+    if timeline.unplaced:
+        message = f"{name}: nothing shows which tokens {numbered('step', timeline.unplaced)} fed."
+        rows.append(Row.blocked(Subject("tokens", name), message, "Dump the mask too, or every step."))
+    return _Side(conversations, rows, [*dump.notes, *named(notes)])
 
 
 def _loaded_past(timeline: Timeline) -> Loaded | None:
@@ -199,16 +205,32 @@ def _difference(pair: Pair, token: int, head: int) -> Finding:
     )
 
 
-def _doubts(pairs: Sequence[Pair], same: float) -> Iterator[Gap]:
-    if not any(pair.tap and pair.tap.kind == "exit" for pair in pairs):
-        yield Gap("No shard's result is in both dumps.", "Dump the outputs of the same steps in both.")
-    apart = [pair.error.max() for pair in pairs if _beyond(pair, error_of(same)).size]
-    if apart:
-        yield Gap(
-            f"The outputs agree to only {decibels(max(apart))} dB. Two healthy runs of quantized graphs can be that "
+def _of_the_tokens(partings: Sequence[Finding], count: int, has_all_conversations: bool) -> Iterator[Row]:
+    yield Row.with_findings(Subject("tokens", "of the prompts"), [each for each in partings if each.origin == "prompt"])
+    if partings:
+        yield Row.left_out(Subject("tokens", "after they part"), f"only the {count} tokens before their ids part")
+    if not has_all_conversations:
+        yield Row.left_out(Subject("run", "in one dump alone"), "only the conversations that both dumps have")
+
+
+def _pair_rows(pair: Pair, same: float, different: float) -> Iterator[Row]:
+    """Outputs pass up to the error `same`, and fail beyond `different`. Between the two, nothing can be said."""
+    if pair.tap is None:
+        tables = Subject("input", pair.specs[0].name, GraphId.of(pair.view.graph))
+        yield Row(tables, "failed" if _beyond(pair, different).size else "passed")
+        return
+    is_undecided = _beyond(pair, same).size and not _beyond(pair, different).size
+    if is_undecided:
+        yield Row.blocked(
+            Subject("output", "of quantized graphs"),
+            f"Some outputs agree to less than {decibels(same)} dB. Two healthy runs of quantized graphs can be that "
             "far apart, and so can a broken one.",
             "`parity --dump` on each measures the noise. If you know it, give --tolerance.",
         )
+    tolerance = pair.requantizing + (different if is_undecided else same)
+    yield from output_rows(
+        OutputErrors(pair.view, pair.tap, np.arange(len(pair.known)), pair.known, pair.error, tolerance)
+    )
 
 
 def _worst_by_shard(pairs: Sequence[Pair]) -> dict[int, float]:
@@ -217,22 +239,3 @@ def _worst_by_shard(pairs: Sequence[Pair]) -> dict[int, float]:
         shard, signal = pair.view.graph.shard, decibels(pair.error.max())
         worst[shard] = min(worst.get(shard, signal), signal)
     return worst
-
-
-def _coverage(
-    bundle: Bundle, pairs: Sequence[Pair], tolerance: float, gaps: Sequence[Gap], has_parted: bool
-) -> Coverage:
-    outputs = [pair for pair in pairs if pair.tap]
-    results = [pair for pair in outputs if pair.tap and pair.tap.kind == "exit"]
-    tokens = set()
-    for pair in outputs:
-        tokens |= {(pair.view.conversation, token) for token in np.flatnonzero(pair.known.any(axis=1)).tolist()}
-    return Coverage(
-        shard_count=bundle.shards,
-        shards=tuple(sorted({pair.view.graph.shard for pair in results})),
-        steps=len({conversation.step_of(token).index for conversation, token in tokens}),
-        tokens=len(tokens),
-        sensitivity=max((tolerance + float(pair.requantizing[pair.known].max()) for pair in outputs), default=None),
-        limits=(f"only the {len(tokens)} tokens before their ids part",) if has_parted else (),
-        gaps=tuple(gaps),
-    )

@@ -1,30 +1,30 @@
-"""`parity --dump`: the three questions, asked of tensors that somebody's app wrote down."""
+"""`parity --dump`: evidence from tensors that somebody's app wrote down."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from context_bins.bundles.bundle import Bundle
+from context_bins.results.bundle_rows import graphs_left_out
+from context_bins.results.table import Row, Table
 from parity import policy
-from parity.compare.comparison import Comparison, SequenceChecks, compare
+from parity.checks.prompt import check_prompt
+from parity.checks.result import CheckResult
+from parity.checks.sampling import CHOICES, check_sampling
+from parity.compare.comparison import Comparison, SequenceChecks
 from parity.compare.outputs.targets import targets_for_dump
-from parity.diagnosis.prompt import check_prompt
-from parity.diagnosis.sampling import check_sampling
-from parity.diagnosis.stages import diagnose
-from parity.diagnosis.wrong_inputs import Explained
-from parity.history.reading import read_history
-from parity.mending.remedies import planned_changes
+from parity.compare.rows import unread_file_rows
+from parity.diagnosis.stages import Diagnosis
+from parity.evidence import MAIN_RUN, Evidence, Recording
+from parity.genie import GenieEvidence
+from parity.pipeline import judge
 from parity.reference.opening import open_reference
-from parity.repair.in_the_reference import repair_dump
-from parity.report.coverage import unread_files
-from parity.report.data import Report
-from parity.states import check_state
-from parity.summary.assembly import Told, most_telling, summarize, with_intermediates
-from parity.summary.header_words import with_the_headers_function
+from parity.repair.trials import repair_in_the_reference
+from parity.report.data import Repair, Report
+from parity.summary.header_words import in_an_apps_words
 from parity.summary.notes import notes_on_the_dump
-from qnn_runner.dump_reader import Dump, read_dump
+from qnn_runner.dump_reader import read_dump
 from qnn_runner.genie.state import is_genie_state
-
-_OF_THE_APP = ("rope-theta", "rope-scaling", "mask-weak")
 
 
 def check_dump(
@@ -39,36 +39,52 @@ def check_dump(
     """Check a dump, or a state that Genie saved, against PyTorch. It needs no backend and no prompt.
 
     With `forced_tokens`, the app did not choose its tokens from the logits alone, and that choice is not judged.
+    A state holds no logits and no inner tensors, so it has no KL to limit and no intermediates. Its scope says so.
     """
     if is_genie_state(Path(folder)):
-        return check_state(bundle, Path(folder), reference_device, forced_tokens=forced_tokens)
-    dump = read_dump(Path(folder), bundle)
-    reference = open_reference(bundle, reference_device)
-    history = read_history(bundle, reference, dump.trace)
-    comparison = compare(history, targets_for_dump(bundle, dump.trace))
-    diagnosis = diagnose(comparison, max_kl)
-    shown = most_telling(comparison, diagnosis)
-    sampling = Explained([], []) if forced_tokens else check_sampling(comparison)
-    report = summarize([comparison], diagnosis, _told_by(dump, comparison, shown, sampling))
-    if intermediates:
-        report = with_intermediates(report, shown)
-    findings = [*map(with_the_headers_function, report.findings)]
-    planned = planned_changes(findings, bundle)
-    # An app's own tables are not the bundle's to mend, whatever config lies beside it.
-    planned = [
-        None if each.cause in _OF_THE_APP and each.origin == "host" else words
-        for each, words in zip(findings, planned, strict=True)
-    ]
-    return replace(report, findings=findings, repairs=repair_dump(report, diagnosis), planned_changes=planned)
+        return judge(GenieEvidence(bundle, Path(folder), reference_device, forced_tokens=forced_tokens), max_kl=None)
+    return judge(DumpEvidence(bundle, Path(folder), reference_device, forced_tokens), max_kl, intermediates)
 
 
-def _told_by(dump: Dump, comparison: Comparison, shown: SequenceChecks | None, sampling: Explained) -> Told:
-    notes, gaps = [*dump.notes, *notes_on_the_dump(comparison), *sampling.notes], list(unread_files(dump.unread))
-    if shown is None:
-        return Told([], [], notes=notes, gaps=gaps)
-    history, conversation = comparison.history, shown.sequence.conversation
-    ids, length = conversation.ids[conversation.main_line].tolist(), conversation.prompt_length
-    if len(ids) >= length:
-        first_answer = ids[length : conversation.first_turn_length]
-        notes += check_prompt(history.bundle, history.reference.checkpoint, ids[:length], first_answer, None).notes
-    return Told(ids[:length], ids[length:], sampling.findings, notes, gaps)
+class DumpEvidence(Evidence):
+    def __init__(self, bundle: Bundle, folder: Path, reference_device: str, forced_tokens: bool) -> None:
+        self.bundle, self._forced_tokens = bundle, forced_tokens
+        self._dump = read_dump(folder, bundle)
+        self._reference = open_reference(bundle, reference_device)
+
+    def record(self) -> Recording:
+        trace = self._dump.trace
+        return Recording(trace, self.bundle, self._reference, targets_for_dump(self.bundle, trace))
+
+    def check(self, comparisons: Mapping[str, Comparison], table: Table) -> CheckResult:
+        main = comparisons[MAIN_RUN]
+        rows = [*graphs_left_out(self.bundle.graphs), *unread_file_rows(self._dump.unread)]
+        checked = CheckResult(rows, [*self._dump.notes, *notes_on_the_dump(main)])
+        if self._forced_tokens:
+            checked += CheckResult([Row.left_out(CHOICES, "not the choice of tokens")])
+        else:
+            checked += check_sampling(main)
+        for sequence in main.conversations:
+            checked += self._check_first_turn(sequence)
+        return checked
+
+    def _check_first_turn(self, checked: SequenceChecks) -> CheckResult:
+        prompt, later = self.tokens(checked)
+        conversation = checked.sequence.conversation
+        if len(prompt) < conversation.prompt_length:
+            return CheckResult()
+        answer = later[: conversation.first_turn_length - len(prompt)]
+        return check_prompt(self.bundle, self._reference.checkpoint, prompt, answer, text=None)
+
+    def tokens(self, shown: SequenceChecks | None) -> tuple[Sequence[int], Sequence[int]]:
+        if shown is None:
+            return [], []
+        conversation = shown.sequence.conversation
+        ids = conversation.ids[conversation.main_line].tolist()
+        return ids[: conversation.prompt_length], ids[conversation.prompt_length :]
+
+    def presented(self, report: Report, comparisons: Mapping[str, Comparison]) -> Report:
+        return replace(report, findings=[*map(in_an_apps_words, report.findings)])
+
+    def try_repairs(self, report: Report, main: Comparison, diagnosis: Diagnosis) -> list[Repair]:
+        return repair_in_the_reference(report, diagnosis)

@@ -1,31 +1,32 @@
 """`parity` on backends too slow to generate: the host makes every call's inputs, and they run them all at once."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from context_bins.bundles.bundle import Bundle
-from context_bins.findings import Finding
+from context_bins.findings import BEST_FIRST, Finding, distinct
+from context_bins.results.bundle_rows import graphs_left_out
+from context_bins.results.table import Table
 from context_bins.system.progress import log
 from parity import policy
-from parity.compare.comparison import Comparison, compare
-from parity.compare.outputs.targets import ExecutionTargets, targets_for_run
-from parity.diagnosis.prompt import check_prompt
-from parity.diagnosis.stages import diagnose
+from parity.checks.prompt import check_prompt
+from parity.checks.result import CheckResult
+from parity.compare.comparison import Comparison, SequenceChecks
+from parity.compare.outputs.targets import targets_for_run
 from parity.drive.all_at_once import collect, submit
-from parity.drive.tokens import TokenPlan, drive
-from parity.history.reading import read_history
+from parity.drive.further_runs import other_graphs
+from parity.drive.tokens import RecordedRun, TokenPlan, drive
+from parity.evidence import MAIN_RUN, Evidence, Recording
+from parity.pipeline import judge
 from parity.reference.model import Reference
 from parity.reference.opening import open_reference
 from parity.repair.stand_in import WithPyTorch
 from parity.report.data import DeviceSummary, Report
 from parity.runs import check_shard
-from parity.summary.assembly import Told, summarize
 from qnn_runner.backends.ort import OrtBackend
 from qnn_runner.backends.protocol import Backend
 from qnn_runner.chat import Chat
 from qnn_runner.templates import DEFAULT_PROMPT
-from qnn_runner.trace import Recorder
 
 _FED_BY_THE_HOST = Finding(
     "The tokens and every call's inputs were computed on the host. Each shard is judged on those, so a device's "
@@ -48,31 +49,78 @@ def check_hosted(
     max_kl: float = policy.MAX_KL,
     reference_device: str = "cpu",
 ) -> Report:
-    """One report with a column for each backend. Its details are those of the first that is no `match`."""
+    """One report with a column for each backend. Its details are those of the first with the worst verdict."""
     check_shard(bundle, shard)
     reference = open_reference(bundle, reference_device)
-    without_source = {graph.shard for graph in bundle.graphs if not graph.source}
-    with Recorder(WithPyTorch(OrtBackend(), reference, without_source)) as host:
-        reply = Chat(bundle, host).send(prompt, limit, raw=raw)
-    chosen = [call for call in host.trace if shard in (None, call.graph.shard)]
-    submitted = [submit(backend, chosen) for backend in backends]
-    history = read_history(bundle, reference, host.trace)
-    reports = []
-    for backend, calls in zip(backends, submitted, strict=True):
-        # Looking inside a graph there would take a job for each look.
-        targets = replace(targets_for_run(bundle, backend), backend=None)
-        comparison = compare(history, targets, collect(backend, calls))
-        told = Told(reply.prompt_ids, reply.ids, notes=[_FED_BY_THE_HOST])
-        if without_source and _may_be_another_basis(comparison):
-            comparison, told = _fed_by_the_device(bundle, backend, reference, targets, told, shard)
-        diagnosis = diagnose(comparison, math.inf if shard else max_kl)
-        reports.append(summarize([comparison], diagnosis, told))
+    plan = TokenPlan(Chat(bundle, OrtBackend()).prompt_ids(prompt, raw), None, limit)
+    runs = {MAIN_RUN: _on_the_host(bundle, reference, plan)}
+    for name, other in other_graphs(bundle, {call.graph for call in runs[MAIN_RUN].trace}).items():
+        runs[name] = _on_the_host(bundle, reference, other)
+
     text = prompt if isinstance(prompt, str) and not raw else None
-    about_the_prompt = check_prompt(bundle, reference.checkpoint, reply.prompt_ids, reply.ids, text)
-    report = _side_by_side(reports)
-    return replace(
-        report, findings=[*report.findings, *about_the_prompt.findings], notes=[*report.notes, *about_the_prompt.notes]
-    )
+    started = [HostedRun(bundle, backend, reference, runs, text, shard) for backend in backends]
+    return _side_by_side([judge(evidence, None if shard else max_kl) for evidence in started])
+
+
+def _on_the_host(bundle: Bundle, reference: Reference, plan: TokenPlan) -> RecordedRun:
+    without_source = {graph.shard for graph in bundle.graphs if not graph.source}
+    with WithPyTorch(OrtBackend(), reference, without_source) as host:
+        return drive(bundle, host, plan)
+
+
+class HostedRun(Evidence):
+    """The host's runs, by name, with each call made again on the device. Making one submits those calls."""
+
+    def __init__(
+        self,
+        bundle: Bundle,
+        backend: Backend,
+        reference: Reference,
+        runs: Mapping[str, RecordedRun],
+        text: str | None,
+        shard: int | None,
+    ) -> None:
+        self.bundle, self._backend, self._reference = bundle, backend, reference
+        self._runs, self._text, self._shard = dict(runs), text, shard
+        self._is_fed_by_the_device = False
+        # Looking inside a graph there would take a job for each look.
+        self._targets = replace(targets_for_run(bundle, backend), backend=None)
+        chosen = {name: [call for call in run.trace if shard in (None, call.graph.shard)] for name, run in runs.items()}
+        self._submitted = submit(backend, chosen)
+
+    def record(self) -> Recording:
+        return self._collected(MAIN_RUN)
+
+    def record_instead(self, first: Comparison) -> Recording | None:
+        """The prompt and one token, with each call waiting for the one before."""
+        if all(graph.source for graph in self.bundle.graphs) or not _may_be_another_basis(first):
+            return None
+        log.info("To rule out rotated weights, the shards now run on %s one after another.", self._backend.name)
+        main = self._runs[MAIN_RUN]
+        has_room = len(main.prompt) < self.bundle.context
+        run = drive(self.bundle, self._backend, TokenPlan(main.prompt, main.ids[:1] if has_room else [], limit=2))
+        self._runs, self._is_fed_by_the_device = {MAIN_RUN: run}, True
+        outputs = {call.step: call.outputs for call in run.trace if call.graph.shard == self._shard}
+        only_that_shard = {self._shard: outputs} if self._shard else None
+        return Recording(run.trace, self.bundle, self._reference, self._targets, outputs=only_that_shard)
+
+    def record_further(self, main: Comparison) -> Iterator[tuple[str, Recording]]:
+        return ((name, self._collected(name)) for name in self._runs if name != MAIN_RUN)
+
+    def check(self, comparisons: Mapping[str, Comparison], table: Table) -> CheckResult:
+        if self._is_fed_by_the_device:
+            checked = CheckResult(graphs_left_out(self.bundle.graphs), [_FED_BY_THE_DEVICE])
+        else:
+            other_shards = [graph for graph in self.bundle.graphs if self._shard not in (None, graph.shard)]
+            checked = CheckResult(graphs_left_out(other_shards), [_FED_BY_THE_HOST])
+        return checked + check_prompt(self.bundle, self._reference.checkpoint, *self.tokens(None), self._text)
+
+    def tokens(self, shown: SequenceChecks | None) -> tuple[Sequence[int], Sequence[int]]:
+        return self._runs[MAIN_RUN].prompt, self._runs[MAIN_RUN].ids
+
+    def _collected(self, name: str) -> Recording:
+        outputs = collect(self._backend, self._submitted[name])
+        return Recording(self._runs[name].trace, self.bundle, self._reference, self._targets, outputs=outputs)
 
 
 def _may_be_another_basis(comparison: Comparison) -> bool:
@@ -81,26 +129,15 @@ def _may_be_another_basis(comparison: Comparison) -> bool:
     return looks_rotated or any(step == 0 for step, _ in comparison.wrong_calls)
 
 
-def _fed_by_the_device(
-    bundle: Bundle, backend: Backend, reference: Reference, targets: ExecutionTargets, told: Told, shard: int | None
-) -> tuple[Comparison, Told]:
-    """The prompt and one token, with each call waiting for the one before."""
-    log.info("To rule out rotated weights, the shards now run on %s one after another.", backend.name)
-    has_room = len(told.prompt) < bundle.context
-    recorded = drive(
-        bundle, backend, TokenPlan(list(told.prompt), list(told.generated[:1]) if has_room else [], limit=2)
-    )
-    outputs = {call.step: call.outputs for call in recorded.trace if call.graph.shard == shard}
-    history = read_history(bundle, reference, recorded.trace)
-    comparison = compare(history, targets, {shard: outputs} if shard else None)
-    return comparison, Told(recorded.prompt, recorded.ids, notes=[_FED_BY_THE_DEVICE])
-
-
 def _side_by_side(reports: Sequence[Report]) -> Report:
-    main = min(reports, key=lambda report: (not report.findings, report.verdict == "match"))
-    findings = [replace(finding, device=report.backend) for report in reports for finding in report.findings]
+    main = max(reports, key=lambda report: BEST_FIRST.index(report.verdict))
+    findings = [
+        finding if finding.origin == "prompt" else replace(finding, device=report.backend)
+        for report in reports
+        for finding in report.findings
+    ]
     devices = [
         DeviceSummary(report.backend, report.verdict, {each.shard: each.local for each in report.shards})
         for report in reports
     ]
-    return replace(main, findings=findings, devices=devices)
+    return replace(main, findings=distinct(findings), planned_changes=[], devices=devices)

@@ -93,8 +93,9 @@ class LogitsScore:
     max_difference: float
 
 
-def score_logits(expected: Array, observed: Array) -> LogitsScore:
-    kl = kl_divergence(expected, observed)
+def score_logits(expected: Array, observed: Array, kl: Array | None = None) -> LogitsScore:
+    """`kl` is each row's, where that has been computed already."""
+    kl = kl_divergence(expected, observed) if kl is None else kl
     top1 = np.mean(expected.argmax(axis=-1) == observed.argmax(axis=-1))
     largest = [np.abs(observed[block] - expected[block]).max() for block in blocks_of(expected)]
     difference = np.nan_to_num(np.max(largest), nan=1e38, posinf=1e38)

@@ -11,8 +11,8 @@ FACTOR = 2.5
 NOISE_SAMPLES = 3
 # In a longer run the first of them takes only the few batches of tokens that have the largest errors.
 FIRST_SAMPLE_TOKENS, FIRST_SAMPLE_BATCHES = 512, 3
-# What such a run vouches for is blunter by this factor. On 1,600 tokens, SmolLM2's floors lie 1.5 times as high.
-FIRST_SAMPLE_MARGIN = 2.0
+# Until all are taken, a check's tolerance is wider by this factor: later ones raise SmolLM2's floors up to 1.5 times.
+UNSAMPLED_MARGIN = 2.0
 # Bits of mantissa that those runs keep. Kernels sum in other orders and approximate exp and rsqrt, so healthy backends
 # are worse than their format's 23 and 10. With 9 bits, healthy SmolLM2 and Pythia on HTP reach twice the floor.
 MANTISSA_BITS = {"float32": 19, "float16": 8}
@@ -37,6 +37,8 @@ SHARP = 0.02
 MAX_KL = 0.2
 # Rounding in float32 stays far below this KL, so more than that is never put down to precision.
 FLOAT32_KL = 1e-3
+# A few tokens show that some graphs miss one of `eval`'s limits only if they do so by this many standard errors.
+PAIRED_STANDARD_ERRORS = 2
 # Calls with a wrong mask or cache that are also put to the reference, for each graph. More would show nothing new.
 MAX_FAULTY_CALLS = 6
 
@@ -185,7 +187,7 @@ ENOUGH_TOKENS = 96
 
 # The share of a row that its limits must cut off to count. Less is what any calibration leaves on new text.
 NOTABLE_CLIPPING = 0.15
-# Inside bare binaries it cannot be seen. It excuses errors below that size in one token, or this share of them.
+# Inside bare binaries it cannot be seen. So errors below that size are tolerated in one token, or this share of them.
 CLIPPED_TOKENS = 0.1
 # Clipping beyond this is a finding even where this prompt's logits get away with it.
 GRAVE_CLIPPING = 0.5
@@ -237,9 +239,10 @@ MISTAKES_PER_LAYER = 4
 SLIP_LEAVES = 0.3
 # No model stretches RoPE further. A factor without limit would mimic a position that is stuck at 0.
 LARGEST_ROPE_FACTOR = 1024.0
-# A factor or a permutation has freedom to fit, so it must leave less.
+# A factor or a permutation has freedom to fit, so it must leave less, or no more than rounding does.
 FACTOR_LEAVES = 0.03
-PERMUTATION_LEAVES = 0.01
+# A change has low rank if few directions hold this share of its square.
+LOW_RANK_SHARE = 0.95
 # A value counts as changed if it moved by this share of the weight's mean size.
 CHANGED_VALUE = 1e-3
 # A cached row that went through another tensor is the same within this share of its values: fp16, twice truncated.
@@ -283,8 +286,6 @@ KEPT_KL_SHARE = 0.9
 # A range is widened if it cuts off this share of a row, and then by this factor more, for other text.
 WORTH_WIDENING = 0.01
 WIDENING_HEADROOM = 1.25
-# A number in a graph is the one that was fitted if they differ by no more than this, in the logarithm.
-SAME_NUMBER = 0.05
 # Gains are all near 1, so a graph's vector is a parameter only if it is this near.
 SAME_VECTOR = 0.02
 # A float weight that nothing accuses by name is restored if it is further from the checkpoint's than fp16 leaves it.

@@ -37,6 +37,7 @@ def check_run(
 ) -> Report:
     """Generate up to `limit` tokens and compare every call with PyTorch, or only `shard`, fed from PyTorch.
 
+    Graphs that those tokens do not reach get a short run of their own.
     A `continuation` is replayed after the prompt in place of generating. So is some prose, where the shards would
     have to be read from disk for every token. With `repairs`, the run is repeated with each fault out of the way.
     """
@@ -50,12 +51,14 @@ def check_run(
         opening = pool.submit(_open_reference, bundle, reference_device)
         recorded = tokens.drive(bundle, _Beside(backend, opening), plan) if starts_at_once else None
     reference = opening.result()
-    from parity.judging import Asked, judge_run
+    from parity.own_run import OwnRun, RunOptions
+    from parity.pipeline import judge
 
     tokens.announce(bundle, backend, plan, reference.weights / (bundle.shards if shard else 1))
     text = prompt if isinstance(prompt, str) and not raw else None
-    asked = Asked(plan, text, shard, max_kl, thorough, intermediates, repairs)
-    return judge_run(bundle, backend, reference, asked, recorded)
+    evidence = OwnRun(bundle, backend, reference, RunOptions(plan, text, shard, thorough, repairs), recorded)
+    # One shard's KL is not the bundle's, which is what the limit is for.
+    return judge(evidence, None if shard else max_kl, intermediates)
 
 
 def check_shard(bundle: Bundle, shard: int | None) -> None:

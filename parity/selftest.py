@@ -22,9 +22,9 @@ from context_bins.system.child import printed_by_children
 from context_bins.system.progress import log
 from graph_split import export
 from graph_split.sample_model import write_sample_model
+from parity.genie import check_genie
 from parity.report.data import Report, library_versions
 from parity.runs import check_run
-from parity.states import check_genie
 from qnn_runner import Backend, HtpBackend
 
 SELFTEST_FORMAT = 1
@@ -137,7 +137,7 @@ def _tried(name: str, check: Check, phone: Phone | None) -> Route:
             report = check()
             result: str = report.verdict
             details = [f"{each.message} {' '.join(each.evidence)}" for each in report.findings]
-            details += [gap.message for gap in report.coverage.gaps] or [f"Compared: {report.coverage.scope}."]
+            details += [gap.message for gap in report.table.gaps] or [f"Compared: {report.table.scope}."]
         except QnnRunnerError as error:
             result, details = "failed", [str(error)]
     logcat = recent_logcat(phone.adb) if phone and result != "match" else ""

@@ -11,6 +11,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from qnn_cli import caching, checking, devices, making, mending, running
+from qnn_cli.verdicts import withdraw_earlier_result
 
 app = typer.Typer(
     help="Run sharded LLMs for Snapdragon NPUs, diff them against PyTorch, and find where and why they differ.",
@@ -71,6 +72,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     usual = signal.signal(signal.SIGTERM, _stop)
     try:
         arguments = sys.argv[1:] if arguments is None else arguments
+        withdraw_earlier_result(arguments)
         app(_with_repeated_flag(arguments, "--keep-8bit"), prog_name="qnn-runner", obj=arguments)
     except Exception as error:
         if os.environ.get("QNN_RUNNER_DEBUG"):

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, NoReturn
+from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Context, Exit, Option
+from typer import Argument, Context, Option
 
 from qnn_cli.options import (
     Adapter,
@@ -24,32 +24,30 @@ from qnn_cli.options import (
     read_typed,
     usage_error,
 )
+from qnn_cli.verdicts import Junit, ending
 
 if TYPE_CHECKING:
     from context_bins import Bundle
     from parity import Report
 
 
-def finish(verdict: str) -> NoReturn:
-    raise Exit(0 if verdict == "match" else 1)
-
-
 @grouped
-def inspect(bundle: BundleFlags, as_json: Json = False) -> None:
+def inspect(bundle: BundleFlags, junit: Junit = None, as_json: Json = False) -> None:
     """Show a bundle's shards, contract and encodings, and check it without running it."""
     from context_bins.inspection.inspector import inspect_bundle
     from qnn_cli import render
     from qnn_cli.terminal import say_json
 
-    inspection = inspect_bundle(bundle.path, bundle.options())
-    if as_json:
-        say_json(inspection.to_json())
-    else:
-        render.show_graphs(inspection.to_json()["graphs"])
-        render.show_files(inspection.to_json()["unread"])
-        render.show_notes(inspection.notes)
-        render.show_inspection(inspection.verdict, inspection.findings)  # last, where it does not scroll away
-    finish(inspection.verdict)
+    with ending("inspect", junit, bundle.inputs) as end:
+        inspection = inspect_bundle(bundle.path, bundle.options())
+        if as_json:
+            say_json(inspection.to_json())
+        else:
+            render.show_graphs(inspection.to_json()["graphs"])
+            render.show_files(inspection.to_json()["unread"])
+            render.show_notes(inspection.notes)
+            render.show_inspection(inspection.table)  # last, where it does not scroll away
+        end.finish(inspection.table, inspection.findings)
 
 
 @dataclass(frozen=True)
@@ -68,7 +66,9 @@ class ParityFlags:
         bool, Option("--forced-tokens", help="The dump's tokens were forced or bound to a grammar: judge no sampler.")
     ] = False
     shard: Annotated[int | None, Option(help="Check this shard alone, fed from PyTorch.")] = None
-    max_kl: Annotated[float, Option(min=0, help="Mean KL above which a run without a fault is degraded.")] = 0.2
+    max_kl: Annotated[
+        float | None, Option(min=0, help="Mean KL above which a run without a fault is degraded. Default: 0.2.")
+    ] = None
     thorough: Annotated[bool, Option("--thorough", help="Add the runs that one prompt misses.")] = False
     intermediates: Annotated[bool, Option("--intermediates", help="List every module's error; needs ONNX source.")] = (
         False
@@ -76,6 +76,8 @@ class ParityFlags:
     reference_device: ReferenceDevice = "cpu"
 
     def refuse_conflicts(self, has_prompt: bool, backend: BackendFlags, hub: HubFlags) -> None:
+        from qnn_runner.genie.state import is_genie_state
+
         if self.dump and (has_prompt or backend.backend or self.shard or self.thorough or self.continuation):
             raise usage_error(
                 "--dump takes no prompt, --continuation, --backend, --shard or --thorough: nothing is run."
@@ -88,6 +90,14 @@ class ParityFlags:
                 "--genie runs here or with --backend adb, and takes no --dump, --shard, --thorough, --intermediates or "
                 "--continuation."
             )
+        is_of_genie = self.genie or (self.dump and is_genie_state(self.dump))
+        if is_of_genie and (self.max_kl is not None or self.intermediates):
+            raise usage_error(
+                "Genie saves its cache and no logits or inner tensors, so --max-kl and --intermediates cannot apply. "
+                "Use them in a run without Genie."
+            )
+        if self.shard and self.max_kl is not None:
+            raise usage_error("--max-kl is a limit for the whole bundle, and --shard runs one part. Leave one out.")
         if self.forced_tokens and not self.dump:
             raise usage_error("--forced-tokens goes with --dump. To force tokens in a run, give --continuation.")
         if (
@@ -108,7 +118,9 @@ class ParityFlags:
         hub: HubFlags,
         repairs: bool = True,
     ) -> "Report":
-        options: dict[str, Any] = {"max_kl": self.max_kl, "reference_device": self.reference_device}
+        options: dict[str, Any] = {"reference_device": self.reference_device}
+        if self.max_kl is not None:
+            options["max_kl"] = self.max_kl
         if self.dump:
             from parity import check_dump
 
@@ -147,40 +159,34 @@ def parity(
     backend: BackendFlags,
     hub: HubFlags,
     out: Annotated[Path | None, Option("--out", "-o", metavar="DIR", help="Default: parity-report.")] = None,
-    junit: Annotated[Path | None, Option(metavar="FILE", help="Also write the result as JUnit XML.")] = None,
+    junit: Junit = None,
     as_json: Json = False,
 ) -> None:
     """Compare every call with PyTorch, and find where and why they first differ."""
-    from context_bins.system.output import check_output_file, default_output, staged, write_output_file
+    from context_bins.system.output import default_output, staged
     from context_bins.system.text import shell_word
     from qnn_cli import render
     from qnn_cli.terminal import say, say_json
 
-    given, opened = prompt.read(), bundle.open()
-    flags.refuse_conflicts(given is not None, backend, hub)
-    inputs = [bundle.path, *([flags.dump] if flags.dump else [])]
-    out = out or default_output("parity-report", inputs)
-    if junit:
-        check_output_file(junit, inputs)
-    with staged(out, "parity", inputs) as stage:
-        report = flags.check(opened, given, prompt.raw, backend, hub)
-        from parity import write_report
+    with ending("parity", junit, [*bundle.inputs, flags.dump]) as end:
+        given, opened = prompt.read(), bundle.open()
+        inputs = [*opened.input_folders, *filter(None, [flags.dump])]
+        end.protect(inputs)
+        flags.refuse_conflicts(given is not None, backend, hub)
+        out = out or default_output("parity-report", inputs)
+        with staged(out, "parity", inputs) as stage:
+            report = flags.check(opened, given, prompt.raw, backend, hub)
 
-        report = replace(report, command=" ".join(map(shell_word, ["qnn-runner", *invocation.obj])))
-        write_report(report, stage)
-        if junit:
-            from parity.report.junit import junit_xml
+            from parity import write_report
 
-            is_in_the_report = junit.resolve().is_relative_to(out.resolve())
-            write_output_file(
-                stage / junit.resolve().relative_to(out.resolve()) if is_in_the_report else junit, junit_xml(report)
-            )
-    if as_json:
-        say_json(report.to_json())
-    else:
-        render.show_report(report)
-        say(f"\nReport: {out / 'report.html'}")
-    finish(report.verdict)
+            report = replace(report, command=" ".join(map(shell_word, ["qnn-runner", *invocation.obj])))
+            write_report(report, stage)
+        if as_json:
+            say_json(report.to_json())
+        else:
+            render.show_report(report)
+            say(f"\nReport: {out / 'report.html'}")
+        end.finish(report.table, report.findings)
 
 
 @grouped
@@ -189,6 +195,7 @@ def diff(
     first: Annotated[Path, Argument(metavar="DUMP_A")],
     second: Annotated[Path, Argument(metavar="DUMP_B")],
     tolerance: Tolerance = None,
+    junit: Junit = None,
     as_json: Json = False,
 ) -> None:
     """Compare two dumps of one bundle. Needs no checkpoint."""
@@ -196,15 +203,16 @@ def diff(
     from qnn_cli import render
     from qnn_cli.terminal import say, say_json, say_table
 
-    difference = diff_dumps(bundle.open(), first, second, tolerance=tolerance)
-    if as_json:
-        say_json(difference.to_json())
-    else:
-        render.show_verdict(difference.verdict, difference.findings, difference.coverage)
-        say(f"\nCompared {difference.tokens} tokens, with a tolerance of {difference.tolerance:g} dB:")
-        say_table(("Shard", "Worst dB"), list(difference.worst.items()))
-        render.show_notes(difference.notes)
-    finish(difference.verdict)
+    with ending("diff", junit, [*bundle.inputs, first, second]) as end:
+        difference = diff_dumps(bundle.open(), first, second, tolerance=tolerance)
+        if as_json:
+            say_json(difference.to_json())
+        else:
+            render.show_verdict(difference.coverage, difference.findings)
+            say(f"\nCompared {difference.tokens} tokens, with a tolerance of {difference.tolerance:g} dB:")
+            say_table(("Shard", "Worst dB"), list(difference.worst.items()))
+            render.show_notes(difference.notes)
+        end.finish(difference.coverage, difference.findings)
 
 
 @grouped
@@ -218,23 +226,26 @@ def eval(
         float | None, Option(min=0, max=1, help="Exit with status 1 if the share of equal top tokens is below this.")
     ] = None,
     reference_device: ReferenceDevice = "cpu",
+    junit: Junit = None,
     as_json: Json = False,
 ) -> None:
     """Measure KL, top-1 agreement and perplexity against PyTorch."""
     from qnn_cli import render
     from qnn_cli.terminal import say_json
 
-    content, opened = read_typed(text), bundle.open()
-    from parity import evaluate
+    with ending("eval", junit, bundle.inputs) as end:
+        content, opened = read_typed(text), bundle.open()
+        end.protect(opened.input_folders)
+        from parity import evaluate
 
-    with backend.build(opened) as device:
-        result = evaluate(opened, device, content, limit, reference_device=reference_device)
-    missed = result.missed(max_kl, min_top1)
-    if as_json:
-        say_json(result.to_json() | {"missed": missed})
-    else:
-        render.show_evaluation(result, missed)
-    raise Exit(1 if missed else 0)
+        with backend.build(opened) as device:
+            result = evaluate(opened, device, content, limit, reference_device=reference_device)
+        table = result.table(max_kl, min_top1)
+        if as_json:
+            say_json(result.to_json() | table.to_json(table.findings, []) | {"missed": result.missed(max_kl, min_top1)})
+        else:
+            render.show_evaluation(result, table, has_limits=(max_kl, min_top1) != (None, None))
+        end.finish(table, table.findings)
 
 
 @grouped
@@ -248,23 +259,25 @@ def audit(
     template: Template = None,
     adapter: Adapter = None,
     reference_device: ReferenceDevice = "cpu",
+    junit: Junit = None,
     as_json: Json = False,
 ) -> None:
     """Explain what any runtime printed, from the text alone."""
     from qnn_cli import render
     from qnn_cli.terminal import say_json
 
-    if sum(value is not None for value in (output, output_file, output_ids)) != 1:
-        raise usage_error("Give exactly one of --output, --output-file and --output-ids.")
-    text = read_typed(output_file, errors="replace") if output_file else output
-    asked, printed = prompt.require(), parse_ids(output_ids or "", "--output-ids") if text is None else text
-    from parity import Auditor
+    with ending("audit", junit, [model, adapter]) as end:
+        if sum(value is not None for value in (output, output_file, output_ids)) != 1:
+            raise usage_error("Give exactly one of --output, --output-file and --output-ids.")
+        text = read_typed(output_file, errors="replace") if output_file else output
+        asked, printed = prompt.require(), parse_ids(output_ids or "", "--output-ids") if text is None else text
+        from parity import Auditor
 
-    result = Auditor(model, template, reference_device=reference_device, adapter=adapter).audit(
-        asked, printed, raw=prompt.raw, system=system
-    )
-    if as_json:
-        say_json(result.to_json())
-    else:
-        render.show_audit(result)
-    finish(result.verdict)
+        result = Auditor(model, template, reference_device=reference_device, adapter=adapter).audit(
+            asked, printed, raw=prompt.raw, system=system
+        )
+        if as_json:
+            say_json(result.to_json())
+        else:
+            render.show_audit(result)
+        end.finish(result.table, result.findings)

@@ -7,7 +7,6 @@ from typing import Annotated
 
 from typer import Exit, Option, Typer
 
-from qnn_cli.checking import finish
 from qnn_cli.options import BundleFlags, Json, Out, PhoneFlags, grouped, usage_error
 
 app = Typer(help="List, check, fill and clean Android phones over adb, and test them.", no_args_is_help=True)
@@ -48,17 +47,19 @@ def _gb(size: int | None) -> str:
 def check(bundle: BundleFlags, phone: PhoneFlags, as_json: Json = False) -> None:
     """Check that a bundle can run on the phone, without sending it."""
     from android_push import check_device
-    from context_bins.findings import findings_json, verdict_of
+    from context_bins.results.table import Row, Subject, Table
     from qnn_cli import render
     from qnn_cli.terminal import say_json
 
     findings, notes = check_device(phone.open(), bundle.open())
+    fits = Row.with_findings(Subject("config", "of the phone"), findings)
+    table = Table().recording([fits, Row.left_out(Subject("run"), "whether it fits the phone; nothing was run")])
     if as_json:
-        say_json(findings_json(findings, notes))
+        say_json(table.to_json(findings, notes))
     else:
-        render.show_findings(findings)
+        render.show_verdict(table, findings)
         render.show_notes(notes)
-    finish(verdict_of(findings))
+    raise Exit(table.exit_status)
 
 
 @app.command()

@@ -4,9 +4,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Exit
+from typer import Argument, Option
 
-from qnn_cli.checking import ParityFlags, finish
+from qnn_cli.checking import ParityFlags
 from qnn_cli.options import (
     BackendFlags,
     BackendName,
@@ -21,6 +21,7 @@ from qnn_cli.options import (
     grouped,
     usage_error,
 )
+from qnn_cli.verdicts import Junit, ending
 
 if TYPE_CHECKING:
     from context_bins import Bundle
@@ -36,6 +37,10 @@ def fix(
     flags: ParityFlags,
     backend: BackendFlags,
     hub: HubFlags,
+    restore_weights: Annotated[
+        bool, Option("--restore-weights", help="Also overwrite weights that training could have changed.")
+    ] = False,
+    junit: Junit = None,
     as_json: Json = False,
 ) -> None:
     """Write a repaired copy of a bundle, keeping only the changes that measurably help."""
@@ -45,38 +50,46 @@ def fix(
     from qnn_runner.genie.state import is_genie_state
     from qnn_runner.templates import DEFAULT_PROMPT
 
-    if flags.shard:
-        raise usage_error("`fix` judges the whole bundle. Leave --shard out.")
-    runs_genie = flags.genie or bool(flags.dump and is_genie_state(flags.dump) and backend.backend != BackendName.htp)
-    own = replace(flags, dump=None, forced_tokens=False, genie=runs_genie)
-    given, opened = prompt.read(), bundle.open()
-    own.refuse_conflicts(given is not None, backend, hub)
-    check_output(out, "fix", [bundle.path, *filter(None, [flags.dump])])
-    dumped = flags.check(opened, None, False, backend, hub) if flags.dump else None
-    if given is None and dumped and not runs_genie:
-        given = dumped.prompt_ids or None
-
-    def check(copy: "Bundle", asked: "Prompt") -> "Report":
-        return own.check(
-            copy, asked if isinstance(asked, str) else list(asked), prompt.raw, backend, hub, repairs=False
+    with ending("fix", junit, [*bundle.inputs, flags.dump]) as end:
+        if flags.shard or flags.intermediates:
+            raise usage_error(
+                "`fix` judges the whole bundle and lists no tensors. Leave --shard and --intermediates out."
+            )
+        runs_genie = flags.genie or bool(
+            flags.dump and is_genie_state(flags.dump) and backend.backend != BackendName.htp
         )
+        own = replace(flags, dump=None, forced_tokens=False, genie=runs_genie)
+        given, opened = prompt.read(), bundle.open()
+        inputs = [*opened.input_folders, *filter(None, [flags.dump])]
+        end.protect(inputs)
+        own.refuse_conflicts(given is not None, backend, hub)
+        check_output(out, "fix", inputs)
+        dumped = flags.check(opened, None, False, backend, hub) if flags.dump else None
+        if given is None and dumped and not runs_genie:
+            given = dumped.prompt_ids or None
 
-    from parity import fix_bundle
+        def check(copy: "Bundle", asked: "Prompt") -> "Report":
+            return own.check(
+                copy, asked if isinstance(asked, str) else list(asked), prompt.raw, backend, hub, repairs=False
+            )
 
-    fixed = fix_bundle(
-        opened,
-        out,
-        DEFAULT_PROMPT if given is None else given,
-        check=check,
-        seen_elsewhere=dumped.findings if dumped else (),
-        soc=backend.soc,
-        timeout=backend.timeout,
-    )
-    if as_json:
-        say_json(fixed.to_json())
-    else:
-        render.show_fixed(fixed)
-    raise Exit(0 if fixed.verdict == "match" and not fixed.unmended else 1)
+        from parity import fix_bundle
+
+        fixed = fix_bundle(
+            opened,
+            out,
+            DEFAULT_PROMPT if given is None else given,
+            check=check,
+            seen_elsewhere=dumped.findings if dumped else (),
+            soc=backend.soc,
+            timeout=backend.timeout,
+            restore_weights=restore_weights,
+        )
+        if as_json:
+            say_json(fixed.to_json())
+        else:
+            render.show_fixed(fixed)
+        end.finish(fixed.table, [each.finding for each in fixed.unmended])
 
 
 @grouped
@@ -88,6 +101,7 @@ def compare(
     limit: Limit = 16,
     tolerance: Tolerance = None,
     reference_device: ReferenceDevice = "cpu",
+    junit: Junit = None,
     as_json: Json = False,
 ) -> None:
     """Show in which layer two builds part, on the same tokens. With --model, also which is nearer to PyTorch."""
@@ -96,21 +110,23 @@ def compare(
     from qnn_cli.terminal import say_json
     from qnn_runner.templates import DEFAULT_PROMPT
 
-    given, first, second = prompt.read(), bundle.open(), replace(bundle, path=other).open()
-    with backend.build(first) as one, backend.build(second) as another:
-        builds = compare_bundles(
-            first,
-            second,
-            (one, another),
-            DEFAULT_PROMPT if given is None else given,
-            limit,
-            raw=prompt.raw,
-            tolerance=tolerance,
-            with_pytorch=bundle.model is not None,
-            reference_device=reference_device,
-        )
-    if as_json:
-        say_json(builds.to_json())
-    else:
-        render.show_builds(builds, str(bundle.path), str(other))
-    finish(builds.verdict)
+    with ending("compare", junit, [*bundle.inputs, other]) as end:
+        given, first, second = prompt.read(), bundle.open(), replace(bundle, path=other).open()
+        end.protect([*first.input_folders, *second.input_folders])
+        with backend.build(first) as one, backend.build(second) as another:
+            builds = compare_bundles(
+                first,
+                second,
+                (one, another),
+                DEFAULT_PROMPT if given is None else given,
+                limit,
+                raw=prompt.raw,
+                tolerance=tolerance,
+                with_pytorch=bundle.model is not None,
+                reference_device=reference_device,
+            )
+        if as_json:
+            say_json(builds.to_json())
+        else:
+            render.show_builds(builds, str(bundle.path), str(other))
+        end.finish(builds.table, builds.findings)

@@ -90,6 +90,11 @@ class BundleFlags:
     sdk: Sdk = None
     no_verify: Annotated[bool, Option("--no-verify", help="Accept files that were edited on purpose.")] = False
 
+    @property
+    def inputs(self) -> list[Path | str | None]:
+        """As far as they are known before it is opened."""
+        return [self.path, self.model, self.adapter]
+
     def options(self) -> "Options":
         from context_bins.bundles.bundle import Options
 

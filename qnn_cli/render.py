@@ -4,16 +4,16 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
-from context_bins.findings import Finding, Verdict, verdict_of
+from context_bins.findings import Finding
 from parity.report.words import COLUMNS, DECIBELS, ORIGINS
 from qnn_cli.terminal import say, say_table
 
 if TYPE_CHECKING:
+    from context_bins.results.table import Table
     from parity.audit.auditor import Audit
     from parity.builds import TwoBuilds
     from parity.evaluation import Evaluation
     from parity.fixing import Fixed
-    from parity.report.coverage import Coverage
     from parity.report.data import Generation, Report
     from qnn_runner.timing import Timing
 
@@ -24,31 +24,34 @@ _MEANINGS = {
 }
 
 
-def show_verdict(verdict: Verdict, findings: Sequence[Finding], coverage: "Coverage") -> None:
-    """A fault stands whatever else was compared. Any other verdict reaches only as far as its scope."""
-    scope = "" if verdict == "diverged" else f" ({coverage.scope})"
-    say(f"Verdict: {verdict}{scope}", _COLOURS[verdict])
-    if verdict in _MEANINGS:
-        say(_MEANINGS[verdict])
+def show_verdict(table: "Table", findings: Sequence[Finding]) -> None:
+    say(f"Verdict: {_with_scope(table)}", _COLOURS[table.verdict])
+    if table.verdict in _MEANINGS:
+        say(_MEANINGS[table.verdict])
     _list_findings(findings)
-    if coverage.gaps:
+    _list_gaps(table)
+
+
+def _with_scope(table: "Table") -> str:
+    """A fault stands whatever else was compared. Any other verdict reaches only as far as its scope."""
+    return table.verdict if table.verdict == "diverged" else f"{table.verdict} ({table.scope})"
+
+
+def _list_gaps(table: "Table") -> None:
+    if table.gaps:
         say()
-    for gap in coverage.gaps:
+    for gap in table.gaps:
         say(f"Not shown: {gap.message} {gap.fix}")
 
 
-def show_findings(findings: Sequence[Finding]) -> None:
-    """For a check that compares no tensors, and so has no coverage."""
-    verdict = verdict_of(findings)
-    say(f"Verdict: {verdict}", _COLOURS[verdict])
-    _list_findings(findings)
-
-
-def show_inspection(verdict: Verdict, findings: Sequence[Finding]) -> None:
+def show_inspection(table: "Table") -> None:
     say()
-    say("No fault shows in the files." if verdict == "match" else f"Verdict: {verdict}", _COLOURS[verdict])
+    verdict = (
+        f"No fault shows in the files ({table.scope})." if table.verdict == "match" else f"Verdict: {table.verdict}"
+    )
+    say(verdict, _COLOURS[table.verdict])
     say("Nothing was run, so this says nothing about the numbers. `qnn-runner parity` checks those.")
-    _list_findings(findings)
+    _list_findings(table.findings)
 
 
 def _list_findings(findings: Sequence[Finding]) -> None:
@@ -72,7 +75,7 @@ def show_notes(notes: Sequence[Finding]) -> None:
 
 
 def show_report(report: "Report") -> None:
-    show_verdict(report.verdict, report.findings, report.coverage)
+    show_verdict(report.table, report.findings)
     if planned := [*filter(None, dict.fromkeys(report.planned_changes))]:
         say(f"\n`qnn-runner fix` would try this on a copy: {' '.join(planned)}")
     _show_texts(report)
@@ -134,7 +137,7 @@ def _words(generation: "Generation | None") -> str:
 
 
 def show_audit(audit: "Audit") -> None:
-    show_findings(audit.findings)
+    show_verdict(audit.table, audit.findings)
     show_notes(audit.notes)
     if audit.leads:
         say()
@@ -208,14 +211,20 @@ def show_timing(timing: "Timing") -> None:
         say("These are the emulator's times. They say nothing about a phone.")
 
 
-def show_evaluation(result: "Evaluation", missed: Sequence[str]) -> None:
+def show_evaluation(result: "Evaluation", table: "Table", has_limits: bool) -> None:
     say(f"Tokens      {result.tokens}")
     say(f"Mean KL     {result.kl:.4g} +- {result.kl_stderr:.2g}")
     say(f"Top-1       {result.top1:.1%} +- {result.top1_stderr:.1%}")
     say(f"Perplexity  {result.perplexity:.4g} +- {result.perplexity_stderr:.2g}")
     say(f"PyTorch's   {result.reference_perplexity:.4g} +- {result.reference_perplexity_stderr:.2g}")
-    for limit in missed:
-        say(f"Failed: {limit}", _COLOURS["diverged"])
+    for graphs in result.other_graphs:
+        kl = f"{graphs.kl_difference:+.2g} +- {graphs.kl_difference_stderr:.2g}"
+        say(f"Through {graphs.label} alone, the KL of {graphs.tokens} tokens differs by {kl}.")
+    for finding in table.findings:
+        say(f"Failed: {finding.message}", _COLOURS["diverged"])
+    if not table.findings:
+        say(f"{'Within the limits' if has_limits else 'Scored'} ({table.scope}).")
+    _list_gaps(table)
 
 
 def show_fixed(fixed: "Fixed") -> None:
@@ -239,20 +248,24 @@ def show_fixed(fixed: "Fixed") -> None:
         say(f"   Why not: {each.reason}")
         if each.finding.fix:
             say(f"   What to do: {each.finding.fix}")
-    say(f"\nVerdict on the copy: {fixed.verdict}", _COLOURS[fixed.verdict])
+    say(f"\nVerdict on the copy: {_with_scope(fixed.copy_table)}", _COLOURS[fixed.verdict])
     if fixed.verdict == "match" and fixed.unmended:
         say("That is for the bundle alone, run here. What is listed as not mended is still wrong.", "bold red")
-    if fixed.problem:
-        say(f"It could not be run, so its numbers are unchecked. {fixed.problem}")
     if report := fixed.report:
         say(f"Asked something that it was not repaired on, it says {_words(report.generated)} ({report.verdict}).")
-    for line in dict.fromkeys(f"Not shown: {gap.message} {gap.fix}" for gap in fixed.gaps):
-        say(line)
+    _list_gaps(fixed.copy_table)
+    show_notes(fixed.notes)
 
 
 def show_builds(builds: "TwoBuilds", first: str, second: str) -> None:
-    same = f"The builds agree to {builds.tolerance:g} dB or more in every layer."
-    say(builds.findings[0].message if builds.findings else same, _COLOURS[builds.verdict])
+    if builds.verdict == "match":
+        say(
+            f"The builds agree to {builds.tolerance:g} dB or more in every layer ({builds.table.scope}).",
+            _COLOURS["match"],
+        )
+    else:
+        say(builds.findings[0].message if builds.findings else _with_scope(builds.table), _COLOURS[builds.verdict])
+    _list_gaps(builds.table)
     for line in (line for finding in builds.findings for line in finding.evidence):
         say(line)
     logits = builds.logits

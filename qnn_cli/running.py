@@ -55,7 +55,7 @@ class RecordFlags:
             yield backend
             return
         spans = self._spans()
-        with staged(self.record, "run --record", [bundle.folder]) as stage:
+        with staged(self.record, "run --record", bundle.input_folders) as stage:
             yield (recorder := Recorder(backend))
             write_dump(
                 recorder.trace,
@@ -86,8 +86,9 @@ def header(
         if out:
             raise usage_error("-o goes with a bundle. Without one, the header is printed.")
         return stream(dump_header())
-    opened, out = bundle.open(), out or default_output("qnn-host", [bundle.path])
-    with staged(out, "header", [opened.folder]) as stage:
+    opened = bundle.open()
+    out = out or default_output("qnn-host", opened.input_folders)
+    with staged(out, "header", opened.input_folders) as stage:
         write_host_code(opened, stage)
     say(f"Wrote qnn_host.h, qnn_dump.h and HOST_CONTRACT.md into {out}")
 

@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from context_bins.bundles.bundle import Bundle
-from context_bins.contract.graphs import Graph
+from context_bins.contract.graphs import Graph, Pipeline
 from context_bins.contract.tensors import Array, TensorSpec
 from context_bins.findings import QnnRunnerError
 from context_bins.system.progress import log, track
@@ -22,10 +22,13 @@ Stop = Literal["eos", "length", "context"]
 
 
 class Scheduler:
-    """Drives a bundle's shards on a backend. `ids` are the tokens in the cache; further calls continue them."""
+    """Drives a bundle's shards on a backend. `ids` are the tokens in the cache; further calls continue them.
 
-    def __init__(self, bundle: Bundle, backend: Backend) -> None:
-        self.bundle, self.backend = bundle, backend
+    Each step takes the smallest context that fits, among `pipelines` or else among all of the bundle's.
+    """
+
+    def __init__(self, bundle: Bundle, backend: Backend, pipelines: Sequence[Pipeline] = ()) -> None:
+        self.bundle, self.backend, self._pipelines = bundle, backend, pipelines or bundle.pipelines
         self.fit = backend.prepare(bundle.graphs)
         self._steps, self._claim = 0, object()
         bundle.require_tables()
@@ -68,7 +71,7 @@ class Scheduler:
                 return "eos"
             if count == limit:
                 break
-            if all(pipeline.slots < len(self.ids) for pipeline in self.bundle.pipelines):
+            if all(pipeline.slots < len(self.ids) for pipeline in self._pipelines):
                 return "context"
             logits = self.decode(token)
         return "length"
@@ -143,7 +146,7 @@ class Scheduler:
         """Take the ids on and give the steps that will feed them: the prompt in chunks, the rest one by one."""
         self._check([*prompt, *continuation])
         self._regain_backend()
-        steps = feeds.plan_steps(self.bundle.pipelines, self._steps, len(self.ids), len(prompt), len(continuation))
+        steps = feeds.plan_steps(self._pipelines, self._steps, len(self.ids), len(prompt), len(continuation))
         self.ids += [*prompt, *continuation]
         self._steps += len(steps)
         return steps

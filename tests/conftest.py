@@ -10,6 +10,7 @@ from hypothesis import Phase, settings
 
 from context_bins.compiling import qnn
 from graph_split import export
+from parity.report import failures
 from qnn_cli import main
 from tests.support.download import Download
 from tests.support.foreign import legacy_bundle, with_quantized_edges
@@ -25,6 +26,16 @@ torch.set_num_threads(1)
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["QNN_RUNNER_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def failed_stages(monkeypatch):
+    """For a user, a stage that raises costs a note. Here it fails the test, unless that takes it off this list."""
+    errors, as_a_note = [], failures.failure_note
+    monkeypatch.setattr(failures, "failure_note", lambda stage, error: errors.append(error) or as_a_note(stage, error))
+    yield errors
+    if errors:
+        raise errors[0]
 
 
 @pytest.fixture(scope="session")

@@ -43,6 +43,9 @@ class Bundle:
     options: Options
     precision: str | None = None
     notes: tuple[Finding, ...] = ()
+    exported_from: ModelRef | None = None  # as bundle.json has it, whatever --model says
+    unchosen: tuple[Pipeline, ...] = ()  # those that --chunk and --context left out
+    unopened_binaries: tuple[Path, ...] = ()  # that a runtime would load, and of which no graph could be read
 
     @property
     def graphs(self) -> list[Graph]:
@@ -115,6 +118,14 @@ class Bundle:
 
     def text_file(self, name: str) -> Path | None:
         return next((folder / name for folder in self.text_folders if (folder / name).exists()), None)
+
+    @property
+    def input_folders(self) -> list[Path]:
+        """All that a job on it reads, and so never writes to."""
+        sources = {graph.source.path.parent for graph in self.graphs if graph.source}
+        refs = [self.model, self.model.adapter] if self.model else []
+        models = [Path(ref.name) for ref in refs if ref and Path(ref.name).is_absolute()]
+        return [*self.text_folders, *sources, *models]
 
     def checkpoint(self) -> Checkpoint:
         if self.model is None:

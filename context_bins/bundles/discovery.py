@@ -20,6 +20,7 @@ class Found:
     signatures: list[tuple[int, Signature]]  # each with its shard
     sources: list[tuple[int, Signature]]  # ONNX graphs that lie beside binaries
     notes: list[Finding]
+    undescribed: Sequence[Path] = ()  # binaries that were passed over for the ONNX graphs
 
 
 def discover(folder: Path, only: Path | None = None, strict: bool = True, sdk: Path | None = None) -> Found:
@@ -51,9 +52,8 @@ def discover(folder: Path, only: Path | None = None, strict: bool = True, sdk: P
     if missing := next((file for file, found in binaries.items() if not found), None):
         if not graphs:
             raise undescribed(missing)
-        return Found(
-            _numbered(graphs), [], [*notes, Finding(f"Nothing describes {missing.name}, so the ONNX files are used.")]
-        )
+        notes.append(Finding(f"Nothing describes {missing.name}, so the ONNX files are used."))
+        return Found(_numbered(graphs), [], notes, list(binaries))
     return Found(_numbered(binaries or graphs), _numbered(graphs) if binaries else [], notes)
 
 

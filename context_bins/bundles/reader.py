@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import combinations
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 from context_bins.bundles.bundle import Bundle, Options
 from context_bins.bundles.discovery import Found, discover
@@ -68,7 +68,8 @@ def whole_bundle(folder: Path, options: Options) -> Bundle:
 def read_bundle(folder: Path, options: Options) -> Bundle:
     """The bundle as it is, gaps included."""
     bundle = read_every_shape(folder, options)
-    return replace(bundle, pipelines=_chosen(folder, bundle.pipelines, options))
+    chosen = _chosen(folder, bundle.pipelines, options)
+    return replace(bundle, pipelines=chosen, unchosen=tuple(each for each in bundle.pipelines if each not in chosen))
 
 
 def read_every_shape(folder: Path, options: Options) -> Bundle:
@@ -102,6 +103,8 @@ def read_every_shape(folder: Path, options: Options) -> Bundle:
         options=options,
         precision=options.precision or _precision(folder, manifest, found),
         notes=(*found.notes, *shaped.notes),
+        exported_from=named,
+        unopened_binaries=_unopened_binaries(folder, found),
     )
     if found.sources:
         return _with_sources(bundle, shaped_graphs(found.sources, _shapes_of(bundle), settings, folder).graphs)
@@ -147,6 +150,15 @@ def _precision(folder: Path, manifest: Manifest | None, found: Found) -> str | N
     if bits := min((source.weight_bits for source in sources if source.weight_bits), default=None):
         return f"w{bits}a16"
     return manifest.precision if manifest else read_metadata(folder)[1].precision
+
+
+def _unopened_binaries(folder: Path, found: Found) -> tuple[Path, ...]:
+    """Those beside the ONNX graphs that nothing describes, and those anywhere below that Genie's config names."""
+    genie = find_genie_config(folder)
+    opened = {signature.path.resolve() for _, signature in found.signatures}
+    names = {PureWindowsPath(path).name for path in (genie.dialog.files if genie else None) or ()}
+    named = [path for path in sorted(folder.rglob("*")) if path.name in names] if names else []
+    return tuple(path for path in dict.fromkeys([*found.undescribed, *named]) if path.resolve() not in opened)
 
 
 def _file_of(graph: Graph) -> Path | None:

@@ -13,7 +13,7 @@ from context_bins.contract import chain, names, roles
 from context_bins.contract.graphs import Graph, Signature
 from context_bins.contract.tables import Lookup, Table, TableFile
 from context_bins.contract.tensors import DYNAMIC, TensorSpec, plain_name
-from context_bins.findings import Finding, QnnRunnerError
+from context_bins.findings import Finding, QnnRunnerError, distinct
 from context_bins.graph_files import growing_cache
 from context_bins.graph_files.onnx_files import edited, set_edges
 from context_bins.graph_files.residual_cuts import with_addends_joined
@@ -54,9 +54,9 @@ def shaped_graphs(found: Numbered, options: Options, settings: Settings, folder:
         signature = replace(signature, handed=frozenset(given & taken))
         for fixed in _with_each_width(signature, shard, options, settings, found):
             graphs.append(_graph(fixed, shard, found, is_resized=fixed.inputs != signature.inputs))
-    notes = {note.message: note for each in signatures for note in each.notes}
+    notes = distinct(note for each in signatures for note in each.notes)
     with_tables = [_with_tables(graph, settings, folder) for graph in graphs]
-    return Shaped(with_tables, [*notes.values(), *_assumed_shapes(signatures, options, settings)])
+    return Shaped(with_tables, [*notes, *_assumed_shapes(signatures, options, settings)])
 
 
 def _graph(signature: Signature, shard: int, found: Numbered, is_resized: bool = False) -> Graph:

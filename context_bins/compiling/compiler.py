@@ -38,7 +38,7 @@ def compile_bundle(
     chip, out = require_soc(soc), Path(out)
     check_space(out, sum(path.stat().st_size for path in source_files(bundle)))
     qnn.require_qnn()
-    with staged(out, "compile", [bundle.folder]) as stage:
+    with staged(out, "compile", bundle.input_folders) as stage:
         files = binary_files(bundle, share_weights)
 
         def compile_file(name: str) -> list[GraphEntry]:

@@ -36,7 +36,7 @@ def compile_on_hub(
     hub, sdk = Hub(confirm, options), sdk_folder(bundle.options.sdk)
     target, files = hub.device(device), binary_files(bundle, share_weights)
     groups = [{graph_name(graph, bundle.shards): graph for graph in graphs} for graphs in files.values()]
-    with staged(Path(out), "compile", [bundle.folder]) as stage:
+    with staged(Path(out), "compile", bundle.input_folders) as stage:
         entries, version = list[GraphEntry](), None
         linkings = hub.compile(groups, target, sdk_version(sdk) if sdk else None)
         for file, group, linking in zip(files, groups, linkings, strict=True):

@@ -145,6 +145,7 @@ class Graph:
     exit_alias: str | None = None  # what the user calls it
     widest_cache: tuple[int, int] = (0, 0)  # the most heads, and the most channels a head, of any of its layers
     knows_its_layers: bool = True  # layers without a cache of their own leave no mark on a binary's tensors
+    parts: tuple["Graph", ...] = ()  # the shards that it stands for, where nothing shows what passes between them
 
     @property
     def mask(self) -> TensorSpec | None:
@@ -182,6 +183,10 @@ class Graph:
     def group_of(self, layer: int) -> "Graph":
         return self.by_group[next(port.group for port in self.cache if port.layer == layer)]
 
+    def part_with(self, layer: int) -> "Graph":
+        """The real shard's graph: itself, unless it stands for several."""
+        return next((part for part in self.parts if layer in part.layers), self)
+
     @property
     def entry_lookup(self) -> Lookup | None:
         return next((lookup for lookup in self.lookups if lookup.spec == self.entry), None)
@@ -214,6 +219,11 @@ class Graph:
     def label(self) -> str:
         return f"the {self.kind} graph of shard {self.shard}"
 
+    @property
+    def title(self) -> str:
+        """As the subject of a sentence."""
+        return "The model as a whole" if self.parts else f"Shard {self.shard}"
+
 
 @dataclass(frozen=True, eq=False)
 class Pipeline:
@@ -237,6 +247,11 @@ class Pipeline:
     def pads_left(self) -> bool:
         """With logits for the last row only, the last real token has to sit there."""
         return self.graphs[-1].exit_rows < self.width
+
+    @property
+    def label(self) -> str:
+        chunk = f"chunk {self.width} and " if self.width > 1 else ""
+        return f"the {self.graphs[0].kind} graphs of {chunk}context {self.context}"
 
     def giver(self, taker: Graph, spec: TensorSpec) -> tuple[Graph, TensorSpec] | None:
         """Of a carried input: the shard that gives it, or that owns it as a cache input, and its tensor."""

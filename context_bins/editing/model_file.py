@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from context_bins.contract.graphs import Source
 from context_bins.contract.tensors import Array
 from context_bins.editing.encodings_file import EncodingsFile
 from context_bins.editing.workspace import Workspace
+from context_bins.graph_files.nodes import new_node
 from context_bins.graph_files.onnx_files import constants, load_model, raw_bytes, tensor_value
 from context_bins.graph_files.topology import producers, upstream
 
@@ -41,17 +43,24 @@ class _WeightsFiles:
 
 
 class ModelFile:
-    def __init__(self, source: Source, weights: _WeightsFiles) -> None:
-        self.source, self._weights = source, weights
-        self.model = load_model(Source(source.path))
-        self.graph, self.constants = self.model.graph, constants(self.model.graph)
+    def __init__(self, source: Source, model: onnx.ModelProto, weights: _WeightsFiles | None) -> None:
+        self.source, self.model, self._weights = source, model, weights
+        self.graph, self.constants = model.graph, constants(model.graph)
         self.encodings = EncodingsFile(source.encodings) if source.encodings else None
-        self._digest, self._unused = self._current_digest(), self._names() - self._in_use()
         self._taken = self._names()
+
+    @classmethod
+    def as_loaded(cls, source: Source) -> "ModelFile":
+        """For reading alone. It has the edits that are made at load time, and with them AIMET's encodings."""
+        return cls(replace(source, encodings=None), load_model(source), None)
 
     @property
     def opset(self) -> int:
         return next(each.version for each in self.model.opset_import if each.domain in ("", "ai.onnx"))
+
+    @property
+    def constant_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: tuple(tensor.dims) for name, tensor in self.constants.items()}
 
     def value(self, name: str) -> Array:
         return tensor_value(self.constants[name], self.source.path.parent)
@@ -60,7 +69,7 @@ class ModelFile:
         """It stays in the file that it was in."""
         tensor = self.constants[name]
         new = numpy_helper.from_array(np.array(values, order="C"), tensor.name)
-        if uses_external_data(tensor):
+        if self._weights and uses_external_data(tensor):
             old, folder = ExternalDataInfo(tensor), self.source.path.parent
             length = old.length or len(raw_bytes(tensor, folder))
             offset = self._weights.store(folder / old.location, old.offset or 0, length, new.raw_data)
@@ -77,12 +86,11 @@ class ModelFile:
         self.constants[name] = self.graph.initializer[-1]
         return name
 
-    def add(self, op: str, *inputs: str, out: str = "", **attributes: Any) -> str:
+    def add(self, op: str, *inputs: str, out: str = "", domain: str = "", **attributes: Any) -> str:
         """A node, just after the last one that gives it an input."""
         name = self._new_name(op)
         place = max((at + 1 for at, node in enumerate(self.graph.node) if set(inputs) & set(node.output)), default=0)
-        self.graph.node.insert(place, helper.make_node(op, inputs, [out or name], name, **attributes))
-        domain = attributes.get("domain")
+        self.graph.node.insert(place, new_node(op, inputs, [out or name], name, domain, **attributes))
         if domain and all(each.domain != domain for each in self.model.opset_import):
             self.model.opset_import.append(helper.make_opsetid(domain, 1))
         return out or name
@@ -93,9 +101,12 @@ class ModelFile:
         node.output[list(node.output).index(tensor)] = before
         return before
 
-    def save(self, workspace: Workspace) -> None:
-        if self._current_digest() != self._digest:
-            self._drop(self._names() - self._in_use() - self._unused)
+    def edit(self, change: Callable[["ModelFile"], None], workspace: Workspace) -> None:
+        """And save it. What the change has left unused is dropped."""
+        digest, unused = self._current_digest(), self._names() - self._in_use()
+        change(self)
+        if self._current_digest() != digest:
+            self._drop(self._names() - self._in_use() - unused)
             workspace.make_way(self.source.path).write_bytes(self.model.SerializeToString())
         if self.encodings:
             self.encodings.save(workspace)
@@ -140,7 +151,5 @@ def edit_files(workspace: Workspace, sources: Sequence[Source], edit: Callable[[
     """Each file once. One that the edit leaves as it is, is not written."""
     weights = _WeightsFiles(workspace)
     for source in {source.path: source for source in sources}.values():
-        file = ModelFile(source, weights)
-        edit(file)
-        file.save(workspace)
+        ModelFile(source, load_model(Source(source.path)), weights).edit(edit, workspace)
     weights.save()

@@ -10,7 +10,7 @@ from context_bins.contract.tensors import Encoding, TensorSpec
 from context_bins.editing.model_file import ModelFile
 from context_bins.graph_files.onnx_files import constants, load_model, tensor_value
 from context_bins.graph_files.qdq import DEQUANTIZE, QUANTIZE
-from context_bins.graph_files.topology import downstream
+from context_bins.graph_files.topology import ATTENTION, downstream
 
 Limits = tuple[float, float]
 _WASTE = 2  # times the range that is needed, which keeping the zero point may take
@@ -63,3 +63,12 @@ def recode(file: ModelFile, encodings: Mapping[Coding, Encoding]) -> None:
             if node.op_type in (QUANTIZE, DEQUANTIZE) and tuple(node.input[1:]) == coding.constants:
                 is_a_weights = node.op_type == DEQUANTIZE and node.input[0] in file.constants
                 node.input[1:] = node.input[1:] if is_a_weights else names
+
+
+def masked_tensors(source: Source, mask: str) -> set[str]:
+    """The mask, and all between it and a softmax."""
+    reached = {mask}
+    for node in load_model(source).graph.node:
+        if node.op_type not in ATTENTION and not reached.isdisjoint(node.input):
+            reached.update(node.output)
+    return reached

@@ -29,7 +29,7 @@ class Scalar:
             return
         scale, code, zero = file.constant(value / 65535), *(file.constant(each, np.uint16) for each in (65535, 0))
         domain = producers(file.graph)[name].domain
-        self.node.input[self.index] = file.add(DEQUANTIZE, code, scale, zero, domain=domain or None)
+        self.node.input[self.index] = file.add(DEQUANTIZE, code, scale, zero, domain=domain)
 
 
 def scalars_of(file: ModelFile, nodes: Iterable[onnx.NodeProto]) -> Iterator[Scalar]:

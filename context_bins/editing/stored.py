@@ -16,7 +16,7 @@ from context_bins.editing.quant_params import QuantParams
 from context_bins.graph_files.aimet_qdq import shaped_for_weight
 from context_bins.graph_files.onnx_files import attributes_of
 from context_bins.graph_files.qdq import DEQUANTIZE, QUANTIZE
-from context_bins.graph_files.topology import downstream, producers
+from context_bins.graph_files.topology import downstream, node_label, producers
 
 Use = Literal["matrix", "table", "vector"]
 _MOVES = ("Transpose", "Reshape", "Cast", "Identity", "Squeeze", "Unsqueeze")
@@ -48,6 +48,30 @@ class Weight:
     use: Use
     reader: onnx.NodeProto
     is_transposed: bool
+
+    @property
+    def input(self) -> str:
+        """The tensor that a matrix multiplies."""
+        return str(self.reader.input[0])
+
+    @property
+    def output(self) -> str:
+        return str(self.reader.output[0])
+
+    @property
+    def node(self) -> str:
+        return node_label(self.reader)
+
+    @property
+    def bits(self) -> int:
+        params = self.storage.quant_params()
+        return params.bits if params else 32
+
+    @property
+    def step(self) -> float:
+        """The root mean square of its scales. 0 in float."""
+        params = self.storage.quant_params()
+        return float(np.sqrt(np.mean(params.scale.astype(np.float64) ** 2))) if params else 0.0
 
     def read(self) -> Array:
         values = self.storage.read()

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -141,12 +140,6 @@ def edited(graph: Graph, edit: Edit) -> Graph:
     if graph.source is None:
         raise QnnRunnerError(f"There is no ONNX source for {graph.label}. Give the bundle it was compiled from.")
     return replace(graph, source=graph.source.edited(edit), binary=None)
-
-
-def exposing(graph: Graph, inner: Sequence[TensorSpec]) -> Graph:
-    """The graph with these inner tensors as further outputs."""
-    outputs = tuple({spec.name: spec for spec in (*inner, *graph.outputs)}.values())
-    return replace(edited(graph, partial(set_edges, graph.inputs, outputs)), outputs=outputs)
 
 
 def keep_only(inputs: Sequence[TensorSpec], outputs: Sequence[str], model: onnx.ModelProto) -> None:

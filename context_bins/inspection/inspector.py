@@ -1,5 +1,6 @@
 """`inspect`: what a bundle holds, and what is wrong with it that shows without running it."""
 
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,31 +13,34 @@ from context_bins.bundles.reader import read_bundle, read_file
 from context_bins.bundles.shaping import CannotRun, Numbered
 from context_bins.bundles.socs import find_soc
 from context_bins.contract import chain
-from context_bins.contract.graphs import GLOBAL, Graph, Signature, input_roles, output_roles
-from context_bins.findings import Finding, QnnRunnerError, Verdict, findings_json, verdict_of
+from context_bins.contract.graphs import Graph, Signature, input_roles, output_roles
+from context_bins.findings import Finding, QnnRunnerError
 from context_bins.inspection import static_checks
 from context_bins.model.checkpoint import find_checkpoint
 from context_bins.model.config import read_config
-from context_bins.model.rope import Rope
 from context_bins.model.settings import model_settings
+from context_bins.results.bundle_rows import GENIE_CONFIG, bundle_rows, graphs_left_out
+from context_bins.results.table import Row, Subject, Table
+
+_NOT_RUN = Row.left_out(Subject("run"), "the files alone")
+_NO_MODEL = Row.left_out(Subject("config", "of the model"), "not against the model's config")
 
 
 @dataclass(frozen=True)
 class Inspection:
     graphs: list[Graph]
-    findings: list[Finding]
+    table: Table
     notes: list[Finding]
     bundle: Bundle | None = None  # None for a single file
     unread: Numbered = ()  # files whose tensors make no pipeline that is known
 
     @property
-    def verdict(self) -> Verdict:
-        return "inconclusive" if self.unread else verdict_of(self.findings)
+    def findings(self) -> list[Finding]:
+        return self.table.findings
 
     def to_json(self) -> dict[str, Any]:
         bundle = self.bundle
-        return findings_json(self.findings, self.notes) | {
-            "verdict": self.verdict,
+        return self.table.to_json(self.findings, self.notes) | {
             "unread": [_file_json(shard, signature) for shard, signature in self.unread],
             "model": asdict(bundle.model) if bundle and bundle.model else None,
             "precision": bundle and bundle.precision,
@@ -51,7 +55,9 @@ def inspect_bundle(path: Path, options: Options) -> Inspection:
     try:
         return _inspect(path, options)
     except CannotRun as refusal:
-        return Inspection([], [], [Finding(f"It cannot be run or checked. {refusal}")], unread=refusal.signatures)
+        row = Row.blocked(Subject("file", "of the graphs"), "It cannot be run or checked.", str(refusal))
+        note = Finding(f"It cannot be run or checked. {refusal}")
+        return Inspection([], Table().recording([row, _NOT_RUN]), [note], unread=refusal.signatures)
 
 
 def _inspect(path: Path, options: Options) -> Inspection:
@@ -59,48 +65,70 @@ def _inspect(path: Path, options: Options) -> Inspection:
     if path.name in (MANIFEST, GENAI_CONFIG):
         path = path.parent
     if path.suffix.lower() == ".json":
-        return Inspection([], _against_model(read_genie_config(path), [], None, path.parent, options), [])
+        return _inspect_config(read_genie_config(path), options)
     if path.is_file() or path.suffix.lower() in (".onnx", ".aimet"):
         graphs = read_file(path, options)
-        findings, notes = static_checks.mask_ranges(graphs)
-        return Inspection(graphs, findings, [*notes, *_shared_weights(graphs)])
-    bundle = read_bundle(path, options)
-    graphs, (findings, notes) = bundle.graphs, static_checks.mask_ranges(bundle.graphs)
+        masks, notes = _masks(graphs)
+        return Inspection(graphs, Table().recording([masks, _NOT_RUN]), [*notes, *_shared_weights(graphs)])
+    return _inspect_folder(read_bundle(path, options))
+
+
+def _inspect_config(genie: GenieConfig, options: Options) -> Inspection:
+    folder = _model_folder(genie.path.parent, options)
+    if not model_settings(folder).rope:
+        raise QnnRunnerError("There is nothing to check that file against. Pass --model MODEL, or give its bundle.")
+    row = Row.with_findings(GENIE_CONFIG, static_checks.genie_config(genie, [], folder))
+    return Inspection([], Table().recording([row, _NOT_RUN]), [])
+
+
+def _inspect_folder(bundle: Bundle) -> Inspection:
     config = bundle.text_file("config.json")
     gaps = chain.gaps(bundle.pipelines, read_config(config).num_hidden_layers if config else None)
-    settings = _against_model(find_genie_config(bundle.folder), graphs, bundle.settings.rope, bundle.folder, options)
+    masks, notes = _masks(bundle.graphs)
+    rows = [
+        *bundle_rows(bundle),
+        *graphs_left_out(bundle.graphs),
+        _NOT_RUN,
+        Row.with_findings(Subject("file", "of each shard"), gaps),
+        masks,
+        *_settings(bundle),
+    ]
     notes += [
         *bundle.notes,
-        *_shared_weights(graphs),
+        *_shared_weights(bundle.graphs),
         *static_checks.encoding_notes(bundle),
         *static_checks.genie_notes(bundle),
         *_missing_tables(bundle),
     ]
-    return Inspection(graphs, [*gaps, *findings, *settings], notes, bundle)
+    return Inspection(bundle.graphs, Table().recording(rows), notes, bundle)
 
 
-def _against_model(
-    genie: GenieConfig | None, graphs: list[Graph], rope: Rope | None, folder: Path, options: Options
-) -> list[Finding]:
+def _masks(graphs: list[Graph]) -> tuple[Row, list[Finding]]:
+    findings, notes = static_checks.mask_ranges(graphs)
+    return Row.with_findings(Subject("input", "masks"), findings), notes
+
+
+def _settings(bundle: Bundle) -> Iterator[Row]:
     """Genie's config, and the RoPE that `run` would use, against the graphs and config.json."""
-    folder = find_checkpoint(options.model, weights=False).folder if options.model else folder
-    model = model_settings(folder)
-    config = read_config(folder / "config.json") if model.rope else None
-    if not (graphs or config):
-        raise QnnRunnerError("There is nothing to check that file against. Pass --model MODEL, or give its bundle.")
-    stated = genie.dialog.rope_pairs or 64 if genie and not graphs else 0
-    pairs = next((graph.cos.shape[-1] for graph in graphs if graph.cos and graph.group_name == GLOBAL), stated)
-    context = max((graph.context for graph in graphs), default=genie and genie.dialog.size) or 1
-    findings: list[Finding] = []
+    folder, genie = _model_folder(bundle.folder, bundle.options), find_genie_config(bundle.folder)
+    model, rope = model_settings(folder), bundle.settings.rope
     if genie:
-        findings += static_checks.rope_against_model(genie.settings.rope, genie.path.name, model, pairs, context)
-        findings += [*static_checks.genie_sizes(genie, graphs, config), *static_checks.genie_stop_ids(genie, model)]
-        findings += [*static_checks.genie_files(genie, graphs), *static_checks.genie_bos(genie, model)]
-    if not findings or (genie and rope != genie.settings.rope):
-        findings += static_checks.rope_against_model(
-            rope, "--rope-theta" if options.rope_theta else MANIFEST, model, pairs, context
+        yield Row.with_findings(GENIE_CONFIG, static_checks.genie_config(genie, bundle.graphs, folder))
+    if not model.rope:
+        yield _NO_MODEL
+    elif not (genie and rope == genie.settings.rope):
+        where, pairs = (
+            "--rope-theta" if bundle.options.rope_theta else MANIFEST,
+            static_checks.rope_pairs(bundle.graphs),
         )
-    return findings
+        wrong = static_checks.rope_against_model(rope, where, model, pairs, bundle.context)
+        yield Row.with_findings(Subject("config", "of RoPE"), wrong)
+    if bundle.unchosen:
+        yield Row.left_out(Subject("file", "of other shapes"), "only the shapes that --chunk and --context choose")
+
+
+def _model_folder(own: Path, options: Options) -> Path:
+    return find_checkpoint(options.model, weights=False).folder if options.model else own
 
 
 def _missing_tables(bundle: Bundle) -> list[Finding]:

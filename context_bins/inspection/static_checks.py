@@ -3,20 +3,21 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
-from pathlib import PureWindowsPath
+from pathlib import Path, PureWindowsPath
 
 import numpy as np
 
 from context_bins.bundles.bundle import Bundle
 from context_bins.bundles.genie import GenieConfig
-from context_bins.contract.graphs import SLIDING, Graph
+from context_bins.contract.graphs import GLOBAL, SLIDING, Graph
 from context_bins.findings import Finding
-from context_bins.model.config import ModelConfig
+from context_bins.model.config import ModelConfig, read_config
 from context_bins.model.rope import Rope
-from context_bins.model.settings import Settings
+from context_bins.model.settings import Settings, model_settings
 
 # With 4096 empty slots, a mask of -20 leaks 1e-5 of the attention even when all scores are equal. AI Hub ships -50.
 _LEAKING_MASK, _USUAL_MASK = -20, -99
+_GENIES_ROPE_PAIRS = 64  # where its config names none
 
 
 def encoding_notes(bundle: Bundle) -> Iterator[Finding]:
@@ -75,6 +76,26 @@ def mask_ranges(graphs: Sequence[Graph]) -> tuple[list[Finding], list[Finding]]:
     return ([finding], []) if leaks else ([], [finding])
 
 
+def genie_config(genie: GenieConfig, graphs: Sequence[Graph], model_folder: Path) -> list[Finding]:
+    """Against the graphs and the model's config.json, as far as either is there."""
+    model = model_settings(model_folder)
+    config = read_config(model_folder / "config.json") if model.rope else None
+    pairs = rope_pairs(graphs) if graphs else genie.dialog.rope_pairs or _GENIES_ROPE_PAIRS
+    context = max((graph.context for graph in graphs), default=genie.dialog.size or 1)
+    return [
+        *rope_against_model(genie.settings.rope, genie.path.name, model, pairs, context),
+        *_genie_sizes(genie, graphs, config),
+        *_genie_stop_ids(genie, model),
+        *_genie_files(genie, graphs),
+        *_genie_bos(genie, model),
+    ]
+
+
+def rope_pairs(graphs: Sequence[Graph]) -> int:
+    """Of the global layers' tables. 0 where the graphs make their own."""
+    return next((graph.cos.shape[-1] for graph in graphs if graph.cos and graph.group_name == GLOBAL), 0)
+
+
 def rope_against_model(rope: Rope | None, where: str, model: Settings, pairs: int, context: int) -> Iterator[Finding]:
     if rope is None or model.rope is None or not pairs:
         return
@@ -90,7 +111,7 @@ def rope_against_model(rope: Rope | None, where: str, model: Settings, pairs: in
         )
 
 
-def genie_sizes(genie: GenieConfig, graphs: Sequence[Graph], config: ModelConfig | None) -> Iterator[Finding]:
+def _genie_sizes(genie: GenieConfig, graphs: Sequence[Graph], config: ModelConfig | None) -> Iterator[Finding]:
     """Against the graphs, or against the model where no graph says."""
     dialog, config = genie.dialog, config or ModelConfig()
     if any(SLIDING in graph.by_group for graph in graphs):  # which group a size is meant for is not known
@@ -115,7 +136,7 @@ def genie_sizes(genie: GenieConfig, graphs: Sequence[Graph], config: ModelConfig
             yield Finding(message, "host", fix=f"Set {key} to {wanted}.", values={"config": {genie.keys[key]: wanted}})
 
 
-def genie_files(genie: GenieConfig, graphs: Sequence[Graph]) -> Iterator[Finding]:
+def _genie_files(genie: GenieConfig, graphs: Sequence[Graph]) -> Iterator[Finding]:
     """Of a list that names this bundle's files at all. It may leave out whole contexts, or the prompt graphs."""
     listed = {PureWindowsPath(path).name: path for path in genie.dialog.files or ()}  # which reads either slash
     files = {graph: graph.binary.path.name for graph in sorted(graphs, key=lambda each: each.shard) if graph.binary}
@@ -135,7 +156,7 @@ def genie_files(genie: GenieConfig, graphs: Sequence[Graph]) -> Iterator[Finding
         )
 
 
-def genie_bos(genie: GenieConfig, model: Settings) -> Iterator[Finding]:
+def _genie_bos(genie: GenieConfig, model: Settings) -> Iterator[Finding]:
     added = genie.settings.bos_id
     if None not in (added, model.bos_id) and added != model.bos_id:
         message = f"{genie.path.name} starts each dialog with token {added}, and the model's BOS is {model.bos_id}."
@@ -143,7 +164,7 @@ def genie_bos(genie: GenieConfig, model: Settings) -> Iterator[Finding]:
         yield Finding(message, "prompt", fix=f"Set bos-token to {model.bos_id}, or to -1 for none.", values=values)
 
 
-def genie_stop_ids(genie: GenieConfig, model: Settings) -> Iterator[Finding]:
+def _genie_stop_ids(genie: GenieConfig, model: Settings) -> Iterator[Finding]:
     if missing := [token for token in model.stop_ids or () if token not in (genie.settings.stop_ids or ())]:
         message = f"{genie.path.name} does not stop at {missing}, which the model ends with."
         yield Finding(

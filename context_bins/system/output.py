@@ -21,8 +21,17 @@ MARKER = ".qnn-runner"
 UNFINISHED = ".qnn-runner-unfinished"
 _LITTER = re.compile(r"\.DS_Store|\._.*|Thumbs\.db|desktop\.ini|\.directory", re.IGNORECASE)  # of file managers
 _LARGEST_MARKER = 1 << 30  # a dump can have 400,000 files
+_LARGEST_SEALED = 1 << 24
 _SEAL = "<!-- Written by qnn-runner: {} -->\n"
 _OWN_STAGES: set[Path] = set()
+
+
+class RefusedOutput(QnnRunnerError):
+    """It lies in an input, or holds one."""
+
+    def __init__(self, path: Path, problem: str) -> None:
+        super().__init__(f"{path} {problem}. Choose another place for it.")
+        self.path = path
 
 
 class _Marker(BaseModel):
@@ -57,6 +66,8 @@ def check_output(out: Path, command: str, inputs: Sequence[Path] = ()) -> None:
     marker = read_json(out / MARKER, _Marker, _LARGEST_MARKER) if (out / MARKER).exists() else None
     for path in _files_in(out):
         name = path.relative_to(out).as_posix()
+        if is_our_file(path):  # --junit may lie in there
+            continue
         if not (marker and marker.command == command and _was_written(name, path, marker)):
             _refuse(f"{out} holds {name}, which is not from an earlier `{command}`")
         if not _is_unchanged(path, marker.files[name] if marker.files else None, out / MARKER):
@@ -70,11 +81,9 @@ def _refuse(problem: str) -> NoReturn:
 def _refuse_an_input(out: Path, inputs: Sequence[Path]) -> None:
     for folder in inputs:
         if out.resolve().is_relative_to(folder.resolve()):
-            raise QnnRunnerError(
-                f"{out} is inside the input {folder}, which is never written to. Give -o another place."
-            )
+            raise RefusedOutput(out, f"is inside the input {folder}, which is never written to")
         if folder.resolve().is_relative_to(out.resolve()):
-            raise QnnRunnerError(f"{out} holds the input {folder}, which would be lost. Give -o another place.")
+            raise RefusedOutput(out, f"holds the input {folder}, which would be lost")
 
 
 def _files_in(folder: Path) -> Iterator[Path]:
@@ -88,12 +97,16 @@ def _files_in(folder: Path) -> Iterator[Path]:
 
 def _was_written(name: str, path: Path, marker: _Marker) -> bool:
     is_listed = name.partition("/")[0] in marker.entries if marker.files is None else name in marker.files
-    return is_listed and not path.is_symlink()
+    return is_listed and (marker.files is not None or not path.is_symlink())
 
 
 def _is_unchanged(path: Path, digest: str | None, marker: Path) -> bool:
     """With no hash, it must be no newer than the marker, which was written last."""
-    return sha256(path) == digest if digest else path.stat().st_mtime_ns <= marker.stat().st_mtime_ns
+    return _digest(path) == digest if digest else path.stat().st_mtime_ns <= marker.stat().st_mtime_ns
+
+
+def _digest(path: Path) -> str:
+    return f"link to {path.readlink()}" if path.is_symlink() else sha256(path)
 
 
 @contextmanager
@@ -150,7 +163,7 @@ def _naming(out: Path) -> Iterator[None]:
 
 def _write_marker(stage: Path, command: str) -> None:
     (stage / UNFINISHED).unlink()
-    files = {path.relative_to(stage).as_posix(): sha256(path) for path in track([*_files_in(stage)], "Hashing files")}
+    files = {path.relative_to(stage).as_posix(): _digest(path) for path in track([*_files_in(stage)], "Hashing files")}
     entries = sorted(path.name for path in stage.iterdir())
     write_json(stage / MARKER, _Marker(command=command, entries=entries, files=files).model_dump())
 
@@ -176,13 +189,16 @@ def _clear_up_beside(out: Path) -> None:
 def check_output_file(path: Path, inputs: Sequence[Path] = ()) -> None:
     """For a single XML file, which carries its own hash in a last comment."""
     _refuse_an_input(path, inputs)
-    if not path.exists():
-        return
-    with suppress(OSError):
-        body, _, seal = path.read_bytes().rpartition(b"<!--")
-        if b"<!--" + seal == _seal_of(body):
-            return
-    _refuse(f"{path} is not as an earlier run wrote it")
+    if path.exists() and not is_our_file(path):
+        _refuse(f"{path} is not as an earlier run wrote it")
+
+
+def is_our_file(path: Path) -> bool:
+    """Whether `write_output_file` wrote it, and it is unchanged."""
+    if not path.is_file() or path.stat().st_size > _LARGEST_SEALED:
+        return False
+    body, _, seal = path.read_bytes().rpartition(b"<!--")
+    return bool(body) and b"<!--" + seal == _seal_of(body)
 
 
 def write_output_file(path: Path, text: str) -> None:

@@ -7,17 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from context_bins.findings import Finding, QnnRunnerError, Verdict, findings_json, verdict_of
+from context_bins.findings import Finding, QnnRunnerError, Verdict
 from context_bins.model.checkpoint import find_checkpoint, model_ref
+from context_bins.results.table import Row, Subject, Table
 from context_bins.system.progress import track
 from parity import policy
 from parity.audit.output import find_loop, mended, with_hidden_stop
 from parity.audit.scoring import Scorer, Scores
 from parity.audit.suspects import Suspect, rope_suspects, suspects
 from parity.audit.weighing import Weighed, as_finding, first_misfit, likeliest
+from parity.causes.registry import all_that_fit
 from parity.causes.symptoms.prompt import Answer, Ending
 from parity.compare.true_tokenizer import true_tokenizer
-from parity.diagnosis.prompt import all_that_fit
 from parity.reference.devices import torch_device
 from qnn_runner.templates import named_template
 
@@ -42,12 +43,17 @@ class Audit:
     leads: dict[str, float] = field(default_factory=dict)
 
     @property
+    def table(self) -> Table:
+        text = Row.with_findings(Subject("tokens", "that were printed"), self.findings)
+        return Table().recording([text, Row.left_out(Subject("run", "of the shards"), "the text alone, no tensor")])
+
+    @property
     def verdict(self) -> Verdict:
-        return verdict_of(self.findings)
+        return self.table.verdict
 
     def to_json(self) -> dict[str, Any]:
         to_use = {"prompt": self.prompt, "prompt_ids": self.prompt_ids, "stop_ids": self.stop_ids}
-        return findings_json(self.findings, self.notes) | to_use | {"leads": self.leads}
+        return self.table.to_json(self.findings, self.notes) | to_use | {"leads": self.leads}
 
 
 class Auditor:

@@ -7,10 +7,7 @@ import numpy as np
 
 from context_bins.contract.graphs import Graph
 from context_bins.contract.tensors import Array
-from context_bins.graph_files.onnx_files import load_model
-from context_bins.graph_files.topology import downstream
 from parity import policy
-from parity.basis.constants import constant_values
 from parity.basis.maps import Rows
 from parity.history.reading import SequenceView
 from parity.history.segments import segments_of
@@ -20,6 +17,7 @@ from parity.reference.forward import shared_kv
 from parity.reference.layers import call_stage
 from parity.reference.model import Reference
 from parity.reference.result_cache import remembered_free_run
+from qnn_runner.programs import program_of
 
 _MOST_ROWS = 512  # of a trace, beyond the hidden size
 _LOGITS_ROWS = 32
@@ -76,17 +74,7 @@ def embedding_rows(reference: Reference, graph: Graph) -> Rows | None:
     if lookup and lookup.table:
         with reference.stage(reference.embedding) as stage:
             return Rows.of(call_stage(stage, ids)[:, None], lookup.table.rows(ids)[:, None])
-    held = _table_in(graph)
-    if held is None or held.shape[1:] != right.shape[1:] or len(held) < len(right):
-        return None
-    return Rows.of(right[ids, None], held[ids, None])
-
-
-def _table_in(graph: Graph) -> Array | None:
-    if graph.source is None:
-        return None
-    nodes = load_model(graph.source).graph
-    varying = {graph.entry.name, *downstream(nodes, [graph.entry.name])}
-    lookups = [node for node in nodes.node if node.op_type == "Gather" and node.input[1] in varying]
-    tables = [node.input[0] for node in lookups if node.input[0] not in varying][:1]
-    return next(iter(constant_values(graph.source, tables).values()), None)
+    weights = program_of(graph).weights() if graph.source else []
+    tables = (weight.read() for weight in weights if weight.use == "table" and right.shape[1] in weight.storage.shape)
+    held = next((table for table in tables if table.shape[1] == right.shape[1] and len(table) >= len(right)), None)
+    return None if held is None else Rows.of(right[ids, None], held[ids, None])

@@ -4,31 +4,36 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from context_bins.contract.graphs import Edit
 from context_bins.findings import Finding, Origin
+from context_bins.system.words import numbered
 from parity.causes.proof import Proof, Support
 
 if TYPE_CHECKING:
     from parity.reference.model import Patch
 
-# In a message, this stands for "in layers 0-3" or "in every layer", which is known only when the search is over.
-WHERE = "<where>"
+
+@dataclass(frozen=True)
+class Mistake:
+    """One that several layers may make. How far it reaches is known only when the search is over, so it is worded
+    then. Two sightings are of one mistake if these are equal."""
+
+    template: str  # has the facts as fields, and {where}
+    facts: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False)
 class Explanation:
-    message: str
+    message: str | Mistake
     fix: str
     support: Support
     values: Mapping[str, Any] = field(default_factory=dict)
     preferred: bool = False  # among rivals that cannot be told apart
-    layers: Collection[int] = ()  # that WHERE stands for, so far
+    layers: Collection[int] = ()  # in which the mistake has been seen so far
     shard: int | None = None
     module: str | None = None
     node: str | None = None
     tensor: str | None = None
     patch: "Patch | None" = None  # makes the reference commit the mistake
-    edit: Edit | None = None  # cures the ONNX graphs of it
     also: tuple["Explanation", ...] = ()  # further mistakes, without which this one does not fit
     cause: str = ""  # the registry fills these two in
     origin: Origin = "unknown"
@@ -41,11 +46,17 @@ class Explanation:
         also = tuple(each.in_doubt(reason) for each in self.also)
         return replace(self, support=self.support.in_doubt(reason), also=also)
 
+    def worded(self, where: str | None = None) -> str:
+        if isinstance(self.message, str):
+            return self.message
+        seen = f"in {numbered('layer', self.layers)}" if self.layers else f"in {self.module}"
+        return self.message.template.format(where=where or seen, **self.message.facts)
+
     def at(self, place: Finding) -> Finding:
         """Every finding with a cause is made here."""
         return replace(
             place,
-            message=self.message,
+            message=self.worded(),
             origin=place.origin if self.origin == "unknown" else self.origin,
             cause=self.cause,
             confirmed=self.is_confirmed,

@@ -60,3 +60,7 @@ def fit_line(sent: Array, received: Array, limits: tuple[float, float]) -> tuple
         return 1.0, 0.0
     slope = float(np.mean((x - x.mean()) * y) / x.var())
     return slope, float(y.mean() - slope * x.mean())
+
+
+def significant(value: float, digits: int) -> float:
+    return float(f"{value:.{digits}g}")

@@ -8,8 +8,8 @@ from functools import cache
 from typing import Any, TypeVar, cast
 
 from context_bins.findings import Finding, Origin
-from context_bins.system.progress import log
 from parity.causes.explanation import Explanation
+from parity.report.failures import noting_failure
 
 S = TypeVar("S")
 Test = Callable[[S], Iterable[Explanation]]
@@ -60,7 +60,7 @@ class Tried:
         rivals = {each.cause: each for each in as_strong if each.cause != best.cause}
         if not rivals:
             return best
-        return best.in_doubt(" ".join(f"{each.cause} fits as well: {each.message}" for each in rivals.values()))
+        return best.in_doubt(" ".join(f"{each.cause} fits as well: {each.worded()}" for each in rivals.values()))
 
 
 @dataclass(frozen=True)
@@ -80,11 +80,15 @@ class Catalogue:
 
 
 def _try(cause: Cause, symptom: object) -> Tried:
-    try:
-        return Tried([replace(each, cause=cause.name, origin=cause.origin) for each in cause.test(symptom)], [])
-    except Exception as error:  # A test meets models and graphs that it was not written for. The report must stand.
-        log.debug("The test for %s raised", cause.name, exc_info=True)
-        return Tried([], [Finding(f"The test for {cause.name} could not be run: {error!r:.200}")])
+    fitting, notes = list[Explanation](), list[Finding]()
+    with noting_failure(f"The test for {cause.name}", notes):
+        fitting = [replace(each, cause=cause.name, origin=cause.origin) for each in cause.test(symptom)]
+    return Tried(fitting, notes)
+
+
+def all_that_fit(symptom: object) -> list[Finding]:
+    """For a symptom with no place, whose causes do not exclude each other."""
+    return [explanation.at(Finding("")) for explanation in catalogue().explain(symptom).fitting]
 
 
 @cache

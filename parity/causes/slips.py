@@ -1,30 +1,63 @@
-"""The usual ways in which an exporter gets a weight wrong, and how to say what has happened to one."""
+"""What has happened to a weight: one of the usual slips of an exporter, or something that training could have done."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
 from context_bins.contract.tensors import Array
+from context_bins.findings import Finding
 from parity import policy
 from parity.measure import distance
+
+# Findings carry it as values["damage"].
+DamageKind = Literal[
+    "transposed",
+    "permuted",
+    "zeroed",
+    "rescaled",
+    "offset",
+    "all ones",
+    "exchanged",
+    "missing",
+    "not finite",
+    "unrelated",  # the difference has full rank, and is larger than the weight
+    "low rank",
+    "diffuse",
+    "another checkpoint",
+]
+MAY_BE_TRAINED: tuple[DamageKind, ...] = ("low rank", "diffuse", "another checkpoint")
+_SAMPLE = 256  # rows and columns, which are enough to tell a rank or an order
+
+
+@dataclass(frozen=True)
+class Damage:
+    kind: DamageKind
+    words: str  # completes "it ..."
+    is_orderly: bool = True  # the words say all that has happened
 
 
 @dataclass(frozen=True)
 class Slip:
     """One with no value to fit."""
 
-    words: str  # completes "it ..."
+    damage: Damage
     apply: Callable[[Array], Array]
 
 
-_TRANSPOSED = Slip("is transposed", lambda right: right.T.reshape(right.shape))
-_READ_TRANSPOSED = Slip("is transposed", lambda right: right.reshape(right.shape[::-1]).T)
+_TRANSPOSED = Slip(Damage("transposed", "is transposed"), lambda right: right.T.reshape(right.shape))
+_READ_TRANSPOSED = Slip(_TRANSPOSED.damage, lambda right: right.reshape(right.shape[::-1]).T)
 _GAIN_SLIPS = (
-    Slip("is all ones", np.ones_like),
-    Slip("has 1 added to it", lambda right: right + 1),
-    Slip("lacks the 1 that the model adds to it", lambda right: right - 1),
+    Slip(Damage("all ones", "is all ones"), np.ones_like),
+    Slip(Damage("offset", "has 1 added to it"), lambda right: right + 1),
+    Slip(Damage("offset", "lacks the 1 that the model adds to it"), lambda right: right - 1),
 )
+
+
+def may_be_trained(finding: Finding) -> bool:
+    """Then the bundle may be right, and the checkpoint the wrong one."""
+    return finding.values.get("damage") in MAY_BE_TRAINED
 
 
 def slips_of(shape: tuple[int, ...]) -> tuple[Slip, ...]:
@@ -39,20 +72,55 @@ def slip_behind(held: Array, right: Array) -> Slip | None:
     return next((slip for slip in slips_of(right.shape) if distance(held, slip.apply(right)) < allowed), None)
 
 
-def order_behind(held: Array, right: Array) -> str | None:
-    """A slip with something to fit, in words that complete "it ..."."""
-    difference = distance(held, right)
-    for axis, channels in enumerate(("output", "input") if held.ndim == 2 else ()):
-        if distance(np.sort(held, axis=axis), np.sort(right, axis=axis)) < policy.PERMUTATION_LEAVES * difference:
-            return f"has its {channels} channels permuted"
-    scale = float((held * right).sum() / ((right**2).sum() + 1e-30))
-    if np.linalg.norm(held - scale * right) < policy.FACTOR_LEAVES * np.linalg.norm(held - right):
-        return f"is scaled by {scale:.3g}"
-    return None
-
-
-def damage_in_words(held: Array, right: Array) -> str:
+def damage_behind(held: Array, right: Array, rounding: float) -> Damage:
+    """`rounding` is the distance that quantizing the held weight accounts for."""
     if not np.isfinite(held).all():
-        return "holds NaN or infinity"
+        return Damage("not finite", "holds NaN or infinity", is_orderly=False)
+    if slip := slip_behind(held, right):
+        return slip.damage
+    difference = distance(held, right)
+    # These have freedom to fit, so they must leave less.
+    allowed = min(max(policy.FACTOR_LEAVES * difference, rounding), policy.SLIP_LEAVES * difference)
+    for damage, fitted in _fitted_slips(held, right):
+        if np.linalg.norm(held - fitted) < allowed * np.linalg.norm(right):
+            return damage
+    for channels, own, theirs in (("output", held, right), ("input", held.T, right.T)) if held.ndim == 2 else ():
+        if _has_its_rows_in_another_order(own, theirs, allowed):
+            return Damage("permuted", f"has its {channels} channels permuted")
+    return _disorderly(held, right, rounding)
+
+
+def _fitted_slips(held: Array, right: Array) -> Iterator[tuple[Damage, Array]]:
+    scale = float((held * right).sum() / ((right**2).sum() + 1e-30))
+    yield Damage("rescaled" if held.any() else "zeroed", f"is scaled by {scale:.3g}"), scale * right
+    yield Damage("zeroed", "has some of its values zeroed"), np.where(held == 0, 0, right)
+    if held.ndim == 2:
+        by_row = (held * right).sum(axis=1) / ((right**2).sum(axis=1) + 1e-30)
+        yield Damage("rescaled", "has some of its output channels scaled"), by_row[:, None] * right
+
+
+def _has_its_rows_in_another_order(held: Array, right: Array, allowed: float) -> bool:
+    """The rows that differ most are each another of the right ones."""
+    held, right = held[:, :_SAMPLE].astype(np.float64), right[:, :_SAMPLE].astype(np.float64)
+    apart = np.linalg.norm(held - right, axis=1)
+    moved = np.flatnonzero(apart > apart.max() / 2)[:_SAMPLE]
+    nearest = (2 * held[moved] @ right.T - (right**2).sum(axis=1)).argmax(axis=1)
+    return bool(moved.size and (nearest != moved).all()) and distance(held[moved], right[nearest]) < allowed
+
+
+def _disorderly(held: Array, right: Array, rounding: float) -> Damage:
+    difference = distance(held, right)
     changed = np.mean(np.abs(held - right) > policy.CHANGED_VALUE * np.abs(right).mean())
-    return f"differs by {100 * distance(held, right):.3g}% of its size, in {100 * changed:.3g}% of its values"
+    words = f"differs by {100 * difference:.3g}% of its size, in {100 * changed:.3g}% of its values"
+    if held.ndim == 2 and (rank := _low_rank(held - right, noise_share=min(rounding / difference, 1))):
+        return Damage("low rank", f"{words}, by a change of rank about {rank}, as an adapter makes", is_orderly=False)
+    return Damage("unrelated" if difference > 1 else "diffuse", words, is_orderly=False)
+
+
+def _low_rank(change: Array, noise_share: float) -> int | None:
+    """None unless a quarter of the possible rank holds nearly all of the change that is no rounding."""
+    strides = [max(side // _SAMPLE, 1) for side in change.shape]
+    energies = np.linalg.svd(change[:: strides[0], :: strides[1]], compute_uv=False) ** 2
+    wanted = policy.LOW_RANK_SHARE * (1 - (noise_share / policy.RECIPE_ALLOWANCE) ** 2) * energies.sum()
+    rank = int(np.searchsorted(np.cumsum(energies), wanted)) + 1
+    return rank if energies.any() and 4 * rank <= len(energies) else None

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from context_bins.bundles.bundle import Bundle
 from context_bins.contract.tensors import Array
 from context_bins.findings import Finding
 from context_bins.system.progress import track
@@ -30,7 +31,7 @@ from parity.reference.model import Reference
 from parity.report.data import ShardSummary
 from qnn_runner.trace import Trace
 
-Results = Mapping[int, Mapping[int, Mapping[str, Array]]]  # native outputs, by shard and step
+NativeOutputs = Mapping[int, Mapping[int, Mapping[str, Array]]]  # native outputs, by shard and step
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,14 +51,18 @@ class SequenceChecks:
     @property
     def wrong_calls(self) -> set[tuple[int, int]]:
         """By step and shard."""
+        step_of = self.sequence.conversation.step_of
         wrong = {(mismatch.step.index, mismatch.view.graph.shard) for mismatch in self.mismatches}
         for check in (*self.checks, *self.backend_checks):
-            wrong |= {(check.step_at(row).index, check.view.graph.shard) for row in check.failing_rows}
+            wrong |= {(step_of(token).index, check.view.graph.shard) for token in check.wrong_tokens}
         for check in (check for check in self.checks if self.first_deviant(check.view.graph.shard)):
             wrong.add((check.step_at(0).index, check.view.graph.shard))
         for token in self.chain.failing_tokens if self.chain else ():
-            wrong.add((self.sequence.conversation.step_of(token).index, len(self.shards)))
+            wrong.add((step_of(token).index, len(self.shards)))
         return wrong
+
+    def has_failed(self, check: LocalCheck) -> bool:
+        return bool(check.wrong_tokens.size or self.first_deviant(check.view.graph.shard))
 
     def first_deviant(self, shard: int) -> Block | None:
         """Those after it deviate as a matter of course, and one beside it may be dragged along a little."""
@@ -100,7 +105,7 @@ class Comparison:
         return not self.wrong_calls and self.dead_output is None
 
 
-def compare(history: History, targets: ExecutionTargets, results: Results | None = None) -> Comparison:
+def compare(history: History, targets: ExecutionTargets, results: NativeOutputs | None = None) -> Comparison:
     """With `results`, those outputs are judged in place of the trace's own.
 
     Where a partial dump can be read in several ways, an innocent reading competes with the likeliest one.
@@ -123,8 +128,7 @@ def compare(history: History, targets: ExecutionTargets, results: Results | None
 
 def in_the_shards_basis(history: History, targets: ExecutionTargets) -> History:
     """With a reference that works in the basis which the trace shows."""
-    bits = targets.precision.weight_bits or (4 if hides_its_weights(history.bundle) else None)
-    noise = policy.FIRST_LAYER_NOISE[bits and (4 if bits < 8 else 8)]
+    noise = _first_layer_noise(history.bundle, targets.precision)
     basis = find_basis(history, set(), noise)
     # A cache that was fed wrongly spoils the rows after it, and a map that is fitted to them.
     wrong_steps = _steps_with_a_wrong_past(history) if basis.is_fitted else set()
@@ -134,6 +138,12 @@ def in_the_shards_basis(history: History, targets: ExecutionTargets) -> History:
         return history
     known = basis_of(history.reference).hidden
     return replace(history, reference=Rebased(history.reference, replace(basis, hidden=known or basis.hidden)))
+
+
+def _first_layer_noise(bundle: Bundle, precision: Precision) -> float:
+    if precision.weight_bits is None:
+        return policy.FIRST_LAYER_NOISE[4 if hides_its_weights(bundle) else None]
+    return policy.FIRST_LAYER_NOISE[4 if precision.weight_bits < 8 else 8]
 
 
 def _steps_with_a_wrong_past(history: History) -> set[int]:
@@ -160,7 +170,7 @@ def _rivals(comparison: Comparison) -> Iterator[tuple[int, Placing | None]]:
     yield from sorted(readings, key=lambda reading: reading[1] is None)
 
 
-def _compare_reading(history: History, targets: ExecutionTargets, results: Results | None) -> Comparison:
+def _compare_reading(history: History, targets: ExecutionTargets, results: NativeOutputs | None) -> Comparison:
     conversations = []
     for conversation in history.timeline.conversations:
         conversations.append(_answer(history, history.view(conversation), targets, results))
@@ -170,14 +180,14 @@ def _compare_reading(history: History, targets: ExecutionTargets, results: Resul
     return Comparison(history, targets, conversations, dead_output)
 
 
-def _judged(trace: Trace, results: Results | None) -> Trace:
+def _judged(trace: Trace, results: NativeOutputs | None) -> Trace:
     if results is None:
         return trace
     return [replace(call, outputs=results.get(call.graph.shard, {}).get(call.step, {})) for call in trace]
 
 
 def _answer(
-    history: History, sequence: SequenceView, targets: ExecutionTargets, results: Results | None
+    history: History, sequence: SequenceView, targets: ExecutionTargets, results: NativeOutputs | None
 ) -> SequenceChecks:
     reference = history.reference
     shards = batch_shards(history.bundle, sequence.views, reference.mask_windows)
@@ -249,7 +259,7 @@ def _local_checks(
             check = LocalCheck(reference, shard, shard.batches, precision)
         checks.append(check)
         # Both now, while a large model still has this shard's weights loaded.
-        passes = check.passes
+        passes = not check.wrong_tokens.size
         if check.precision.weight_bits:
             blocks[shard.view.graph.shard] = weigh_blocks(check)
             passes = passes and not any(block.is_deviant for block in blocks[shard.view.graph.shard])

@@ -2,53 +2,13 @@
 
 from dataclasses import replace
 
-import numpy as np
-
-from context_bins.contract.tensors import Array
 from context_bins.findings import Finding, Origin
-from parity import policy
 from parity.compare.comparison import SequenceChecks
 from parity.compare.outputs.directions import Block
 from parity.compare.outputs.local import LocalCheck
-from parity.compare.outputs.quantized import another_recipe_explains
 from parity.diagnosis.faults import Fault, SearchState
-from parity.history.clues import UNKNOWN
 
 _FIX = "Compare that block's weights in the export with the checkpoint's."
-
-
-def excused_by_a_recipe(checked: SequenceChecks) -> list[LocalCheck]:
-    """Shards that are further from our rounding than its noise, but no further than another recipe would be."""
-    weighed = [check for check in checked.checks if check.view.graph.shard in checked.blocks]
-    noisy = [check for check in weighed if not (check.passes or checked.first_deviant(check.view.graph.shard))]
-    return [check for check in noisy if another_recipe_explains(check) or _may_be_clipped(check)]
-
-
-def _may_be_clipped(check: LocalCheck) -> bool:
-    """Any calibration leaves the odd token of new text a little beyond the range of an inner tensor."""
-    fails = np.isin(np.arange(len(check.tokens)), check.failing_rows)
-    ids = check.view.conversation.ids[check.tokens]
-    is_rare = all(are_odd_tokens(ids[rows], fails[rows]) for rows in map(check.rows_of, check.graphs))
-    return is_rare and all(
-        tap.error[tap.fails].max(initial=0) < policy.NOTABLE_CLIPPING for tap in check.errors.values()
-    )
-
-
-def are_odd_tokens(ids: Array, fails: Array) -> bool:
-    """A token that is clipped is clipped wherever it stands, so one that fails every time counts once."""
-    always = fails & ~np.isin(ids, ids[~fails]) & (ids != UNKNOWN)
-    repeats = int(always.sum()) - len(np.unique(ids[always]))
-    count = len(ids) - repeats
-    return bool(fails.sum() - repeats <= max(policy.CLIPPED_TOKENS * count, count > 1))
-
-
-def on_another_recipe(check: LocalCheck) -> Finding:
-    shard = check.view.graph.shard
-    return Finding(
-        f"Shard {shard} is a little noisier than our own rounding of its weights. Mixed precision, another "
-        "quantizer or a little clipping would explain that.",
-        shard=shard,
-    )
 
 
 def with_deviant_blocks(found: SearchState, checked: SequenceChecks) -> SearchState:
@@ -88,7 +48,6 @@ def _at(block: Block, place: Finding) -> Finding:
         )
     return replace(
         place,
-        message=f"Shard {place.shard} gives other results than PyTorch for the same inputs, in {block.module}.",
         layers=(block.layer, block.layer),
         layer=block.layer,
         module=block.module,
@@ -106,8 +65,5 @@ def _narrowed(finding: Finding, deviant: Block | None, blocks: list[Block]) -> F
     start = max(first, min([*faint, last - 1]))
     if start == first:
         return finding
-    message = (
-        f"Shard {finding.shard} gives other results than PyTorch for the same inputs, in layers {start} to {last}."
-    )
     evidence = (*finding.evidence, "The blocks before those add what they do in PyTorch.")
-    return replace(finding, message=message, layers=(start, last), evidence=evidence)
+    return replace(finding, layers=(start, last), evidence=evidence)

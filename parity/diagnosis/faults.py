@@ -5,19 +5,19 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from context_bins.contract.graphs import Graph
-from context_bins.findings import Finding
-from parity.causes.explanation import WHERE, Explanation
+from context_bins.findings import Finding, distinct
+from context_bins.system.words import numbered
+from parity.causes.explanation import Explanation, Mistake
 from parity.compare.outputs.local import LocalCheck
 from parity.diagnosis.order import when
 from parity.report.reproduction import Reproduction
-from parity.report.words import numbered
 
 
 @dataclass(frozen=True, eq=False)
 class Fault:
     """A finding, with what is needed to find it again elsewhere, and to repair it."""
 
-    finding: Finding
+    finding: Finding  # a local error has only its place, cause and evidence here. `as_finding` words it
     explanations: tuple[Explanation, ...] = ()  # one for each time that it was explained, in another layer or graph
     graphs: tuple[Graph, ...] = ()  # in which it shows as a local error
     layers: frozenset[int] = frozenset()  # in which it was shown
@@ -28,12 +28,18 @@ class Fault:
     def is_unexplained(self) -> bool:
         return self.check is not None and not self.explanations
 
+    @property
+    def _mistake(self) -> Mistake | None:
+        """If it is one that layers may repeat."""
+        messages = (each.message for each in self.explanations[:1] if each.layers)
+        return next((message for message in messages if isinstance(message, Mistake)), None)
+
     def is_same_as(self, other: "Fault") -> bool:
         """`other` is a later sighting: in a shard's other graph, or of a mistake that layers repeat."""
         old, new = self.finding, other.finding
         if old.origin != new.origin or new.cause not in (None, old.cause):
             return False
-        if WHERE in new.message and new.message == old.message:
+        if other._mistake is not None and other._mistake == self._mistake:
             return True
         if old.module and new.module:
             # An unexplained fault that is in every layer shows again at the start of the next shard.
@@ -60,18 +66,36 @@ class Fault:
         )
 
     def as_finding(self, layer_count: int) -> Finding:
-        """The finding, with how far the fault was seen to reach."""
-        finding = self.finding
-        is_everywhere = len(self.layers) == layer_count > 1
-        where = "in every layer" if is_everywhere else f"in {numbered('layer', self.layers)}"
-        evidence = [line.replace(WHERE, "there") for line in finding.evidence]
+        """Worded, with how far the fault was seen to reach."""
+        finding, evidence = self.finding, list(self.finding.evidence)
+        if self.is_unexplained:
+            evidence.append("No known cause reproduces it.")
         shards = {graph.shard for graph in self.graphs} - {finding.shard or 0}
         if shards and self.explanations:
             evidence.append(f"The same mistake also accounts for {numbered('shard', shards)}.")
         elif shards and not finding.cause:
             evidence.append(f"The same module is wrong from the start of {numbered('shard', shards)}.")
         values = {**finding.values, "wrong_layers": sorted(self.layers)} if self.layers else finding.values
-        return replace(finding, message=finding.message.replace(WHERE, where), evidence=tuple(evidence), values=values)
+        return replace(finding, message=self._worded(layer_count), evidence=tuple(evidence), values=values)
+
+    def _worded(self, layer_count: int) -> str:
+        if self._mistake:
+            is_everywhere = len(self.layers) == layer_count > 1
+            return self.explanations[0].worded(
+                "in every layer" if is_everywhere else f"in {numbered('layer', self.layers)}"
+            )
+        if self.finding.message:
+            return self.finding.message
+        return f"{self.graphs[0].title} gives other results than PyTorch for the same inputs{_where(self.finding)}."
+
+
+def _where(place: Finding) -> str:
+    if place.module:
+        return f", in {place.module}"
+    if place.layers is None:
+        return ""
+    first, last = place.layers
+    return f", in layer {first}" if first == last else f", in layers {first} to {last}"
 
 
 def _in_any_layer(module: str) -> str:
@@ -99,8 +123,7 @@ class SearchState:
         return replace(self, faults=tuple(fault for fault in self.faults if fault not in faults))
 
     def noting(self, notes: Iterable[Finding]) -> "SearchState":
-        by_message = {note.message: note for note in (*self.notes, *notes)}
-        return replace(self, notes=tuple(by_message.values()))
+        return replace(self, notes=tuple(distinct([*self.notes, *notes])))
 
     def sorted_after(self, count: int) -> "SearchState":
         """Steps count from 0 again in each run, so the faults of earlier runs stay first."""

@@ -1,4 +1,4 @@
-"""This room's entry: wrong inputs, wrong outputs, and then loss, for each trace in turn."""
+"""This room's entry: wrong inputs and wrong outputs, for each trace in turn, and then loss."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -7,50 +7,65 @@ from context_bins.contract.graphs import SLIDING
 from context_bins.findings import Finding
 from context_bins.model.rope import Rope
 from context_bins.model.settings import model_settings
+from context_bins.results.table import Table
 from parity.causes.registry import catalogue
+from parity.causes.symptoms.loss import Loss
 from parity.causes.symptoms.positions import WrongPositions
+from parity.checks.loss import CLIPPING, MEAN_KL, seen_in
 from parity.compare.comparison import Comparison, SequenceChecks
 from parity.compare.inputs.batches import Batching
 from parity.compare.inputs.mismatch import Mismatch
-from parity.diagnosis.blocks import excused_by_a_recipe, on_another_recipe, with_deviant_blocks
+from parity.diagnosis.blocks import with_deviant_blocks
 from parity.diagnosis.faults import Fault, SearchState
-from parity.diagnosis.loss import Losses, assess_loss
+from parity.diagnosis.loss import explained_loss, plain_loss
 from parity.diagnosis.order import is_before
 from parity.diagnosis.unlocated import unlocated_findings
 from parity.diagnosis.wrong_inputs import explain_mismatches
 from parity.diagnosis.wrong_outputs import explain_local_errors
 from parity.reference.model import Reference
+from parity.report.data import Recovery
+from parity.report.failures import noting_failure
 
 
 @dataclass(frozen=True)
 class Diagnosis:
-    findings: list[Finding]  # those of the faults, in their order, and then any of loss
+    findings: list[Finding]  # those of the faults, in their order, and then the others
     notes: list[Finding]
     faults: Sequence[Fault]
-    losses: Losses
+    ranking: Sequence[Recovery]  # of the sources of loss
     unexplained: float  # the worst local error that is left when the mistakes are granted
 
 
-def diagnose(main: Comparison, max_kl: float, further: Mapping[str, Comparison] | None = None) -> Diagnosis:
-    """`further` are other runs of the same bundle, by name. Their text is not the user's, so their KL is no finding."""
-    found = _with_faults_of(main, SearchState())
-    losses = Losses() if found.faults else assess_loss(main, max_kl)
-    for name, comparison in (further or {}).items():
-        earlier = len(found.faults)
-        found = _with_faults_of(comparison, found)
-        for fault in found.faults[earlier:]:
-            found = found.replacing(fault, replace(fault, finding=_seen_in(name, fault.finding)))
-        if not found.faults and not any(finding.cause == "clipping" for finding in losses.findings):
-            clipping = [_seen_in(name, finding) for finding in assess_loss(comparison, float("inf")).findings]
-            losses = replace(losses, findings=[*losses.findings, *clipping])
-    findings = [fault.as_finding(len(main.history.reference.layers)) for fault in found.faults]
-    return Diagnosis(
-        [*findings, *losses.findings], [*found.notes, *losses.notes], found.faults, losses, found.unexplained
-    )
+def diagnose(table: Table, comparisons: Mapping[str, Comparison], loss: Loss | None) -> Diagnosis:
+    """It says where and why the table's rows have failed, and changes none. `comparisons` go by their run's name."""
+    search, findings, notes = SearchState(), list[Finding](), list[Finding]()
+    for run, comparison in comparisons.items():
+        with noting_failure("The search for the fault", notes):
+            search = _with_faults_seen_in(run, comparison, search)
+            findings = [fault.as_finding(len(comparison.history.reference.layers)) for fault in search.faults]
+
+    ranking: Sequence[Recovery] = ()
+    kl = table.rows.get(MEAN_KL)
+    if loss and kl and kl.status == "failed" and table.rows[CLIPPING].status == "passed":
+        findings.append(plain_loss(loss, kl.tolerance or 0))
+        if loss.precision.weight_bits:
+            with noting_failure("Ranking the sources of loss", notes):
+                ranking = loss.simulation.ranking
+                findings[-1], of_the_tests = explained_loss(loss, findings[-1])
+                notes += of_the_tests
+
+    # A row that has failed is told, whether or not the search has made anything of it.
+    if not search.faults:
+        findings[:0] = [row.as_finding() for row in table.faults if row.subject.step][:1]
+    return Diagnosis([*findings, *table.findings], [*search.notes, *notes], search.faults, ranking, search.unexplained)
 
 
-def _seen_in(run: str, finding: Finding) -> Finding:
-    return replace(finding, evidence=(f"Seen in the run with {run}.", *finding.evidence))
+def _with_faults_seen_in(run: str, comparison: Comparison, found: SearchState) -> SearchState:
+    earlier = len(found.faults)
+    found = _with_faults_of(comparison, found)
+    for fault in found.faults[earlier:]:
+        found = found.replacing(fault, replace(fault, finding=seen_in(run, fault.finding)))
+    return found
 
 
 def _with_faults_of(comparison: Comparison, found: SearchState) -> SearchState:
@@ -58,9 +73,7 @@ def _with_faults_of(comparison: Comparison, found: SearchState) -> SearchState:
     for checked in comparison.conversations:
         found = _with_wrong_inputs(found, checked, comparison.history.reference)
         found = _with_new(found, list(unlocated_findings(checked)))
-        excused = excused_by_a_recipe(checked)
-        found = explain_local_errors(found, [each for each in checked.checks if each not in excused], checked.targets)
-        found = found.noting(map(on_another_recipe, excused))
+        found = explain_local_errors(found, checked)
         found = with_deviant_blocks(found, checked)
     dead = comparison.dead_output
     # What comes after a fault may be NaN as a matter of course.

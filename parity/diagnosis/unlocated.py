@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from context_bins.findings import Finding, QnnRunnerError
 from context_bins.system.progress import log
-from parity.causes.explanation import WHERE
 from parity.causes.registry import catalogue
 from parity.causes.symptoms.run import WrongRun
 from parity.compare.comparison import SequenceChecks
@@ -44,7 +43,7 @@ def _of_the_whole_run(check: ChainCheck) -> Iterator[Finding]:
         yield replace(place, evidence=(*place.evidence, "No known mistake reproduces it."))
         return
     finding = explanation.at(replace(place, shard=None, tensor=None))
-    yield replace(finding, message=finding.message.replace(WHERE, "in every layer"))
+    yield replace(finding, message=explanation.worded("in every layer" if explanation.layers else None))
 
 
 def _has_every_step(conversation: Conversation) -> bool:
@@ -53,9 +52,10 @@ def _has_every_step(conversation: Conversation) -> bool:
 
 def _against_the_graph(check: BackendCheck, targets: ExecutionTargets) -> Finding:
     finding, _, step = place(check, "the same graph on ONNX Runtime")
+    backend = targets.name
     finding = replace(
         finding,
-        message=f"Shard {finding.shard} gives other results ({targets.name}) than the same quantized graph on the host.",
+        message=f"Shard {finding.shard} gives other results ({backend}) than the same quantized graph on the host.",
         origin="backend" if all_inputs_seen(check, step) else "unknown",
         fix="Check that what ran was compiled from this graph and is whole, and try another QNN release.",
     )

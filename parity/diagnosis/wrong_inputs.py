@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 
 from context_bins.contract.graphs import GroupName
 from context_bins.findings import Finding
+from context_bins.system.words import numbered
 from parity.causes.registry import Catalogue
 from parity.causes.symptoms.cache import WrongCache
 from parity.causes.symptoms.inputs import WrongHidden, WrongIds, WrongInput, WrongMask, WrongToken
 from parity.compare.inputs.batches import Batching
 from parity.compare.inputs.mismatch import Mismatch, Role
-from parity.report.words import numbered
 
 Symptom = Callable[[list[Mismatch], Sequence[Batching]], WrongInput]
 
@@ -77,7 +77,9 @@ def _explain_one_shard(
         of_the_first = catalogue.explain(symptom(mismatches[:1], shards)).best
         explanation = of_the_first.in_doubt(_ONLY_THE_FIRST) if of_the_first else None
     if explanation is None:
-        unexplained = replace(place, message=place.evidence[0], evidence=("No known cause reproduces it.",), fix=_FIX)
+        unexplained = replace(
+            place, message=_in_words(mismatches[0]), evidence=("No known cause reproduces it.",), fix=_FIX
+        )
         return Explained([unexplained], tried.notes)
     if doubt:
         explanation = explanation.in_doubt(doubt)
@@ -99,7 +101,13 @@ def _place(mismatch: Mismatch) -> Finding:
         layers=None if layer is None else (layer, layer),
         layer=layer,
         tensor=mismatch.tensor,
-        evidence=(f"In step {mismatch.step.index}, `{mismatch.tensor}` of shard {graph.shard} {mismatch.problem}.",),
+        evidence=(_in_words(mismatch),),
+    )
+
+
+def _in_words(mismatch: Mismatch) -> str:
+    return (
+        f"In step {mismatch.step.index}, `{mismatch.tensor}` of shard {mismatch.view.graph.shard} {mismatch.problem}."
     )
 
 

@@ -6,11 +6,13 @@ from dataclasses import dataclass, replace
 from context_bins.contract.graphs import Graph
 from context_bins.findings import Finding
 from context_bins.system.progress import log
+from context_bins.system.words import listed
 from parity import policy
 from parity.causes.explanation import Explanation
 from parity.causes.registry import catalogue
 from parity.causes.symptoms.leak import find_leak
 from parity.causes.symptoms.outputs import WrongOutputs
+from parity.compare.comparison import SequenceChecks
 from parity.compare.outputs.errors import within_floors
 from parity.compare.outputs.local import LocalCheck
 from parity.compare.outputs.quantized import another_recipe_explains
@@ -20,7 +22,6 @@ from parity.diagnosis.many_weights import unless_many_weights_differ, unless_no_
 from parity.diagnosis.order import is_before
 from parity.locate.divergence import Divergence, all_inputs_seen, locate
 from parity.reference.model import Reference
-from parity.report.words import listed
 
 _FIXES = {
     "graph": "Compare that part of the exported graph with the PyTorch module; `--intermediates` lists every tensor.",
@@ -37,13 +38,15 @@ class _Progress:
     is_stuck: bool = False
 
 
-def explain_local_errors(found: SearchState, checks: Sequence[LocalCheck], targets: ExecutionTargets) -> SearchState:
-    """`checks` are those of one conversation, a shard each."""
+def explain_local_errors(found: SearchState, checked: SequenceChecks) -> SearchState:
+    """In the shards that have failed."""
+    checks, targets = checked.checks, checked.targets
     earlier = found.faults
     for check in checks:
         for graph in check.graphs:
             left = check
-            if not (within_floors(check.errors, check.rows_of(graph)) or found.has_given_up):
+            is_wrong = checked.has_failed(check) and not within_floors(check.errors, check.rows_of(graph))
+            if is_wrong and not found.has_given_up:
                 progress = _search(_Progress(found, check.of_graph(graph)), checks, targets)
                 found, left = progress.found, progress.check
             found = replace(found, unexplained=max(found.unexplained, _worst_error(left, graph)))
@@ -108,7 +111,7 @@ def _with_next_fault(progress: _Progress, checks: Sequence[LocalCheck], targets:
         return _Progress(found, check, is_stuck=True)
     fault = _fault(divergence, explanation)
     if _may_only_follow(fault, found):
-        return _Progress(found.noting([_on_a_later_error(fault.finding)]), check, is_stuck=True)
+        return _Progress(found.noting([_on_a_later_error(divergence.graph)]), check, is_stuck=True)
     found = unless_many_weights_differ(_recorded(found, fault), targets)
     if explanation is None or explanation.patch is None:
         return _Progress(found, check, is_stuck=True)
@@ -124,11 +127,11 @@ def _may_only_follow(fault: Fault, found: SearchState) -> bool:
     return is_estimated and is_vague and follows and not any(known.is_same_as(fault) for known in found.faults)
 
 
-def _on_a_later_error(finding: Finding) -> Finding:
+def _on_a_later_error(graph: Graph) -> Finding:
     return Finding(
-        f"Shard {finding.shard} is further from PyTorch than the findings explain. After a fault, values leave their "
+        f"{graph.title} is further from PyTorch than the findings explain. After a fault, values leave their "
         "calibrated ranges, and that may be all it is.",
-        shard=finding.shard,
+        shard=None if graph.parts else graph.shard,
         fix="Mend the fault, and check again.",
     )
 
@@ -161,18 +164,8 @@ def _explained(place: Finding, explanation: Explanation, reference: Reference) -
 
 
 def _unexplained(divergence: Divergence) -> Finding:
-    place, where = divergence.finding, ""
-    if place.module:
-        where = f", in {place.module}"
-    elif place.layers:
-        first, last = place.layers
-        where = f", in layer {first}" if first == last else f", in layers {first} to {last}"
-    return replace(
-        place,
-        message=f"Shard {place.shard} gives other results than PyTorch for the same inputs{where}.",
-        fix=_FIXES.get(place.origin) or _what_is_missing(divergence),
-        evidence=(*place.evidence, "No known cause reproduces it."),
-    )
+    place = divergence.finding
+    return replace(place, fix=_FIXES.get(place.origin) or _what_is_missing(divergence))
 
 
 def _what_is_missing(divergence: Divergence) -> str:
@@ -199,6 +192,6 @@ def _at_the_earlier(unexplained: Finding, explained: Finding, explanation: Expla
     if is_before(explained, unexplained):
         return explained
     if unexplained.shard != explained.shard:
-        return _explained(replace(unexplained, evidence=unexplained.evidence[:-1]), explanation, check.reference)
+        return _explained(unexplained, explanation, check.reference)
     call = {key: getattr(unexplained, key) for key in ("step", "graph", "context", "tensor")}
     return replace(explained, **call)

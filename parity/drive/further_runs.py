@@ -1,14 +1,16 @@
-"""`--thorough`: the runs that one prompt misses, and pairs of runs that must agree whatever the model is."""
+"""The runs that one prompt misses, and pairs of runs that must agree whatever the model is."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from context_bins.bundles.bundle import Bundle
+from context_bins.contract.graphs import Graph
 from context_bins.contract.tensors import Array
 from context_bins.system.progress import track
 from parity import policy
+from parity.drive.tokens import TokenPlan
 from qnn_runner.backends.protocol import Backend
 from qnn_runner.scheduler import Scheduler
 from qnn_runner.tokenizer import load_tokenizer, sample_prose
@@ -16,6 +18,7 @@ from qnn_runner.trace import Recorder, Trace
 
 _NON_LATIN = "重力とは何ですか。Что такое тяготение? ما هي الجاذبية؟ गुरुत्व क्या है? 중력이란 🍎"
 _LONGEST_TURN, _INVARIANT_TOKENS = 12, 6
+_ON_A_PAST = 7  # tokens after a graph's first call, so that it reads a cache too
 
 Turns = Sequence[tuple[list[int], list[int]]]  # each a prompt and the tokens that are decoded after it
 
@@ -40,6 +43,18 @@ def run_on_prose(bundle: Bundle) -> dict[str, Turns]:
     room = max(pipeline.context for pipeline in bundle.pipelines if pipeline.width == _widest(bundle))
     ids = _context_of_ids(bundle)[: min(policy.ENOUGH_TOKENS, room)]
     return {f"{len(ids)} more tokens": [(ids, [])]}
+
+
+def other_graphs(
+    bundle: Bundle, used: Collection[Graph], ids: Sequence[int] | None = None, on_a_past: int = _ON_A_PAST
+) -> dict[str, TokenPlan]:
+    """A short run from an empty cache for each pipeline that has none of these graphs, on `ids` or on prose."""
+    plans = {}
+    for pipeline in (pipeline for pipeline in bundle.pipelines if set(used).isdisjoint(pipeline.graphs)):
+        room = pipeline.slots - pipeline.slots % pipeline.width + pipeline.width  # whole calls only
+        tokens = (ids or _context_of_ids(bundle))[: min(pipeline.width + on_a_past, room)]
+        plans[pipeline.label] = TokenPlan(list(tokens), [], 0, [pipeline])
+    return plans
 
 
 def traces(bundle: Bundle, backend: Backend, runs: dict[str, Turns]) -> Iterator[tuple[str, Trace]]:
@@ -106,7 +121,7 @@ def _larger_contexts(bundle: Bundle, ids: list[int]) -> Iterator[tuple[str, Turn
         if smaller:
             start = max(smaller) + 1
             turn = (ids[start : start + 2], []) if pipeline.width > 1 else ([], ids[start : start + 1])
-            yield f"the {pipeline.graphs[0].kind} graphs of context {pipeline.context}", [(ids[:start], []), turn]
+            yield f"a change to {pipeline.label}", [(ids[:start], []), turn]
 
 
 def _replay(bundle: Bundle, backend: Backend, turns: Turns) -> Array:

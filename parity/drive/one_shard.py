@@ -21,7 +21,7 @@ def one_shard(bundle: Bundle, backend: Backend, reference: Reference, shard: int
         limit = min(plan.limit, bundle.context - len(plan.prompt) + 1)
         generated = FreeRun(reference).greedy(plan.prompt, limit, stop_ids(bundle, load_tokenizer(bundle)))
     recorder = Recorder(backend)
-    scheduler = Scheduler(bundle, recorder)
+    scheduler = Scheduler(bundle, recorder, plan.pipelines)
     steps = scheduler.plan(plan.prompt, plan.given or generated[:-1])
     entry = FreeRun(reference).through(steps[0].pipeline.graphs[: shard - 1], scheduler.ids)
     scheduler.replay_shard(shard, steps, [entry[step.tokens] for step in steps])

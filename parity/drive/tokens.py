@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from context_bins.bundles.bundle import Bundle
+from context_bins.contract.graphs import Pipeline
 from context_bins.contract.tensors import Array
 from context_bins.findings import Finding, QnnRunnerError
 from context_bins.system.progress import about, log
@@ -28,6 +29,7 @@ class TokenPlan:
     prompt: list[int]
     given: list[int] | None  # the tokens after it; None where they are to be generated
     limit: int  # of generated tokens
+    pipelines: Sequence[Pipeline] = ()  # that given tokens go through, in place of those that fit best
 
 
 @dataclass(frozen=True)
@@ -70,9 +72,7 @@ def _some_ids(bundle: Bundle, count: int) -> list[int]:
 
 def drive(bundle: Bundle, backend: Backend, plan: TokenPlan) -> RecordedRun:
     recorder = Recorder(backend)
-    recorded = (
-        _generate(bundle, recorder, plan) if plan.given is None else _replay(bundle, recorder, plan.prompt, plan.given)
-    )
+    recorded = _generate(bundle, recorder, plan) if plan.given is None else _replay(bundle, recorder, plan)
     recorder.release()
     return recorded
 
@@ -83,9 +83,10 @@ def _generate(bundle: Bundle, recorder: Recorder, plan: TokenPlan) -> RecordedRu
     return RecordedRun(recorder.trace, plan.prompt, reply.ids, cut_off_by=None if reply.stop == "eos" else limit)
 
 
-def _replay(bundle: Bundle, recorder: Recorder, prompt: list[int], continuation: list[int]) -> RecordedRun:
+def _replay(bundle: Bundle, recorder: Recorder, plan: TokenPlan) -> RecordedRun:
     """What the shards would have generated is known for as long as it is the continuation, and one token further."""
-    steps = Scheduler(bundle, recorder).replay(prompt, continuation, by_shard=True)
+    prompt, continuation = plan.prompt, plan.given or []
+    steps = Scheduler(bundle, recorder, plan.pipelines).replay(prompt, continuation, by_shard=True)
     choices = [int(logits[-1].argmax()) for logits in steps][-len(continuation) - 1 :]
     stops = stop_ids(bundle, load_tokenizer(bundle))
     pairs = enumerate(zip(choices, continuation, strict=False))

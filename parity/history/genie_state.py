@@ -98,6 +98,7 @@ def _as_one_graph(pipeline: Pipeline, state: GenieState) -> Graph:
         carried_out=(),
         source=None,
         binary=None,
+        parts=pipeline.graphs,
     )
 
 

@@ -1,11 +1,11 @@
-"""Notes on what a partial dump lacks, or a short run left out."""
+"""Notes on what a partial dump lacks."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from context_bins.bundles.bundle import Bundle
-from context_bins.contract.graphs import Graph, input_roles, output_roles
+from context_bins.contract.graphs import input_roles, output_roles
 from context_bins.findings import Finding
-from parity.report.words import spans
+from context_bins.system.words import spans
 from qnn_runner.trace import Trace
 
 _MOST_STEPS = 100_000  # a stray folder may have any number
@@ -34,10 +34,3 @@ def omissions(bundle: Bundle, trace: Trace) -> Iterator[Finding]:
 def _in_words(lacking: Sequence[tuple[int, str]]) -> str:
     roles = sorted({"cache" if role in ("key", "value") else role for _, role in lacking})
     return f"({', '.join(roles)}) in step(s) {spans(step for step, _ in lacking)}"
-
-
-def unused_graphs(bundle: Bundle, used: Collection[Graph]) -> Iterator[Finding]:
-    unused = [pipeline for pipeline in bundle.pipelines if not any(graph in used for graph in pipeline.graphs)]
-    if unused:
-        names = ", the ".join(f"{each.graphs[0].kind} graphs of context {each.context}" for each in unused)
-        yield Finding(f"Not checked: no step used the {names}.", fix="A run with --thorough reaches them.")

@@ -2,23 +2,20 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 
-from context_bins.contract.graphs import Graph, Source
+from context_bins.contract.graphs import Graph
 from context_bins.contract.tensors import Array, TensorSpec
-from context_bins.graph_files.onnx_files import edited, load_model
-from context_bins.graph_files.qdq import Quantizer, quantizers, with_float_activations
 from parity import policy
 from parity.compare.inputs.batches import Batching
 from parity.compare.outputs.local import LocalCheck
 from parity.compare.outputs.quantized import as_taps, rerun
 from parity.history.fed import tap_specs
-from parity.locate.probes import graph_values
 from parity.measure import relative_error
 from parity.reference.batch import Taps
 from qnn_runner.feeds import Step
+from qnn_runner.programs import Quantizer, program_of
 
 _WIDEST = 1 << 16  # channels a row, of the tensors that are looked at
 
@@ -54,8 +51,8 @@ class ClippedInside(ClippedCall):
 
     def with_limits(self, kept: Sequence[Quantizer]) -> Taps:
         """The graph with no rounding at all, and only these limits."""
-        edit = partial(with_float_activations, clipped=kept)
-        return as_taps(self.shard, [self.step], rerun(self.shard, [self.step], lambda graph: edited(graph, edit)))
+        limited = program_of(self.graph).with_float_activations(kept)
+        return as_taps(self.shard, [self.step], rerun(self.shard, [self.step], lambda _: limited))
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,17 +70,17 @@ def find_clipping(check: LocalCheck, shard: Batching, has_source: bool) -> Itera
     firsts = {step.pipeline: step for step in reversed(steps)}
     lasts = {step.pipeline: step for step in steps}
     for step in sorted({*firsts.values(), *lasts.values()}, key=lambda step: step.index):
-        source = shard.view.call(step).graph.source
-        if has_source and source:
-            yield from _inside(shard, step, source)
+        if has_source:
+            yield from _inside(shard, step)
         yield from _at_outputs(check, shard, step)
 
 
-def _inside(shard: Batching, step: Step, source: Source) -> Iterator[ClippedInside]:
+def _inside(shard: Batching, step: Step) -> Iterator[ClippedInside]:
     graph = shard.view.call(step).graph
-    plain = source.edited(with_float_activations)
-    values = graph_values(graph, plain, shard.full_inputs(step), max(graph.exit.shape[-1], _WIDEST))
-    every = list(quantizers(load_model(source), source.path.parent))
+    program = program_of(graph)
+    in_float = program_of(program.with_float_activations())
+    values = in_float.inner_values(shard.full_inputs(step), max(graph.exit.shape[-1], _WIDEST))
+    every = program.quantizers()
     measured = [
         clipping_of(each, values[each.tensor], graph.width, step.rows) for each in every if each.tensor in values
     ]

@@ -21,8 +21,9 @@ from qnn_runner.backends.htp import HtpBackend
 from qnn_runner.backends.ort import OrtBackend
 from qnn_runner.backends.protocol import Backend, run_alone
 from qnn_runner.feeds import Step
+from qnn_runner.programs import program_of
 
-NO_SOURCE = "There is no ONNX source, so the graph and the backend cannot be told apart, nor a module named."
+_NO_SOURCE = "There is no ONNX source, so the graph and the backend cannot be told apart, nor a module named."
 _WRONG_ON_HOST = "ONNX Runtime on the CPU is wrong on the same inputs too, so the fault is in the graph."
 _RIGHT_ON_HOST = "ONNX Runtime on the CPU is right on the same inputs"
 
@@ -110,9 +111,9 @@ def _suspect_layers(errors: Errors, tap: Tap, graph: Graph) -> tuple[int, int] |
 def _with_origin(found: Divergence, targets: ExecutionTargets) -> Divergence:
     graph = targets.on_host(found.graph)
     if graph.source is None:
-        return found.noting(NO_SOURCE, "unknown")
+        return found if graph.parts else found.noting(_NO_SOURCE)
     host = found.alone if targets.simulates else found.alone.on_host()
-    inside = InnerTensors(host, found.step, graph.source, None if found.tap.kind == "exit" else found.tap.layer)
+    inside = InnerTensors(host, found.step, program_of(graph), None if found.tap.kind == "exit" else found.tap.layer)
     if _fails_on(OrtBackend(), graph, host, found.step):
         found = replace(found, cleared="backend").noting(_WRONG_ON_HOST, "graph")
         return _narrowed(found, inside, inside.on_host)

@@ -1,4 +1,4 @@
-"""Inside one call of a graph with ONNX source: every module against PyTorch, and the first that is wrong."""
+"""Inside one call of a graph with a source: every module against PyTorch, and the first that is wrong."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -6,22 +6,20 @@ from functools import cached_property
 
 import numpy as np
 
-from context_bins.contract.graphs import Source
 from context_bins.contract.tensors import Array, TensorSpec
 from context_bins.decoder.module_roles import Role
-from context_bins.graph_files.onnx_files import exposing, load_model
-from context_bins.graph_files.topology import node_label, producers
 from parity import policy
 from parity.compare.outputs.errors import within_floors
 from parity.compare.outputs.joined_matrices import possible_joins
 from parity.compare.outputs.local import LocalCheck
 from parity.history.fed import output_taps
 from parity.locate.pairing import Piece, Pieces, join
-from parity.locate.probes import Point, graph_values, module_values, replacing, spoiling
+from parity.locate.probes import Point, module_values, replacing, spoiling
 from parity.measure import lengths, relative_error, scale_of
 from parity.reference.model import Patch
 from qnn_runner.backends.protocol import Backend, run_alone
 from qnn_runner.feeds import Step
+from qnn_runner.programs import Program
 
 _SAMPLE_ROWS = 4  # enough to pair tensors; errors are then measured on all rows
 
@@ -44,8 +42,8 @@ class InnerError:
 class InnerTensors:
     """`check` holds one call, judged at the precision of the graph on the host. Layers after `until` are left out."""
 
-    def __init__(self, check: LocalCheck, step: Step, source: Source, until: int | None = None) -> None:
-        self.check, self.step, self.source, self._until = check, step, source, until
+    def __init__(self, check: LocalCheck, step: Step, program: Program, until: int | None = None) -> None:
+        self.check, self.step, self.program, self._until = check, step, program, until
         self.batch, self.inputs = check.batches[0], check.batching.full_inputs(step)
         self.rows = np.array(step.rows)
 
@@ -59,7 +57,7 @@ class InnerTensors:
         widths = (rows.shape[1] for rows in self.expected.values())
         widest = max(*widths, *possible_joins(self.check.reference, self.batch.graph), 1)
         self.check.reference.make_room()
-        return graph_values(self.batch.graph, self.source, self.inputs, widest)
+        return self.program.inner_values(self.inputs, widest)
 
     @cached_property
     def on_host(self) -> list[InnerError]:
@@ -77,7 +75,7 @@ class InnerTensors:
         graph, floors = self.batch.graph, self._floors(check)
         names = sorted({piece.tensor for reading in paired for piece in reading.cover} - self.inputs.keys())
         specs = [TensorSpec(name, self.values[name].shape, self.values[name].dtype.name) for name in names]
-        outputs = run_alone(backend, exposing(graph, specs), self.inputs)
+        outputs = run_alone(backend, self.program.exposing(specs), self.inputs)
         passes = within_floors(check.settled(output_taps(graph, outputs, self.step.rows)))
         if passes != check.passes:
             return None
@@ -131,8 +129,8 @@ class InnerTensors:
         """The node that wrote the worst piece, if the pieces are recognisably this point."""
         if reading.error > policy.UNRELATED:
             return None
-        node = producers(load_model(self.source).graph).get(self.worst_piece(reading).tensor)
-        return node_label(node) if node else None
+        node = self.program.writer_of(self.worst_piece(reading).tensor)
+        return node.label if node else None
 
     @cached_property
     def _sample(self) -> Array:

@@ -3,13 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-import onnx
-
 from context_bins.contract.tensors import Array, TensorSpec
 from context_bins.findings import Finding
-from context_bins.graph_files.onnx_files import exposing, load_model
-from context_bins.graph_files.qdq import DEQUANTIZE, QUANTIZE
-from context_bins.graph_files.topology import node_label, producers
 from parity import policy
 from parity.compare.outputs.errors import within_floors
 from parity.compare.outputs.quantized import BackendCheck, rerun
@@ -21,6 +16,7 @@ from parity.measure import relative_error
 from parity.report.words import difference
 from qnn_runner.backends.protocol import Backend, run_alone
 from qnn_runner.feeds import Step
+from qnn_runner.programs import Node, program_of
 
 
 def narrowed_on(
@@ -28,15 +24,15 @@ def narrowed_on(
 ) -> Finding:
     """The modules are found in the graph's float twin, whose tensors have the same names."""
     graph = check.view.call(step).graph
-    twin, alone = targets.on_host(graph), check.graph_check.of([check.graph_check.batching.alone(step)])
-    if graph.source is None or twin.source is None or place.layers is None:
+    twin, alone = targets.on_host(graph), check.in_pytorch.of([check.in_pytorch.batching.alone(step)])
+    if graph.source is None or place.layers is None:
         return place
-    inside = InnerTensors(alone, step, twin.source)
-    onnx_graph = load_model(graph.source).graph
-    made_by = producers(onnx_graph)
-    readings = _after_their_quantizers(inside.right_from(place.layers[0]), onnx_graph)
-    names = sorted({piece.tensor for reading in readings for piece in reading.cover} & made_by.keys())
-    exposed = exposing(graph, [TensorSpec(name, inside.values[name].shape, "float32") for name in names])
+    inside = InnerTensors(alone, step, program_of(twin))
+    program = program_of(graph)
+    inner = program.activations() - inside.inputs.keys()
+    readings = _after_their_quantizers(inside.right_from(place.layers[0]), program.dequantized_names())
+    names = sorted({piece.tensor for reading in readings for piece in reading.cover} & inner)
+    exposed = program.exposing([TensorSpec(name, inside.values[name].shape, "float32") for name in names])
     on_backend = run_alone(backend, exposed, inside.inputs)
     of_the_step = BackendCheck(alone, replace(check.batching, batches=alone.batches), check.precision)
     if within_floors(of_the_step.settled(output_taps(graph, on_backend, step.rows))):
@@ -51,15 +47,12 @@ def narrowed_on(
         floor = max(relative_error(rows(reading, each), right).max() for each in (*moved, inside.values))
         error = relative_error(rows(reading, on_backend), right).max()
         if error > policy.FACTOR * check.kernel_gain * max(floor, policy.FP16_ROUNDING):
-            return _at(place, inside, reading, made_by, float(error), float(floor))
+            return _at(place, inside, reading, program.writer_of(reading.cover[0].tensor), float(error), float(floor))
     return place
 
 
-def _after_their_quantizers(readings: Sequence[InnerError], graph: onnx.GraphProto) -> list[InnerError]:
+def _after_their_quantizers(readings: Sequence[InnerError], after: Mapping[str, str]) -> list[InnerError]:
     """A backend fuses a node with the quantizer after it, so only what comes out of that can be exposed."""
-    codes = {node.input[0]: node.output[0] for node in graph.node if node.op_type == QUANTIZE}
-    values = {node.input[0]: node.output[0] for node in graph.node if node.op_type == DEQUANTIZE}
-    after = {name: values[code] for name, code in codes.items() if code in values}
     return [
         replace(each, cover=tuple(replace(piece, tensor=after.get(piece.tensor, piece.tensor)) for piece in each.cover))
         for each in readings
@@ -70,13 +63,10 @@ def _at(
     place: Finding,
     inside: InnerTensors,
     reading: InnerError,
-    made_by: dict[str, onnx.NodeProto],
+    node: Node | None,
     error: float,
     floor: float,
 ) -> Finding:
-    node = made_by[reading.cover[0].tensor]
-    while node.op_type in (QUANTIZE, DEQUANTIZE) and node.input[0] in made_by:
-        node = made_by[node.input[0]]
     module = inside.module_of(reading)
     layer = inside.check.reference.layer_of(module)
     evidence = (
@@ -89,6 +79,6 @@ def _at(
         layers=None if layer is None else (layer, layer),
         layer=layer,
         module=module,
-        node=node_label(node),
+        node=node.label if node else None,
         evidence=(*place.evidence, evidence),
     )

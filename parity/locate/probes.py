@@ -1,24 +1,17 @@
-"""Reading what goes on inside: the reference's modules, and the inner tensors of an ONNX graph."""
+"""Reading and changing what goes on between the reference's modules."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from functools import partial
 from typing import Literal, NamedTuple
 
-import numpy as np
-import onnx
 import torch
 from torch import Tensor, nn
 
-from context_bins.contract.graphs import Graph, Source
 from context_bins.contract.tensors import Array
-from context_bins.findings import QnnRunnerError
-from context_bins.graph_files.topology import downstream
 from parity.reference.batch import Batch
 from parity.reference.forward import as_fed
 from parity.reference.model import Patch, Reference
-from qnn_runner.backends.ort import cpu_session
 
 
 class Point(NamedTuple):
@@ -81,28 +74,3 @@ def _changing(point: Point, change: Callable[[Tensor], Tensor]) -> Patch:
             module.register_forward_hook(lambda _, __, output: change(output))
 
     return patch
-
-
-def graph_values(graph: Graph, source: Source, inputs: Mapping[str, Array], widest: int) -> dict[str, Array]:
-    """The graph run on the host, node by node: each float tensor of up to `widest` channels a row, in order."""
-    names: list[str] = []
-    session = cpu_session(source.edited(partial(_expose, graph, widest, names)), as_written=True)
-    try:
-        results = session.run(names, {value.name: inputs[value.name] for value in session.get_inputs()})
-    except Exception as error:  # ONNX Runtime's exceptions share no base class.
-        raise QnnRunnerError(f"ONNX Runtime failed in {graph.label}: {error} Export it again.") from error
-    found = {graph.entry.name: inputs[graph.entry.name], **dict(zip(names, results, strict=True))}
-    return {name: value for name, value in found.items() if np.asarray(value).dtype.kind == "f"}
-
-
-def _expose(graph: Graph, widest: int, names: list[str], model: onnx.ModelProto) -> None:
-    # Attention scores are as wide as the context, and would take gigabytes.
-    inferred = onnx.shape_inference.infer_shapes(model, data_prop=True).graph.value_info
-    sizes = {value.name: math.prod(dim.dim_value for dim in value.type.tensor_type.shape.dim) for value in inferred}
-    names += [
-        name
-        for name in downstream(model.graph, [graph.entry.name])
-        if name and sizes.get(name, 0) <= widest * graph.width
-    ]
-    outputs = {value.name for value in model.graph.output}
-    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names if name not in outputs)

@@ -15,13 +15,13 @@ from torch import Tensor
 from context_bins.contract.tensors import Array
 from context_bins.decoder.module_roles import LayerRoles, find_roles
 from context_bins.decoder.skeleton import Skeleton, Unsupported, build_skeleton
+from context_bins.system.words import percent
 from parity import policy
 from parity.measure import relative_error
 from parity.reference.forward import FreeRun
 from parity.reference.layers import layer_forward
 from parity.reference.model import Anatomy, BundleTraits, Decoder
 from parity.reference.rotary import rotated
-from parity.report.words import percent
 
 _TOKENS, _WINDOW, _VOCABULARY, _MLP_WIDTH = 8, 3, 32, 16
 _POOL = 1 << 22  # random numbers, which all parameters are windows on

@@ -1,1 +1,1 @@
-"""Applying a fix and running again, to measure what it recovers."""
+"""Taking faults away: in memory, to see what that recovers, and in a copy of the bundle."""

@@ -3,14 +3,14 @@
 import importlib.metadata
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from context_bins.findings import Finding, Verdict, findings_json
+from context_bins.findings import Finding, Verdict
+from context_bins.results.table import Row, Subject, SubjectKind, Table
+from context_bins.system.words import numbered
 from parity import policy
 from parity.measure import LogitsScore
-from parity.report.coverage import Coverage, verdict
 from parity.report.reproduction import Reproduction
-from parity.report.words import numbered
 
 REPRODUCTION = "reproduction"  # the folder beside report.json
 
@@ -117,6 +117,14 @@ class Intermediate:
     floor: float
 
 
+class Prefix(NamedTuple):
+    """A token with all those before it, in one pipeline. Two runs are comparable wherever these are equal."""
+
+    width: int
+    context: int
+    ids_hash: int
+
+
 @dataclass(frozen=True)
 class Report:
     """What `parity` found. `findings` has the first cause first."""
@@ -139,12 +147,18 @@ class Report:
     command: str | None = None
     versions: Mapping[str, str] = field(default_factory=lambda: library_versions())
     reproduction: Reproduction | None = None
-    coverage: Coverage = field(default_factory=Coverage)
+    coverage: Table = field(default_factory=Table)  # the table, under its released name
     planned_changes: list[str | None] = field(default_factory=list)  # for each finding, what `fix` would try first
+    kl_by_prefix: Mapping[Prefix, float] = field(default_factory=dict, repr=False)  # of every run. Not in the JSON
+
+    @property
+    def table(self) -> Table:
+        """For a report that a program has put together without one, its findings stand in."""
+        return self.coverage if self.coverage.rows else table_of(self.findings)
 
     @property
     def verdict(self) -> Verdict:
-        return verdict(self.findings, self.coverage)
+        return self.table.verdict
 
     @property
     def outcome(self) -> Outcome:
@@ -153,11 +167,17 @@ class Report:
         return Outcome(error, self.logits.kl if self.logits else None, self.generated)
 
     def to_json(self) -> dict[str, Any]:
-        head = findings_json(self.findings, self.notes) | {"verdict": self.verdict, "coverage": self.coverage.to_json()}
-        body = asdict(replace(self, reproduction=None))
+        head = self.table.to_json(self.findings, self.notes)
+        body = asdict(replace(self, reproduction=None, coverage=Table(), kl_by_prefix={}))
+        del body["kl_by_prefix"]
         body["reproduction"] = REPRODUCTION if self.reproduction else None
         body["repairs"] = [asdict(repair) | {"helped": repair.helped} for repair in self.repairs]
         return head | {"ids": self.generated.ids, "text": self.generated.text} | body | head
+
+
+def table_of(findings: list[Finding]) -> Table:
+    kinds: list[SubjectKind] = ["loss" if each.origin == "quantization" else "run" for each in findings]
+    return Table().recording(Row(Subject(kind), "failed") for kind in kinds)
 
 
 def library_versions() -> dict[str, str]:

@@ -14,6 +14,7 @@ from context_bins.system.files import write_json
 from context_bins.system.text import spelled_out
 from parity import policy
 from parity.report.data import REPRODUCTION, Report, TapSummary
+from parity.report.failures import TRACEBACKS, tracebacks_in
 from parity.report.words import COLUMNS, ORIGINS
 
 _COLUMNS = 96  # beyond this, a cell stands for the worst of several tokens
@@ -100,9 +101,11 @@ def _heat(
 
 
 def write_report(report: Report, folder: str | Path) -> None:
-    """report.json, report.html and any reproduction, into an existing folder."""
+    """report.json, report.html, and any reproduction and tracebacks, into an existing folder."""
     folder = Path(folder)
     write_json(folder / "report.json", report.to_json())
     (folder / "report.html").write_text(render_page(report), encoding="utf-8", errors="backslashreplace")
+    if tracebacks := tracebacks_in(report.notes):
+        (folder / TRACEBACKS).write_text(tracebacks, encoding="utf-8", errors="backslashreplace")
     if report.reproduction:
         report.reproduction.write(folder / REPRODUCTION, report.versions, report.backend)

@@ -5,20 +5,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import onnx
-from onnx.external_data_helper import load_external_data_for_model
 
-from context_bins.contract.graphs import Source
 from context_bins.contract.tensors import Array, plain_name
-from context_bins.graph_files.onnx_files import load_model
 from context_bins.system.files import write_json
 from parity import policy
 from parity.measure import decibels
+from qnn_runner.programs import Program
 
 
 @dataclass(frozen=True, eq=False)
 class Reproduction:
-    source: Source
+    program: Program
     inputs: Mapping[str, Array]
     output: str
     on_cpu: Array
@@ -35,9 +32,7 @@ class Reproduction:
 
     def write(self, folder: Path, versions: Mapping[str, str], backend: str) -> None:
         folder.mkdir()
-        model = load_model(self.source)
-        load_external_data_for_model(model, str(self.source.path.parent))
-        onnx.save(model, folder / "model.onnx")
+        self.program.save(folder)
         files = {name: f"input_{index}_{plain_name(name)[-80:]}.npy" for index, name in enumerate(self.inputs)}
         for name, file in files.items():
             np.save(folder / file, self.inputs[name])

@@ -1,31 +1,19 @@
-"""This room's entry: comparisons and their diagnosis as one report."""
+"""This room's entry: the table, the comparisons and their diagnosis as one report."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import accumulate
 
-from context_bins.findings import Finding
+from context_bins.findings import Finding, distinct
+from context_bins.results.table import Table
 from parity.compare.comparison import Comparison, SequenceChecks
-from parity.compare.coverage import measure_coverage
 from parity.diagnosis.stages import Diagnosis
-from parity.history.omissions import unused_graphs
-from parity.locate.intermediates import list_intermediates
-from parity.report.coverage import Gap
-from parity.report.data import Report
+from parity.report.data import Prefix, Report, ShardSummary
+from parity.report.failures import noting_failure
 from parity.summary.notes import notes_on_assumptions
 from parity.summary.texts import generation, reference_ids
 from qnn_runner.chat import stop_ids
 from qnn_runner.tokenizer import load_tokenizer
-
-
-@dataclass(frozen=True)
-class Told:
-    """What only the entry point knows."""
-
-    prompt: Sequence[int]
-    generated: Sequence[int]
-    findings: Sequence[Finding] = ()  # that come after the diagnosis's
-    notes: Sequence[Finding] = ()
-    gaps: Sequence[Gap] = ()
 
 
 def most_telling(comparison: Comparison, diagnosis: Diagnosis) -> SequenceChecks | None:
@@ -38,33 +26,52 @@ def most_telling(comparison: Comparison, diagnosis: Diagnosis) -> SequenceChecks
     return max(comparison.conversations, key=interest, default=None)
 
 
-def summarize(comparisons: Sequence[Comparison], diagnosis: Diagnosis, told: Told) -> Report:
+def summarize(
+    table: Table,
+    comparisons: Mapping[str, Comparison],
+    diagnosis: Diagnosis,
+    shown: SequenceChecks | None,
+    prompt: Sequence[int],
+    generated: Sequence[int],
+    notes: Sequence[Finding],
+) -> Report:
     """The first comparison is that of the user's own tokens."""
-    main = comparisons[0]
-    bundle, reference, shown = main.history.bundle, main.history.reference, most_telling(main, diagnosis)
+    main = next(iter(comparisons.values()))
+    bundle, reference = main.history.bundle, main.history.reference
     tokenizer = load_tokenizer(bundle)
     stops = stop_ids(bundle, tokenizer)
-    expected = reference_ids(reference, told.prompt, told.generated, shown.drift.best_next, stops) if shown else []
-    used = {call.graph for comparison in comparisons for call in comparison.history.trace}
-    notes = [*bundle.notes, *notes_on_assumptions(main), *told.notes, *unused_graphs(bundle, used), *diagnosis.notes]
+    notes, expected = [*bundle.notes, *notes_on_assumptions(main), *notes, *diagnosis.notes], []
+    with noting_failure("Generating PyTorch's own answer", notes):
+        expected = reference_ids(reference, prompt, generated, shown.drift.best_next, stops) if shown else []
     return Report(
-        findings=[*diagnosis.findings, *told.findings],
-        notes=notes,
-        coverage=measure_coverage(comparisons, [*told.gaps, *diagnosis.losses.gaps], bool(diagnosis.faults)),
-        ranking=list(diagnosis.losses.ranking),
+        findings=diagnosis.findings,
+        notes=distinct(notes),
+        coverage=table,
+        ranking=list(diagnosis.ranking),
         backend=main.targets.name,
         precision=str(main.targets.precision),
-        shards=shown.summaries if shown else [],
+        shards=_summaries(shown, comparisons.values()) if shown else [],
         logits=shown.drift.logits if shown else None,
-        prompt_ids=list(told.prompt),
-        prompt=tokenizer.decode(told.prompt, special=True) if tokenizer else None,
-        generated=generation(told.generated, tokenizer, stops),
+        prompt_ids=list(prompt),
+        prompt=tokenizer.decode(prompt, special=True) if tokenizer else None,
+        generated=generation(generated, tokenizer, stops),
         reference=generation(expected, tokenizer, stops) if expected else None,
         reproduction=next((fault.reproduction for fault in diagnosis.faults if fault.reproduction), None),
+        kl_by_prefix=dict(each for comparison in comparisons.values() for each in _kl_by_prefix(comparison)),
     )
 
 
-def with_intermediates(report: Report, checked: SequenceChecks | None) -> Report:
-    checks = checked.checks if checked else []
-    rows = [row for check in checks if checked for row in list_intermediates(check, checked.targets)]
-    return replace(report, intermediates=rows)
+def _summaries(shown: SequenceChecks, comparisons: Iterable[Comparison]) -> list[ShardSummary]:
+    """The figures are of the conversation that is shown. A shard has diverged if it has in any."""
+    others = [checked for each in comparisons for checked in each.conversations if checked.wrong_calls]
+    diverged = {summary.shard for checked in others for summary in checked.summaries if summary.diverged}
+    return [replace(summary, diverged=summary.shard in diverged) for summary in shown.summaries]
+
+
+def _kl_by_prefix(comparison: Comparison) -> Iterator[tuple[Prefix, float]]:
+    for checked in comparison.conversations:
+        conversation = checked.sequence.conversation
+        hashes = list(accumulate(conversation.ids.tolist(), lambda before, token: hash((before, token))))
+        for token, kl in checked.drift.kl_by_token.items():
+            pipeline = conversation.step_of(token).pipeline
+            yield Prefix(pipeline.width, pipeline.context, hashes[token]), kl

@@ -7,35 +7,22 @@ from context_bins.bundles.bundle import Bundle
 from context_bins.contract.graphs import Graph
 from context_bins.findings import Finding
 from parity.compare.outputs.local import LocalCheck
-from parity.locate.divergence import NO_SOURCE
 from parity.report.data import Report, ShardSummary
 
-_UNSEEN = "cached keys and values only, so the last layer and the logits were not checked directly"
 _LOOK_INSIDE = (
     "Run `parity` on the bundle without Genie, on the same device. If that matches, the fault is in Genie or its "
     "config. If not, it looks inside that shard."
 )
 
 
-def for_the_real_shards(report: Report, bundle: Bundle, check: LocalCheck | None) -> Report:
+def for_the_real_shards(report: Report, bundle: Bundle, check: LocalCheck) -> Report:
     graphs = bundle.pipelines[0].graphs
     findings = [_placed(finding, graphs) for finding in report.findings]
-    if check and not check.passes and findings:
+    if check.wrong_tokens.size and findings:
         findings[0] = _with_its_first_token(findings[0], check)
     guilty = {finding.shard for finding in findings if finding.origin != "prompt"}
     shards = [_summary(graph, report.shards, graph.shard in guilty) for graph in graphs if graph.cache]
-    compared = (
-        tuple(graph.shard for graph in graphs if graph.cache or not graph.predicts) if report.coverage.shards else ()
-    )
-    coverage = replace(
-        report.coverage, shard_count=bundle.shards, shards=compared, limits=(*report.coverage.limits, _UNSEEN)
-    )
-    notes = [replace(note, message=_of_genie(note.message), shard=None) for note in report.notes]
-    return replace(report, findings=findings, notes=notes, shards=shards, coverage=coverage)
-
-
-def _of_genie(message: str) -> str:
-    return message.replace("Shard 1 ", "The model in Genie ")
+    return replace(report, findings=findings, shards=shards)
 
 
 def _placed(finding: Finding, graphs: Sequence[Graph]) -> Finding:
@@ -44,9 +31,7 @@ def _placed(finding: Finding, graphs: Sequence[Graph]) -> Finding:
     shard = next(graph.shard for graph in graphs if first in graph.layers)
     return replace(
         finding,
-        message=_of_genie(finding.message),
         shard=shard if finding.layers else finding.shard,
-        evidence=tuple(line.replace("the shard", "the model") for line in finding.evidence if line != NO_SOURCE),
         fix=_LOOK_INSIDE if finding.tensor and not finding.cause else finding.fix,
     )
 

@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from context_bins.findings import Finding
+from context_bins.system.words import counted, numbered
 from parity.history.reading import SequenceView
 from parity.history.timeline import Conversation
-from parity.report.words import counted, numbered
 from qnn_runner.feeds import Step
 
 _BY_LENGTH = "The host takes RoPE's short factors while the text is short, as transformers does."

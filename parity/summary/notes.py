@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 
+from context_bins.contract.graphs import Graph
 from context_bins.findings import Finding
+from context_bins.system.words import listed
 from parity.basis.rebased import Basis, basis_of
 from parity.compare.comparison import Comparison
 from parity.compare.inputs.entries import interleaved_steps
 from parity.compare.outputs.targets import hides_its_weights
 from parity.history.omissions import omissions
-from parity.report.words import listed
 from parity.summary.host import notes_on_the_host
 
 _OTHER_BASIS = (
@@ -59,3 +60,14 @@ def notes_on_assumptions(comparison: Comparison) -> Iterator[Finding]:
     if hides_its_weights(comparison.history.bundle) and comparison.conversations:
         message = f"Nothing says how the binaries are quantized. They were judged as {comparison.targets.precision}."
         yield Finding(message, fix="State it with --precision.")
+    for checked in comparison.conversations:
+        noisy = [check.view.graph for check in checked.checks if not (check.passes or checked.has_failed(check))]
+        yield from map(_on_another_recipe, noisy)
+
+
+def _on_another_recipe(graph: Graph) -> Finding:
+    return Finding(
+        f"{graph.title} is a little noisier than our own rounding of its weights. Mixed precision, another "
+        "quantizer or a little clipping would explain that, and the tolerance allows for them.",
+        shard=None if graph.parts else graph.shard,
+    )

@@ -54,6 +54,7 @@ class OrtBackend(HostBackend):
 
     name = "ort"
     precision = "float32"
+    runs_binaries = False
     _packs_weights = False
 
     def __init__(self, threads: int = 0) -> None:

@@ -42,6 +42,7 @@ class Backend(ABC):
     name: str
     precision: InnerPrecision  # of arithmetic on float tensors inside a graph
     emulated: bool = False
+    runs_binaries: bool = True  # where a graph has one, and not its ONNX source
     _user: object = None
 
     def claim(self, user: object) -> bool:

@@ -12,6 +12,7 @@ class BackendWrapper(Backend):
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self.name, self.precision, self.emulated = backend.name, backend.precision, backend.emulated
+        self.runs_binaries = backend.runs_binaries
 
     def claim(self, user: object) -> bool:
         return self._backend.claim(user)

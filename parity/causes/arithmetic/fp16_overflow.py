@@ -9,7 +9,6 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor, nn
 
-from context_bins.graph_files.norms import fuse_norms
 from parity import policy
 from parity.causes.explanation import Explanation
 from parity.causes.proof import Proof
@@ -106,8 +105,7 @@ def _explanation(overflow: _Overflow, proof: Proof) -> Explanation:
         f"In {module}, {what} {peak:.3g}. fp16 ends at {overflow.limit:.0f} there, so the result is wrong.",
         _NORM_FIX if in_a_norm else _FIX,
         proof,
-        {"peak": peak, "limit": overflow.limit},
+        {"peak": peak, "limit": overflow.limit, "in_a_norm": in_a_norm},
         module=module,
         patch=overflow,
-        edit=fuse_norms if in_a_norm else None,
     )

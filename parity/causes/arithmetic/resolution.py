@@ -15,7 +15,7 @@ def too_coarse(loss: Loss) -> Iterator[Explanation]:
     simulation = loss.simulation
     proof = prove(
         loss.evidence,
-        mistake_fits=simulation.whole_kl > policy.SIMULATED_KL_SHARE * loss.kl,
+        mistake_fits=loss.is_simulated,
         healthy_fits=loss.kl <= policy.FLOAT32_KL,
     )
     if proof is None:
@@ -23,7 +23,7 @@ def too_coarse(loss: Loss) -> Iterator[Explanation]:
     costliest = simulation.ranking[0].name
     values: dict[str, Any] = {"kl": loss.kl}
     fix = f"Give the {costliest} more bits or narrower ranges."
-    weights_can_grow = costliest == "weights" and loss.weight_bits < 8
+    weights_can_grow = costliest == "weights" and (loss.precision.weight_bits or 8) < 8
     if weights_can_grow and (kept := simulation.worth_eight_bits()):
         after = simulation.kl(kept=dict.fromkeys(kept, 8))
         values |= {"keep_8bit": kept, "simulated_kl": simulation.whole_kl, "simulated_kl_after": after}

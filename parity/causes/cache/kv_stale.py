@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 
 from context_bins.contract.tensors import Array
+from context_bins.system.words import spans
 from parity.causes.explanation import Explanation
 from parity.causes.registry import explains
 from parity.causes.symptoms.cache import WrongCache, WrongHead
@@ -17,7 +18,6 @@ from parity.compare.inputs.ordinary import (
     HostCall,
 )
 from parity.history.fed import fed_past, has_past, open_columns
-from parity.report.words import spans
 
 _WRITE = "After every call, copy the new keys and values into the cache inputs, of the token graphs too."
 _RESET = "Start a new conversation with no cached tokens: reset the count, the mask and the positions together."

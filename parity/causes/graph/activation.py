@@ -8,7 +8,7 @@ import numpy as np
 from torch import nn
 from transformers.activations import ACT2FN
 
-from parity.causes.explanation import Explanation
+from parity.causes.explanation import Explanation, Mistake
 from parity.causes.registry import explains
 from parity.causes.symptoms.reproducible import Reproducible
 from parity.causes.symptoms.scopes import scopes, unless_weights_could
@@ -29,7 +29,10 @@ def other_function(symptom: Reproducible) -> Iterator[Explanation]:
             continue
         nearest = min(proofs, key=lambda name: float(np.linalg.norm(symptom.residual(patches[name]))))
         explanation = Explanation(
-            f"The graph's MLP uses {nearest} {scope.words}, and the model's uses {wanted}.",
+            Mistake(
+                "The graph's MLP uses {used} {where}, and the model's uses {wanted}.",
+                {"used": nearest, "wanted": wanted},
+            ),
             f"Export with {wanted}, as config.json says.",
             unless_weights_could(symptom, scope, patches[nearest], proofs[nearest]),
             {"activation": nearest, "model_activation": wanted},

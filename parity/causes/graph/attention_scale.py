@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from parity.causes.explanation import Explanation
+from parity.causes.explanation import Explanation, Mistake
+from parity.causes.fitting import significant
 from parity.causes.registry import explains
 from parity.causes.symptoms.reproducible import Reproducible
 from parity.causes.symptoms.scopes import Scope, scopes, suspect_modules, unless_weights_could
@@ -24,7 +25,10 @@ def other_scale(symptom: Reproducible) -> Iterator[Explanation]:
         if fitted := symptom.fit(partial(_with_scale, scope), wanted * _STARTS):
             scale, patch = fitted.value, _with_scale(scope, fitted.value)
             explanation = Explanation(
-                f"The graph scales attention scores by {scale:.4g} {scope.words}, and the model by {wanted:.4g}.",
+                Mistake(
+                    "The graph scales attention scores by {scale:g} {where}, and the model by {wanted:.4g}.",
+                    {"scale": significant(scale, 4), "wanted": wanted},
+                ),
                 f"Multiply the scores by {wanted:.6g}, once.",
                 unless_weights_could(symptom, scope, patch, fitted.proof),
                 {"scale": scale, "model_scale": wanted},

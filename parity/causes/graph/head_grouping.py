@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 from torch import nn
 
-from parity.causes.explanation import Explanation
+from parity.causes.explanation import Explanation, Mistake
 from parity.causes.registry import explains
 from parity.causes.symptoms.reproducible import Reproducible
 from parity.causes.symptoms.scopes import scopes
@@ -22,7 +22,10 @@ def other_groups(symptom: Reproducible) -> Iterator[Explanation]:
         for groups in others:
             patch = scope.patch(partial(_read_heads, groups))
             if proof := symptom.prove(patch):
-                message = f"Query heads read the cache heads {groups} {scope.words}, and should read {right}."
+                message = Mistake(
+                    "Query heads read the cache heads {groups} {where}, and should read {right}.",
+                    {"groups": groups, "right": right},
+                )
                 fix = "Repeat each key/value head in place (repeat_interleave); do not tile them."
                 yield scope.placed(Explanation(message, fix, proof, {"groups": groups}, patch=patch))
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from parity.causes.explanation import Explanation
+from context_bins.system.words import listed
+from parity.causes.explanation import Explanation, Mistake
 from parity.causes.registry import explains
 from parity.causes.symptoms.reproducible import Reproducible
 from parity.causes.symptoms.scopes import is_named, scopes, suspect_modules
 from parity.reference.patches import is_norm, skipping
-from parity.report.words import listed
 
 
 @explains(Reproducible, "missing-norm", "graph")
@@ -18,11 +18,10 @@ def left_out(symptom: Reproducible) -> Iterator[Explanation]:
                 continue
             patch = skipping(scope.selects)
             if proof := symptom.prove(patch):
-                what = scope.module or f"{listed(names)} {scope.words}"
+                in_layers = Mistake("The graph leaves out {norms} {where}.", {"norms": listed(names)})
+                message = f"The graph leaves out {scope.module}." if scope.module else in_layers
                 fix = "Export with code that is written for this model's type."
-                yield scope.placed(
-                    Explanation(f"The graph leaves out {what}.", fix, proof, {"norms": names}, patch=patch)
-                )
+                yield scope.placed(Explanation(message, fix, proof, {"norms": names}, patch=patch))
 
 
 def _suspect_names(symptom: Reproducible) -> list[tuple[str, ...]]:

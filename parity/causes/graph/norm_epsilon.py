@@ -5,7 +5,8 @@ from functools import partial
 
 import numpy as np
 
-from parity.causes.explanation import Explanation
+from parity.causes.explanation import Explanation, Mistake
+from parity.causes.fitting import significant
 from parity.causes.registry import explains
 from parity.causes.symptoms.reproducible import Reproducible
 from parity.causes.symptoms.scopes import Scope, scopes, suspect_modules, unless_weights_could
@@ -25,7 +26,10 @@ def other_epsilon(symptom: Reproducible) -> Iterator[Explanation]:
             patch = _with_epsilon(scope, fitted.value)
             support = unless_weights_could(symptom, scope, patch, fitted.proof)
             explanation = Explanation(
-                f"The graph's norm uses epsilon {fitted.value:.3g} {scope.words}, and the model's is {wanted:g}.",
+                Mistake(
+                    "The graph's norm uses epsilon {epsilon:g} {where}, and the model's is {wanted:g}.",
+                    {"epsilon": significant(fitted.value, 3), "wanted": wanted},
+                ),
                 f"Export with epsilon {wanted:g}, from config.json.",
                 fitted.proof.in_doubt(_SWITCHES_OFF) if fitted.value > 1 else support,
                 {"epsilon": fitted.value, "model_epsilon": wanted},

@@ -10,24 +10,28 @@ import numpy as np
 import torch
 from torch import nn
 
-from context_bins.contract.tensors import Array
+from context_bins.system.words import listed
 from parity.basis.rebased import basis_of
-from parity.causes.explanation import WHERE, Explanation
+from parity.causes.explanation import Explanation, Mistake
 from parity.causes.proof import Lead, Proof, prove
 from parity.causes.registry import explains
-from parity.causes.slips import Slip, damage_in_words, order_behind, slip_behind, slips_of
+from parity.causes.slips import MAY_BE_TRAINED, Slip, damage_behind, slip_behind, slips_of
 from parity.causes.symptoms.many_weights import ManyWeights
 from parity.causes.symptoms.outputs import WrongOutputs
 from parity.causes.symptoms.reproducible import Reproducible
 from parity.causes.symptoms.scopes import is_named, scopes, suspect_modules
 from parity.compare.outputs.quantized_weights import RoundedWeights
-from parity.locate.graph_weights import GraphWeights
+from parity.compare.outputs.weight_map import HeldWeight
+from parity.locate.graph_weights import differing_weights
 from parity.measure import distance
 from parity.reference.model import Patch
 from parity.reference.patches import changing, is_linear, is_norm, set_parameter, with_weights
-from parity.report.words import listed
 
 _DAMAGED_FIX = "Export again from the checkpoint, and compare the file's hash with the original's."
+_TRAINED_FIX = (
+    "If the bundle is of a tuned model, give that with --model, or its adapter with --adapter. If not, export again, "
+    "or let `fix --restore-weights` overwrite it."
+)
 _MAY_BE_UNDONE = "But that does not account for the layer's result, and a recipe may undo the factor elsewhere."
 _FITTED_VALUES = (
     "But the values' basis was fitted, so the fault may be in the matrix before or after attention's values."
@@ -43,17 +47,17 @@ def read_from_the_source(symptom: WrongOutputs) -> Iterator[Explanation]:
         return
     module = culprit.point.module
     evidence = f"With the graph's own values for it, PyTorch reproduces the wrong output of {module}."
-    for parameter, held, node in GraphWeights(inside).differing(module):
-        patch = with_weights({f"{module}.{parameter}": held})
+    for held in differing_weights(inside, module):
+        patch = with_weights({held.parameter: held.values})
         fits = inside.fits(culprit, patch)
         proof = prove(evidence, mistake_fits=fits, healthy_fits=not culprit.is_wrong)
         if proof and _other_weights_may_differ(symptom):
             proof = symptom.prove(patch)
         if proof:
-            explanation = replace(_described(symptom, module, parameter, held, proof), node=node)
+            explanation = replace(_described(symptom, held, proof), node=held.node)
             if _rests_on_a_fit(symptom, module):
                 explanation = explanation.in_doubt(_FITTED_VALUES)
-            elif explanation.values.get("slip", "").startswith("is scaled") and not _gets_past(symptom, module, patch):
+            elif explanation.values["damage"] == "rescaled" and not _gets_past(symptom, module, patch):
                 explanation = explanation.in_doubt(_MAY_BE_UNDONE)
             yield explanation
             return
@@ -78,27 +82,30 @@ def _rests_on_a_fit(symptom: WrongOutputs, module: str) -> bool:
     return values is not None and values.is_fitted and symptom.reference.has_role(module, "value", "attention output")
 
 
-def _described(symptom: WrongOutputs, module: str, parameter: str, held: Array, proof: Proof) -> Explanation:
-    name, layer = f"{module}.{parameter}", symptom.reference.layer_of(module)
-    right = symptom.reference.weight(name)
-    values = {"weight": name, "difference": distance(held, right)}
-    patch = with_weights({name: held})
-    slip = slip_behind(held, right)
-    how = slip.words if slip else order_behind(held, right)
-    if how is None:
-        message = f"The graph's {name} is not the checkpoint's: it {damage_in_words(held, right)}."
-        return Explanation(message, _DAMAGED_FIX, proof, values, patch=patch)
-    message = _slip_message(symptom, module, parameter, how)
-    layers = () if layer is None else (layer,)
-    alone = Explanation(message, _SLIP_FIX, proof, values | {"slip": how}, layers=layers, patch=patch)
+def _described(symptom: WrongOutputs, held: HeldWeight, proof: Proof) -> Explanation:
+    name, right = held.parameter, symptom.reference.weight(held.parameter)
+    damage, patch = damage_behind(held.values, right, held.rounding), with_weights({name: held.values})
+    values = {"weight": name, "difference": distance(held.values, right), "damage": damage.kind}
+    if not damage.is_orderly:
+        fix = _TRAINED_FIX if damage.kind in MAY_BE_TRAINED else _DAMAGED_FIX
+        return Explanation(
+            f"The graph's {name} is not the checkpoint's: it {damage.words}.", fix, proof, values, patch=patch
+        )
+
+    module, _, parameter = name.rpartition(".")
+    layer = symptom.reference.layer_of(module)
+    message, layers = _slip_message(symptom, module, parameter, damage.words), () if layer is None else (layer,)
+    alone = Explanation(message, _SLIP_FIX, proof, values | {"slip": damage.words}, layers=layers, patch=patch)
+    slip = slip_behind(held.values, right)
     repeated = _repeated(symptom, module, slip) if slip and parameter == "weight" else None
     return replace(repeated, values=alone.values) if repeated else alone
 
 
-def _slip_message(symptom: WrongOutputs, module: str, parameter: str, how: str) -> str:
-    """The same for every layer, so that a slip which they repeat is one finding."""
-    where = "" if symptom.reference.layer_of(module) is None else f" {WHERE}"
-    return f"The graph's {symptom.reference.local_name(module)}.{parameter} is not the checkpoint's{where}: it {how}."
+def _slip_message(symptom: WrongOutputs, module: str, parameter: str, how: str) -> str | Mistake:
+    name = f"{symptom.reference.local_name(module)}.{parameter}"
+    if symptom.reference.layer_of(module) is None:
+        return f"The graph's {name} is not the checkpoint's: it {how}."
+    return Mistake("The graph's {name} is not the checkpoint's {where}: it {how}.", {"name": name, "how": how})
 
 
 def _repeated(symptom: WrongOutputs, module: str, slip: Slip) -> Explanation | None:
@@ -124,8 +131,8 @@ def _slipped(symptom: WrongOutputs, module: str, slip: Slip, layers: Collection[
     proof = symptom.prove(patch)
     if proof is None:
         return None
-    values = {"weight": f"{module}.weight", "slip": slip.words}
-    message = _slip_message(symptom, module, "weight", slip.words)
+    values = {"weight": f"{module}.weight", "damage": slip.damage.kind, "slip": slip.damage.words}
+    message = _slip_message(symptom, module, "weight", slip.damage.words)
     return Explanation(message, _SLIP_FIX, proof, values, layers=layers, module=module, patch=patch)
 
 
@@ -151,10 +158,11 @@ def missing_biases(symptom: Reproducible) -> Iterator[Explanation]:
                 continue
             patch = scope.patch(lambda module, _: setattr(module, "bias", None))
             if proof := symptom.prove(patch):
-                message = f"The biases of {listed(names)} are missing from the graph {scope.words}."
-                if scope.module:
-                    message = f"The bias of {scope.module} is missing from the graph."
-                values = {"weight": f"{scope.module or names[0]}.bias", "slip": "is missing"}
+                in_layers = Mistake(
+                    "The biases of {names} are missing from the graph {where}.", {"names": listed(names)}
+                )
+                message = f"The bias of {scope.module} is missing from the graph." if scope.module else in_layers
+                values = {"weight": f"{scope.module or names[0]}.bias", "damage": "missing", "slip": "is missing"}
                 fix = "Export with code that is written for this model's type, and check that no weight goes unused."
                 yield scope.placed(Explanation(message, fix, proof, values, patch=patch))
 
@@ -192,10 +200,15 @@ def exchanged_matrices(symptom: WrongOutputs) -> Iterator[Explanation]:
                 patch = _exchanging(stages, first, second)
                 if proof := symptom.prove(patch):
                     yield Explanation(
-                        f"The weights of {first} and {second} are exchanged {WHERE}.",
+                        Mistake("The weights of {names} are exchanged {where}.", {"names": listed([first, second])}),
                         "Export again, pairing weights by name.",
                         proof,
-                        {"weight": f"{stage}.{first}.weight", "slip": "is exchanged", "with": second},
+                        {
+                            "weight": f"{stage}.{first}.weight",
+                            "damage": "exchanged",
+                            "slip": "is exchanged",
+                            "with": second,
+                        },
                         layers=layers,
                         module=f"{stage}.{first}",
                         patch=patch,
@@ -218,5 +231,5 @@ def another_checkpoint(symptom: ManyWeights) -> Iterator[Explanation]:
         "The shards seem to have been made from another checkpoint than the reference.",
         "Give --model the checkpoint and revision that were exported (base or chat?), or export this one.",
         Lead(symptom.observation),
-        symptom.values,
+        {**symptom.values, "damage": "another checkpoint"},
     )

@@ -6,6 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from context_bins.contract.graphs import Graph
+from context_bins.system.words import numbered
 from parity.causes.explanation import Explanation
 from parity.causes.proof import prove
 from parity.causes.registry import explains
@@ -18,7 +19,6 @@ from parity.compare.inputs.ordinary import (
     FaultyHost,
 )
 from parity.compare.inputs.tolerance import differs
-from parity.report.words import numbered
 
 if TYPE_CHECKING:
     from torch import nn

@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 
 from context_bins.contract.tensors import Array
+from context_bins.system.words import spans
 from parity import policy
 from parity.causes.explanation import Explanation
 from parity.causes.registry import explains
@@ -18,7 +19,6 @@ from parity.compare.inputs.ordinary import (
     when_decoding,
 )
 from parity.history.fed import open_columns
-from parity.report.words import spans
 
 _FIX = (
     "Open exactly the filled cache slots, on the side where the cache is filled, and this call's real tokens up "

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from parity.causes.explanation import Explanation
+from parity.causes.explanation import Explanation, Mistake
 from parity.causes.registry import explains
 from parity.causes.symptoms.positions import WrongPositions
 from parity.causes.symptoms.reproducible import Reproducible
@@ -53,7 +53,9 @@ def in_the_graph(symptom: Reproducible) -> Iterator[Explanation]:
     for scope in scopes(symptom, is_attention):
         patch = scope.patch(rotate_adjacent_pairs)
         if proof := symptom.prove(patch):
-            message = f"The graph rotates adjacent channels {scope.words}, and the model pairs channel i with i + half."
+            message = Mistake(
+                "The graph rotates adjacent channels {where}, and the model pairs channel i with i + half."
+            )
             fix = "Export with the rotate-half form of RoPE, or permute the q and k weights to suit adjacent pairs."
             yield scope.placed(Explanation(message, fix, proof, patch=patch))
 

@@ -7,12 +7,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from context_bins.contract.tensors import Array, TensorSpec
+from context_bins.system.words import numbered
 from parity.causes.proof import Proof, Strength, prove
 from parity.compare.inputs.attention import AttentionInputs
 from parity.compare.inputs.batches import Batching
 from parity.compare.inputs.mismatch import Mismatch
 from parity.history.shard_view import ShardView
-from parity.report.words import numbered
 from qnn_runner.trace import TracedCall
 
 _FIRST_CALLS = 3

@@ -2,14 +2,23 @@
 
 from dataclasses import dataclass
 
+from parity import policy
 from parity.locate.loss_ranking import Simulation
+from parity.reference.batch import Precision
 
 
 @dataclass(frozen=True, eq=False)
 class Loss:
     kl: float  # as measured
-    weight_bits: int
-    simulation: Simulation
+    precision: Precision
+    is_too_large_for_it: bool  # that precision cannot give such a KL
+    every_shard_is_cleared: bool
+    simulation: Simulation  # of quantized weights. It runs only when it is asked something
+
+    @property
+    def is_simulated(self) -> bool:
+        """Whether rounding alone gives it, in PyTorch."""
+        return bool(self.precision.weight_bits) and self.simulation.whole_kl > policy.SIMULATED_KL_SHARE * self.kl
 
     @property
     def evidence(self) -> str:

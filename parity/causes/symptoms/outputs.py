@@ -66,7 +66,7 @@ class WrongOutputs(Reproducible):
             after.errors[self.found.tap].error.max() < policy.PROMISING * before.errors[self.found.tap].error.max()
         )
         needed_gain = policy.GAIN if after.passes else policy.GAIN_IF_PARTLY
-        extent = "every output of the shard" if after.passes else f"the outputs before layer {taps[len(cured)].layer}"
+        extent = "every output" if after.passes else f"the outputs before layer {taps[len(cured)].layer}"
         return prove(
             f"Making that mistake in PyTorch reproduces {extent}, for {len(before.tokens)} token(s): the largest "
             f"difference falls from {difference(old)} to {difference(new)}, and rounding explains {difference(floor)}.",

@@ -12,6 +12,7 @@ import numpy as np
 from context_bins.contract.graphs import Graph, input_roles
 from context_bins.contract.tensors import Array
 from context_bins.model.rope import Rope
+from context_bins.system.words import numbered
 from parity import policy
 from parity.causes.explanation import Explanation
 from parity.causes.proof import Proof, prove
@@ -19,7 +20,7 @@ from parity.causes.symptoms.reproducible import Reproducible, Suspects
 from parity.compare.inputs.ordinary import FaultyHost, HostConventions, Mistake, in_shard, when_decoding, with_tables
 from parity.measure import lengths
 from parity.reference.rotary import Rotary
-from parity.report.words import difference, numbered
+from parity.report.words import difference
 from qnn_runner.feeds import Step
 
 if TYPE_CHECKING:

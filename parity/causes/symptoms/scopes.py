@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from torch import nn
 
-from parity.causes.explanation import WHERE, Explanation
+from parity.causes.explanation import Explanation
 from parity.causes.proof import Proof, Support
 from parity.causes.symptoms.reproducible import Reproducible
 from parity.reference.model import Patch
@@ -19,10 +19,6 @@ class Scope:
     is_of_the_kind: Selector
     layers: range  # of the shard
     module: str | None = None
-
-    @property
-    def words(self) -> str:
-        return f"in {self.module}" if self.module else WHERE
 
     def selects(self, path: str, module: nn.Module) -> bool:
         return self.is_of_the_kind(path, module) and self.module in (None, path)

@@ -16,7 +16,7 @@ from context_bins.contract.tensors import Array, TensorSpec
 from parity import policy
 from parity.compare.inputs.batches import Batching
 from parity.compare.inputs.tolerance import code_step
-from parity.compare.outputs.errors import Errors, TapError, edges, tap_error, within_floors
+from parity.compare.outputs.errors import Errors, TapError, Tolerances, edges, tap_error, within_floors
 from parity.history.fed import cache_shape, stacked_at, tap_specs
 from parity.history.reading import SequenceView
 from parity.history.segments import segments_of
@@ -39,6 +39,12 @@ class ChainCheck:
     precision: Precision
     ids: Array  # from the first token on
     errors: Errors  # a row for each of those
+
+    first_layer = 0
+
+    @cached_property
+    def tolerances(self) -> Tolerances:
+        return {tap: policy.FACTOR * error.floor for tap, error in self.errors.items()}
 
     @property
     def passes(self) -> bool:
@@ -114,9 +120,7 @@ def _check(
             reference, sequence, ids, taps, chain_noise(reference, sequence.bundle, precision, seed), seed
         )
         noise = {tap: max(noise[tap], float(relative_error(noisy[tap], expected[tap]).max())) for tap in taps}
-        errors = {tap: _error(reference, sequence, tap, expected[tap], wanted[tap], noise[tap]) for tap in taps}
-        if within_floors(errors):
-            break
+    errors = {tap: _error(reference, sequence, tap, expected[tap], wanted[tap], noise[tap]) for tap in taps}
     return ChainCheck(reference, sequence, precision, ids, errors)
 
 

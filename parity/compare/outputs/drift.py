@@ -1,7 +1,7 @@
 """The third question, how far the chain has drifted, and the figures of each shard for the report."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from parity.compare.outputs.local import LocalCheck
 from parity.history.reading import SequenceView
 from parity.history.segments import segments_of
 from parity.history.shard_view import ShardView
-from parity.measure import LogitsScore, decibels, relative_error, score_logits, take
+from parity.measure import LogitsScore, decibels, kl_divergence, relative_error, score_logits, take
 from parity.reference.batch import Tap, Taps, exit_tap
 from parity.reference.forward import shared_kv
 from parity.reference.model import Reference
@@ -30,6 +30,7 @@ class Drift:
     best_next: list[int]  # the reference's choice after each token of the main line
     in_another_basis: bool
     filled_logits: Array | None = None  # for a dump with only the best logits: those, and PyTorch's for the rest
+    kl_by_token: Mapping[int, float] = field(default_factory=dict)
 
 
 def measure_drift(reference: Reference, sequence: SequenceView) -> Drift:
@@ -55,7 +56,10 @@ def measure_drift(reference: Reference, sequence: SequenceView) -> Drift:
     expected, observed = (take(logits, np.flatnonzero(known)) for logits in (entry, last.exit))
     early = [errors[key] for key in early_taps([view.graph for view in views])]
     rotated = any(map(looks_unrelated, early)) and logits_agree(expected, observed, last.graph.exit)
-    return Drift(errors, score_logits(expected, observed), best_next, rotated, last.exit if last is not view else None)
+    kl = kl_divergence(expected, observed)
+    kl_by_token = dict(zip(np.flatnonzero(known).tolist(), kl.tolist(), strict=True))
+    filled_logits = None if last is view else last.exit
+    return Drift(errors, score_logits(expected, observed, kl), best_next, rotated, filled_logits, kl_by_token)
 
 
 def _with_all_logits(view: ShardView, expected: Array) -> ShardView:
@@ -92,7 +96,7 @@ def summarize_shard(view: ShardView, check: LocalCheck | None, drift: Drift) -> 
     return ShardSummary(
         shard=graph.shard,
         layers=(graph.layers[0], graph.layers[-1]) if graph.layers else None,
-        diverged=bool(check and not check.passes),
+        diverged=bool(check and check.wrong_tokens.size),
         local=worst.local if worst else None,
         floor=worst.floor if worst else None,
         position=worst.position if worst else None,

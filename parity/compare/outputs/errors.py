@@ -36,6 +36,7 @@ class TapError:
 
 
 Errors = dict[Tap, TapError]  # in execution order
+Tolerances = dict[Tap, Array]  # the largest error that passes, with every allowance: [rows, heads]
 
 
 def worst_excess(errors: Errors, rows: Array | slice = slice(None)) -> float:
@@ -44,6 +45,11 @@ def worst_excess(errors: Errors, rows: Array | slice = slice(None)) -> float:
 
 def within_floors(errors: Errors, rows: Array | slice = slice(None)) -> bool:
     return worst_excess(errors, rows) <= policy.FACTOR
+
+
+def beyond(errors: Errors, tolerances: Tolerances) -> Array:
+    """[rows]"""
+    return np.asarray(np.any([(each.error > tolerances[tap]).any(axis=1) for tap, each in errors.items()], axis=0))
 
 
 def edges(specs: Sequence[TensorSpec], rows: int) -> Array:

@@ -6,7 +6,6 @@ from itertools import accumulate, combinations, pairwise
 from torch import nn
 
 from context_bins.contract.graphs import Graph
-from context_bins.contract.tensors import Array
 from parity.reference.model import Reference
 
 Joined = Mapping[int, Sequence[tuple[int, int]]]  # by the outputs of a joined matrix, the span of each part
@@ -24,8 +23,3 @@ def possible_joins(reference: Reference, graph: Graph) -> Joined:
                     ends = [0, *accumulate(each.out_features for each in run)]
                     joins.setdefault(ends[-1], set()).update(pairwise(ends))
     return {size: sorted(spans) for size, spans in joins.items()}
-
-
-def parts_of(matrix: Array, joins: Joined) -> list[Array]:
-    """[outputs, inputs], and whatever may have been joined into it."""
-    return [matrix, *(matrix[first:end] for first, end in joins.get(len(matrix), ()))]

@@ -11,7 +11,8 @@ from parity import policy
 from parity.basis.rebased import Basis, basis_of, floats_for
 from parity.compare.inputs.batches import Batching
 from parity.compare.inputs.tolerance import InputTolerance
-from parity.compare.outputs.errors import Errors, TapError, edges, tap_error, within_floors
+from parity.compare.outputs.errors import Errors, TapError, Tolerances, beyond, edges, tap_error, within_floors
+from parity.compare.rows import OutputErrors
 from parity.history.fed import has_past, tap_specs
 from parity.measure import relative_error, scale_of, take
 from parity.reference.batch import Batch, Precision, Tap, Taps
@@ -84,17 +85,50 @@ class LocalCheck:
         return self.view.conversation.step_of(self.tokens[row])
 
     @property
-    def floor_margin(self) -> float:
-        """How much higher the floors may lie, had the noise been sampled on all tokens."""
-        is_in_part = self._samples < 2 and len(self.tokens) > policy.FIRST_SAMPLE_TOKENS
-        return policy.FIRST_SAMPLE_MARGIN if is_in_part else 1.0
+    def first_layer(self) -> int:
+        return self.view.graph.layers.start
+
+    @property
+    def in_pytorch(self) -> "LocalCheck":
+        """The check whose expected values are PyTorch's."""
+        return self
 
     @cached_property
     def errors(self) -> Errors:
         return self.settled()
 
+    @cached_property
+    def tolerances(self) -> Tolerances:
+        """These decide. A fault would have met every sample of the noise, so those not yet taken are allowed for."""
+        errors = self.errors
+        return self._tolerances(errors, self._unsampled_margin if self._samples < policy.NOISE_SAMPLES else 1)
+
+    def sharpest_tolerances(self) -> Tolerances:
+        while self._samples < policy.NOISE_SAMPLES:
+            self._sample_noise()
+        return self._tolerances(self.compare(self.expected), margin=1)
+
+    def _tolerances(self, errors: Errors, margin: float) -> Tolerances:
+        return {tap: policy.FACTOR * margin * error.floor for tap, error in errors.items()}
+
+    @property
+    def _unsampled_margin(self) -> float:
+        return policy.UNSAMPLED_MARGIN
+
+    @property
+    def wrong_tokens(self) -> Array:
+        return np.asarray(self.tokens[beyond(self.errors, self.tolerances)])
+
+    @property
+    def outputs(self) -> list[OutputErrors]:
+        return [
+            OutputErrors(self.view, tap, self.tokens, error.known, error.error, self.tolerances[tap])
+            for tap, error in self.errors.items()
+        ]
+
     @property
     def passes(self) -> bool:
+        """By its noise floors alone. They are sharper than its tolerances, and the search for a cause goes by them."""
         return within_floors(self.errors)
 
     @property

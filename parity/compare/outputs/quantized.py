@@ -7,6 +7,7 @@ With binaries alone, the noise to expect is estimated.
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
@@ -15,10 +16,12 @@ from context_bins.contract.tensors import Array
 from parity import policy
 from parity.basis.rebased import basis_of, floats_for
 from parity.compare.inputs.batches import Batching
+from parity.compare.outputs.errors import Errors, Tolerances, beyond
 from parity.compare.outputs.local import LocalCheck
 from parity.compare.outputs.quantized_weights import GraphsOwnWeights, RoundedWeights, own_weights
 from parity.compare.outputs.targets import ExecutionTargets
 from parity.history.fed import output_taps
+from parity.history.timeline import UNKNOWN
 from parity.measure import relative_error
 from parity.reference.batch import BATCH_ROWS, Precision, Tap, Taps, batch_with_no_past
 from parity.reference.forward import as_fed
@@ -61,7 +64,7 @@ def graph_check(reference: Reference, shard: Batching, targets: ExecutionTargets
     """The graph with float activations, on the inputs of the trace, against PyTorch with the graph's weights."""
     twin = shard.with_outputs(rerun(shard, shard.steps_of(shard.batches), targets.on_host))
     graphs = {batch.graph.source: batch.graph for batch in shard.batches if batch.graph.source}
-    first, *others = [own_weights(reference, graph, source) for source, graph in graphs.items()]
+    first, *others = [own_weights(reference, graph) for graph in graphs.values()]
     if first.is_another_recipe or basis_of(reference).rests_on_the_rows:
         return estimated_check(reference, twin, targets.precision)
     exact = Precision(floats_for(reference, "float32"))
@@ -78,13 +81,21 @@ class BackendCheck(LocalCheck):
     """
 
     def __init__(self, graph_check: LocalCheck, shard: Batching, precision: Precision) -> None:
-        self._steps, self.graph_check = shard.steps_of(shard.batches), graph_check
+        self._steps, self._graph_check = shard.steps_of(shard.batches), graph_check
         super().__init__(graph_check.reference, shard, shard.batches, precision)
 
     @property
     def kernel_gain(self) -> float:
         has_int4_kernels = self.precision.floats == "float16" and self.precision.weight_bits == 4
         return policy.INT4_KERNEL_NOISE if has_int4_kernels else 1
+
+    @property
+    def in_pytorch(self) -> LocalCheck:
+        return self._graph_check
+
+    @property
+    def _unsampled_margin(self) -> float:
+        return policy.UNSAMPLED_MARGIN * self.kernel_gain
 
     def _expect(self) -> Taps:
         return as_taps(self.batching, self._steps, rerun(self.batching, self._steps))
@@ -93,7 +104,7 @@ class BackendCheck(LocalCheck):
         return self._largest_errors(self._noisy(seed), np.ones(len(self.tokens), bool))
 
     def _noisy(self, seed: int) -> Taps:
-        exact = self.graph_check
+        exact = self._graph_check
         if seed == 0:
             return {tap: exact.view.tap(tap)[0][self.tokens] for tap in self.expected}
         moved = as_taps(self.batching, self._steps, rerun(self.batching, self._steps, seed=seed))
@@ -105,6 +116,31 @@ class BackendCheck(LocalCheck):
         }
 
 
+class EstimatedCheck(LocalCheck):
+    """Quantized weights that cannot be read. Its tolerance also allows for another recipe and a little clipping."""
+
+    def _tolerances(self, errors: Errors, margin: float) -> Tolerances:
+        by_noise = super()._tolerances(errors, margin)
+        tolerances = {tap: np.maximum(by_noise[tap], self._recipe_reach[tap]) for tap in errors}
+        # Any calibration leaves the odd token of new text a little beyond the range of an inner tensor.
+        ids, fails = self.view.conversation.ids[self.tokens], beyond(errors, tolerances)
+        if all(are_odd_tokens(ids[rows], fails[rows]) for rows in map(self.rows_of, self.graphs)):
+            return {tap: np.maximum(each, policy.NOTABLE_CLIPPING) for tap, each in tolerances.items()}
+        return tolerances
+
+    @cached_property
+    def _recipe_reach(self) -> dict[Tap, float]:
+        return _recipe_reach(self)
+
+
+def are_odd_tokens(ids: Array, fails: Array) -> bool:
+    """A token that is clipped is clipped wherever it stands, so one that fails every time counts once."""
+    always = fails & ~np.isin(ids, ids[~fails]) & (ids != UNKNOWN)
+    repeats = int(always.sum()) - len(np.unique(ids[always]))
+    count = len(ids) - repeats
+    return bool(fails.sum() - repeats <= max(policy.CLIPPED_TOKENS * count, count > 1))
+
+
 def estimated_check(reference: Reference, shard: Batching, precision: Precision) -> LocalCheck:
     """Binaries of a stated precision. If their weights are rounded to nearest, the reference's are as well."""
     entry = shard.view.graph.entry
@@ -114,12 +150,12 @@ def estimated_check(reference: Reference, shard: Batching, precision: Precision)
         errors = [_first_error(reference, shard, [way]) for way in ways]
         if min(errors) < policy.NEAREST_ROUNDING_LEAVES * _first_error(reference, shard, []):
             nearest = ways[int(np.argmin(errors))]
-            return LocalCheck(reference, shard, shard.batches, replace(precision, weights_given=True), [nearest])
-    return LocalCheck(reference, shard, shard.batches, precision)
+            return EstimatedCheck(reference, shard, shard.batches, replace(precision, weights_given=True), [nearest])
+    return EstimatedCheck(reference, shard, shard.batches, precision)
 
 
-def recipe_reach(check: LocalCheck) -> dict[Tap, float]:
-    """The error that keeping some weights at more bits, or rounding them otherwise, can cause. It is excused."""
+def _recipe_reach(check: LocalCheck) -> dict[Tap, float]:
+    """The error that keeping some weights at more bits, or rounding them otherwise, can cause."""
     unrounded = [patch for patch in check.base if not isinstance(patch, RoundedWeights)]
     if len(unrounded) == len(check.base):
         return dict.fromkeys(check.expected, 0.0)
@@ -128,7 +164,8 @@ def recipe_reach(check: LocalCheck) -> dict[Tap, float]:
 
 
 def another_recipe_explains(check: LocalCheck) -> bool:
-    reach = recipe_reach(check)
+    """For a check in which mistakes have been granted: whether what is left is worth a search."""
+    reach = _recipe_reach(check)
     allowed = {tap: np.maximum(reach[tap], policy.FACTOR * error.floor) for tap, error in check.errors.items()}
     return all((error.error <= allowed[tap]).all() for tap, error in check.errors.items())
 

@@ -10,12 +10,11 @@ from context_bins.bundles.bundle import Bundle
 from context_bins.contract.graphs import Graph
 from context_bins.contract.tensors import Array
 from context_bins.findings import QnnRunnerError
-from context_bins.graph_files.onnx_files import edited
-from context_bins.graph_files.qdq import with_float_activations
 from parity import policy
 from parity.reference.batch import Precision
 from qnn_runner.backends.ort import OrtBackend
 from qnn_runner.backends.protocol import Backend, run_alone
+from qnn_runner.programs import program_of
 from qnn_runner.trace import Trace, TracedCall
 
 _BITS_THAT_FP16_LACKS = 0x1FFF
@@ -42,7 +41,7 @@ class ExecutionTargets:
 
     @cached_property
     def _twins(self) -> dict[Graph, Graph]:
-        return {graph: edited(graph, with_float_activations) for graph in self.graphs if self.simulates}
+        return {graph: program_of(graph).with_float_activations() for graph in self.graphs if self.simulates}
 
 
 def targets_for_run(bundle: Bundle, backend: Backend) -> ExecutionTargets:

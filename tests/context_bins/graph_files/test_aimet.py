@@ -125,7 +125,7 @@ def test_four_bit_blocks(aimet, tmp_path, kind):
 
     bundle = open_bundle(aimet("1.0.0", in_blocks)[0], model=tmp_path / "checkpoint")
     reference, graph = load_reference(bundle.checkpoint(), BundleTraits(32)), bundle.graphs[0]
-    held, right = own_weights(reference, graph, graph.source).weights[WEIGHT], reference.weight(WEIGHT)
+    held, right = own_weights(reference, graph).weights[WEIGHT], reference.weight(WEIGHT)
     assert bundle.precision == "w4a16"
     assert (
         np.abs(held - right).reshape(32, 2, 16).max(axis=-1) <= np.abs(right).reshape(32, 2, 16).max(axis=-1) / 12

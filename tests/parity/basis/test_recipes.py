@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from parity import check_dump, check_run
-from parity.diagnosis.blocks import are_odd_tokens
+from parity.compare.outputs.quantized import are_odd_tokens
 from qnn_runner import OrtBackend, open_bundle
 from tests.support import recipes
 from tests.support.host import App

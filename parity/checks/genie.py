@@ -1,0 +1,148 @@
+"""What a Genie state says beyond its wrong rows: of the parts that ran, the tokens that were chosen, and the config."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from context_bins.bundles.bundle import Bundle
+from context_bins.bundles.genie import find_genie_config
+from context_bins.contract.tensors import Array
+from context_bins.findings import Finding, QnnRunnerError
+from context_bins.inspection import static_checks
+from context_bins.model.checkpoint import Checkpoint
+from context_bins.model.settings import model_settings
+from context_bins.results.bundle_rows import GENIE_CONFIG
+from context_bins.results.table import Row, Subject
+from parity import policy
+from parity.causes.registry import all_that_fit, catalogue
+from parity.causes.symptoms.genie import AddedBos, FewerLayers
+from parity.checks.prompt import check_prompt
+from parity.checks.result import CheckResult
+from parity.checks.sampling import CHOICES
+from parity.compare.outputs.local import LocalCheck
+from parity.history.genie_state import StateTrace
+from parity.measure import log_softmax
+from parity.reference.batch import Tap, exit_tap
+from parity.reference.forward import as_fed
+from parity.reference.patches import with_rope
+
+_AFTER_THE_CACHE = (
+    "Check the last shard with `parity --shard`, and the config's `sampler` and `n-vocab`. If your app sets a sampler "
+    "of its own or forces tokens, say so with --forced-tokens."
+)
+
+
+def missing_shards(trace: StateTrace, bundle: Bundle, check: LocalCheck) -> Finding:
+    """The layers after a missing shard are saved in its place, and are fed nothing."""
+    graphs, held = bundle.pipelines[0].graphs, trace.state.layers
+    starts = [graph.layers.start for graph in graphs if graph.cache and graph.layers.start < held]
+    first = next(
+        (layer for layer in starts if np.median(check.errors[Tap(layer, "value")].error) > policy.UNRELATED), held
+    )
+    lacking = range(first, first + graphs[-1].layers.stop - held)
+    explanation = catalogue().explain(FewerLayers(lacking, {graph.shard: graph.layers for graph in graphs})).best
+    if explanation is None:
+        raise QnnRunnerError(
+            f"{trace.state.folder} has {held} layers and the bundle has {graphs[-1].layers.stop}, and no missing shard "
+            "accounts for that. Give the bundle that Genie ran, and check `ctx-bins` in its config."
+        )
+    return explanation.at(Finding("", step=0, layer=first, layers=(first, first)))
+
+
+def check_state_prompt(trace: StateTrace, bundle: Bundle, checkpoint: Checkpoint, message: str | None) -> CheckResult:
+    """`message` is the user's, where it is known."""
+    prompt, answer = trace.ids[: trace.prompt_length], trace.ids[trace.prompt_length :]
+    genie = find_genie_config(bundle.folder)
+    added = genie.settings.bos_id if genie else None
+    candidates = [bos for bos in dict.fromkeys((added, model_settings(checkpoint.folder).bos_id)) if bos is not None]
+    doubled = [each for bos in candidates for each in all_that_fit(AddedBos(prompt, bos))]
+    placed = [replace(each, step=0, shard=1, tensor=trace.whole.graphs[0].entry.name) for each in doubled]
+    # A BOS that the config adds to a template without one may be meant.
+    text = message if doubled or added is None else None
+    rest = check_prompt(bundle, checkpoint, prompt[1:] if doubled else prompt, answer, text)
+    return CheckResult([Row.with_findings(Subject("tokens", "at the start"), placed)]) + rest
+
+
+@dataclass(frozen=True)
+class _Strays:
+    """Chosen tokens that PyTorch's logits rule out, and the first of them."""
+
+    count: int
+    token: int
+    id: int
+    rank: int
+
+    @property
+    def evidence(self) -> str:
+        return f"Token {self.token} is id {self.id}, which PyTorch ranks number {self.rank}."
+
+
+def check_choices(trace: StateTrace, check: LocalCheck, ran_here: bool) -> Row:
+    """An app may set another sampler than its config's, so what only that one rules out is no finding."""
+    genie = find_genie_config(trace.whole.folder)
+    by_the_config = _strays(trace, check, genie.dialog.sampler.reach if genie and genie.dialog.sampler else None)
+    certain = by_the_config if ran_here else _strays(trace, check, None)
+    if certain:
+        return Row.with_findings(CHOICES, [_on_strays(certain, trace, check)])
+    if by_the_config:
+        message = f"The config's sampler would not have chosen these tokens. {by_the_config.evidence}"
+        return Row.blocked(CHOICES, message, _AFTER_THE_CACHE)
+    return Row(CHOICES, "passed")
+
+
+def _on_strays(strays: _Strays, trace: StateTrace, check: LocalCheck) -> Finding:
+    chosen, last_layer = len(trace.ids) - trace.prompt_length, check.view.graph.layers[-1]
+    return Finding(
+        f"The keys and values are right, but {strays.count} of the {chosen} chosen tokens are not ones that "
+        "PyTorch's logits allow. The fault is in the last layer, the head or the sampler.",
+        step=check.step_at(strays.token - 1).index,
+        layers=(last_layer, last_layer),
+        fix=_AFTER_THE_CACHE,
+        evidence=(strays.evidence,),
+    )
+
+
+def _strays(trace: StateTrace, check: LocalCheck, reach: int | None) -> _Strays | None:
+    """For a sampler that keeps to the best `reach` tokens, or for any."""
+    tap, rows = exit_tap(check.view.graph), slice(trace.prompt_length - 1, None)
+    logits, chosen = check.expected[tap][rows, 0], np.array(trace.ids[trace.prompt_length :])
+    own = logits[np.arange(len(chosen)), chosen]
+    lowest = np.sort(logits, axis=1)[:, -min(reach, logits.shape[1])] if reach else _lowest_likely(logits)
+    if (own >= lowest).all():
+        return None
+    noisy = as_fed(check.reference, check.batches, check.noise_patches())[tap][rows, 0]
+    margin = policy.FACTOR * (np.abs(noisy - logits).max() + np.max(check.view.graph.exit.step(logits)))
+    strays = np.flatnonzero(own < lowest - margin)
+    if not strays.size:
+        return None
+    first = int(strays[0])
+    rank = int((logits[first] > own[first]).sum()) + 1
+    return _Strays(len(strays), trace.prompt_length + first, int(chosen[first]), rank)
+
+
+def _lowest_likely(logits: Array) -> Array:
+    """Below this, not even a hot sampler would go."""
+    normalizers = (logits - log_softmax(logits))[:, 0]
+    return np.asarray(normalizers - policy.WORST_SURPRISE * policy.ORDINARY_TEMPERATURES[-1])
+
+
+def check_config(bundle: Bundle, check: LocalCheck) -> CheckResult:
+    """As `inspect` does, for a state with no wrong row. That state can show one thing: Genie had another RoPE."""
+    genie, folder = find_genie_config(bundle.folder), check.reference.checkpoint.folder
+    if genie is None:
+        return CheckResult()
+    findings = static_checks.genie_config(genie, bundle.graphs, folder)
+    of_rope = [each for each in findings if each.cause in ("rope-theta", "rope-scaling")]
+    others, rope = [each for each in findings if each not in of_rope], genie.settings.rope
+    if (
+        rope
+        and of_rope
+        and check.passes
+        and not check.granting(with_rope(check.reference, rope, bundle.context)).passes
+    ):
+        limit = f"not {genie.path.name}, whose RoPE is wrong"
+        note = Finding(f"The state is right, so Genie ran with another config than {genie.path.name}.")
+        return CheckResult([Row.left_out(Subject("config", "that Genie did not use"), limit)], [*findings, note])
+    evidence = ("It does not show in so few tokens, and grows with the length of the text.",)
+    of_rope = [replace(each, evidence=evidence) for each in of_rope]
+    return CheckResult([Row.with_findings(GENIE_CONFIG, [*of_rope, *others])])

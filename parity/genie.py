@@ -1,0 +1,154 @@
+"""`parity` on Genie: the state that it saved, or one that we have it save."""
+
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from android_push import Phone
+from android_push.genie import run_on_phone
+from context_bins.bundles.bundle import Bundle
+from context_bins.bundles.genie import find_genie_config
+from context_bins.compiling import qnn
+from context_bins.findings import Finding, QnnRunnerError
+from context_bins.inspection.inspector import inspect_bundle
+from context_bins.results.bundle_rows import graphs_left_out
+from context_bins.results.table import Row, Subject, Table
+from context_bins.system.child import DEFAULT_TIMEOUT
+from parity.checks.genie import check_choices, check_config, check_state_prompt, missing_shards
+from parity.checks.result import CheckResult
+from parity.checks.sampling import CHOICES
+from parity.compare.comparison import Comparison, SequenceChecks
+from parity.compare.outputs.local import LocalCheck
+from parity.compare.outputs.targets import ExecutionTargets
+from parity.evidence import MAIN_RUN, Evidence, Recording
+from parity.history.genie_state import cache_type, trace_of
+from parity.pipeline import judge
+from parity.reference.batch import Precision
+from parity.reference.opening import open_reference
+from parity.repair.remedies import remedies_for
+from parity.report.data import Report
+from parity.summary.by_shard import for_the_real_shards
+from parity.summary.genie_words import in_the_configs_words
+from qnn_runner.genie.job import make_job
+from qnn_runner.genie.local import run_here
+from qnn_runner.genie.state import read_state
+from qnn_runner.templates import DEFAULT_PROMPT
+from qnn_runner.tokenizer import load_tokenizer, require_unicode
+
+_UNSEEN = Row.left_out(
+    Subject("output", "logits"),
+    "cached keys and values only, so the last layer and the logits were not checked directly",
+)
+_EARLIER_TURNS = Finding(
+    "The state holds several turns. All their keys and values were judged, and the last turn's chosen tokens. Steps "
+    "are counted as if all before its answer were one prompt."
+)
+
+
+def check_genie(
+    bundle: Bundle,
+    prompt: str | Sequence[int] = DEFAULT_PROMPT,
+    limit: int = 16,
+    *,
+    raw: bool = False,
+    phone: Phone | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+    reference_device: str = "cpu",
+) -> Report:
+    """Run the bundle under Genie with its own config, here or on a phone, and check the state that Genie saves."""
+    tokenizer = load_tokenizer(bundle)
+    if not isinstance(prompt, str) or tokenizer is None:
+        raise QnnRunnerError("Genie takes text, and a tokenizer.json to read it with. Give -p or --prompt-file.")
+    is_templated = bool(tokenizer.template) and not raw
+    text = tokenizer.chat_text([{"role": "user", "content": prompt}]) if is_templated else prompt
+    job = make_job(bundle, require_unicode(text), limit)
+    if not 0 < len(tokenizer.encode(text)) < bundle.context:
+        raise QnnRunnerError(f"The prompt must have from 1 to {bundle.context - 1} tokens, which this context holds.")
+    bundle.checkpoint()  # which may be missing, and Genie takes long
+    for binary in (graph.binary for graph in bundle.graphs if graph.binary and not phone):
+        qnn.require_runnable(binary)
+    with tempfile.TemporaryDirectory() as folder:
+        with _saying_what_the_files_show(bundle):
+            if phone:
+                run_on_phone(phone, bundle, job, Path(folder))
+            else:
+                run_here(job, Path(folder), timeout)
+        message = prompt if is_templated else None
+        return judge(GenieEvidence(bundle, Path(folder), reference_device, ran_here=True, message=message), max_kl=None)
+
+
+@contextmanager
+def _saying_what_the_files_show(bundle: Bundle) -> Iterator[None]:
+    """Genie seldom says why it failed."""
+    try:
+        yield
+    except QnnRunnerError as error:
+        for finding in inspect_bundle(bundle.folder, bundle.options).findings:
+            offer = " `fix --genie` can try that on a copy." if remedies_for(finding, bundle) else ""
+            raise QnnRunnerError(f"{error} The files show a fault: {finding.message} {finding.fix}{offer}") from error
+        raise
+
+
+class GenieEvidence(Evidence):
+    """If it `ran_here`, the bundle's config is known to be the one that Genie used. `message` is the user's."""
+
+    def __init__(
+        self,
+        bundle: Bundle,
+        folder: Path,
+        reference_device: str,
+        *,
+        forced_tokens: bool = False,
+        ran_here: bool = False,
+        message: str | None = None,
+    ) -> None:
+        self.bundle, self._forced_tokens, self._ran_here, self._message = bundle, forced_tokens, ran_here, message
+        self._trace = trace_of(read_state(folder, cache_type(bundle)), bundle)
+        self._reference = open_reference(bundle, reference_device)
+        self._missing: list[Finding] = []  # shards that Genie did not run
+
+    def record(self) -> Recording:
+        return self._first_layers(self._trace.state.layers)
+
+    def record_instead(self, first: Comparison) -> Recording | None:
+        """Only the layers before a missing shard can be judged."""
+        if self._trace.state.layers >= len(self._reference.layers):
+            return None
+        self._missing = [missing_shards(self._trace, self.bundle, _check_of(first))]
+        return self._first_layers(max(self._missing[0].layer or 0, 1))
+
+    def check(self, comparisons: Mapping[str, Comparison], table: Table) -> CheckResult:
+        trace, check = self._trace, _check_of(comparisons[MAIN_RUN])
+        rows = [
+            *graphs_left_out(self.bundle.graphs),
+            _UNSEEN,
+            Row.with_findings(Subject("file", "of each shard"), self._missing),
+        ]
+        checked = CheckResult(rows, [_EARLIER_TURNS] if trace.state.turns > 1 else [])
+        checked += check_state_prompt(trace, self.bundle, self._reference.checkpoint, self._message)
+        if table.faults or self._missing:  # which explain whatever else is wrong
+            return checked
+        checked += check_config(self.bundle, check)
+        if self._forced_tokens:
+            return checked + CheckResult([Row.left_out(CHOICES, "not the choice of tokens")])
+        return checked + CheckResult([check_choices(trace, check, self._ran_here)])
+
+    def tokens(self, shown: SequenceChecks | None) -> tuple[Sequence[int], Sequence[int]]:
+        return self._trace.ids[: self._trace.prompt_length], self._trace.ids[self._trace.prompt_length :]
+
+    def presented(self, report: Report, comparisons: Mapping[str, Comparison]) -> Report:
+        report = for_the_real_shards(report, self.bundle, _check_of(comparisons[MAIN_RUN]))
+        worded = partial(in_the_configs_words, genie=find_genie_config(self.bundle.folder), bundle=self.bundle)
+        return replace(report, findings=[*map(worded, report.findings)], notes=[*map(worded, report.notes)])
+
+    def _first_layers(self, count: int) -> Recording:
+        whole = self._trace.whole
+        targets = ExecutionTargets("Genie", Precision("float16", whole.weight_bits), whole.graphs)
+        return Recording(self._trace.calls(count), whole, self._reference, targets)
+
+
+def _check_of(comparison: Comparison) -> LocalCheck:
+    return comparison.conversations[0].checks[0]

@@ -1,0 +1,81 @@
+"""The one way from evidence to a report: history, comparison, table, diagnosis, report."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from context_bins.findings import Finding
+from context_bins.results.bundle_rows import bundle_rows
+from context_bins.results.table import Row, Table
+from parity.causes.symptoms.loss import Loss
+from parity.checks.filling import with_calls
+from parity.checks.loss import MEAN_KL, check_clipping, check_kl, measure_loss
+from parity.checks.result import CheckResult
+from parity.compare.comparison import Comparison, compare
+from parity.diagnosis.stages import diagnose
+from parity.evidence import MAIN_RUN, Evidence, Recording
+from parity.history.reading import read_history
+from parity.locate.intermediates import list_intermediates
+from parity.repair.remedies import planned_changes
+from parity.report.data import Report
+from parity.report.failures import noting_failure
+from parity.summary.assembly import most_telling, summarize
+
+_NO_INTERMEDIATES = Finding("No intermediates are listed: that takes ONNX source, and calls whose inputs are known.")
+
+
+def judge(evidence: Evidence, max_kl: float | None, intermediates: bool = False) -> Report:
+    """With no `max_kl`, no limit is put on the distance from PyTorch."""
+    comparisons = _compare_runs(evidence)
+    main = comparisons[MAIN_RUN]
+
+    # The table. Once it is filled, the verdict stands.
+    table = Table().recording(bundle_rows(evidence.bundle))
+    table = with_calls(table, comparisons)
+    loss = measure_loss(main)
+    checked = _check_loss(table, comparisons, loss, max_kl) + evidence.check(comparisons, table)
+    table = table.recording(checked.rows)
+
+    # Where and why.
+    diagnosis = diagnose(table, comparisons, loss)
+
+    shown = most_telling(main, diagnosis)
+    report = summarize(table, comparisons, diagnosis, shown, *evidence.tokens(shown), checked.notes)
+    report = evidence.presented(report, comparisons)
+
+    # Further help.
+    notes: list[Finding] = []
+    with noting_failure("Planning what `fix` would try", notes):
+        report = replace(report, planned_changes=planned_changes(report.findings, evidence.bundle))
+    if intermediates and shown:
+        with noting_failure("Listing the intermediates", notes):
+            report = replace(report, intermediates=list_intermediates(shown))
+        if not report.intermediates:
+            notes.append(_NO_INTERMEDIATES)
+    with noting_failure("A trial without the faults", notes):
+        report = replace(report, repairs=evidence.try_repairs(report, main, diagnosis))
+    return replace(report, notes=[*report.notes, *notes])
+
+
+def _compare_runs(evidence: Evidence) -> dict[str, Comparison]:
+    main = _compare(evidence.record())
+    if better := evidence.record_instead(main):
+        main = _compare(better)
+    further = {name: _compare(recording) for name, recording in evidence.record_further(main)}
+    return {MAIN_RUN: main, **further}
+
+
+def _compare(recording: Recording) -> Comparison:
+    history = read_history(recording.bundle, recording.reference, recording.trace, recording.known_ids)
+    return compare(history, recording.targets, recording.outputs)
+
+
+def _check_loss(
+    table: Table, comparisons: Mapping[str, Comparison], loss: Loss | None, max_kl: float | None
+) -> CheckResult:
+    if table.faults:  # then wrong values leave their ranges, and the logits drift, as a matter of course
+        return CheckResult()
+    if loss is None or max_kl is None:
+        return check_clipping(comparisons, is_too_far=False) + CheckResult(
+            [Row.left_out(MEAN_KL, "no limit on the KL")]
+        )
+    return check_clipping(comparisons, is_too_far=loss.kl > max_kl) + CheckResult([check_kl(loss, max_kl)])
