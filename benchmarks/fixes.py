@@ -15,13 +15,16 @@ def outcome(name, layout, seed):
     with tempfile.TemporaryDirectory() as scratch:
         broken = FAULTS[name](Site(layout, Path(scratch), seed))
         fixed = broken.fix(Path(scratch) / "fixed", seed)
+        asks_first = any("--restore-weights" in each.reason for each in fixed.unmended)
+        if asks_first:
+            fixed = broken.fix(Path(scratch) / "fixed", seed, restore_weights=True)
         if not (fixed.changes or fixed.unmended):
             return "too faint to find", ""
         after = broken.verdict(fixed.folder if fixed.changes else None, seed + 1000)
         told = [change.description[:50] for change in fixed.changes]
         told += [f"NOT {each.finding.cause}: {each.finding.message} {each.reason}" for each in fixed.unmended]
         if after == "match":
-            return "mended", told
+            return "mended with --restore-weights" if asks_first else "mended", told
         is_worse = RANKS.index(after) > RANKS.index(broken.verdict(None, seed + 1000))
         return "MADE WORSE" if is_worse else "not mended, and says why" if fixed.unmended else f"still {after}", told
 

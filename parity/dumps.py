@@ -21,7 +21,7 @@ from parity.pipeline import judge
 from parity.reference.opening import open_reference
 from parity.repair.trials import repair_in_the_reference
 from parity.report.data import Repair, Report
-from parity.summary.header_words import in_an_apps_words
+from parity.summary.header_words import with_the_headers_function
 from parity.summary.notes import notes_on_the_dump
 from qnn_runner.dump_reader import read_dump
 from qnn_runner.genie.state import is_genie_state
@@ -84,7 +84,7 @@ class DumpEvidence(Evidence):
         return ids[: conversation.prompt_length], ids[conversation.prompt_length :]
 
     def presented(self, report: Report, comparisons: Mapping[str, Comparison]) -> Report:
-        return replace(report, findings=[*map(in_an_apps_words, report.findings)])
+        return replace(report, findings=[*map(with_the_headers_function, report.findings)])
 
     def try_repairs(self, report: Report, main: Comparison, diagnosis: Diagnosis) -> list[Repair]:
         return repair_in_the_reference(report, diagnosis)

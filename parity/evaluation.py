@@ -63,21 +63,24 @@ class Evaluation:
     graph_rows: Table = field(default_factory=Table)  # which graphs were scored, before any limit is put on them
 
     def table(self, max_kl: float | None, min_top1: float | None) -> Table:
-        """The whole text's figures against the limits, and then what each other pipeline would make of them."""
-        rows = []
-        for graphs in (_THE_USUAL_GRAPHS, *self.other_graphs):
-            through = f" through {graphs.label}" if graphs.label else ""
-            if max_kl is not None:
-                kl, slack = self.kl + graphs.kl_difference, _slack(graphs.kl_difference_stderr)
-                row = Row.measured(Subject("loss", f"in KL{through}"), kl, max_kl + slack)
-                rows.append(_told(row, f"The mean KL{through}, {kl:.4g}, is above {max_kl:g}."))
-            if min_top1 is not None:
-                top1, slack = max(self.top1 + graphs.top1_difference, 0), _slack(graphs.top1_difference_stderr)
-                row = Row.measured(Subject("loss", f"in top tokens{through}"), 1 - top1, 1 - min_top1 + slack)
-                rows.append(_told(row, f"The share of equal top tokens{through}, {top1:.4g}, is below {min_top1:g}."))
-        return self.graph_rows.recording(
-            rows or [Row.left_out(Subject("loss"), "no limit on the KL or the top tokens")]
-        )
+        """The whole text's figures against the limits. If they keep them, so must each other pipeline."""
+        rows = [*self._against_limits(_THE_USUAL_GRAPHS, max_kl, min_top1)]
+        if not rows:
+            return self.graph_rows.recording([Row.left_out(Subject("loss"), "no limit on the KL or the top tokens")])
+        if all(row.status == "passed" for row in rows):
+            rows += [row for each in self.other_graphs for row in self._against_limits(each, max_kl, min_top1)]
+        return self.graph_rows.recording(rows)
+
+    def _against_limits(self, graphs: OtherGraphs, max_kl: float | None, min_top1: float | None) -> Iterator[Row]:
+        through = f" through {graphs.label}" if graphs.label else ""
+        if max_kl is not None:
+            kl, slack = self.kl + graphs.kl_difference, _slack(graphs.kl_difference_stderr)
+            row = Row.measured(Subject("loss", f"in KL{through}"), kl, max_kl + slack)
+            yield _told(row, f"The mean KL{through}, {kl:.4g}, is above {max_kl:g}.")
+        if min_top1 is not None:
+            top1, slack = max(self.top1 + graphs.top1_difference, 0), _slack(graphs.top1_difference_stderr)
+            row = Row.measured(Subject("loss", f"in top tokens{through}"), 1 - top1, 1 - min_top1 + slack)
+            yield _told(row, f"The share of equal top tokens{through}, {top1:.4g}, is below {min_top1:g}.")
 
     def missed(self, max_kl: float | None, min_top1: float | None) -> list[str]:
         """Each limit that it does not keep, in words."""

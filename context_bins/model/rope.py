@@ -84,7 +84,8 @@ def _yarn(rope: Rope, base: Array, _: int) -> Array:
     def pair_that_turns(times: float) -> float:
         """Over the length that the model was trained on."""
         wavelength = rope.original_max_position_embeddings / times
-        return len(base) * math.log(wavelength / (2 * math.pi)) / math.log(rope.rope_theta)
+        log_theta = math.log(rope.rope_theta) or 1e-9  # a fit may try a theta of 1
+        return len(base) * math.log(wavelength / (2 * math.pi)) / log_theta
 
     first, last = pair_that_turns(rope.beta_fast), pair_that_turns(rope.beta_slow)
     if rope.truncate:

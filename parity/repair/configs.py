@@ -20,9 +20,7 @@ def _in_the_config(fits: Callable[[Finding, GenieConfig, Bundle], object]) -> Fi
 
 
 def _is_rope(finding: Finding) -> bool:
-    """An app's own tables are not the bundle's to mend, whatever config lies beside it."""
-    is_of_the_tables = finding.origin == "host" and finding.cause in ("rope-theta", "rope-scaling")
-    return is_of_the_tables and "in_the_app" not in finding.values
+    return finding.origin == "host" and finding.cause in ("rope-theta", "rope-scaling")
 
 
 def _has_another_rope(finding: Finding, genie: GenieConfig, bundle: Bundle) -> bool:

@@ -88,18 +88,18 @@ def is_nearer(before: Assessment, after: Assessment, is_for_an_app: bool) -> boo
     """For changes that have taken findings away.
 
     Where the KL cannot tell, as with a config that our host does not read, they count only if the graphs are known to
-    be the model's. Encodings that suit an app's way of copying bytes may cost our own host a little.
+    be the model's. Encodings that suit an app's way of copying bytes may cost our own host some: the app gains.
     """
     old_kl, new_kl = paired_kl(before, after) or (0, 0)
     if abs(new_kl - old_kl) <= policy.NO_KL:
         of_the_run = after.report.findings if after.report else []
         return not any(each.cause is None and each.origin in ("graph", "unknown") for each in of_the_run)
-    return new_kl < (old_kl / policy.KEPT_KL_SHARE if is_for_an_app else old_kl)
+    return new_kl < (old_kl / policy.HELPFUL_KL_SHARE if is_for_an_app else old_kl)
 
 
 def is_worse(before: Assessment, after: Assessment, is_for_an_app: bool) -> bool:
     old_kl, new_kl = paired_kl(before, after) or (0, 0)
-    allowed = old_kl / policy.KEPT_KL_SHARE if is_for_an_app else old_kl
+    allowed = old_kl / policy.HELPFUL_KL_SHARE if is_for_an_app else old_kl
     return after.has_more_wrong_than(before) or new_kl > allowed + policy.NO_KL
 
 

@@ -15,12 +15,10 @@ _FUNCTIONS = {  # by how the cause's name starts
 }
 
 
-def in_an_apps_words(finding: Finding) -> Finding:
-    """It is also marked as the app's own, which no setting of the bundle mends."""
-    if finding.origin != "host":
-        return finding
+def with_the_headers_function(finding: Finding) -> Finding:
     function = next((name for start, name in _FUNCTIONS.items() if (finding.cause or "").startswith(start)), None)
-    call = f" Or call `{function}`, which `qnn-runner header BUNDLE` writes." if function else ""
+    if function is None or finding.origin != "host":
+        return finding
     return replace(
-        finding, fix=f"{finding.fix or ''}{call}".strip() or None, values={**finding.values, "in_the_app": True}
+        finding, fix=f"{finding.fix or ''} Or call `{function}`, which `qnn-runner header BUNDLE` writes.".strip()
     )

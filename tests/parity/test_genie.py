@@ -13,6 +13,7 @@ from parity import check_dump
 from tests.support import recipes
 from tests.support.exporters import with_shuffled_matrix
 from tests.support.genie import CONFIG_FAULTS, ask_genie, other_theta, rope_of
+from tests.support.graph_faults import change_weight, edited_copy
 
 PROMPT = "<s><|im_start|>u Why is the sky so blue?<|im_end|><|im_start|>a "
 SIZES, PRECISIONS = {"shards": 3, "chunk": 8, "context": 96}, ["float", "w8a16"]
@@ -85,6 +86,31 @@ def test_a_damaged_matrix_is_placed(bins, judge, tmp_path, precision):
     [found] = judge(compiled(with_shuffled_matrix(source, tmp_path / "damaged", "layers.2.mlp.up_proj"))).findings
     assert found.layers in ((2, 2), (2, 3))
     assert (found.shard, found.confirmed, found.values["first_wrong_layer"]) == (2, False, 3)
+
+
+@pytest.mark.slow
+def test_inspect_and_genie_agree_on_a_second_stop_id(cli, bins, model, healthy, tmp_path):
+    other = shutil.copytree(model, tmp_path / "model")
+    (other / "generation_config.json").write_text(json.dumps({"eos_token_id": [2, 3]}))
+    listed = with_config(bins(), tmp_path / "listed", lambda dialog: dialog["context"].update({"eos-token": [2, 3, 4]}))
+    for bundle, causes in ((bins(), ["stop-token"]), (listed, [])):
+        for command in (["inspect"], ["parity", "--genie", "-p", "Hi", "-n", 2], ["parity", "--dump", healthy]):
+            result = cli(*command, bundle, "--model", other, "--no-verify", "--json")
+            assert (result.status, [each["cause"] for each in result.json["findings"]]) == (len(causes), causes)
+    assert cli("parity", bins(), "--dump", healthy, "--max-kl", 1).refused("--max-kl")
+
+
+@pytest.mark.slow
+def test_damage_to_a_state_above_the_sensitivity_costs_the_match(bins, judge, healthy, tmp_path):
+    source = bins().with_name("float")
+    sensitivity = check_dump(open_bundle(bins()), healthy).coverage.sensitivity
+    for layer, files in ((1, "*Token*.onnx"), (3, "*Prompt*.onnx")):
+        scaled = change_weight(f"model.layers.{layer}.self_attn.v_proj.weight", lambda old: old * (1 + 2 * sensitivity))
+        damaged = edited_copy(source, tmp_path / str(layer), scaled, files)
+        assert (
+            judge(compile_bundle(open_bundle(damaged, verify=False), tmp_path / f"bins{layer}")).verdict == "diverged"
+        )
+        shutil.rmtree(tmp_path / "state")
 
 
 @pytest.mark.slow

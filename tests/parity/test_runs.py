@@ -92,14 +92,11 @@ def test_smaller_contexts_match_as_binaries(htp, cli, checkpoint):
 
 
 @pytest.mark.parametrize(("files", "graph"), [("TokenGenerator_cl21_*", "token"), ("PromptProcessor_cl21_*", "prompt")])
-def test_graphs_that_a_short_run_leaves_out(exported, tmp_path, files, graph):
+def test_graphs_that_a_short_prompt_does_not_reach(exported, tmp_path, files, graph):
     planted = change_weight("model.layers.1.mlp.up_proj.weight", noise(0.3))
     bundle = edited_copy(exported(smaller_contexts=(18, 21)), tmp_path / "b", planted, files)
-    short = check(bundle)
-    assert (short.verdict, f"the {graph} graphs of context 21" in short.notes[-1].message) == ("match", True)
-    thorough = check(bundle, thorough=True)
-    assert [(found.graph, found.context, found.layer) for found in thorough.findings] == [(graph, 21, 1)]
-    assert not any("Not checked" in note.message for note in thorough.notes)
+    for report in (check(bundle), check(bundle, thorough=True)):
+        assert [(found.graph, found.context, found.layer) for found in report.findings] == [(graph, 21, 1)]
 
 
 def test_one_shard_alone_is_not_blamed_for_another(exported, tmp_path):

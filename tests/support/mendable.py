@@ -59,8 +59,8 @@ class Broken:
             else self.check(bundle, self.prompt(seed)).verdict
         )
 
-    def fix(self, out, seed=0):
-        return fix_bundle(self.open(), out, self.prompt(seed), check=self.check)
+    def fix(self, out, seed=0, **options):
+        return fix_bundle(self.open(), out, self.prompt(seed), check=self.check, **options)
 
 
 @dataclass(frozen=True)

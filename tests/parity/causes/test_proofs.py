@@ -130,13 +130,14 @@ def test_a_factor_after_the_head(exported, tmp_path, factor):
     assert f"a factor of {factor} after the head" in found.message
 
 
-def test_a_cause_whose_test_raises_costs_only_a_note():
+def test_a_cause_whose_test_raises_costs_only_a_note(failed_stages):
     def raises(_):
         raise ZeroDivisionError
 
     causes = [registry.Cause("fragile", "graph", int, raises, 1)]
     tried = registry.Catalogue(causes).explain(3)
     assert (tried.best, "fragile could not be run" in tried.notes[0].message) == (None, True)
+    failed_stages.clear()
 
 
 @pytest.mark.parametrize(("after", "helped"), [(0.6, False), (2.0, False), (40.0, True)])
