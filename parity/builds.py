@@ -90,7 +90,7 @@ def compare_bundles(
     prompt_ids = Chat(first, backends[0]).prompt_ids(prompt, raw)
     room = max(pipeline.slots for pipeline in second.pipelines) + 2 - len(prompt_ids)
     generated = drive(first, backends[0], TokenPlan(prompt_ids, None, max(min(limit, room), 1)))
-    replayed = drive(second, backends[1], TokenPlan(prompt_ids, generated.ids[:-1], 0))
+    replayed = drive(second, backends[1], TokenPlan(prompt_ids, generated.ids[:-1]))
     ids = [*prompt_ids, *generated.ids[:-1]]
     runs_of_first = _every_run("the first build", first, backends[0], generated.trace, ids)
     runs_of_second = _every_run("the second build", second, backends[1], replayed.trace, ids)

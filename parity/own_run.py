@@ -70,15 +70,13 @@ class OwnRun(Evidence):
         return self.record()
 
     def record_further(self, main: Comparison) -> Iterator[tuple[str, Recording]]:
-        runs = further_runs.thorough_runs(self.bundle) if self._options.thorough else {}
+        plans = dict(further_runs.thorough_runs(self.bundle) if self._options.thorough else ())
         if not self._options.shard and _needs_more_tokens(main):
-            runs |= further_runs.run_on_prose(self.bundle)
-        used = {call.graph for call in self._run.trace}
-        for name, trace in further_runs.traces(self.bundle, self._backend, runs):
-            used |= {call.graph for call in trace}
-            yield name, Recording(trace, self.bundle, self._reference, main.targets)
-        for name, plan in track(further_runs.other_graphs(self.bundle, used).items(), "Running the other graphs"):
-            yield name, replace(self._recording(self._drive(plan)), targets=main.targets)
+            prose = further_runs.run_on_prose(self.bundle)
+            plans[f"{len(prose.prompt)} more tokens"] = prose
+        plans |= further_runs.other_graphs(self.bundle, {call.graph for call in self._run.trace})
+        for name in track(plans, "Further runs"):
+            yield name, replace(self._recording(self._drive(plans[name])), targets=main.targets)
 
     def check(self, comparisons: Mapping[str, Comparison], table: Table) -> CheckResult:
         bundle, run, shard = self.bundle, self._run, self._options.shard

@@ -12,8 +12,8 @@ from parity.basis.maps import Rows
 from parity.history.reading import SequenceView
 from parity.history.segments import segments_of
 from parity.history.shard_view import ShardView
-from parity.reference.batch import Segment, Tap, Taps, exit_tap
-from parity.reference.forward import shared_kv
+from parity.reference.batch import Segment, Tap
+from parity.reference.forward import ShardByShard
 from parity.reference.layers import call_stage
 from parity.reference.model import Reference
 from parity.reference.result_cache import remembered_free_run
@@ -37,15 +37,13 @@ def shared_rows(
     if not count:
         return
     usable = min(count, first_wrong.start or first_wrong.tokens.stop) if first_wrong else count
-    entry, segments = conversation.ids[:count], segments_of(sequence, count, reference.host_window)
+    segments = segments_of(sequence, count, reference.host_window)
     last_seen = max(view.graph.shard for view in sequence.views if any(view.calls()))
-    shared = Taps()
+    run = ShardByShard(reference, conversation.ids[:count])
     for view in sequence.views[:last_seen]:
         if undo is not None and not view.graph.embeds and view.entry_known[:count].all():
-            entry = view.entry[:count] @ undo
-        free = remembered_free_run(reference, view.graph, entry, [_as_fed(view, each) for each in segments], shared)
-        shared |= shared_kv(reference, free)
-        entry = free[exit_tap(view.graph)][:, 0]
+            run.entry = view.entry[:count] @ undo
+        free = remembered_free_run(reference, run, view.graph, [_as_fed(view, each) for each in segments])
         for tap, expected in free.items():
             values, known = view.tap(tap)
             tokens = np.flatnonzero(known[:usable].all(axis=1))[

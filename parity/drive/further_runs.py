@@ -8,19 +8,15 @@ import numpy as np
 from context_bins.bundles.bundle import Bundle
 from context_bins.contract.graphs import Graph
 from context_bins.contract.tensors import Array
-from context_bins.system.progress import track
 from parity import policy
-from parity.drive.tokens import TokenPlan
+from parity.drive.tokens import TokenPlan, prose_ids
 from qnn_runner.backends.protocol import Backend
 from qnn_runner.scheduler import Scheduler
-from qnn_runner.tokenizer import load_tokenizer, sample_prose
-from qnn_runner.trace import Recorder, Trace
+from qnn_runner.tokenizer import load_tokenizer
 
 _NON_LATIN = "重力とは何ですか。Что такое тяготение? ما هي الجاذبية؟ गुरुत्व क्या है? 중력이란 🍎"
 _LONGEST_TURN, _INVARIANT_TOKENS = 12, 6
 _ON_A_PAST = 7  # tokens after a graph's first call, so that it reads a cache too
-
-Turns = Sequence[tuple[list[int], list[int]]]  # each a prompt and the tokens that are decoded after it
 
 
 @dataclass(frozen=True)
@@ -33,16 +29,10 @@ class Invariant:
     unchanged: Array
 
 
-def thorough_runs(bundle: Bundle) -> dict[str, Turns]:
-    """Each under words that complete "the run with ..."."""
-    return dict(_runs(bundle))
-
-
-def run_on_prose(bundle: Bundle) -> dict[str, Turns]:
+def run_on_prose(bundle: Bundle) -> TokenPlan:
     """As one prompt, which is the cheapest way to more tokens."""
     room = max(pipeline.context for pipeline in bundle.pipelines if pipeline.width == _widest(bundle))
-    ids = _context_of_ids(bundle)[: min(policy.ENOUGH_TOKENS, room)]
-    return {f"{len(ids)} more tokens": [(ids, [])]}
+    return TokenPlan(prose_ids(bundle, min(policy.ENOUGH_TOKENS, room)), [])
 
 
 def other_graphs(
@@ -52,28 +42,21 @@ def other_graphs(
     plans = {}
     for pipeline in (pipeline for pipeline in bundle.pipelines if set(used).isdisjoint(pipeline.graphs)):
         room = pipeline.slots - pipeline.slots % pipeline.width + pipeline.width  # whole calls only
-        tokens = (ids or _context_of_ids(bundle))[: min(pipeline.width + on_a_past, room)]
-        plans[pipeline.label] = TokenPlan(list(tokens), [], 0, [pipeline])
+        tokens = (ids or prose_ids(bundle, bundle.context))[: min(pipeline.width + on_a_past, room)]
+        plans[pipeline.label] = TokenPlan(list(tokens), [], pipelines=[pipeline])
     return plans
 
 
-def traces(bundle: Bundle, backend: Backend, runs: dict[str, Turns]) -> Iterator[tuple[str, Trace]]:
-    for name, turns in track(runs.items(), "Further runs"):
-        recorder = Recorder(backend)
-        _replay(bundle, recorder, turns)
-        yield name, recorder.trace
-
-
 def invariants(bundle: Bundle, backend: Backend) -> list[Invariant]:
-    ids = _context_of_ids(bundle)[: min(_widest(bundle) - 1, _INVARIANT_TOKENS)]
+    ids = prose_ids(bundle, min(_widest(bundle) - 1, _INVARIANT_TOKENS))
     if len(ids) < 2:
         return []
     other = (ids[-1] + 1) % bundle.vocabulary
     other_pads = replace(bundle, settings=replace(bundle.settings, pad_id=other or 1))
-    plain = _replay(bundle, backend, [(ids, [])])
-    decoded = _replay(bundle, backend, [(ids[:1], ids[1:])])
-    padded = _replay(other_pads, backend, [(ids, [])])
-    other_end = _replay(bundle, backend, [([*ids[:-1], other], [])])
+    plain = _replay(bundle, backend, ids, [])
+    decoded = _replay(bundle, backend, ids[:1], ids[1:])
+    padded = _replay(other_pads, backend, ids, [])
+    other_end = _replay(bundle, backend, [*ids[:-1], other], [])
     every = [
         Invariant("prefill equals decoding", ids, decoded[-len(plain) :], plain),
         Invariant("padding changes nothing", ids, padded, plain),
@@ -82,48 +65,40 @@ def invariants(bundle: Bundle, backend: Backend) -> list[Invariant]:
     return [invariant for invariant in every if len(invariant.unchanged)]
 
 
-def _context_of_ids(bundle: Bundle) -> list[int]:
-    """With no tokenizer, random ones stand in for prose."""
-    tokenizer = load_tokenizer(bundle)
-    if tokenizer is None:
-        return [*map(int, np.random.default_rng(0).integers(bundle.vocabulary, size=bundle.context))]
-    return [*map(int, np.resize(tokenizer.encode(sample_prose()), bundle.context))]
-
-
 def _widest(bundle: Bundle) -> int:
     return max(pipeline.width for pipeline in bundle.pipelines)
 
 
-def _runs(bundle: Bundle) -> Iterator[tuple[str, Turns]]:
-    ids, chunk = _context_of_ids(bundle), _widest(bundle)
+def thorough_runs(bundle: Bundle) -> Iterator[tuple[str, TokenPlan]]:
+    """Each under words that complete "the run with ..."."""
+    ids, chunk = prose_ids(bundle, bundle.context), _widest(bundle)
     room = max(max(each.slots for each in bundle.pipelines) + 1, min(chunk, bundle.context))
     for length in (1, chunk - 1, chunk, chunk + 1, 2 * chunk + 1):
         if 0 < length <= room:
-            yield f"a prompt of {length} token(s)", [(ids[:length], ids[length : min(length + 2, room)])]
+            yield f"a prompt of {length} token(s)", TokenPlan(ids[:length], ids[length : min(length + 2, room)])
     turn = min(room // 5, _LONGEST_TURN)
     if turn:
         first, second = ids[: turn + 2], ids[turn + 2 : 2 * turn + 3]
-        yield "a second turn", [(first[:turn], first[turn:]), (second[:turn], second[turn:])]
+        yield "a second turn", TokenPlan(second[:turn], second[turn:], earlier=(first[:turn], first[turn:]))
     yield from _larger_contexts(bundle, ids)
     prompt_length = max(room - 3, 1)
-    yield "a full context", [(ids[:prompt_length], ids[prompt_length:room])]
+    yield "a full context", TokenPlan(ids[:prompt_length], ids[prompt_length:room])
     if tokenizer := load_tokenizer(bundle):
         foreign = tokenizer.encode(_NON_LATIN)[:room]
         prompt_length = max(len(foreign) - 1, 1)
-        yield "non-Latin text", [(foreign[:prompt_length], foreign[prompt_length:])]
+        yield "non-Latin text", TokenPlan(foreign[:prompt_length], foreign[prompt_length:])
 
 
-def _larger_contexts(bundle: Bundle, ids: list[int]) -> Iterator[tuple[str, Turns]]:
+def _larger_contexts(bundle: Bundle, ids: list[int]) -> Iterator[tuple[str, TokenPlan]]:
     """Each pipeline takes over at the first token that the smaller ones of its width have no room for."""
     for pipeline in bundle.pipelines:
         of_its_width = [each.slots for each in bundle.pipelines if each.width == pipeline.width]
         smaller = [slots for slots in of_its_width if slots < pipeline.slots]
         if smaller:
             start = max(smaller) + 1
-            turn = (ids[start : start + 2], []) if pipeline.width > 1 else ([], ids[start : start + 1])
-            yield f"a change to {pipeline.label}", [(ids[:start], []), turn]
+            prompt, decoded = (ids[start : start + 2], []) if pipeline.width > 1 else ([], ids[start : start + 1])
+            yield f"a change to {pipeline.label}", TokenPlan(prompt, decoded, earlier=(ids[:start], []))
 
 
-def _replay(bundle: Bundle, backend: Backend, turns: Turns) -> Array:
-    scheduler = Scheduler(bundle, backend)
-    return np.concatenate([rows for prompt, decoded in turns for rows in scheduler.replay(prompt, decoded)])
+def _replay(bundle: Bundle, backend: Backend, prompt: list[int], decoded: list[int]) -> Array:
+    return np.concatenate([*Scheduler(bundle, backend).replay(prompt, decoded)])

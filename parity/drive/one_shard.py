@@ -5,7 +5,7 @@ import numpy as np
 from context_bins.bundles.bundle import Bundle
 from context_bins.findings import Finding
 from parity.drive.tokens import RecordedRun, TokenPlan
-from parity.reference.forward import FreeRun
+from parity.reference.forward import FreeRun, ShardByShard
 from parity.reference.model import Reference
 from qnn_runner.backends.protocol import Backend
 from qnn_runner.chat import stop_ids
@@ -23,8 +23,10 @@ def one_shard(bundle: Bundle, backend: Backend, reference: Reference, shard: int
     recorder = Recorder(backend)
     scheduler = Scheduler(bundle, recorder, plan.pipelines)
     steps = scheduler.plan(plan.prompt, plan.given or generated[:-1])
-    entry = FreeRun(reference).through(steps[0].pipeline.graphs[: shard - 1], scheduler.ids)
-    scheduler.replay_shard(shard, steps, [entry[step.tokens] for step in steps])
+    before, segments = ShardByShard(reference, np.array(scheduler.ids)), FreeRun(reference).appending(scheduler.ids)
+    for graph in steps[0].pipeline.graphs[: shard - 1]:
+        before.run(graph, segments)
+    scheduler.replay_shard(shard, steps, [before.entry[step.tokens] for step in steps])
     recorder.release()
     from_pytorch = "Its inputs and the generated tokens" if generated else "Its inputs"
     note = Finding(f"Only shard {shard} ran. {from_pytorch} are PyTorch's, so no limit is put on the KL.")

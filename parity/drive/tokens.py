@@ -28,8 +28,9 @@ _WORTH_ANNOUNCING = 10  # seconds
 class TokenPlan:
     prompt: list[int]
     given: list[int] | None  # the tokens after it; None where they are to be generated
-    limit: int  # of generated tokens
+    limit: int = 0  # of generated tokens
     pipelines: Sequence[Pipeline] = ()  # that given tokens go through, in place of those that fit best
+    earlier: tuple[Sequence[int], Sequence[int]] | None = None  # a turn that is fed first: its prompt, and its answer
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,11 @@ def plan_tokens(
     limit = min(limit, bundle.context + 1)
     if continuation is None and fit is not Fit.FROM_DISK:
         return TokenPlan(prompt, None, limit)
-    given = _some_ids(bundle, limit - 1) if continuation is None else _continuation_ids(bundle, continuation)
+    given = (
+        prose_ids(bundle, limit - 1, add_special=False)
+        if continuation is None
+        else _continuation_ids(bundle, continuation)
+    )
     return TokenPlan(prompt, given[: max(bundle.context - len(prompt), 0)], limit)
 
 
@@ -62,12 +67,12 @@ def _continuation_ids(bundle: Bundle, continuation: str | Sequence[int]) -> list
     return tokenizer.encode(continuation, add_special=False)
 
 
-def _some_ids(bundle: Bundle, count: int) -> list[int]:
+def prose_ids(bundle: Bundle, count: int, add_special: bool = True) -> list[int]:
     """Prose, or random ones if there is no tokenizer."""
     tokenizer = load_tokenizer(bundle)
     if tokenizer is None:
         return [*map(int, np.random.default_rng(0).integers(bundle.vocabulary, size=count))]
-    return [*map(int, np.resize(tokenizer.encode(sample_prose(), add_special=False), count))]
+    return [*map(int, np.resize(tokenizer.encode(sample_prose(), add_special), count))]
 
 
 def drive(bundle: Bundle, backend: Backend, plan: TokenPlan) -> RecordedRun:
@@ -86,7 +91,10 @@ def _generate(bundle: Bundle, recorder: Recorder, plan: TokenPlan) -> RecordedRu
 def _replay(bundle: Bundle, recorder: Recorder, plan: TokenPlan) -> RecordedRun:
     """What the shards would have generated is known for as long as it is the continuation, and one token further."""
     prompt, continuation = plan.prompt, plan.given or []
-    steps = Scheduler(bundle, recorder, plan.pipelines).replay(prompt, continuation, by_shard=True)
+    scheduler = Scheduler(bundle, recorder, plan.pipelines)
+    for _ in scheduler.replay(*plan.earlier) if plan.earlier else ():
+        pass
+    steps = scheduler.replay(prompt, continuation, by_shard=True)
     choices = [int(logits[-1].argmax()) for logits in steps][-len(continuation) - 1 :]
     stops = stop_ids(bundle, load_tokenizer(bundle))
     pairs = enumerate(zip(choices, continuation, strict=False))

@@ -180,20 +180,8 @@ def _narrowed(found: Divergence, inside: InnerTensors, readings: list[InnerError
             found = replace(found, finding=replace(found.finding, layers=None, layer=None))
             return found.noting(f"Inside, all is right up to and including {reference.head}: the fault is after it.")
         return found
-    module = inside.module_of(culprit)
-    layer = reference.layer_of(module)
-    finding = replace(
-        found.finding,
-        layers=None if layer is None else (layer, layer),
-        layer=layer,
-        module=module,
-        head=inside.head_of(culprit),
-        node=inside.node_of(culprit),
-    )
+    finding = replace(inside.placed(found.finding, culprit), head=inside.head_of(culprit), node=inside.node_of(culprit))
     before = readings[: readings.index(culprit)]
-    passed_over = any(each.is_wrong and each.point.module.startswith(f"{module}.") for each in before)
+    passed_over = any(each.is_wrong and each.point.module.startswith(f"{finding.module}.") for each in before)
     is_sound = not (passed_over or inside.is_a_product(culprit))
-    return replace(found, finding=finding, culprit=culprit, has_sound_inputs=is_sound).noting(
-        f"Inside, the first wrong tensor is the {culprit.point.side}put of {culprit.point.module}. "
-        f"It is off by {difference(culprit.error)}, and rounding explains {difference(culprit.floor)}."
-    )
+    return replace(found, finding=finding, culprit=culprit, has_sound_inputs=is_sound)

@@ -1,13 +1,14 @@
 """Inside one call of a graph with a source: every module against PyTorch, and the first that is wrong."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from context_bins.contract.tensors import Array, TensorSpec
 from context_bins.decoder.module_roles import Role
+from context_bins.findings import Finding
 from parity import policy
 from parity.compare.outputs.errors import within_floors
 from parity.compare.outputs.joined_matrices import possible_joins
@@ -17,6 +18,7 @@ from parity.locate.pairing import Piece, Pieces, join
 from parity.locate.probes import Point, module_values, replacing, spoiling
 from parity.measure import lengths, relative_error, scale_of
 from parity.reference.model import Patch
+from parity.report.words import difference
 from qnn_runner.backends.protocol import Backend, run_alone
 from qnn_runner.feeds import Step
 from qnn_runner.programs import Program
@@ -124,6 +126,17 @@ class InnerTensors:
         shares = (lengths(difference.reshape(len(difference), -1, graph.cache[0].head_size)) ** 2).sum(axis=0)
         stands_out = len(shares) > 1 and shares.max() > policy.ONE_HEAD_SHARE * shares.sum()
         return int(shares.argmax()) if stands_out else None
+
+    def placed(self, place: Finding, reading: InnerError) -> Finding:
+        """At the module of the first tensor that is wrong."""
+        module = self.module_of(reading)
+        layer = self.check.reference.layer_of(module)
+        evidence = (
+            f"Inside, the first wrong tensor is the {reading.point.side}put of {reading.point.module}. "
+            f"It is off by {difference(reading.error)}, and rounding explains {difference(reading.floor)}."
+        )
+        layers = None if layer is None else (layer, layer)
+        return replace(place, layers=layers, layer=layer, module=module, evidence=(*place.evidence, evidence))
 
     def node_of(self, reading: InnerError) -> str | None:
         """The node that wrote the worst piece, if the pieces are recognisably this point."""

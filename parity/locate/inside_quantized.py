@@ -13,10 +13,11 @@ from parity.history.fed import output_taps
 from parity.locate.inside import InnerError, InnerTensors
 from parity.locate.pairing import join
 from parity.measure import relative_error
-from parity.report.words import difference
 from qnn_runner.backends.protocol import Backend, run_alone
 from qnn_runner.feeds import Step
-from qnn_runner.programs import Node, program_of
+from qnn_runner.programs import program_of
+
+_AT_OR_BEFORE = "The fault is at the node that writes it, or between there and the module before."
 
 
 def narrowed_on(
@@ -47,7 +48,9 @@ def narrowed_on(
         floor = max(relative_error(rows(reading, each), right).max() for each in (*moved, inside.values))
         error = relative_error(rows(reading, on_backend), right).max()
         if error > policy.FACTOR * check.kernel_gain * max(floor, policy.FP16_ROUNDING):
-            return _at(place, inside, reading, program.writer_of(reading.cover[0].tensor), float(error), float(floor))
+            found = inside.placed(place, replace(reading, error=float(error), floor=float(floor)))
+            node = program.writer_of(reading.cover[0].tensor)
+            return replace(found, node=node.label if node else None, evidence=(*found.evidence, _AT_OR_BEFORE))
     return place
 
 
@@ -57,28 +60,3 @@ def _after_their_quantizers(readings: Sequence[InnerError], after: Mapping[str, 
         replace(each, cover=tuple(replace(piece, tensor=after.get(piece.tensor, piece.tensor)) for piece in each.cover))
         for each in readings
     ]
-
-
-def _at(
-    place: Finding,
-    inside: InnerTensors,
-    reading: InnerError,
-    node: Node | None,
-    error: float,
-    floor: float,
-) -> Finding:
-    module = inside.module_of(reading)
-    layer = inside.check.reference.layer_of(module)
-    evidence = (
-        f"Inside, the first wrong tensor is the {reading.point.side}put of {reading.point.module}. "
-        f"It is off by {difference(error)}, and rounding explains {difference(floor)}. "
-        "The fault is at the node that writes it, or between there and the module before."
-    )
-    return replace(
-        place,
-        layers=None if layer is None else (layer, layer),
-        layer=layer,
-        module=module,
-        node=node.label if node else None,
-        evidence=(*place.evidence, evidence),
-    )

@@ -117,32 +117,32 @@ def _outputs_from(
     yield {exit_tap(graph): _leave(reference, graph, _real_rows(flows), patches)[:, None]}
 
 
-def along(
-    reference: Decoder,
-    graph: Graph,
-    entry: Array,
-    segments: Sequence[Segment],
-    patches: Sequence[Patch] = (),
-    earlier: Taps | None = None,
-) -> Taps:
-    """One shard on a cache of its own, with each token seeing what its stretch says.
+class ShardByShard:
+    """The model on a cache of its own, cut where the shards are. Each token sees what its segment says."""
 
-    `earlier` are the outputs of the shards before, for layers that read their keys and values.
-    """
-    run, taps = FreeRun(reference, patches), Taps()
-    for tap, rows in (earlier or {}).items():
-        run.cache.setdefault(tap.layer, []).append(rows.swapaxes(0, 1))
-    hidden = run.advance(graph.layers, _enter(reference, graph, entry, patches), segments)
-    for layer in (layer for layer in graph.layers if layer in run.cache):
-        taps |= _cache_taps(layer, run.cache[layer])
-    taps[exit_tap(graph)] = _leave(reference, graph, hidden, patches)[:, None]
-    return taps
+    def __init__(self, reference: Decoder, ids: Array, patches: Sequence[Patch] = ()) -> None:
+        self._reference, self._patches = reference, patches
+        self.entry = ids  # of the next shard
+        self.shared = Taps()  # the keys and values so far that later layers read
 
+    def run(self, graph: Graph, segments: Sequence[Segment]) -> Taps:
+        """The outputs of the next shard."""
+        reference, patches = self._reference, self._patches
+        free, taps = FreeRun(reference, patches), Taps()
+        for tap, rows in self.shared.items():
+            free.cache.setdefault(tap.layer, []).append(rows.swapaxes(0, 1))
+        hidden = free.advance(graph.layers, _enter(reference, graph, self.entry, patches), segments)
+        for layer in (layer for layer in graph.layers if layer in free.cache):
+            taps |= _cache_taps(layer, free.cache[layer])
+        taps[exit_tap(graph)] = _leave(reference, graph, hidden, patches)[:, None]
+        return self.take(graph, taps)
 
-def shared_kv(reference: Decoder, taps: Taps) -> Taps:
-    """The keys and values that later layers read."""
-    kv_sources = {call.kv_source for call in reference.calls}
-    return {tap: rows for tap, rows in taps.items() if tap.kind != "exit" and tap.layer in kv_sources}
+    def take(self, graph: Graph, taps: Taps) -> Taps:
+        """Go on from these outputs of the next shard."""
+        kv_sources = {call.kv_source for call in self._reference.calls}
+        self.shared |= {tap: rows for tap, rows in taps.items() if tap.kind != "exit" and tap.layer in kv_sources}
+        self.entry = taps[exit_tap(graph)][:, 0]
+        return taps
 
 
 class FreeRun:
@@ -164,14 +164,6 @@ class FreeRun:
             last_row = self._last_hidden(ids[-1:] or prompt)[-1:]
             ids.append(int(self._predict(last_row).argmax()))
         return ids
-
-    def through(self, graphs: Sequence[Graph], ids: Sequence[int]) -> Array:
-        """What the last of these graphs should give: [tokens, vocabulary or E]."""
-        rows, segments = np.array(ids), self._appending(ids)
-        for graph in graphs:
-            hidden = self.advance(graph.layers, _enter(self._reference, graph, rows, self._patches), segments)
-            rows = _leave(self._reference, graph, hidden, self._patches)
-        return rows
 
     def advance(self, layers: range, hidden: Array, segments: Sequence[Segment]) -> Array:
         """The hidden state of the stretches' tokens, after these layers."""
@@ -205,7 +197,7 @@ class FreeRun:
     def _keep(self, layer: int, rows: Rows) -> None:
         self.cache[layer] = joined(self.cache.get(layer), rows)
 
-    def _appending(self, ids: Sequence[int]) -> list[Segment]:
+    def appending(self, ids: Sequence[int]) -> list[Segment]:
         """Each token sees those before it, as far as the window of the whole model goes."""
         segments, window = [], self._reference.host_window or np.inf
         for first in range(0, len(ids), BATCH_ROWS):
@@ -219,7 +211,7 @@ class FreeRun:
 
     def _last_hidden(self, ids: Sequence[int]) -> Array:
         hidden = _embed(self._reference, np.array(ids), self._patches)
-        return self.advance(range(len(self._reference.layers)), hidden, self._appending(ids))
+        return self.advance(range(len(self._reference.layers)), hidden, self.appending(ids))
 
     def _predict(self, hidden: Array) -> Array:
         return _through(self._reference, [self._reference.final_norm, self._reference.head], hidden, self._patches)

@@ -15,10 +15,9 @@ import transformers
 
 from context_bins import decoder
 from context_bins.contract.graphs import Graph
-from context_bins.contract.tensors import Array
 from context_bins.system import cache as disk
 from parity.reference.batch import Batch, Segment, Tap, Taps
-from parity.reference.forward import along
+from parity.reference.forward import ShardByShard
 from parity.reference.model import Reference
 
 MIN_WEIGHTS = 10_000_000  # a smaller model is run again in less time than a file takes
@@ -27,19 +26,17 @@ MIN_WEIGHTS = 10_000_000  # a smaller model is run again in less time than a fil
 _waiting: WeakKeyDictionary[Reference, dict[Graph, tuple[str, Taps]]] = WeakKeyDictionary()
 
 
-def remembered_free_run(
-    reference: Reference, graph: Graph, entry: Array, segments: Sequence[Segment], earlier: Taps
-) -> Taps:
+def remembered_free_run(reference: Reference, run: ShardByShard, graph: Graph, segments: Sequence[Segment]) -> Taps:
     facts = [
         fact for each in segments for fact in (each.tokens, each.ids, each.cos, each.sin, each.seen, each.rotation)
     ]
-    inputs = _digest(["free", entry, *facts, *earlier.values()])
+    inputs = _digest(["free", run.entry, *facts, *run.shared.values()])
     waiting = _waiting.setdefault(reference, {})
     earlier_inputs, taps = waiting.pop(graph, (None, Taps()))
     if earlier_inputs != inputs:
-        taps = _remembered(reference, graph, [inputs], partial(along, reference, graph, entry, segments, (), earlier))
+        taps = _remembered(reference, graph, [inputs], partial(run.run, graph, segments))
         waiting[graph] = inputs, taps
-    return taps
+    return run.take(graph, taps)
 
 
 def remembered(

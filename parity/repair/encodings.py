@@ -11,7 +11,8 @@ from context_bins.editing.model_file import ModelFile
 from context_bins.editing.ranges import Coding, Limits, codings_of, covering, masked_tensors, recode
 from context_bins.findings import Finding
 from parity import policy
-from parity.drive import further_runs
+from parity.drive.further_runs import run_on_prose
+from parity.drive.tokens import TokenPlan, drive
 from parity.locate.clipping import clipping_of
 from parity.repair.remedies import Fits, has_source, in_a_graph, mends
 from parity.repair.working_copy import WorkingCopy
@@ -82,11 +83,10 @@ def clipped_ranges(_: Finding, copy: WorkingCopy) -> None:
 
 def _beyond_their_ranges(bundle: Bundle, ids: list[int]) -> Iterator[tuple[Graph, str, Limits]]:
     """On the tokens that the fault showed on, and on prose."""
-    [[(prose, _)]] = further_runs.run_on_prose(bundle).values()
     room = max(pipeline.slots for pipeline in bundle.pipelines) + 1
-    runs = {name: _partly_decoded(each[:room]) for name, each in (("ids", ids), ("prose", prose)) if each}
+    plans = [_partly_decoded(each[:room]) for each in (ids, run_on_prose(bundle).prompt) if each]
     with OrtBackend() as backend:
-        calls = [call for _, trace in further_runs.traces(bundle, backend, runs) for call in trace]
+        calls = [call for plan in plans for call in drive(bundle, backend, plan).trace]
     for graph in dict.fromkeys(call.graph for call in calls):
         for codes, limits in _clipped_in(graph, [call for call in calls if call.graph is graph]):
             # The graphs of other contexts have not run, and have the same tensors.
@@ -94,9 +94,9 @@ def _beyond_their_ranges(bundle: Bundle, ids: list[int]) -> Iterator[tuple[Graph
             yield from ((each, codes, limits) for each in alike)
 
 
-def _partly_decoded(ids: list[int]) -> further_runs.Turns:
+def _partly_decoded(ids: list[int]) -> TokenPlan:
     prompt = max(len(ids) - _DECODED, 1)
-    return [(ids[:prompt], ids[prompt:])]
+    return TokenPlan(ids[:prompt], ids[prompt:])
 
 
 def _clipped_in(graph: Graph, calls: list[TracedCall]) -> Iterator[tuple[str, Limits]]:

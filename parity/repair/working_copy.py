@@ -17,7 +17,8 @@ from context_bins.editing.workspace import CannotEdit, Workspace
 from context_bins.system.progress import track
 from parity.compare.comparison import in_the_shards_basis
 from parity.compare.outputs.targets import targets_for_run
-from parity.drive import further_runs
+from parity.drive.further_runs import run_on_prose
+from parity.drive.tokens import drive
 from parity.history.reading import read_history
 from parity.reference.model import Reference
 from parity.reference.opening import open_reference
@@ -106,7 +107,7 @@ class WorkingCopy:
         """With the weights in the bundle's own basis."""
         bundle = self.source()
         with OrtBackend() as backend:
-            [(_, trace)] = further_runs.traces(bundle, backend, further_runs.run_on_prose(bundle))
+            trace = drive(bundle, backend, run_on_prose(bundle)).trace
             history = read_history(bundle, open_reference(bundle), trace)
             return in_the_shards_basis(history, targets_for_run(bundle, backend)).reference
 

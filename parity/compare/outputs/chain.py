@@ -24,7 +24,7 @@ from parity.history.shard_view import ShardView
 from parity.history.timeline import UNKNOWN
 from parity.measure import relative_error, scale_of
 from parity.reference.batch import Precision, Segment, Tap, Taps, exit_tap, taps_of
-from parity.reference.forward import FreeRun, along, shared_kv
+from parity.reference.forward import FreeRun, ShardByShard
 from parity.reference.model import Patch, Reference
 from parity.reference.noise import cache_through_edges, rounding
 from parity.reference.rotary import as_pairs
@@ -155,17 +155,15 @@ def _free_run(
     patches: Sequence[Patch],
     noise_seed: int | None = None,
 ) -> Taps:
-    segments, entry, kept = segments_of(sequence, len(ids), reference.host_window), ids, Taps()
-    shared = Taps()
+    segments = segments_of(sequence, len(ids), reference.host_window)
+    run, kept = ShardByShard(reference, ids, patches), Taps()
     for view in sequence.views:
         fed = segments
         if noise_seed is not None:
-            entry = entry if view.graph.embeds else _requantized(entry, view.graph.entry, noise_seed)
+            run.entry = run.entry if view.graph.embeds else _requantized(run.entry, view.graph.entry, noise_seed)
             fed = [_with_requantized_tables(segment, view.graph, noise_seed) for segment in segments]
-        outputs = along(reference, view.graph, entry, fed, patches, shared)
-        shared |= shared_kv(reference, outputs)
+        outputs = run.run(view.graph, fed)
         kept |= {tap: _comparable(reference, sequence, tap, rows) for tap, rows in outputs.items() if tap in taps}
-        entry = outputs[exit_tap(view.graph)][:, 0]
         if len(kept) == len(taps):
             break
     return kept

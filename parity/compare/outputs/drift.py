@@ -15,7 +15,7 @@ from parity.history.segments import segments_of
 from parity.history.shard_view import ShardView
 from parity.measure import LogitsScore, decibels, kl_divergence, relative_error, score_logits, take
 from parity.reference.batch import Tap, Taps, exit_tap
-from parity.reference.forward import shared_kv
+from parity.reference.forward import ShardByShard
 from parity.reference.model import Reference
 from parity.reference.result_cache import remembered_free_run
 from parity.report.data import ShardSummary, TapSummary
@@ -41,11 +41,10 @@ def measure_drift(reference: Reference, sequence: SequenceView) -> Drift:
     if not len(entry):
         return Drift(errors, None, [], False)
     segments = segments_of(sequence, len(entry), reference.host_window)
-    shared = Taps()
+    run = ShardByShard(reference, entry)
     for view in track(views[:last_seen], "Running PyTorch on the same ids"):
-        free = remembered_free_run(reference, view.graph, entry, segments, shared)
-        shared |= shared_kv(reference, free)
-        entry = free[exit_tap(view.graph)][:, 0]
+        free = remembered_free_run(reference, run, view.graph, segments)
+        entry = run.entry
         last = _with_all_logits(view, entry)
         errors |= _accumulated(last, free)
     if not last.graph.predicts:

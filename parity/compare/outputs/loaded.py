@@ -15,8 +15,8 @@ from parity.history.segments import segments_of
 from parity.history.shard_view import ShardView
 from parity.history.timeline import UNKNOWN
 from parity.measure import relative_error
-from parity.reference.batch import Tap, Taps, exit_tap
-from parity.reference.forward import along, shared_kv
+from parity.reference.batch import Tap, exit_tap
+from parity.reference.forward import ShardByShard
 from parity.reference.model import Reference
 
 
@@ -31,12 +31,10 @@ def check_loaded(reference: Reference, sequence: SequenceView) -> Iterator[Misma
                 first, Tap(0, "value"), f"has {count} open slots before any token, and not all hold a token"
             )
         return
-    entry, segments = loaded.ids, segments_of(sequence, count, reference.host_window)
-    shared = Taps()
+    run, segments = ShardByShard(reference, loaded.ids), segments_of(sequence, count, reference.host_window)
     for view in sequence.views:
-        expected = along(reference, view.graph, entry, segments, earlier=shared)
-        shared |= shared_kv(reference, expected)
-        entry = expected.pop(exit_tap(view.graph))[:, 0]
+        expected = run.run(view.graph, segments)
+        del expected[exit_tap(view.graph)]
         for tap, rows in expected.items() if view.cache_known[..., :count].all() else ():
             errors = relative_error(view.tap(tap)[0][:count], rows)
             if np.median(errors, axis=0).max() > policy.UNRELATED:

@@ -16,8 +16,8 @@ from tests.support.models import KINDS, altered_checkpoint, some_ids, true_logit
 @pytest.mark.parametrize("kind", KINDS)
 def test_layer_at_a_time_equals_the_whole_model(exported, checkpoint, kind):
     bundle, ids = open_bundle(exported(kind)), some_ids(150)
-    run, graphs = FreeRun(open_reference(bundle)), bundle.pipelines[0].graphs
-    logits = np.concatenate([run.through(graphs, part) for part in (ids[:140], ids[140:141], ids[141:])])
+    run = FreeRun(open_reference(bundle))
+    logits = np.concatenate([run.logits(part) for part in (ids[:140], ids[140:141], ids[141:])])
     np.testing.assert_allclose(logits, true_logits(checkpoint(kind), ids), atol=1e-4)
 
 
