@@ -14,7 +14,7 @@ from context_bins.results.table import Row, Subject, Table
 from parity import policy
 from parity.compare.outputs.targets import hides_its_weights
 from parity.compare.two_builds import Agreement, BuildRun, against, kinds_in_another_basis
-from parity.drive.further_runs import other_graphs
+from parity.drive.further_runs import other_graphs, runs_are_cheap
 from parity.drive.tokens import TokenPlan, drive
 from parity.history.fed import KINDS
 from parity.measure import LogitsScore, error_of, score_logits
@@ -101,11 +101,11 @@ def compare_bundles(
     compared = [against(run, other, rotated) for run, other in pairs]
     table = Table()
     for run, backend in zip((a, b), backends, strict=True):
-        table = table.recording(
+        table = table.with_rows(
             [*bundle_rows(run.bundle, run.build), *binaries_left_out(run.bundle, backend.runs_binaries)]
         )
-    table = table.recording(row for each in compared for row in each.rows(error_of(tolerance)))
-    table = table.recording(Row.left_out(Subject("output", kind), f"{kind}s by their angles only") for kind in rotated)
+    table = table.with_rows(row for each in compared for row in each.rows(error_of(tolerance)))
+    table = table.with_rows(Row.left_out(Subject("output", kind), f"{kind}s by their angles only") for kind in rotated)
 
     # The main runs are compared from both sides, so that the table has each build's graphs. One side tells the story.
     del compared[len(runs_of_first)]
@@ -120,7 +120,7 @@ def compare_bundles(
 
 def _every_run(build: str, bundle: Bundle, backend: Backend, main: Trace, ids: list[int]) -> list[BuildRun]:
     """The main one first."""
-    plans = other_graphs(bundle, {call.graph for call in main}, ids)
+    plans = other_graphs(bundle, main, runs_are_cheap(bundle, backend), ids)
     traces = {"": main} | {name: drive(bundle, backend, plan).trace for name, plan in plans.items()}
     return [BuildRun.read(build, name, bundle, trace) for name, trace in traces.items()]
 

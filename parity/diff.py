@@ -75,6 +75,7 @@ class _Shared:
     pairs: list[Pair]
     tokens: int
     parting: Finding | None  # where the ids differ
+    is_whole: bool  # neither dump has tokens or outputs that the other lacks, before they part
 
 
 def diff_dumps(bundle: Bundle, first: str | Path, second: str | Path, *, tolerance: float | None = None) -> Difference:
@@ -88,11 +89,12 @@ def diff_dumps(bundle: Bundle, first: str | Path, second: str | Path, *, toleran
     partings = [each.parting for each in shared if each.parting]
     tokens = sum(each.tokens for each in shared)
 
-    table = Table().recording([*bundle_rows(bundle), *graphs_left_out(bundle.graphs), *a.rows, *b.rows])
-    table = table.recording(_of_the_tokens(partings, tokens, len(a.conversations) == len(b.conversations)))
-    table = table.recording(row for pair in pairs for row in _pair_rows(pair, error_of(same), error_of(different)))
+    table = Table().with_rows([*bundle_rows(bundle), *graphs_left_out(bundle.graphs), *a.rows, *b.rows])
+    is_whole = len(a.conversations) == len(b.conversations) and all(each.is_whole for each in shared)
+    table = table.with_rows(_of_the_tokens(partings, tokens, is_whole))
+    table = table.with_rows(row for pair in pairs for row in _pair_rows(pair, error_of(same), error_of(different)))
     if not table.faults and not any(pair.tap and pair.tap.kind == "exit" for pair in pairs):
-        table = table.recording([_NO_RESULT])
+        table = table.with_rows([_NO_RESULT])
 
     findings = [*table.findings, *_first_difference(pairs, error_of(different), table.findings)]
     notes = [*a.notes, *b.notes, *(each for each in partings if each.origin != "prompt")]
@@ -174,7 +176,8 @@ def _share(first: Sequence[ShardView], second: Sequence[ShardView]) -> _Shared:
             tensor = graph.entry.name
             parting = Finding(message, "prompt", step=step.index, graph=graph.kind, shard=1, tensor=tensor, fix=fix)
     pairs = [pair for views in zip(first, second, strict=True) for pair in pair_up(*views, count)] if count else []
-    return _Shared([pair for pair in pairs if pair.known.any()], count, parting)
+    is_whole = (parting is not None or len(a.ids) == len(b.ids)) and not any(pair.is_in_one_alone for pair in pairs)
+    return _Shared([pair for pair in pairs if pair.known.any()], count, parting, is_whole)
 
 
 def _beyond(pair: Pair, tolerance: float) -> Array:
@@ -205,12 +208,12 @@ def _difference(pair: Pair, token: int, head: int) -> Finding:
     )
 
 
-def _of_the_tokens(partings: Sequence[Finding], count: int, has_all_conversations: bool) -> Iterator[Row]:
+def _of_the_tokens(partings: Sequence[Finding], count: int, is_whole: bool) -> Iterator[Row]:
     yield Row.with_findings(Subject("tokens", "of the prompts"), [each for each in partings if each.origin == "prompt"])
     if partings:
         yield Row.left_out(Subject("tokens", "after they part"), f"only the {count} tokens before their ids part")
-    if not has_all_conversations:
-        yield Row.left_out(Subject("run", "in one dump alone"), "only the conversations that both dumps have")
+    if not is_whole:
+        yield Row.left_out(Subject("run", "in one dump alone"), "only the steps and outputs that both dumps have")
 
 
 def _pair_rows(pair: Pair, same: float, different: float) -> Iterator[Row]:

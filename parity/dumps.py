@@ -11,7 +11,7 @@ from parity import policy
 from parity.checks.prompt import check_prompt
 from parity.checks.result import CheckResult
 from parity.checks.sampling import CHOICES, check_sampling
-from parity.compare.comparison import Comparison, SequenceChecks
+from parity.compare.comparison import Comparison, ConversationResult
 from parity.compare.outputs.targets import targets_for_dump
 from parity.compare.rows import unread_file_rows
 from parity.diagnosis.stages import Diagnosis
@@ -20,7 +20,7 @@ from parity.genie import GenieEvidence
 from parity.pipeline import judge
 from parity.reference.opening import open_reference
 from parity.repair.trials import repair_in_the_reference
-from parity.report.data import Repair, Report
+from parity.report.data import RepairTrial, Report
 from parity.summary.header_words import with_the_headers_function
 from parity.summary.notes import notes_on_the_dump
 from qnn_runner.dump_reader import read_dump
@@ -59,32 +59,32 @@ class DumpEvidence(Evidence):
     def check(self, comparisons: Mapping[str, Comparison], table: Table) -> CheckResult:
         main = comparisons[MAIN_RUN]
         rows = [*graphs_left_out(self.bundle.graphs), *unread_file_rows(self._dump.unread)]
-        checked = CheckResult(rows, [*self._dump.notes, *notes_on_the_dump(main)])
+        results = CheckResult(rows, [*self._dump.notes, *notes_on_the_dump(main)])
         if self._forced_tokens:
-            checked += CheckResult([Row.left_out(CHOICES, "not the choice of tokens")])
+            results += CheckResult([Row.left_out(CHOICES, "not the choice of tokens")])
         else:
-            checked += check_sampling(main)
+            results += check_sampling(main)
         for sequence in main.conversations:
-            checked += self._check_first_turn(sequence)
-        return checked
+            results += self._check_first_turn(sequence)
+        return results
 
-    def _check_first_turn(self, checked: SequenceChecks) -> CheckResult:
-        prompt, later = self.tokens(checked)
+    def _check_first_turn(self, checked: ConversationResult) -> CheckResult:
+        prompt, later = self.prompt_and_answer(checked)
         conversation = checked.sequence.conversation
         if len(prompt) < conversation.prompt_length:
             return CheckResult()
         answer = later[: conversation.first_turn_length - len(prompt)]
         return check_prompt(self.bundle, self._reference.checkpoint, prompt, answer, text=None)
 
-    def tokens(self, shown: SequenceChecks | None) -> tuple[Sequence[int], Sequence[int]]:
+    def prompt_and_answer(self, shown: ConversationResult | None) -> tuple[Sequence[int], Sequence[int]]:
         if shown is None:
             return [], []
         conversation = shown.sequence.conversation
         ids = conversation.ids[conversation.main_line].tolist()
         return ids[: conversation.prompt_length], ids[conversation.prompt_length :]
 
-    def presented(self, report: Report, comparisons: Mapping[str, Comparison]) -> Report:
+    def reworded(self, report: Report, comparisons: Mapping[str, Comparison]) -> Report:
         return replace(report, findings=[*map(with_the_headers_function, report.findings)])
 
-    def try_repairs(self, report: Report, main: Comparison, diagnosis: Diagnosis) -> list[Repair]:
+    def try_repairs(self, report: Report, main: Comparison, diagnosis: Diagnosis) -> list[RepairTrial]:
         return repair_in_the_reference(report, diagnosis)

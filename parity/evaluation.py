@@ -16,7 +16,7 @@ from context_bins.results.bundle_rows import binaries_left_out, bundle_rows
 from context_bins.results.table import GraphId, Row, Subject, Table
 from context_bins.system.progress import track
 from parity import policy
-from parity.drive.further_runs import other_graphs
+from parity.compare.rows import cache_row
 from parity.measure import kl_divergence, log_softmax
 from parity.reference.batch import BATCH_ROWS
 from parity.reference.forward import FreeRun
@@ -66,19 +66,22 @@ class Evaluation:
         """The whole text's figures against the limits. If they keep them, so must each other pipeline."""
         rows = [*self._against_limits(_THE_USUAL_GRAPHS, max_kl, min_top1)]
         if not rows:
-            return self.graph_rows.recording([Row.left_out(Subject("loss"), "no limit on the KL or the top tokens")])
+            return self.graph_rows.with_rows([Row.left_out(Subject("loss"), "no limit on the KL or the top tokens")])
         if all(row.status == "passed" for row in rows):
             rows += [row for each in self.other_graphs for row in self._against_limits(each, max_kl, min_top1)]
-        return self.graph_rows.recording(rows)
+        return self.graph_rows.with_rows(rows)
 
     def _against_limits(self, graphs: OtherGraphs, max_kl: float | None, min_top1: float | None) -> Iterator[Row]:
         through = f" through {graphs.label}" if graphs.label else ""
         if max_kl is not None:
-            kl, slack = self.kl + graphs.kl_difference, _slack(graphs.kl_difference_stderr)
+            kl, slack = self.kl + graphs.kl_difference, _slack(graphs.kl_difference_stderr, max_kl)
             row = Row.measured(Subject("loss", f"in KL{through}"), kl, max_kl + slack)
             yield _told(row, f"The mean KL{through}, {kl:.4g}, is above {max_kl:g}.")
         if min_top1 is not None:
-            top1, slack = max(self.top1 + graphs.top1_difference, 0), _slack(graphs.top1_difference_stderr)
+            top1, slack = (
+                max(self.top1 + graphs.top1_difference, 0),
+                _slack(graphs.top1_difference_stderr, 1 - min_top1),
+            )
             row = Row.measured(Subject("loss", f"in top tokens{through}"), 1 - top1, 1 - min_top1 + slack)
             yield _told(row, f"The share of equal top tokens{through}, {top1:.4g}, is below {min_top1:g}.")
 
@@ -92,8 +95,9 @@ class Evaluation:
         return {"format": REPORT_FORMAT} | figures
 
 
-def _slack(standard_error: float) -> float:
-    return policy.PAIRED_STANDARD_ERRORS * standard_error
+def _slack(standard_error: float, limit: float) -> float:
+    """Graphs that give their last row's logits alone have few tokens, whose spread must not excuse any loss."""
+    return min(policy.PAIRED_STANDARD_ERRORS * standard_error, limit)
 
 
 def _told(row: Row, message: str) -> Row:
@@ -121,9 +125,12 @@ def evaluate(
     first = by_window[0]
     rows = [*bundle_rows(bundle), *binaries_left_out(bundle, backend.runs_binaries), *_graph_rows(first)]
     others = []
-    plans = other_graphs(bundle, first.pipeline.graphs, windows[0][:-1], _TOKENS_FOR_OTHER_GRAPHS)
-    for plan in track(plans.values(), "Scoring the other graphs"):
-        own = _scored(bundle, backend, reference, plan.pipelines, windows[0][: len(plan.prompt) + 1])
+    for pipeline in track(
+        [each for each in bundle.pipelines if each is not first.pipeline], "Scoring the other graphs"
+    ):
+        room = pipeline.slots - pipeline.slots % pipeline.width + pipeline.width  # in whole calls
+        count = min(pipeline.width + _TOKENS_FOR_OTHER_GRAPHS, room)
+        own = _scored(bundle, backend, reference, [pipeline], windows[0][: count + 1])
         rows += _graph_rows(own)
         if own.is_finite:
             others.append(_paired(own, first))
@@ -131,7 +138,7 @@ def evaluate(
     values = np.concatenate([scores.values for scores in by_window], axis=1)
     kl, top1, loss, reference_loss = map(_mean_and_error, values)
     figures = (*kl, *top1, *_perplexity(*loss), *_perplexity(*reference_loss))
-    return Evaluation(values.shape[1], *figures, others, Table().recording(rows))
+    return Evaluation(values.shape[1], *figures, others, Table().with_rows(rows))
 
 
 @dataclass(frozen=True, eq=False)
@@ -170,6 +177,7 @@ def _reference_rows(reference: Reference, ids: list[int]) -> Iterator[Array]:
 def _graph_rows(scores: _Scores) -> list[Row]:
     dead = Finding(f"The logits of {scores.pipeline.label} hold NaN or infinity. `parity` finds where that starts.")
     rows = [Row(Subject("graph", graph=GraphId.of(graph)), "passed") for graph in scores.pipeline.graphs]
+    rows += [cache_row(graph, scores.tokens[-1] >= graph.width) for graph in scores.pipeline.graphs]
     return [*rows, Row.with_findings(Subject("run", scores.pipeline.label), [] if scores.is_finite else [dead])]
 
 

@@ -8,11 +8,11 @@ from context_bins.bundles.bundle import Bundle
 from context_bins.contract.tensors import Array
 from context_bins.results.table import Table
 from parity.checks.result import CheckResult
-from parity.compare.comparison import Comparison, NativeOutputs, SequenceChecks
+from parity.compare.comparison import Comparison, ConversationResult, OutputsByShardAndStep
 from parity.compare.outputs.targets import ExecutionTargets
 from parity.diagnosis.stages import Diagnosis
 from parity.reference.model import Reference
-from parity.report.data import Repair, Report
+from parity.report.data import RepairTrial, Report
 from qnn_runner.trace import Trace
 
 MAIN_RUN = ""  # the name of the run on the user's own tokens
@@ -27,7 +27,7 @@ class Recording:
     reference: Reference
     targets: ExecutionTargets
     known_ids: Mapping[int, Array] = field(default_factory=dict)  # by step, those that no call shows
-    outputs: NativeOutputs | None = None  # to be judged in place of the trace's own
+    outputs: OutputsByShardAndStep | None = None  # to be judged in place of the trace's own
 
 
 class Evidence(ABC):
@@ -52,13 +52,13 @@ class Evidence(ABC):
         """What this evidence leaves out, and what it shows beside tensors. `table` holds the calls' results."""
 
     @abstractmethod
-    def tokens(self, shown: SequenceChecks | None) -> tuple[Sequence[int], Sequence[int]]:
+    def prompt_and_answer(self, shown: ConversationResult | None) -> tuple[Sequence[int], Sequence[int]]:
         """The ids of the prompt and of the answer, for the conversation that the report shows."""
 
-    def presented(self, report: Report, comparisons: Mapping[str, Comparison]) -> Report:
+    def reworded(self, report: Report, comparisons: Mapping[str, Comparison]) -> Report:
         """In the terms of whoever has this evidence. The table stays as it is."""
         return report
 
-    def try_repairs(self, report: Report, main: Comparison, diagnosis: Diagnosis) -> list[Repair]:
+    def try_repairs(self, report: Report, main: Comparison, diagnosis: Diagnosis) -> list[RepairTrial]:
         """What taking the faults away would recover."""
         return []

@@ -1,7 +1,7 @@
 """`fix`: a repaired copy of a bundle, with only those changes that were measured to help."""
 
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -74,7 +74,12 @@ class Fixed:
         if self.verdict != "match":
             return self.copy_table
         left = [each.finding for each in self.unmended]
-        return self.copy_table.recording([Row.with_findings(Subject("run", "that the dump is of"), left)])
+        return self.copy_table.with_rows([Row.with_findings(Subject("run", "that the dump is of"), left)])
+
+    def with_rows(self, rows: Iterable[Row]) -> "Fixed":
+        """Such as what a dump has left open."""
+        table = self.copy_table.with_rows(rows)
+        return replace(self, verdict=table.verdict, gaps=[*table.gaps], copy_table=table)
 
     def to_json(self) -> dict[str, Any]:
         body = asdict(replace(self, report=None, copy_table=Table()))
@@ -116,7 +121,7 @@ def fix_bundle(
         table = max(own.table, other.table, key=lambda each: BEST_FIRST.index(each.verdict))
         if copy.stale_binaries:
             unmended.append(Unmended(_on_stale_binaries(copy.stale_binaries), _NOT_COMPILED))
-            table = table.recording([Row.with_findings(UNOPENED_BINARIES, [unmended[-1].finding])])
+            table = table.with_rows([Row.with_findings(UNOPENED_BINARIES, [unmended[-1].finding])])
 
         if not search.doubt and (search.changes or not table.faults):
             copy.name_the_model()

@@ -20,7 +20,7 @@ from context_bins.system.child import DEFAULT_TIMEOUT
 from parity.checks.genie import check_choices, check_config, check_state_prompt, missing_shards
 from parity.checks.result import CheckResult
 from parity.checks.sampling import CHOICES
-from parity.compare.comparison import Comparison, SequenceChecks
+from parity.compare.comparison import Comparison, ConversationResult
 from parity.compare.outputs.local import LocalCheck
 from parity.compare.outputs.targets import ExecutionTargets
 from parity.evidence import MAIN_RUN, Evidence, Recording
@@ -127,19 +127,19 @@ class GenieEvidence(Evidence):
             _UNSEEN,
             Row.with_findings(Subject("file", "of each shard"), self._missing),
         ]
-        checked = CheckResult(rows, [_EARLIER_TURNS] if trace.state.turns > 1 else [])
-        checked += check_state_prompt(trace, self.bundle, self._reference.checkpoint, self._message)
+        results = CheckResult(rows, [_EARLIER_TURNS] if trace.state.turns > 1 else [])
+        results += check_state_prompt(trace, self.bundle, self._reference.checkpoint, self._message)
         if table.faults or self._missing:  # which explain whatever else is wrong
-            return checked
-        checked += check_config(self.bundle, check)
+            return results
+        results += check_config(self.bundle, check)
         if self._forced_tokens:
-            return checked + CheckResult([Row.left_out(CHOICES, "not the choice of tokens")])
-        return checked + CheckResult([check_choices(trace, check, self._ran_here)])
+            return results + CheckResult([Row.left_out(CHOICES, "not the choice of tokens")])
+        return results + CheckResult([check_choices(trace, check, self._ran_here)])
 
-    def tokens(self, shown: SequenceChecks | None) -> tuple[Sequence[int], Sequence[int]]:
+    def prompt_and_answer(self, shown: ConversationResult | None) -> tuple[Sequence[int], Sequence[int]]:
         return self._trace.ids[: self._trace.prompt_length], self._trace.ids[self._trace.prompt_length :]
 
-    def presented(self, report: Report, comparisons: Mapping[str, Comparison]) -> Report:
+    def reworded(self, report: Report, comparisons: Mapping[str, Comparison]) -> Report:
         report = for_the_real_shards(report, self.bundle, _check_of(comparisons[MAIN_RUN]))
         worded = partial(in_the_configs_words, genie=find_genie_config(self.bundle.folder), bundle=self.bundle)
         return replace(report, findings=[*map(worded, report.findings)], notes=[*map(worded, report.notes)])

@@ -11,7 +11,7 @@ from context_bins.system.progress import log
 from parity import policy
 from parity.checks.prompt import check_prompt
 from parity.checks.result import CheckResult
-from parity.compare.comparison import Comparison, SequenceChecks
+from parity.compare.comparison import Comparison, ConversationResult
 from parity.compare.outputs.targets import targets_for_run
 from parity.drive.all_at_once import collect, submit
 from parity.drive.further_runs import other_graphs
@@ -54,7 +54,7 @@ def check_hosted(
     reference = open_reference(bundle, reference_device)
     plan = TokenPlan(Chat(bundle, OrtBackend()).prompt_ids(prompt, raw), None, limit)
     runs = {MAIN_RUN: _on_the_host(bundle, reference, plan)}
-    for name, other in other_graphs(bundle, {call.graph for call in runs[MAIN_RUN].trace}).items():
+    for name, other in other_graphs(bundle, runs[MAIN_RUN].trace, is_cheap=False).items():
         runs[name] = _on_the_host(bundle, reference, other)
 
     text = prompt if isinstance(prompt, str) and not raw else None
@@ -109,13 +109,15 @@ class HostedRun(Evidence):
 
     def check(self, comparisons: Mapping[str, Comparison], table: Table) -> CheckResult:
         if self._is_fed_by_the_device:
-            checked = CheckResult(graphs_left_out(self.bundle.graphs), [_FED_BY_THE_DEVICE])
+            results = CheckResult(graphs_left_out(self.bundle.graphs), [_FED_BY_THE_DEVICE])
         else:
             other_shards = [graph for graph in self.bundle.graphs if self._shard not in (None, graph.shard)]
-            checked = CheckResult(graphs_left_out(other_shards), [_FED_BY_THE_HOST])
-        return checked + check_prompt(self.bundle, self._reference.checkpoint, *self.tokens(None), self._text)
+            results = CheckResult(graphs_left_out(other_shards), [_FED_BY_THE_HOST])
+        return results + check_prompt(
+            self.bundle, self._reference.checkpoint, *self.prompt_and_answer(None), self._text
+        )
 
-    def tokens(self, shown: SequenceChecks | None) -> tuple[Sequence[int], Sequence[int]]:
+    def prompt_and_answer(self, shown: ConversationResult | None) -> tuple[Sequence[int], Sequence[int]]:
         return self._runs[MAIN_RUN].prompt, self._runs[MAIN_RUN].ids
 
     def _collected(self, name: str) -> Recording:

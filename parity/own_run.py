@@ -15,7 +15,7 @@ from parity.basis.rebased import Basis, Rebased, basis_of
 from parity.checks.invariants import check_invariants, extra_checks
 from parity.checks.prompt import check_ending, check_prompt
 from parity.checks.result import CheckResult
-from parity.compare.comparison import Comparison, SequenceChecks, compare
+from parity.compare.comparison import Comparison, ConversationResult, compare
 from parity.compare.outputs.targets import targets_for_run
 from parity.diagnosis.stages import Diagnosis
 from parity.drive import further_runs, tokens
@@ -25,7 +25,7 @@ from parity.evidence import MAIN_RUN, Evidence, Recording
 from parity.history.reading import read_history
 from parity.reference.model import Reference
 from parity.repair.trials import rerun_without_faults
-from parity.report.data import Repair, Report
+from parity.report.data import RepairTrial, Report
 from parity.summary.genie_words import in_the_configs_words
 from qnn_runner.backends.fit import Fit
 from qnn_runner.backends.protocol import Backend
@@ -47,17 +47,25 @@ class RunOptions:
 
 class OwnRun(Evidence):
     def __init__(
-        self, bundle: Bundle, backend: Backend, reference: Reference, options: RunOptions, made: RecordedRun | None
+        self,
+        bundle: Bundle,
+        backend: Backend,
+        reference: Reference,
+        options: RunOptions,
+        existing_run: RecordedRun | None,
     ) -> None:
-        """`made` is the run, if it has been made already."""
+        """`existing_run` is the run, if it has been made already."""
         self.bundle, self._backend, self._reference, self._options = bundle, backend, reference, options
-        self._run = made or self._drive(options.plan)
+        self._run = existing_run or self._drive(options.plan)
 
     def record(self) -> Recording:
         return self._recording(self._run)
 
     def record_instead(self, first: Comparison) -> Recording | None:
-        """PyTorch feeds a later shard in its own basis. The first shard shows whether the stream is in another."""
+        """PyTorch feeds a later shard in its own basis. The first shard shows whether the stream is in another.
+
+        If so, the run is made again with a reference in that basis, and both replace the first ones from here on.
+        """
         if self._options.shard in (None, 1) or first.is_clean:
             return None
         run = one_shard(self.bundle, self._backend, self._reference, 1, self._options.plan)
@@ -74,34 +82,35 @@ class OwnRun(Evidence):
         if not self._options.shard and _needs_more_tokens(main):
             prose = further_runs.run_on_prose(self.bundle)
             plans[f"{len(prose.prompt)} more tokens"] = prose
-        plans |= further_runs.other_graphs(self.bundle, {call.graph for call in self._run.trace})
+        is_cheap = main.is_clean and further_runs.runs_are_cheap(self.bundle, self._backend)
+        plans |= further_runs.other_graphs(self.bundle, self._run.trace, is_cheap)
         for name in track(plans, "Further runs"):
             yield name, replace(self._recording(self._drive(plans[name])), targets=main.targets)
 
     def check(self, comparisons: Mapping[str, Comparison], table: Table) -> CheckResult:
         bundle, run, shard = self.bundle, self._run, self._options.shard
         other_shards = graphs_left_out(graph for graph in bundle.graphs if shard not in (None, graph.shard))
-        checked = CheckResult([*other_shards, *binaries_left_out(bundle, self._backend.runs_binaries)], run.notes)
-        checked += check_ending(run.cut_off_by)
-        checked += check_prompt(bundle, self._reference.checkpoint, run.prompt, run.ids, self._options.text)
+        results = CheckResult([*other_shards, *binaries_left_out(bundle, self._backend.runs_binaries)], run.notes)
+        results += check_ending(run.cut_off_by)
+        results += check_prompt(bundle, self._reference.checkpoint, run.prompt, run.ids, self._options.text)
         if self._options.thorough:
             invariants = further_runs.invariants(bundle, self._backend)
-            checked += check_invariants(comparisons[MAIN_RUN], invariants, follows_a_fault=bool(table.faults))
+            results += check_invariants(comparisons[MAIN_RUN], invariants, follows_a_fault=bool(table.faults))
         if table.faults and self._options.repairs and not shard and self._reads_from_disk():
-            checked += CheckResult(notes=[_NO_REPAIR])
-        return checked
+            results += CheckResult(notes=[_NO_REPAIR])
+        return results
 
-    def tokens(self, shown: SequenceChecks | None) -> tuple[Sequence[int], Sequence[int]]:
+    def prompt_and_answer(self, shown: ConversationResult | None) -> tuple[Sequence[int], Sequence[int]]:
         return self._run.prompt, self._run.ids
 
-    def presented(self, report: Report, comparisons: Mapping[str, Comparison]) -> Report:
+    def reworded(self, report: Report, comparisons: Mapping[str, Comparison]) -> Report:
         genie = find_genie_config(self.bundle.folder)
         if genie and genie.settings.rope == self.bundle.settings.rope:  # our own host took RoPE from there
             findings = [in_the_configs_words(each, genie, self.bundle) for each in report.findings]
             report = replace(report, findings=findings)
         return replace(report, checks=extra_checks(comparisons, report.table)) if self._options.thorough else report
 
-    def try_repairs(self, report: Report, main: Comparison, diagnosis: Diagnosis) -> list[Repair]:
+    def try_repairs(self, report: Report, main: Comparison, diagnosis: Diagnosis) -> list[RepairTrial]:
         reference = main.history.reference
         is_wanted = self._options.repairs and not (self._options.shard or main.is_clean)
         if not is_wanted or basis_of(reference).rests_on_the_rows or self._reads_from_disk():
@@ -126,5 +135,5 @@ def _needs_more_tokens(comparison: Comparison) -> bool:
     """No fault has shown, and a longer run could vouch for more."""
     [checked] = comparison.conversations
     has_faint_blocks = any(block.is_below_noise for blocks in checked.blocks.values() for block in blocks)
-    enough = min(policy.ENOUGH_TOKENS, comparison.history.bundle.context) / 2
+    enough = min(policy.ENOUGH_TOKENS, comparison.history.bundle.context) / 2  # the longer run would double them
     return comparison.is_clean and len(checked.sequence.conversation.ids) < enough and has_faint_blocks

@@ -7,7 +7,7 @@ from context_bins.findings import Finding
 from context_bins.results.bundle_rows import bundle_rows
 from context_bins.results.table import Row, Table
 from parity.causes.symptoms.loss import Loss
-from parity.checks.filling import with_calls
+from parity.checks.filling import with_comparisons
 from parity.checks.loss import MEAN_KL, check_clipping, check_kl, measure_loss
 from parity.checks.result import CheckResult
 from parity.compare.comparison import Comparison, compare
@@ -18,7 +18,7 @@ from parity.locate.intermediates import list_intermediates
 from parity.repair.remedies import planned_changes
 from parity.report.data import Report
 from parity.report.failures import noting_failure
-from parity.summary.assembly import most_telling, summarize
+from parity.summary.assembly import conversation_to_show, summarize
 
 _NO_INTERMEDIATES = Finding("No intermediates are listed: that takes ONNX source, and calls whose inputs are known.")
 
@@ -29,18 +29,18 @@ def judge(evidence: Evidence, max_kl: float | None, intermediates: bool = False)
     main = comparisons[MAIN_RUN]
 
     # The table. Once it is filled, the verdict stands.
-    table = Table().recording(bundle_rows(evidence.bundle))
-    table = with_calls(table, comparisons)
+    table = Table().with_rows(bundle_rows(evidence.bundle))
+    table = with_comparisons(table, comparisons)
     loss = measure_loss(main)
-    checked = _check_loss(table, comparisons, loss, max_kl) + evidence.check(comparisons, table)
-    table = table.recording(checked.rows)
+    results = _check_loss(table, comparisons, loss, max_kl) + evidence.check(comparisons, table)
+    table = table.with_rows(results.rows)
 
     # Where and why.
     diagnosis = diagnose(table, comparisons, loss)
 
-    shown = most_telling(main, diagnosis)
-    report = summarize(table, comparisons, diagnosis, shown, *evidence.tokens(shown), checked.notes)
-    report = evidence.presented(report, comparisons)
+    shown = conversation_to_show(main, diagnosis)
+    report = summarize(table, comparisons, diagnosis, shown, *evidence.prompt_and_answer(shown), results.notes)
+    report = evidence.reworded(report, comparisons)
 
     # Further help.
     notes: list[Finding] = []
@@ -75,7 +75,6 @@ def _check_loss(
     if table.faults:  # then wrong values leave their ranges, and the logits drift, as a matter of course
         return CheckResult()
     if loss is None or max_kl is None:
-        return check_clipping(comparisons, is_too_far=False) + CheckResult(
-            [Row.left_out(MEAN_KL, "no limit on the KL")]
-        )
+        no_kl = Row.left_out(MEAN_KL, "no limit on the KL" if loss else "no KL")
+        return check_clipping(comparisons, is_too_far=False) + CheckResult([no_kl])
     return check_clipping(comparisons, is_too_far=loss.kl > max_kl) + CheckResult([check_kl(loss, max_kl)])

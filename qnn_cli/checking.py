@@ -124,9 +124,12 @@ class ParityFlags:
         if self.dump:
             from parity import check_dump
 
-            return check_dump(
+            report = check_dump(
                 bundle, self.dump, intermediates=self.intermediates, forced_tokens=self.forced_tokens, **options
             )
+            if self.max_kl is not None and report.logits is None and report.verdict == "match":
+                raise usage_error("--max-kl needs the logits, and the ids from step 0 on. Dump them, or leave it out.")
+            return report
         asked: dict[str, Any] = {"limit": self.limit, "raw": raw} | ({} if prompt is None else {"prompt": prompt})
         if self.genie:
             from parity import check_genie

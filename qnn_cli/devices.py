@@ -53,7 +53,7 @@ def check(bundle: BundleFlags, phone: PhoneFlags, as_json: Json = False) -> None
 
     findings, notes = check_device(phone.open(), bundle.open())
     fits = Row.with_findings(Subject("config", "of the phone"), findings)
-    table = Table().recording([fits, Row.left_out(Subject("run"), "whether it fits the phone; nothing was run")])
+    table = Table().with_rows([fits, Row.left_out(Subject("run"), "whether it fits the phone; nothing was run")])
     if as_json:
         say_json(table.to_json(findings, notes))
     else:

@@ -85,6 +85,8 @@ def fix(
             timeout=backend.timeout,
             restore_weights=restore_weights,
         )
+        if dumped and dumped.verdict == "inconclusive":
+            fixed = fixed.with_rows(row for row in dumped.table.having("unchecked") if row.gap)
         if as_json:
             say_json(fixed.to_json())
         else:

@@ -1,8 +1,10 @@
 """How every judging command ends: its exit status and its JUnit file, both from the table."""
 
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NoReturn
 
@@ -64,5 +66,7 @@ def withdraw_earlier_result(arguments: Sequence[str]) -> None:
     from context_bins.system.output import is_our_file, write_output_file
 
     path = Path(words[words.index(JUNIT_FLAG) + 1])
-    if is_our_file(path):
+    others = [word for flag, word in pairwise(words) if flag not in ("-o", "--out", "-p", "--prompt")]
+    inputs = [Path(word) for word in others if os.path.isdir(word)]  # noqa: PTH112  Text can be too long for a Path.
+    if is_our_file(path) and not any(path.resolve().is_relative_to(folder.resolve()) for folder in inputs):
         write_output_file(path, junit_error(words[0], "The run has not ended in a verdict. See what it printed."))

@@ -21,6 +21,7 @@ from context_bins.bundles.metadata import read_metadata
 from context_bins.bundles.shaping import CannotRun, shaped_graphs
 from context_bins.contract import chain
 from context_bins.contract.graphs import Binary, Graph, Pipeline, Signature
+from context_bins.contract.names import shard_number
 from context_bins.findings import Finding, QnnRunnerError
 from context_bins.graph_files.onnx_files import open_onnx
 from context_bins.model.checkpoint import find_checkpoint, model_ref
@@ -153,12 +154,14 @@ def _precision(folder: Path, manifest: Manifest | None, found: Found) -> str | N
 
 
 def _unopened_binaries(folder: Path, found: Found) -> tuple[Path, ...]:
-    """Those beside the ONNX graphs that nothing describes, and those anywhere below that Genie's config names."""
+    """Those that nothing describes, and any further down that Genie's config names or that are named as shards."""
     genie = find_genie_config(folder)
-    opened = {signature.path.resolve() for _, signature in found.signatures}
-    names = {PureWindowsPath(path).name for path in (genie.dialog.files if genie else None) or ()}
-    named = [path for path in sorted(folder.rglob("*")) if path.name in names] if names else []
-    return tuple(path for path in dict.fromkeys([*found.undescribed, *named]) if path.resolve() not in opened)
+    listed = {PureWindowsPath(path).name for path in (genie.dialog.files if genie else None) or ()}
+    below = [path for path in sorted(folder.rglob("*.bin")) if path.name in listed or shard_number(path.stem)]
+    signatures = [signature for _, signature in (*found.signatures, *found.sources)]
+    weights = [path for each in signatures if each.source for path in each.source.weight_files]
+    opened = {path.resolve() for path in (*(each.path for each in signatures), *weights)}
+    return tuple(path for path in dict.fromkeys([*found.undescribed, *below]) if path.resolve() not in opened)
 
 
 def _file_of(graph: Graph) -> Path | None:

@@ -35,6 +35,7 @@ class Source:
     encodings: Path | None = None  # AIMET's, if one of the edits applies them
     weight_bits: int | None = None  # the fewest of any matrix, if they are quantized
     weights: int = 0  # how many numbers its constants hold
+    weight_files: tuple[Path, ...] = ()  # that hold those which are not in the file itself
     operators: frozenset[str] = frozenset()
     depth: int = 0  # how many attentions follow one another in it
 

@@ -69,7 +69,7 @@ def constants(graph: onnx.GraphProto) -> dict[str, onnx.TensorProto]:
 
 def open_onnx(path: Path, source: Source | None = None) -> tuple[Signature, onnx.ModelProto]:
     model = load_model(source := source or Source(path))
-    weight_files(model, path)
+    source = replace(source, weight_files=tuple(weight_files(model, path)))
     graph, known = model.graph, constants(model.graph)
     encodings = dict(_edge_encodings(graph, known, path))
 

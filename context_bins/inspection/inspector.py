@@ -57,7 +57,7 @@ def inspect_bundle(path: Path, options: Options) -> Inspection:
     except CannotRun as refusal:
         row = Row.blocked(Subject("file", "of the graphs"), "It cannot be run or checked.", str(refusal))
         note = Finding(f"It cannot be run or checked. {refusal}")
-        return Inspection([], Table().recording([row, _NOT_RUN]), [note], unread=refusal.signatures)
+        return Inspection([], Table().with_rows([row, _NOT_RUN]), [note], unread=refusal.signatures)
 
 
 def _inspect(path: Path, options: Options) -> Inspection:
@@ -69,7 +69,7 @@ def _inspect(path: Path, options: Options) -> Inspection:
     if path.is_file() or path.suffix.lower() in (".onnx", ".aimet"):
         graphs = read_file(path, options)
         masks, notes = _masks(graphs)
-        return Inspection(graphs, Table().recording([masks, _NOT_RUN]), [*notes, *_shared_weights(graphs)])
+        return Inspection(graphs, Table().with_rows([masks, _NOT_RUN]), [*notes, *_shared_weights(graphs)])
     return _inspect_folder(read_bundle(path, options))
 
 
@@ -78,7 +78,7 @@ def _inspect_config(genie: GenieConfig, options: Options) -> Inspection:
     if not model_settings(folder).rope:
         raise QnnRunnerError("There is nothing to check that file against. Pass --model MODEL, or give its bundle.")
     row = Row.with_findings(GENIE_CONFIG, static_checks.genie_config(genie, [], folder))
-    return Inspection([], Table().recording([row, _NOT_RUN]), [])
+    return Inspection([], Table().with_rows([row, _NOT_RUN]), [])
 
 
 def _inspect_folder(bundle: Bundle) -> Inspection:
@@ -100,7 +100,7 @@ def _inspect_folder(bundle: Bundle) -> Inspection:
         *static_checks.genie_notes(bundle),
         *_missing_tables(bundle),
     ]
-    return Inspection(bundle.graphs, Table().recording(rows), notes, bundle)
+    return Inspection(bundle.graphs, Table().with_rows(rows), notes, bundle)
 
 
 def _masks(graphs: list[Graph]) -> tuple[Row, list[Finding]]:

@@ -126,7 +126,7 @@ class Row:
 class Table:
     rows: Mapping[Subject, Row] = field(default_factory=dict, repr=False)
 
-    def recording(self, results: Iterable[Row]) -> "Table":
+    def with_rows(self, results: Iterable[Row]) -> "Table":
         """With these rows too. Of several for one subject, a failure counts, or else the blunter pass."""
         rows = dict(self.rows)
         for result in results:

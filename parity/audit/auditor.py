@@ -45,7 +45,7 @@ class Audit:
     @property
     def table(self) -> Table:
         text = Row.with_findings(Subject("tokens", "that were printed"), self.findings)
-        return Table().recording([text, Row.left_out(Subject("run", "of the shards"), "the text alone, no tensor")])
+        return Table().with_rows([text, Row.left_out(Subject("run", "of the shards"), "the text alone, no tensor")])
 
     @property
     def verdict(self) -> Verdict:

@@ -9,7 +9,7 @@ from context_bins.contract.graphs import Graph
 from context_bins.contract.tensors import Array
 from parity import policy
 from parity.basis.maps import Rows
-from parity.history.reading import SequenceView
+from parity.history.reading import ConversationView
 from parity.history.segments import segments_of
 from parity.history.shard_view import ShardView
 from parity.reference.batch import Segment, Tap
@@ -25,7 +25,7 @@ _TABLE_ROWS = 4  # times the hidden size
 
 
 def shared_rows(
-    reference: Reference, sequence: SequenceView, wrong_steps: Collection[int], undo: Array | None
+    reference: Reference, sequence: ConversationView, wrong_steps: Collection[int], undo: Array | None
 ) -> Iterator[tuple[Tap, Rows]]:
     """In execution order, for the tokens before the first wrong input. If that is in step 0, its tokens must do.
 

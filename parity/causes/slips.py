@@ -76,36 +76,40 @@ def damage_behind(held: Array, right: Array, rounding: float) -> Damage:
     """`rounding` is the distance that quantizing the held weight accounts for."""
     if not np.isfinite(held).all():
         return Damage("not finite", "holds NaN or infinity", is_orderly=False)
-    if slip := slip_behind(held, right):
-        return slip.damage
-    difference = distance(held, right)
-    # These have freedom to fit, so they must leave less.
-    allowed = min(max(policy.FACTOR_LEAVES * difference, rounding), policy.SLIP_LEAVES * difference)
-    for damage, fitted in _fitted_slips(held, right):
-        if np.linalg.norm(held - fitted) < allowed * np.linalg.norm(right):
-            return damage
-    for channels, own, theirs in (("output", held, right), ("input", held.T, right.T)) if held.ndim == 2 else ():
-        if _has_its_rows_in_another_order(own, theirs, allowed):
-            return Damage("permuted", f"has its {channels} channels permuted")
-    return _disorderly(held, right, rounding)
+    allowed = policy.SLIP_LEAVES * distance(held, right)
+    damage, left = next(((damage, left) for damage, left in _slips(held, right) if left < allowed), (None, 0.0))
+    if damage is None:
+        return _disorderly(held, right, rounding)
+    if left <= max(rounding, policy.DAMAGED_WEIGHT):
+        return damage
+    # The slip may have happened to a weight that was trained first.
+    return Damage("diffuse", f"{damage.words}, and beyond that differs by {100 * left:.2g}% of its size")
 
 
-def _fitted_slips(held: Array, right: Array) -> Iterator[tuple[Damage, Array]]:
+def _slips(held: Array, right: Array) -> Iterator[tuple[Damage, float]]:
+    """Each with the distance that it leaves unexplained."""
+
+    def left_by(slipped: Array) -> float:
+        return float(np.linalg.norm(held - slipped) / (np.linalg.norm(right) + 1e-30))
+
+    yield from ((slip.damage, left_by(slip.apply(right))) for slip in slips_of(right.shape))
     scale = float((held * right).sum() / ((right**2).sum() + 1e-30))
-    yield Damage("rescaled" if held.any() else "zeroed", f"is scaled by {scale:.3g}"), scale * right
-    yield Damage("zeroed", "has some of its values zeroed"), np.where(held == 0, 0, right)
+    yield Damage("rescaled" if held.any() else "zeroed", f"is scaled by {scale:.3g}"), left_by(scale * right)
     if held.ndim == 2:
-        by_row = (held * right).sum(axis=1) / ((right**2).sum(axis=1) + 1e-30)
-        yield Damage("rescaled", "has some of its output channels scaled"), by_row[:, None] * right
+        # Whole channels only: zeros that are scattered are what pruning leaves.
+        kept = held.any(axis=1, keepdims=True) & held.any(axis=0, keepdims=True)
+        yield Damage("zeroed", "has some of its channels zeroed"), left_by(kept * right)
+        yield Damage("permuted", "has its output channels permuted"), _left_by_another_order(held, right)
+        yield Damage("permuted", "has its input channels permuted"), _left_by_another_order(held.T, right.T)
 
 
-def _has_its_rows_in_another_order(held: Array, right: Array, allowed: float) -> bool:
-    """The rows that differ most are each another of the right ones."""
+def _left_by_another_order(held: Array, right: Array) -> float:
+    """Of the rows that differ most, if each is nearest to another of the right ones."""
     held, right = held[:, :_SAMPLE].astype(np.float64), right[:, :_SAMPLE].astype(np.float64)
     apart = np.linalg.norm(held - right, axis=1)
     moved = np.flatnonzero(apart > apart.max() / 2)[:_SAMPLE]
     nearest = (2 * held[moved] @ right.T - (right**2).sum(axis=1)).argmax(axis=1)
-    return bool(moved.size and (nearest != moved).all()) and distance(held[moved], right[nearest]) < allowed
+    return distance(held[moved], right[nearest]) if moved.size and (nearest != moved).all() else np.inf
 
 
 def _disorderly(held: Array, right: Array, rounding: float) -> Damage:

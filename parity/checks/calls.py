@@ -7,7 +7,7 @@ import numpy as np
 
 from context_bins.results.table import GraphId, Row, Subject
 from context_bins.system.words import numbered
-from parity.compare.comparison import Comparison, SequenceChecks
+from parity.compare.comparison import Comparison, ConversationResult
 from parity.compare.outputs.chain import ChainCheck, outputs_on_trust
 from parity.compare.outputs.dead_layers import hidden_layers, layers_reached
 from parity.compare.outputs.local import LocalCheck
@@ -28,7 +28,7 @@ def call_rows(comparison: Comparison, run: str) -> Iterator[Row]:
         yield Row(Subject("output", dead.tensor or "", graph, step), "failed")
 
 
-def _output_rows(checked: SequenceChecks, run: str) -> Iterator[Row]:
+def _output_rows(checked: ConversationResult, run: str) -> Iterator[Row]:
     """Where quantized graphs ran again here, the trace is held against those, and they against PyTorch."""
     for view in checked.sequence.views:
         for row in expected_rows(view, run):
@@ -47,7 +47,7 @@ def _output_rows(checked: SequenceChecks, run: str) -> Iterator[Row]:
             yield from output_rows(output, run)
 
 
-def _input_rows(checked: SequenceChecks, run: str) -> Iterator[Row]:
+def _input_rows(checked: ConversationResult, run: str) -> Iterator[Row]:
     wrong = {(mismatch.step.index, mismatch.view.graph.shard) for mismatch in checked.mismatches}
     for view in checked.sequence.views:
         for step in view.conversation.steps:
@@ -60,7 +60,7 @@ def _input_rows(checked: SequenceChecks, run: str) -> Iterator[Row]:
                 yield Row(subject, "passed")
 
 
-def _block_rows(checked: SequenceChecks, run: str) -> Iterator[Row]:
+def _block_rows(checked: ConversationResult, run: str) -> Iterator[Row]:
     step = checked.sequence.conversation.steps[0]
     for shard, blocks in checked.blocks.items():
         graph = step.pipeline.graphs[shard - 1]
@@ -72,7 +72,7 @@ def _block_rows(checked: SequenceChecks, run: str) -> Iterator[Row]:
                 yield Row(Subject("block", block.module), "left out" if block.is_below_noise else "passed")
 
 
-def _limits(checked: SequenceChecks) -> Iterator[Row]:
+def _limits(checked: ConversationResult) -> Iterator[Row]:
     reached = len(checked.chain.ids) if checked.chain else 0
     has_inputs_on_trust = any(tokens[reached:].any() for _, tokens in outputs_on_trust(checked.shards))
     limits = {
@@ -110,7 +110,7 @@ def open_questions(comparison: Comparison, run: str, unchecked: Sequence[Row]) -
         )
 
 
-def _starts_with_zeros(checked: SequenceChecks) -> bool:
+def _starts_with_zeros(checked: ConversationResult) -> bool:
     """In a dump. Our own runs feed what they were asked to."""
     for step, call in checked.sequence.views[0].calls():
         ids = fed_ids(call)
@@ -119,7 +119,7 @@ def _starts_with_zeros(checked: SequenceChecks) -> bool:
     return False
 
 
-def layer_rows(conversations: Sequence[SequenceChecks], has_source: bool) -> Iterator[Row]:
+def layer_rows(conversations: Sequence[ConversationResult], has_source: bool) -> Iterator[Row]:
     """One conversation in which a dead layer would show is enough, by the size of the error or by its direction."""
     blocks = [block for checked in conversations for of_a_shard in checked.blocks.values() for block in of_a_shard]
     vouched = {block.layer for block in blocks if not (block.is_sharpness or block.is_below_noise)}

@@ -13,13 +13,13 @@ _NOTHING = Row.blocked(
 )
 
 
-def with_calls(table: Table, comparisons: Mapping[str, Comparison]) -> Table:
-    """`comparisons` go by the name of their run."""
-    table = table.recording(row for run, each in comparisons.items() for row in call_rows(each, run))
+def with_comparisons(table: Table, comparisons: Mapping[str, Comparison]) -> Table:
+    """The rows of their calls, blocks and layers, and of what they leave open. `comparisons` go by their run's name."""
+    table = table.with_rows(row for run, each in comparisons.items() for row in call_rows(each, run))
     if len(table.having("passed", "failed", kind="call")) < len(table.shards) * table.steps:
-        table = table.recording([Row.left_out(Subject("run", "calls"), "not each shard in each step")])
+        table = table.with_rows([Row.left_out(Subject("run", "calls"), "not each shard in each step")])
     # A fault stands whatever was covered.
-    return table if table.faults else table.recording(_blind_spots(table, comparisons))
+    return table if table.faults else table.with_rows(_blind_spots(table, comparisons))
 
 
 def _blind_spots(table: Table, comparisons: Mapping[str, Comparison]) -> Iterator[Row]:

@@ -9,7 +9,7 @@ from parity import policy
 from parity.causes.registry import catalogue
 from parity.causes.symptoms.loss import Loss
 from parity.checks.result import CheckResult
-from parity.compare.comparison import Comparison, SequenceChecks
+from parity.compare.comparison import Comparison, ConversationResult
 from parity.compare.outputs.quantized_weights import GraphsOwnWeights, RoundedWeights
 from parity.locate.clipping import find_clipping
 from parity.locate.loss_ranking import Simulation
@@ -63,7 +63,7 @@ def seen_in(run: str, finding: Finding) -> Finding:
     return replace(finding, evidence=(f"Seen in the run with {run}.", *finding.evidence)) if run else finding
 
 
-def _first_clipping(checked: SequenceChecks) -> Finding | None:
+def _first_clipping(checked: ConversationResult) -> Finding | None:
     for check in (check for check in checked.checks if check.view.graph.exit.encoding):
         shard = checked.shards[check.view.graph.shard - 1]
         for call in find_clipping(check, shard, checked.targets.simulates):
@@ -75,7 +75,7 @@ def _first_clipping(checked: SequenceChecks) -> Finding | None:
     return None
 
 
-def _simulation(comparison: Comparison, checked: SequenceChecks, bits: int) -> Simulation:
+def _simulation(comparison: Comparison, checked: ConversationResult, bits: int) -> Simulation:
     bundle, reference = comparison.history.bundle, comparison.history.reference
     own: list[Patch] = [each for check in checked.checks for each in check.base if isinstance(each, GraphsOwnWeights)]
     conversation, tokenizer = checked.sequence.conversation, load_tokenizer(bundle)

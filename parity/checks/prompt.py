@@ -12,6 +12,8 @@ from parity.checks.result import CheckResult
 from parity.compare.true_tokenizer import TrueTokenizer, true_tokenizer
 from qnn_runner.tokenizer import load_tokenizer
 
+_PROMPT = Subject("tokens", "of the prompt and its end")
+
 
 def check_prompt(
     bundle: Bundle, checkpoint: Checkpoint, ids: Sequence[int], generated: Sequence[int], text: str | None
@@ -19,12 +21,12 @@ def check_prompt(
     """`text` is what the ids were made of. Ids that were given as they are may be meant, so there it is all notes."""
     tokenizer = _tokenizer(bundle, checkpoint) if ids else None
     if tokenizer is None:
-        return CheckResult()
+        return CheckResult([] if text is None else [Row.left_out(_PROMPT, "not the prompt's ids")])
     answer = all_that_fit(Answer(generated, tokenizer.stop_ids))
     if text is None:
         return CheckResult(notes=[*all_that_fit(GivenIds(tokenizer, list(ids))), *answer])
     prompt = all_that_fit(OtherIds(tokenizer, text, list(ids)))
-    return CheckResult([Row.with_findings(Subject("tokens", "of the prompt and its end"), [*prompt, *answer])])
+    return CheckResult([Row.with_findings(_PROMPT, [*prompt, *answer])])
 
 
 def check_ending(cut_off_by: str | None) -> CheckResult:

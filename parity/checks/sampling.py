@@ -4,7 +4,7 @@ from context_bins.findings import Finding
 from context_bins.results.table import Row, Subject
 from parity.causes.registry import catalogue
 from parity.checks.result import CheckResult
-from parity.compare.comparison import Comparison, SequenceChecks
+from parity.compare.comparison import Comparison, ConversationResult
 from parity.compare.inputs.sampling import PENALTIES_TO_TRY, Choices, read_choices
 
 CHOICES = Subject("tokens", "as they were chosen")
@@ -24,7 +24,7 @@ def check_sampling(comparison: Comparison) -> CheckResult:
     return CheckResult([Row(CHOICES, "passed")] if every else [], notes[:1])
 
 
-def _choices(checked: SequenceChecks) -> Choices | None:
+def _choices(checked: ConversationResult) -> Choices | None:
     """After a wrong input it may not be known which logits a token was chosen from."""
     view, conversation = checked.sequence.views[-1], checked.sequence.conversation
     if checked.mismatches and not conversation.only_appends(conversation.steps[-1]):

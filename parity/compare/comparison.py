@@ -24,21 +24,21 @@ from parity.compare.outputs.loaded import check_loaded
 from parity.compare.outputs.local import LocalCheck
 from parity.compare.outputs.quantized import BackendCheck, estimated_check, graph_check, measured_weight_bits
 from parity.compare.outputs.targets import ExecutionTargets, hides_its_weights
-from parity.history.reading import History, SequenceView
+from parity.history.reading import ConversationView, History
 from parity.history.timeline import Placing
 from parity.reference.batch import Precision, exit_tap
 from parity.reference.model import Reference
 from parity.report.data import ShardSummary
 from qnn_runner.trace import Trace
 
-NativeOutputs = Mapping[int, Mapping[int, Mapping[str, Array]]]  # native outputs, by shard and step
+OutputsByShardAndStep = Mapping[int, Mapping[int, Mapping[str, Array]]]  # native, by name
 
 
 @dataclass(frozen=True, eq=False)
-class SequenceChecks:
+class ConversationResult:
     """What one conversation showed."""
 
-    sequence: SequenceView
+    sequence: ConversationView
     shards: list[Batching]
     targets: ExecutionTargets  # with the precision that it was judged at
     mismatches: list[Mismatch]  # wrong inputs
@@ -93,7 +93,7 @@ class Comparison:
 
     history: History
     targets: ExecutionTargets
-    conversations: list[SequenceChecks]
+    conversations: list[ConversationResult]
     dead_output: Finding | None
 
     @property
@@ -105,7 +105,7 @@ class Comparison:
         return not self.wrong_calls and self.dead_output is None
 
 
-def compare(history: History, targets: ExecutionTargets, results: NativeOutputs | None = None) -> Comparison:
+def compare(history: History, targets: ExecutionTargets, results: OutputsByShardAndStep | None = None) -> Comparison:
     """With `results`, those outputs are judged in place of the trace's own.
 
     Where a partial dump can be read in several ways, an innocent reading competes with the likeliest one.
@@ -170,7 +170,7 @@ def _rivals(comparison: Comparison) -> Iterator[tuple[int, Placing | None]]:
     yield from sorted(readings, key=lambda reading: reading[1] is None)
 
 
-def _compare_reading(history: History, targets: ExecutionTargets, results: NativeOutputs | None) -> Comparison:
+def _compare_reading(history: History, targets: ExecutionTargets, results: OutputsByShardAndStep | None) -> Comparison:
     conversations = []
     for conversation in history.timeline.conversations:
         conversations.append(_answer(history, history.view(conversation), targets, results))
@@ -180,15 +180,15 @@ def _compare_reading(history: History, targets: ExecutionTargets, results: Nativ
     return Comparison(history, targets, conversations, dead_output)
 
 
-def _judged(trace: Trace, results: NativeOutputs | None) -> Trace:
+def _judged(trace: Trace, results: OutputsByShardAndStep | None) -> Trace:
     if results is None:
         return trace
     return [replace(call, outputs=results.get(call.graph.shard, {}).get(call.step, {})) for call in trace]
 
 
 def _answer(
-    history: History, sequence: SequenceView, targets: ExecutionTargets, results: NativeOutputs | None
-) -> SequenceChecks:
+    history: History, sequence: ConversationView, targets: ExecutionTargets, results: OutputsByShardAndStep | None
+) -> ConversationResult:
     reference = history.reference
     shards = batch_shards(history.bundle, sequence.views, reference.mask_windows)
     mismatches = _wrong_inputs(reference, sequence, shards)
@@ -206,7 +206,7 @@ def _answer(
     if basis_of(reference).is_partial and mismatches:
         shards = [_before(mismatches, shard) for shard in shards]
     checks, backend_checks, blocks = _local_checks(reference, shards, targets)
-    checked = SequenceChecks(sequence, shards, targets, mismatches, checks, backend_checks, blocks, None, drift)
+    checked = ConversationResult(sequence, shards, targets, mismatches, checks, backend_checks, blocks, None, drift)
     if checked.wrong_calls:  # then the chain drifts as a matter of course
         return checked
     on_trust = dict(outputs_on_trust(shards))
@@ -217,7 +217,7 @@ def _answer(
     return replace(checked, chain=chain_check(reference, sequence, _allowing_for_a_fit(reference, targets), wanted))
 
 
-def _wrong_inputs(reference: Reference, sequence: SequenceView, shards: Sequence[Batching]) -> list[Mismatch]:
+def _wrong_inputs(reference: Reference, sequence: ConversationView, shards: Sequence[Batching]) -> list[Mismatch]:
     mismatches: list[Mismatch] = []
     for shard in shards:
         mismatches += check_entry(shard.view, sequence.views)
@@ -226,7 +226,7 @@ def _wrong_inputs(reference: Reference, sequence: SequenceView, shards: Sequence
     return [*mismatches, *check_loaded(reference, sequence), *check_choice(sequence.views[-1])]
 
 
-def _is_comparable(shard: Batching, sequence: SequenceView, drift: Drift) -> bool:
+def _is_comparable(shard: Batching, sequence: ConversationView, drift: Drift) -> bool:
     """By itself. A past that is turned by positions which nothing shows cannot be read with ours."""
     needs_positions = bool(shard.view.graph.layers)
     knows_inputs = sequence.shows_positions or not needs_positions

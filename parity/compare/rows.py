@@ -49,6 +49,15 @@ def output_rows(output: OutputErrors, run: str = "", build: str = "") -> Iterato
             call = Subject("call", graph=GraphId.of(graph, build), step=subject.step)
             if row.status == "passed" or call.graph == subject.graph:
                 yield replace(row, subject=call, tokens=len(step.rows))
+                yield cache_row(graph, step.start > 0, build)
+
+
+def cache_row(graph: Graph, has_a_past: bool, build: str = "") -> Row:
+    """Until a graph has run on earlier tokens, nothing vouches for how it reads its cache inputs."""
+    subject = Subject("input", "of the cache", GraphId.of(graph, build))
+    if has_a_past or not (graph.cache and graph.slots):
+        return Row(subject, "passed")
+    return Row.left_out(subject, f"{graph.kind} graphs on an empty cache only")
 
 
 def unread_file_rows(paths: Sequence[str], dump: str = "") -> list[Row]:

@@ -1,7 +1,7 @@
 """One conversation in two dumps, tensor against tensor. There is no reference here, and no PyTorch."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -24,6 +24,7 @@ class Pair:
     known: Array  # in both
     error: Array  # 0 where it is not known
     requantizing: Array  # the error that rounding to the tensor's own encoding can make
+    is_in_one_alone: bool = False  # for some token
 
 
 def pair_up(first: ShardView, second: ShardView, count: int) -> Iterator[Pair]:
@@ -46,7 +47,8 @@ def _of_a_group(first: ShardView, second: ShardView, count: int, has_exit: bool)
         theirs, in_second = (rows[:count] for rows in second.tap(tap))
         if tap.kind == "key" and graph.cos:
             theirs = rotated(theirs, shift)
-        yield _pair(first, tap, tap_specs(graph, tap), ours, theirs, in_first & in_second)
+        pair = _pair(first, tap, tap_specs(graph, tap), ours, theirs, in_first & in_second)
+        yield replace(pair, is_in_one_alone=bool((in_first != in_second).any()))
 
 
 def _pair(view: ShardView, tap: Tap | None, specs: list[TensorSpec], first: Array, second: Array, known: Array) -> Pair:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from context_bins.findings import Finding, Origin
-from parity.compare.comparison import SequenceChecks
+from parity.compare.comparison import ConversationResult
 from parity.compare.outputs.directions import Block
 from parity.compare.outputs.local import LocalCheck
 from parity.diagnosis.faults import Fault, SearchState
@@ -11,7 +11,7 @@ from parity.diagnosis.faults import Fault, SearchState
 _FIX = "Compare that block's weights in the export with the checkpoint's."
 
 
-def with_deviant_blocks(found: SearchState, checked: SequenceChecks) -> SearchState:
+def with_deviant_blocks(found: SearchState, checked: ConversationResult) -> SearchState:
     """A fault that is known already gets a narrower place. Any other is new."""
     for check in checked.checks:
         shard = check.view.graph.shard
@@ -29,7 +29,7 @@ def with_deviant_blocks(found: SearchState, checked: SequenceChecks) -> SearchSt
     return found
 
 
-def _place(check: LocalCheck, checked: SequenceChecks) -> Finding:
+def _place(check: LocalCheck, checked: ConversationResult) -> Finding:
     """With source, it is the graph on the host that was weighed."""
     graph = check.batches[0].graph
     origin: Origin = "graph" if checked.targets.simulates else "unknown"

@@ -12,7 +12,7 @@ from parity.causes.registry import catalogue
 from parity.causes.symptoms.loss import Loss
 from parity.causes.symptoms.positions import WrongPositions
 from parity.checks.loss import CLIPPING, MEAN_KL, seen_in
-from parity.compare.comparison import Comparison, SequenceChecks
+from parity.compare.comparison import Comparison, ConversationResult
 from parity.compare.inputs.batches import Batching
 from parity.compare.inputs.mismatch import Mismatch
 from parity.diagnosis.blocks import with_deviant_blocks
@@ -82,7 +82,7 @@ def _with_faults_of(comparison: Comparison, found: SearchState) -> SearchState:
     return found.sorted_after(earlier)
 
 
-def _with_wrong_inputs(found: SearchState, checked: SequenceChecks, reference: Reference) -> SearchState:
+def _with_wrong_inputs(found: SearchState, checked: ConversationResult, reference: Reference) -> SearchState:
     settings = model_settings(reference.checkpoint.folder)
 
     def positions(mismatches: list[Mismatch], shards: Sequence[Batching]) -> WrongPositions:

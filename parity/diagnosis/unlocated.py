@@ -7,7 +7,7 @@ from context_bins.findings import Finding, QnnRunnerError
 from context_bins.system.progress import log
 from parity.causes.registry import catalogue
 from parity.causes.symptoms.run import WrongRun
-from parity.compare.comparison import SequenceChecks
+from parity.compare.comparison import ConversationResult
 from parity.compare.outputs.chain import ChainCheck
 from parity.compare.outputs.quantized import BackendCheck
 from parity.compare.outputs.replay import Replay
@@ -19,7 +19,7 @@ from parity.locate.inside_quantized import narrowed_on
 from parity.report.words import difference
 
 
-def unlocated_findings(checked: SequenceChecks) -> Iterator[Finding]:
+def unlocated_findings(checked: ConversationResult) -> Iterator[Finding]:
     failing = [check for check in checked.backend_checks if not check.passes]
     if failing:
         yield _against_the_graph(failing[0], checked.targets)

@@ -12,7 +12,7 @@ from parity.causes.explanation import Explanation
 from parity.causes.registry import catalogue
 from parity.causes.symptoms.leak import find_leak
 from parity.causes.symptoms.outputs import WrongOutputs
-from parity.compare.comparison import SequenceChecks
+from parity.compare.comparison import ConversationResult
 from parity.compare.outputs.errors import within_floors
 from parity.compare.outputs.local import LocalCheck
 from parity.compare.outputs.quantized import another_recipe_explains
@@ -38,7 +38,7 @@ class _Progress:
     is_stuck: bool = False
 
 
-def explain_local_errors(found: SearchState, checked: SequenceChecks) -> SearchState:
+def explain_local_errors(found: SearchState, checked: ConversationResult) -> SearchState:
     """In the shards that have failed."""
     checks, targets = checked.checks, checked.targets
     earlier = found.faults

@@ -1,22 +1,23 @@
 """The runs that one prompt misses, and pairs of runs that must agree whatever the model is."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from context_bins.bundles.bundle import Bundle
-from context_bins.contract.graphs import Graph
 from context_bins.contract.tensors import Array
 from parity import policy
 from parity.drive.tokens import TokenPlan, prose_ids
+from qnn_runner.backends.fit import Fit
 from qnn_runner.backends.protocol import Backend
 from qnn_runner.scheduler import Scheduler
 from qnn_runner.tokenizer import load_tokenizer
+from qnn_runner.trace import Trace
 
 _NON_LATIN = "重力とは何ですか。Что такое тяготение? ما هي الجاذبية؟ गुरुत्व क्या है? 중력이란 🍎"
 _LONGEST_TURN, _INVARIANT_TOKENS = 12, 6
-_ON_A_PAST = 7  # tokens after a graph's first call, so that it reads a cache too
+_OF_OTHER_GRAPHS = 16  # tokens
 
 
 @dataclass(frozen=True)
@@ -35,16 +36,26 @@ def run_on_prose(bundle: Bundle) -> TokenPlan:
     return TokenPlan(prose_ids(bundle, min(policy.ENOUGH_TOKENS, room)), [])
 
 
-def other_graphs(
-    bundle: Bundle, used: Collection[Graph], ids: Sequence[int] | None = None, on_a_past: int = _ON_A_PAST
-) -> dict[str, TokenPlan]:
-    """A short run from an empty cache for each pipeline that has none of these graphs, on `ids` or on prose."""
+def other_graphs(bundle: Bundle, trace: Trace, is_cheap: bool, ids: Sequence[int] = ()) -> dict[str, TokenPlan]:
+    """Two short turns, of `ids` or of prose, for each pipeline that the trace has not used.
+
+    A prompt of one chunk leaves the cache inputs of its graphs untried, so where a run `is_cheap` they get one too.
+    """
+    first_step = min(call.step for call in trace)
+    used = {call.graph for call in trace if call.step > first_step or not (is_cheap and call.graph.room)}
     plans = {}
-    for pipeline in (pipeline for pipeline in bundle.pipelines if set(used).isdisjoint(pipeline.graphs)):
-        room = pipeline.slots - pipeline.slots % pipeline.width + pipeline.width  # whole calls only
-        tokens = (ids or prose_ids(bundle, bundle.context))[: min(pipeline.width + on_a_past, room)]
-        plans[pipeline.label] = TokenPlan(list(tokens), [], pipelines=[pipeline])
+    for pipeline in (pipeline for pipeline in bundle.pipelines if used.isdisjoint(pipeline.graphs)):
+        count = min(_OF_OTHER_GRAPHS, max(pipeline.slots + 1, pipeline.width))
+        tokens = list(ids[:count]) or prose_ids(bundle, count)
+        first = min(len(tokens) // 2, pipeline.slots)
+        earlier = (tokens[:first], ()) if first else None
+        plans[pipeline.label] = TokenPlan(tokens[first:], [], pipelines=[pipeline], earlier=earlier)
     return plans
+
+
+def runs_are_cheap(bundle: Bundle, backend: Backend) -> bool:
+    """A prompt call takes the emulator half a minute for the smallest real model, and a disk longer."""
+    return not backend.emulated and Scheduler(bundle, backend).fit is not Fit.FROM_DISK
 
 
 def invariants(bundle: Bundle, backend: Backend) -> list[Invariant]:

@@ -22,7 +22,8 @@ def one_shard(bundle: Bundle, backend: Backend, reference: Reference, shard: int
         generated = FreeRun(reference).greedy(plan.prompt, limit, stop_ids(bundle, load_tokenizer(bundle)))
     recorder = Recorder(backend)
     scheduler = Scheduler(bundle, recorder, plan.pipelines)
-    steps = scheduler.plan(plan.prompt, plan.given or generated[:-1])
+    steps = scheduler.plan(*plan.earlier) if plan.earlier else []
+    steps += scheduler.plan(plan.prompt, plan.given or generated[:-1])
     before, segments = ShardByShard(reference, np.array(scheduler.ids)), FreeRun(reference).appending(scheduler.ids)
     for graph in steps[0].pipeline.graphs[: shard - 1]:
         before.run(graph, segments)

@@ -23,7 +23,7 @@ from qnn_runner.trace import Trace
 
 
 @dataclass(frozen=True, eq=False)
-class SequenceView:
+class ConversationView:
     """One conversation."""
 
     bundle: Bundle
@@ -50,17 +50,17 @@ class History:
         timeline = read_timeline(self.bundle, self.trace, self.known_ids, self.loaded, chosen)
         return replace(self, timeline=timeline, chosen=chosen)
 
-    def view(self, conversation: Conversation) -> SequenceView:
+    def view(self, conversation: Conversation) -> ConversationView:
         if id(conversation) not in self._views:
             self._views[id(conversation)] = self._read(conversation)
         return self._views[id(conversation)]
 
     @cached_property
-    def _views(self) -> dict[int, SequenceView]:
+    def _views(self) -> dict[int, ConversationView]:
         """Each has read every output of its conversation, which in a dump are thousands of files."""
         return {}
 
-    def _read(self, conversation: Conversation) -> SequenceView:
+    def _read(self, conversation: Conversation) -> ConversationView:
         rotary = self.reference.rotary
         self._refuse_turned_keys(conversation)
         calls = [(step, call) for step in conversation.steps for call in conversation.calls_of(step)]
@@ -85,7 +85,7 @@ class History:
                 "whose every layer pairs channel i with i + half. Dump the steps before it."
             )
 
-    def _viewed(self, conversation: Conversation, offset: int | None, shows_positions: bool) -> SequenceView:
+    def _viewed(self, conversation: Conversation, offset: int | None, shows_positions: bool) -> ConversationView:
         rotary, positions = self.reference.rotary, conversation.positions + (offset or 0)
         cos, sin = rotary.tables(positions)
         by_length = False
@@ -95,7 +95,7 @@ class History:
                 cos[step.tokens], sin[step.tokens] = theirs.tables(positions[step.tokens])
                 by_length = True
         views = view_shards(conversation, rotary, (cos, sin))
-        return SequenceView(self.bundle, conversation, views, (cos, sin), offset, shows_positions, by_length)
+        return ConversationView(self.bundle, conversation, views, (cos, sin), offset, shows_positions, by_length)
 
     def _has_other_short_tables(self) -> bool:
         return not np.array_equal(self.reference.rotary_for(1).frequencies, self.reference.rotary.frequencies)

@@ -3,11 +3,11 @@
 import numpy as np
 
 from context_bins.contract.tensors import Array
-from parity.history.reading import SequenceView
+from parity.history.reading import ConversationView
 from parity.reference.batch import BATCH_ROWS, Segment
 
 
-def segments_of(sequence: SequenceView, count: int, window: int | None) -> list[Segment]:
+def segments_of(sequence: ConversationView, count: int, window: int | None) -> list[Segment]:
     """For the first so many tokens. A stretch ends where keys are turned, since all its rows read the same ones."""
     seen, rotations = _sight(sequence, count, window)
     starts = [0]
@@ -27,7 +27,7 @@ def segments_of(sequence: SequenceView, count: int, window: int | None) -> list[
     return segments
 
 
-def _sight(sequence: SequenceView, count: int, window: int | None) -> tuple[Array, list[Array]]:
+def _sight(sequence: ConversationView, count: int, window: int | None) -> tuple[Array, list[Array]]:
     """Which tokens each one sees, and by how many positions it finds their keys turned."""
     conversation, total = sequence.conversation, len(sequence.conversation.ids)
     seen, unturned = np.zeros((total, total), bool), np.zeros(total, int)

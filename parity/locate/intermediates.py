@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from parity.compare.comparison import SequenceChecks
+from parity.compare.comparison import ConversationResult
 from parity.compare.outputs.local import LocalCheck
 from parity.compare.outputs.targets import ExecutionTargets
 from parity.locate.inside import InnerTensors
@@ -11,7 +11,7 @@ from parity.report.data import Intermediate
 from qnn_runner.programs import program_of
 
 
-def list_intermediates(checked: SequenceChecks) -> list[Intermediate]:
+def list_intermediates(checked: ConversationResult) -> list[Intermediate]:
     return [each for check in checked.checks for each in _of_one_shard(check, checked.targets)]
 
 

@@ -27,9 +27,9 @@ class Assessment:
     def table(self) -> Table:
         of_the_files = self.inspection.table.having("passed", "failed")
         if self.report:
-            return self.report.table.recording(of_the_files)
+            return self.report.table.with_rows(of_the_files)
         not_run = Row.blocked(Subject("run"), "It could not be run, so its numbers are unchecked.", self.problem or "")
-        return self.inspection.table.recording([not_run])
+        return self.inspection.table.with_rows([not_run])
 
     @property
     def verdict(self) -> Verdict:

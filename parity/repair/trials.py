@@ -19,7 +19,7 @@ from parity.reference.forward import FreeRun
 from parity.reference.model import Reference
 from parity.repair.maths import overflows_in_arithmetic_norms
 from parity.repair.stand_in import WithPyTorch
-from parity.report.data import Outcome, Repair, Report
+from parity.report.data import Outcome, RepairTrial, Report
 from parity.summary.texts import generation
 from qnn_runner.backends.protocol import Backend
 from qnn_runner.chat import stop_ids
@@ -42,7 +42,7 @@ class _Repaired:
 
 def rerun_without_faults(
     bundle: Bundle, backend: Backend, reference: Reference, faults: Sequence[Fault], drive: Drive, before: Outcome
-) -> list[Repair]:
+) -> list[RepairTrial]:
     """Repair the faults one after another, and run again after each."""
     repairs, repaired = [], _Repaired(bundle)
     for index, fault in enumerate(faults):
@@ -53,7 +53,7 @@ def rerun_without_faults(
         except QnnRunnerError as error:
             log.info("Finding %d could not be repaired: %s", index + 1, error)
             break
-        repairs.append(Repair([index], repaired.action, before, after))
+        repairs.append(RepairTrial([index], repaired.action, before, after))
         before = after
     return repairs
 
@@ -97,7 +97,7 @@ def _rerun(bundle: Bundle, backend: Backend, reference: Reference, drive: Drive)
     )
 
 
-def repair_in_the_reference(report: Report, diagnosis: Diagnosis) -> list[Repair]:
+def repair_in_the_reference(report: Report, diagnosis: Diagnosis) -> list[RepairTrial]:
     """A dump cannot be run again. What its findings leave unexplained is what a repair would leave.
 
     None where no cause is known, or there is no error to measure it by.
@@ -106,4 +106,4 @@ def repair_in_the_reference(report: Report, diagnosis: Diagnosis) -> list[Repair
     if not explained or report.outcome.error is None or all(shard.local is None for shard in report.shards):
         return []
     after = Outcome(decibels(diagnosis.unexplained), None, report.reference)
-    return [Repair(explained, _APP_CANNOT_RUN, report.outcome, after)]
+    return [RepairTrial(explained, _APP_CANNOT_RUN, report.outcome, after)]

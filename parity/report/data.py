@@ -66,7 +66,7 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Repair:
+class RepairTrial:
     findings: list[int]  # indices; earlier repairs stay in place
     action: str
     before: Outcome
@@ -139,7 +139,7 @@ class Report:
     prompt: str | None
     generated: Generation
     reference: Generation | None
-    repairs: list[Repair] = field(default_factory=list)
+    repairs: list[RepairTrial] = field(default_factory=list)
     ranking: list[Recovery] = field(default_factory=list)
     devices: list[DeviceSummary] = field(default_factory=list)
     checks: list[ExtraCheck] = field(default_factory=list)
@@ -177,7 +177,7 @@ class Report:
 
 def table_of(findings: list[Finding]) -> Table:
     kinds: list[SubjectKind] = ["loss" if each.origin == "quantization" else "run" for each in findings]
-    return Table().recording(Row(Subject(kind), "failed") for kind in kinds)
+    return Table().with_rows(Row(Subject(kind), "failed") for kind in kinds)
 
 
 def library_versions() -> dict[str, str]:

@@ -6,7 +6,7 @@ from itertools import accumulate
 
 from context_bins.findings import Finding, distinct
 from context_bins.results.table import Table
-from parity.compare.comparison import Comparison, SequenceChecks
+from parity.compare.comparison import Comparison, ConversationResult
 from parity.diagnosis.stages import Diagnosis
 from parity.report.data import Prefix, Report, ShardSummary
 from parity.report.failures import noting_failure
@@ -16,11 +16,11 @@ from qnn_runner.chat import stop_ids
 from qnn_runner.tokenizer import load_tokenizer
 
 
-def most_telling(comparison: Comparison, diagnosis: Diagnosis) -> SequenceChecks | None:
+def conversation_to_show(comparison: Comparison, diagnosis: Diagnosis) -> ConversationResult | None:
     """The conversation that the report shows: that of the first finding, or else the one that drifted furthest."""
     first_step = diagnosis.findings[0].step if diagnosis.findings else None
 
-    def interest(checked: SequenceChecks) -> tuple[bool, float]:
+    def interest(checked: ConversationResult) -> tuple[bool, float]:
         return any(step.index == first_step for step in checked.sequence.conversation.steps), checked.kl
 
     return max(comparison.conversations, key=interest, default=None)
@@ -30,7 +30,7 @@ def summarize(
     table: Table,
     comparisons: Mapping[str, Comparison],
     diagnosis: Diagnosis,
-    shown: SequenceChecks | None,
+    shown: ConversationResult | None,
     prompt: Sequence[int],
     generated: Sequence[int],
     notes: Sequence[Finding],
@@ -61,7 +61,7 @@ def summarize(
     )
 
 
-def _summaries(shown: SequenceChecks, comparisons: Iterable[Comparison]) -> list[ShardSummary]:
+def _summaries(shown: ConversationResult, comparisons: Iterable[Comparison]) -> list[ShardSummary]:
     """The figures are of the conversation that is shown. A shard has diverged if it has in any."""
     others = [checked for each in comparisons for checked in each.conversations if checked.wrong_calls]
     diverged = {summary.shard for checked in others for summary in checked.summaries if summary.diverged}

@@ -5,14 +5,14 @@ from collections.abc import Iterator, Sequence
 
 from context_bins.findings import Finding
 from context_bins.system.words import counted, numbered
-from parity.history.reading import SequenceView
+from parity.history.reading import ConversationView
 from parity.history.timeline import Conversation
 from qnn_runner.feeds import Step
 
 _BY_LENGTH = "The host takes RoPE's short factors while the text is short, as transformers does."
 
 
-def notes_on_the_host(conversations: Sequence[SequenceView]) -> Iterator[Finding]:
+def notes_on_the_host(conversations: Sequence[ConversationView]) -> Iterator[Finding]:
     steps_by_deed: dict[str, list[int]] = defaultdict(list)
     for sequence in conversations:
         conversation = sequence.conversation

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from context_bins import compile_bundle
 from graph_split import export
 from parity import check_run, fix_bundle
-from parity.causes.slips import damage_behind
+from parity.causes.slips import MAY_BE_TRAINED, damage_behind
 from qnn_runner import OrtBackend, open_bundle
 from tests.support import recipes
 from tests.support.graph_faults import change_weight, edited_copy, noise
@@ -62,6 +62,23 @@ def test_a_slip_is_told_from_training(kind, rounding):
         held = CHANGES[kind](right, random)
         held = held + rounding * np.sign(np.abs(held)) * held.std() * random.normal(size=held.shape)
         assert damage_behind(held, right, 2 * rounding * held.std()).kind == kind
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda right, _: right * (np.abs(right) > np.median(np.abs(right))),
+        lambda right, random: right * random.uniform(0.5, 1.5, (len(right), 1)),
+        lambda right, random: low_rank(right, random, 0.1).T.reshape(right.shape),
+        lambda right, random: low_rank(right, random, 0.1)[::-1],
+        lambda right, random: 2 * low_rank(right, random, 0.02),
+    ],
+    ids=["pruned", "scaled by channel", "tuned and transposed", "tuned and permuted", "tuned and doubled"],
+)
+def test_training_is_not_taken_for_a_slip(change):
+    random = np.random.default_rng(0)
+    right = random.normal(size=(64, 96))
+    assert damage_behind(change(right, random), right, 0).kind in MAY_BE_TRAINED
 
 
 def last_layer_lora(base, out, modules):
@@ -113,12 +130,13 @@ def test_a_sibling_with_another_theta(cli, exported, checkpoint, tmp_path, size)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("place", [".", "bins"])
-def test_binaries_that_cannot_be_compiled_again_are_named(cli, htp, exported, checkpoint, tmp_path, place):
+@pytest.mark.parametrize(("place", "has_config"), [(".", True), ("bins", True), (".", False), ("bins", False)])
+def test_binaries_that_cannot_be_compiled_again_are_named(cli, htp, exported, checkpoint, tmp_path, place, has_config):
     healthy = shutil.copytree(exported(**SIZES), tmp_path / "healthy")
     compiled = compile_bundle(open_bundle(healthy), tmp_path / "compiled")
     (healthy / place).mkdir(exist_ok=True)
-    shutil.copy(compiled / "genie_config.json", healthy)
+    if has_config:
+        shutil.copy(compiled / "genie_config.json", healthy)
     binaries = [shutil.copy(path, healthy / place) for path in sorted(compiled.glob("*.bin"))]
     broken = edited_copy(healthy, tmp_path / "broken", change_weight(MATRIX, reversed_rows))
 

@@ -6,6 +6,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+from onnx import helper
 
 from parity import Report, check_run, write_report
 from parity.locate.loss_ranking import Simulation
@@ -102,6 +103,40 @@ def test_damage_to_the_larger_context_alone(cli, two_contexts, text, tmp_path, k
     fixed = cli("fix", broken, *IDS, "--no-verify", "-o", "fixed", "--json")
     assert (fixed.status, len(fixed.json["changes"])) == (0, 1)
     assert cli("compare", two_contexts, "fixed", *IDS).status == 0
+
+
+def test_a_prompt_graph_that_misreads_its_cache(cli, exported, tmp_path):
+    def negate_the_past(model):
+        for node in model.graph.node:
+            node.input[:] = ["negated" if name == "past_value_2_in" else name for name in node.input]
+        model.graph.node.insert(0, helper.make_node("Neg", ["past_value_2_in"], ["negated"]))
+        return True
+
+    healthy, ids = exported(**SIZES, context=64), ["--ids", some_ids(9), "-n", 3, "--no-verify"]
+    broken = edited_copy(healthy, tmp_path / "broken", negate_the_past, "Prompt*2_of*.onnx")
+    for bundle, status in ((healthy, 0), (broken, 1)):
+        assert cli("parity", bundle, *ids).status == status
+        assert cli("parity", bundle, *ids, "--shard", 2).status == status
+        assert cli("compare", healthy, bundle, *ids).status == status
+    cli("run", broken, *ids, "--record", "dump")
+    assert "prompt graphs on an empty cache only" in cli("parity", broken, "--no-verify", "--dump", "dump").out
+
+
+def test_a_dump_that_lacks_what_a_command_needs(cli, exported, tmp_path):
+    def without(pattern, name):
+        dump = shutil.copytree(tmp_path / "whole", tmp_path / name)
+        for path in list(dump.glob(pattern)):
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+        return dump
+
+    bundle = exported(**SIZES, context=64)
+    cli("run", bundle, *IDS, "--record", "whole")
+    assert "both dumps" not in cli("diff", bundle, "whole", "whole").out
+    for dump in (without("step_000[34]", "cut"), without("*/*/out/past*", "no cache")):
+        assert "only the steps and outputs that both dumps have" in cli("diff", bundle, "whole", dump).out
+    assert cli("parity", bundle, "--dump", without("*/*/out/logits*", "no logits"), "--max-kl", 1).refused("--max-kl")
+    result = cli("fix", bundle, "--dump", without("*/*/out", "inputs"), "-o", "fixed")
+    assert (result.status, "Dump the outputs too" in result.out) == (1, True)
 
 
 def test_every_graph_of_a_healthy_bundle_passes(cli, two_contexts, text):

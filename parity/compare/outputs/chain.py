@@ -18,7 +18,7 @@ from parity.compare.inputs.batches import Batching
 from parity.compare.inputs.tolerance import code_step
 from parity.compare.outputs.errors import Errors, TapError, Tolerances, edges, tap_error, within_floors
 from parity.history.fed import cache_shape, stacked_at, tap_specs
-from parity.history.reading import SequenceView
+from parity.history.reading import ConversationView
 from parity.history.segments import segments_of
 from parity.history.shard_view import ShardView
 from parity.history.timeline import UNKNOWN
@@ -35,7 +35,7 @@ Wanted = dict[Tap, Array]  # by output, the tokens that are to be compared: [T]
 @dataclass(frozen=True, eq=False)
 class ChainCheck:
     reference: Reference
-    sequence: SequenceView
+    sequence: ConversationView
     precision: Precision
     ids: Array  # from the first token on
     errors: Errors  # a row for each of those
@@ -84,7 +84,7 @@ class ChainCheck:
 
 
 def chain_check(
-    reference: Reference, sequence: SequenceView, precision: Precision, wanted: Wanted
+    reference: Reference, sequence: ConversationView, precision: Precision, wanted: Wanted
 ) -> ChainCheck | None:
     """None if the ids before those outputs are not known. A guess at missing ids can clear outputs, never accuse."""
     known = sequence.conversation.ids[: sequence.conversation.unbroken]
@@ -108,7 +108,7 @@ def _with_greedy_guesses(reference: Reference, ids: Array) -> Array:
 
 
 def _check(
-    reference: Reference, sequence: SequenceView, precision: Precision, wanted: Wanted, ids: Array
+    reference: Reference, sequence: ConversationView, precision: Precision, wanted: Wanted, ids: Array
 ) -> ChainCheck | None:
     taps = [tap for tap, tokens in wanted.items() if tokens[: len(ids)].any()]
     if not taps:
@@ -149,7 +149,7 @@ def _cache_edges(reference: Reference, bundle: Bundle, graph: Graph) -> dict[str
 
 def _free_run(
     reference: Reference,
-    sequence: SequenceView,
+    sequence: ConversationView,
     ids: Array,
     taps: Sequence[Tap],
     patches: Sequence[Patch],
@@ -181,7 +181,7 @@ def _requantized(entry: Array, spec: TensorSpec | None, seed: int) -> Array:
     return np.asarray((entry + moves).clip(*spec.limits), np.float32)
 
 
-def _comparable(reference: Reference, sequence: SequenceView, tap: Tap, rows: Array) -> Array:
+def _comparable(reference: Reference, sequence: ConversationView, tap: Tap, rows: Array) -> Array:
     """Where nothing shows the host's positions, only the length of each pair of a key's channels is known.
     Of the logits, a dump may hold only the best."""
     columns = _given_columns(sequence.views[-1]) if tap.is_logits else None
@@ -203,7 +203,7 @@ def _given_columns(view: ShardView) -> Array | None:
 
 
 def _error(
-    reference: Reference, sequence: SequenceView, tap: Tap, expected: Array, wanted: Array, noise: float
+    reference: Reference, sequence: ConversationView, tap: Tap, expected: Array, wanted: Array, noise: float
 ) -> TapError:
     view, count = _view_of(sequence, tap), len(expected)
     values, known = (rows[:count] for rows in view.tap(tap))
@@ -213,7 +213,7 @@ def _error(
     return tap_error(_comparable(reference, sequence, tap, values), known & wanted[:count, None], expected, edge, noise)
 
 
-def _view_of(sequence: SequenceView, tap: Tap) -> ShardView:
+def _view_of(sequence: ConversationView, tap: Tap) -> ShardView:
     if tap.kind == "exit":
         return next(view for view in sequence.views if exit_tap(view.graph) == tap)
     return next(view for view in sequence.views if tap.layer in view.graph.layers)

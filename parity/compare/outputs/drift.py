@@ -10,7 +10,7 @@ from context_bins.system.progress import track
 from parity.basis.unknown import early_taps, logits_agree, looks_unrelated
 from parity.compare.outputs.errors import TapError
 from parity.compare.outputs.local import LocalCheck
-from parity.history.reading import SequenceView
+from parity.history.reading import ConversationView
 from parity.history.segments import segments_of
 from parity.history.shard_view import ShardView
 from parity.measure import LogitsScore, decibels, kl_divergence, relative_error, score_logits, take
@@ -33,7 +33,7 @@ class Drift:
     kl_by_token: Mapping[int, float] = field(default_factory=dict)
 
 
-def measure_drift(reference: Reference, sequence: SequenceView) -> Drift:
+def measure_drift(reference: Reference, sequence: ConversationView) -> Drift:
     conversation, views = sequence.conversation, sequence.views
     entry = conversation.ids[: conversation.unbroken]
     last_seen = max(view.graph.shard for view in views if any(view.calls()))

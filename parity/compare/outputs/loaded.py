@@ -10,7 +10,7 @@ import numpy as np
 from parity import policy
 from parity.compare.inputs.mismatch import Mismatch
 from parity.history.fed import port_at
-from parity.history.reading import SequenceView
+from parity.history.reading import ConversationView
 from parity.history.segments import segments_of
 from parity.history.shard_view import ShardView
 from parity.history.timeline import UNKNOWN
@@ -20,7 +20,7 @@ from parity.reference.forward import ShardByShard
 from parity.reference.model import Reference
 
 
-def check_loaded(reference: Reference, sequence: SequenceView) -> Iterator[Mismatch]:
+def check_loaded(reference: Reference, sequence: ConversationView) -> Iterator[Mismatch]:
     loaded = sequence.conversation.loaded
     if loaded is None:
         return

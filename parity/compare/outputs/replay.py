@@ -9,7 +9,7 @@ from context_bins.contract.graphs import Graph
 from context_bins.contract.tensors import Array
 from parity.compare.inputs.ordinary import BLOCKED, FaultyHost, HostCall, HostConventions
 from parity.history.fed import KINDS, cache_shape, fed_ids
-from parity.history.reading import SequenceView
+from parity.history.reading import ConversationView
 from parity.reference.batch import HARD, Batch, Tap, exit_tap
 from parity.reference.forward import as_fed
 from parity.reference.model import Patch, Reference
@@ -25,7 +25,7 @@ class _Result:
 class Replay:
     """For a conversation that only appends. Calls before a mistake first acts are computed once, and kept."""
 
-    def __init__(self, reference: Reference, sequence: SequenceView) -> None:
+    def __init__(self, reference: Reference, sequence: ConversationView) -> None:
         self._reference, self._viewed, self._conversation = reference, sequence, sequence.conversation
         self._healthy: dict[tuple[int, int], _Result] = {}  # by step and shard
 

@@ -12,7 +12,7 @@ PROMPT, TOKEN = GraphId(1, 8, 32), GraphId(1, 1, 32)
 
 
 def starting():
-    return Table().recording(Row(Subject("graph", graph=graph)) for graph in (PROMPT, TOKEN))
+    return Table().with_rows(Row(Subject("graph", graph=graph)) for graph in (PROMPT, TOKEN))
 
 
 def call(graph, error=0.01, tolerance=0.1):
@@ -25,21 +25,21 @@ def test_an_empty_table_earns_nothing():
 
 
 def test_a_row_that_no_check_reached_blocks_the_match():
-    table = starting().recording(call(PROMPT))
+    table = starting().with_rows(call(PROMPT))
     assert (table.verdict, table.exit_status) == ("inconclusive", 1)
     assert "(token, context 32) was not checked" in table.gaps[0].message
-    assert table.recording(call(TOKEN)).verdict == "match"
+    assert table.with_rows(call(TOKEN)).verdict == "match"
 
 
 def test_what_is_left_out_is_in_the_scope():
-    table = starting().recording([*call(PROMPT), Row.left_out(Subject("graph", graph=TOKEN))])
+    table = starting().with_rows([*call(PROMPT), Row.left_out(Subject("graph", graph=TOKEN))])
     assert table.verdict == "match"
     assert table.scope == "the one shard, 1 step, not the token graphs; a fault above 11% would have shown"
 
 
 @pytest.mark.parametrize("later", [call(TOKEN), [Row.left_out(row.subject) for row in call(TOKEN)]])
 def test_nothing_overrules_a_failure(later):
-    table = starting().recording([*call(PROMPT), *call(TOKEN, error=0.2)]).recording(later)
+    table = starting().with_rows([*call(PROMPT), *call(TOKEN, error=0.2)]).with_rows(later)
     assert table.verdict == "diverged"
     assert ElementTree.fromstring(junit_xml("parity", table, [])).find("testsuite").get("failures") == "1"
 
@@ -49,8 +49,8 @@ def test_nan_fails():
 
 
 def test_loss_alone_is_degraded():
-    healthy = starting().recording([*call(PROMPT), *call(TOKEN)])
-    assert healthy.recording([Row.measured(Subject("loss"), 0.3, 0.2)]).verdict == "degraded"
+    healthy = starting().with_rows([*call(PROMPT), *call(TOKEN)])
+    assert healthy.with_rows([Row.measured(Subject("loss"), 0.3, 0.2)]).verdict == "degraded"
 
 
 def test_a_sensitivity_is_never_rounded_down():

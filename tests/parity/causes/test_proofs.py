@@ -9,7 +9,7 @@ from graph_split import export
 from parity import check_dump, check_run
 from parity.causes import registry
 from parity.causes.proof import Proof, prove
-from parity.report.data import Outcome, Repair
+from parity.report.data import Outcome, RepairTrial
 from qnn_runner import OrtBackend, open_bundle
 from tests.support.graph_faults import change_weight, edited_copy, insert_after, noise
 from tests.support.host import App
@@ -142,7 +142,7 @@ def test_a_cause_whose_test_raises_costs_only_a_note(failed_stages):
 
 @pytest.mark.parametrize(("after", "helped"), [(0.6, False), (2.0, False), (40.0, True)])
 def test_a_repair_must_be_measured_better(after, helped):
-    repair = Repair([0], "", Outcome(0.6, 3.0, None), Outcome(after, 2.9, None))
+    repair = RepairTrial([0], "", Outcome(0.6, 3.0, None), Outcome(after, 2.9, None))
     assert repair.headline == f"A trial without finding 1 is {'better' if helped else 'no better'}"
 
 
