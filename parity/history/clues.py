@@ -9,7 +9,7 @@ from context_bins.contract.graphs import GLOBAL, CachePort, Graph
 from context_bins.contract.tensors import Array
 from parity import policy
 from parity.history.fed import KINDS, Witnesses, has_past, port_at
-from parity.history.lineage import ROOT, Lineage
+from parity.history.lineage import ROOT, Lineage, Link
 from parity.history.loaded import Loaded
 from parity.measure import log_softmax
 from qnn_runner.feeds import Step
@@ -31,12 +31,12 @@ class Record:
             self.rope_rows.update(enumerate(loaded.rope_rows))
         self._rows: dict[tuple[int, int], Array] = {}  # by step and shard
 
-    def add_unseen(self, count: int) -> None:
-        self.lineage.add_unseen(count)
-        self.ids += self.loaded.ids.tolist() if self.loaded and not self.steps else [UNKNOWN] * count
-
-    def note(self, step: Step, ids: Array, rope_rows: Array | None) -> None:
-        """After the lineage has been given the step."""
+    def add(self, step: Step, link: Link, ids: Array, rope_rows: Array | None) -> None:
+        """The step, after any tokens before it that no step of the trace fed."""
+        unseen = step.start - len(self.lineage)
+        self.lineage.add_unseen(unseen)
+        self.ids += self.loaded.ids.tolist() if self.loaded and not self.steps else [UNKNOWN] * unseen
+        self.lineage.add(step, link)
         self.steps.append(step)
         self.ids += ids.tolist()
         for token, row in zip(step.tokens, step.rows, strict=True) if rope_rows is not None else ():

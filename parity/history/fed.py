@@ -38,11 +38,16 @@ class Witnesses:
 
 
 def witnesses(calls: Sequence[TracedCall], known_ids: Array | None, window: int | None) -> Witnesses:
-    """From whichever of a step's calls shows each. Only the global group has every token in sight."""
+    """From whichever of a step's calls shows each."""
     ids = _first_present([*map(fed_ids, calls), known_ids])
-    mask = _first_present([meant_mask(call) for call in calls if call.graph.group_name == GLOBAL])
     rope_rows = _first_present([_rope_rows(call) for call in calls])
-    return Witnesses(calls[0].graph.width, ids, None if mask is None else open_columns(mask), rope_rows, window)
+    return Witnesses(calls[0].graph.width, ids, global_open_columns(calls), rope_rows, window)
+
+
+def global_open_columns(calls: Sequence[TracedCall]) -> Array | None:
+    """Of one step, [width, context]. Only the global group has every token in sight."""
+    masks = (meant_mask(call) for call in calls if call.graph.group_name == GLOBAL)
+    return next((open_columns(mask) for mask in masks if mask is not None), None)
 
 
 def _first_present(arrays: Sequence[Array | None]) -> Array | None:

@@ -4,9 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from context_bins.contract.graphs import GLOBAL
 from context_bins.contract.tensors import Array
-from parity.history.fed import meant_mask, open_columns
+from parity.history.fed import global_open_columns
 from qnn_runner.feeds import Step
 from qnn_runner.trace import TracedCall
 
@@ -22,9 +21,8 @@ class Loaded:
 
 def opened_before_any_token(step: Step, calls: list[TracedCall]) -> Loaded | None:
     """The slots that step 0's mask opens, taken as they lie."""
-    masks = (meant_mask(call) for call in calls if call.graph.group_name == GLOBAL)
-    mask = next((mask for mask in masks if mask is not None), None)
-    if step.index or mask is None:
+    opened = global_open_columns(calls)
+    if step.index or opened is None:
         return None
-    slots = np.flatnonzero(open_columns(mask)[step.rows[0], : -len(mask)])
+    slots = np.flatnonzero(opened[step.rows[0], : -len(opened)])
     return Loaded(slots, np.full(len(slots), -1)) if slots.size else None

@@ -38,12 +38,10 @@ def offset_in_keys(reference: Reference, views: Sequence[ShardView]) -> int | No
 
 def _offset_of(reference: Reference, view: ShardView, token: int, keys: Array, known: Array) -> int:
     layer = view.graph.layers.start
-    rotary, tables = (
-        reference.rotary.of(reference.group_name(layer)),
-        reference.rotary.tables(view.conversation.positions[[token]]),
-    )
+    rotary = reference.rotary.of(reference.group_name(layer))
     if not reference.rotates_halves:
         return 0
+    tables = reference.rotary.tables(view.conversation.positions[[token]])
     batch = batch_with_no_past(view.graph, view.entry[[token]], *tables)
     [unturned] = as_fed(reference, [batch], until=layer)[Tap(layer, "key")]
     seen, made = (as_pairs(rows[known], len(rotary.frequencies)) for rows in (keys, unturned))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from parity.history.fed import fed_rows, has_positions
+from parity.history.fed import fed_rows, has_positions, position_specs
 from parity.reference.rotary import Tables, nearest_positions
 from qnn_runner.feeds import Step
 from qnn_runner.trace import TracedCall
@@ -12,8 +12,7 @@ def first_with_positions(calls: Iterable[tuple[Step, TracedCall]]) -> tuple[Step
     """In the earliest step that has any, a call with both tables if there is one."""
     showing = []
     for step, call in calls:
-        specs = call.graph.cos, call.graph.sin, call.graph.positions
-        if any(spec and spec.name in call.inputs for spec in specs):
+        if any(spec.name in call.inputs for spec in position_specs(call.graph)):
             showing.append((step, call))
     return min(showing, key=lambda pair: (pair[0].index, not has_positions(pair[1])), default=None)
 

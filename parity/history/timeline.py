@@ -170,11 +170,10 @@ class _Reader:
         tree = placing.tree or as_a_chain(now, step.rows)
         if placing.opens:
             self.records.append(Record(self._calls, self._loaded if index == 0 else None))
-        record = self.records[-1]
-        record.add_unseen(step.start - len(record.lineage))
-        record.lineage.add(step, replace(link, branches=tree.branches, doubt=link.doubt or tree.doubt))
+        link = replace(link, branches=tree.branches, doubt=link.doubt or tree.doubt)
         ids = np.full(len(step.rows), UNKNOWN) if now.ids is None else now.ids[step.rows]
-        record.note(step, np.where((ids >= 0) & (ids < self._bundle.vocabulary), ids, UNKNOWN), now.rope_rows)
+        is_a_token = (ids >= 0) & (ids < self._bundle.vocabulary)
+        self.records[-1].add(step, link, np.where(is_a_token, ids, UNKNOWN), now.rope_rows)
 
     def _with_rows(self, index: int, rows: range, tree: Tree | None) -> list[Placing | None]:
         now, pipeline = self._witnesses(index), self._pipeline(index)
