@@ -46,7 +46,7 @@ def _squared(values: Array) -> float:
 def tidiest(value: float, residual: Residual) -> float:
     """The value with the fewest digits that fits about as well, so that 10000 is not reported as 10000.3."""
     allowed = policy.TIDY_ALLOWANCE * np.linalg.norm(residual(value))
-    rounded = dict.fromkeys(float(f"{value:.{digits}g}") for digits in range(1, 7))
+    rounded = dict.fromkeys(significant(value, digits) for digits in range(1, 7))
     return next((each for each in rounded if np.linalg.norm(residual(each)) <= allowed), value)
 
 

@@ -8,9 +8,7 @@ from parity.causes.explanation import Explanation
 from parity.causes.registry import explains
 from parity.causes.symptoms.cache import WrongCache
 from parity.causes.symptoms.run import WrongRun
-from parity.compare.inputs.ordinary import (
-    HostCall,
-)
+from parity.compare.inputs.ordinary import HostCall, with_past
 
 
 @explains(WrongCache, "kv-order", "host")
@@ -49,4 +47,5 @@ def _other_layers(order: Callable[[list[int]], list[int]], call: HostCall) -> Ho
 
 def _other_heads(order: Callable[[list[int]], list[int]], call: HostCall) -> HostCall:
     heads = list(range(max((port.heads.stop for port in call.graph.cache), default=0)))
-    return call if order(heads) == heads else call.with_past(lambda past: past[:, order(heads)])
+    reorder = with_past(lambda past: past[:, order(heads)])
+    return call if order(heads) == heads else reorder(call)

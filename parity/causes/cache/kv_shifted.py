@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
@@ -15,9 +14,7 @@ from parity.causes.registry import explains
 from parity.causes.symptoms.cache import WrongCache, WrongHead
 from parity.causes.symptoms.run import WrongRun
 from parity.compare.inputs.mismatch import Mismatch
-from parity.compare.inputs.ordinary import (
-    HostCall,
-)
+from parity.compare.inputs.ordinary import Mistake, with_past
 
 _FIX = "Write token n to the slot that the mask opens for it, along the time axis, leaving pad rows out."
 _USUAL_SHIFTS = (1, -1, 2, -2, 3, -3)
@@ -109,11 +106,11 @@ def behind_the_logits(run: WrongRun) -> Iterator[Explanation]:
     """Attention does not see the order of its slots. It sees rows that leave the open ones, and zeros that come in."""
     for shift in _USUAL_SHIFTS:
         message = f"the rows lie {shift:+} slots from where the mask expects them"
-        for explanation in run.of_the_cache(partial(_rolled, shift, 2), message, _FIX):
+        for explanation in run.of_the_cache(_rolled(shift, axis=2), message, _FIX):
             yield replace(explanation, values={"shift": shift})
     for shift in (1, -1):
-        yield from run.of_the_cache(partial(_rolled, shift, 3), f"each row's channels have moved by {shift:+}", _FIX)
+        yield from run.of_the_cache(_rolled(shift, axis=3), f"each row's channels have moved by {shift:+}", _FIX)
 
 
-def _rolled(shift: int, axis: int, call: HostCall) -> HostCall:
-    return call.with_past(lambda past: np.roll(past, shift, axis))
+def _rolled(shift: int, axis: int) -> Mistake:
+    return with_past(lambda past: np.roll(past, shift, axis))

@@ -14,9 +14,7 @@ from parity.causes.symptoms.cache import WrongCache, WrongHead
 from parity.causes.symptoms.inputs import WrongMask
 from parity.causes.symptoms.positions import WrongPositions
 from parity.causes.symptoms.run import WrongRun
-from parity.compare.inputs.ordinary import (
-    HostCall,
-)
+from parity.compare.inputs.ordinary import HostCall, with_past
 from parity.history.fed import fed_past, has_past, open_columns
 
 _WRITE = "After every call, copy the new keys and values into the cache inputs, of the token graphs too."
@@ -119,4 +117,5 @@ def _without_the_newest(count: Callable[[HostCall], int], call: HostCall) -> Hos
     if not count(call):
         return call
     is_written = ~np.isin(np.arange(call.graph.slots), call.filled[-count(call) :])
-    return call.with_past(lambda past: past * is_written[:, None])
+    erase = with_past(lambda past: past * is_written[:, None])
+    return erase(call)

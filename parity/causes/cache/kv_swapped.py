@@ -6,9 +6,7 @@ from parity.causes.explanation import Explanation
 from parity.causes.registry import explains
 from parity.causes.symptoms.cache import WrongCache
 from parity.causes.symptoms.run import WrongRun
-from parity.compare.inputs.ordinary import (
-    HostCall,
-)
+from parity.compare.inputs.ordinary import with_past
 
 
 @explains(WrongCache, "kv-swapped", "host")
@@ -26,7 +24,5 @@ def swapped(symptom: WrongCache) -> Iterator[Explanation]:
 
 @explains(WrongRun, "kv-swapped", "host")
 def behind_the_logits(run: WrongRun) -> Iterator[Explanation]:
-    def swap(call: HostCall) -> HostCall:
-        return call.with_past(lambda past: past[::-1])
-
+    swap = with_past(lambda past: past[::-1])
     yield from run.of_the_cache(swap, "keys and values are exchanged", "Copy cache outputs to inputs by name.")

@@ -9,10 +9,7 @@ from parity.causes.explanation import Explanation
 from parity.causes.registry import explains
 from parity.causes.symptoms.cache import WrongCache
 from parity.causes.symptoms.run import WrongRun
-from parity.compare.inputs.ordinary import (
-    EITHER_SIDE,
-    HostCall,
-)
+from parity.compare.inputs.ordinary import EITHER_SIDE, with_past
 
 
 @explains(WrongCache, "kv-transposed", "host")
@@ -34,8 +31,5 @@ def behind_the_logits(run: WrongRun) -> Iterator[Explanation]:
         heads, slots, size = past[0].shape
         return np.stack((past[0].reshape(heads, size, slots).swapaxes(1, 2), past[1]))
 
-    def store_like_values(call: HostCall) -> HostCall:
-        return call.with_past(misread_keys)
-
     fix = "Store keys as [head size, time], and append along the last axis."
-    yield from run.of_the_cache(store_like_values, "keys are stored like values", fix, EITHER_SIDE)
+    yield from run.of_the_cache(with_past(misread_keys), "keys are stored like values", fix, EITHER_SIDE)

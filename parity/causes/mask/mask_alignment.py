@@ -78,4 +78,6 @@ def _not_causal(call: HostCall) -> HostCall:
 
 
 def _opening(slots: Callable[[HostCall], Array], call: HostCall) -> HostCall:
-    return call.with_slots_opened(np.isin(np.arange(call.graph.slots), slots(call)))
+    opened = call.opened.copy()
+    opened[call.real, : call.graph.slots] = np.isin(np.arange(call.graph.slots), slots(call))
+    return call if np.array_equal(opened, call.opened) else replace(call, opened=opened)

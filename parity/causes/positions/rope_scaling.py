@@ -9,7 +9,6 @@ import numpy as np
 
 from context_bins.contract.tensors import Array
 from context_bins.model.rope import Rope
-from context_bins.model.settings import model_settings
 from parity import policy
 from parity.causes.explanation import Explanation
 from parity.causes.fitting import fit_positive, tidiest
@@ -87,14 +86,14 @@ def in_the_graph(symptom: WrongOutputs) -> Iterator[Explanation]:
 
 
 def _behind_the_keys(symptom: WrongOutputs) -> Iterator[Explanation]:
-    wanted = model_settings(symptom.reference.checkpoint.folder).rope or Rope()
     patch = partial(with_rope, symptom.reference, context=symptom.found.graph.context)
-    if symptom.found.tap.kind != "value" and (found := _other_scaling(symptom, wanted, patch)):
-        yield replace(_explanation("The keys were turned with", wanted, *found), patch=patch(found[0]))
+    if symptom.found.tap.kind != "value" and (found := _other_scaling(symptom, patch)):
+        yield replace(_explanation("The keys were turned with", symptom.rope, *found), patch=patch(found[0]))
 
 
-def _other_scaling(symptom: Reproducible, wanted: Rope, mistake: Callable[[Rope], Any]) -> tuple[Rope, Proof] | None:
+def _other_scaling(symptom: Reproducible, mistake: Callable[[Rope], Any]) -> tuple[Rope, Proof] | None:
     """None at all, or another factor."""
+    wanted = symptom.rope
     plain = Rope(wanted.rope_theta)
     if proof := wanted != plain and symptom.prove(mistake(plain)):
         return plain, proof
@@ -111,6 +110,5 @@ def _explanation(subject: str, wanted: Rope, rope: Rope, proof: Proof) -> Explan
 
 @explains(WrongRun, "rope-scaling", "host", order=2)
 def behind_the_logits(run: WrongRun) -> Iterator[Explanation]:
-    wanted = model_settings(run.reference.checkpoint.folder).rope or Rope()
-    if not run.shows("cos") and (found := _other_scaling(run, wanted, run.with_rope)):
-        yield replace(_explanation("The cos and sin tables use", wanted, *found), shard=1)
+    if not run.shows("cos") and (found := _other_scaling(run, run.with_rope)):
+        yield replace(_explanation("The cos and sin tables use", run.rope, *found), shard=1)

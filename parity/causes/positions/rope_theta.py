@@ -8,10 +8,9 @@ import numpy as np
 
 from context_bins.contract.tensors import Array
 from context_bins.model.rope import ROPE_TYPES, Rope
-from context_bins.model.settings import model_settings
 from parity import policy
 from parity.causes.explanation import Explanation
-from parity.causes.fitting import fit_positive, tidiest
+from parity.causes.fitting import fit_positive, significant, tidiest
 from parity.causes.registry import explains
 from parity.causes.symptoms.outputs import WrongOutputs
 from parity.causes.symptoms.positions import WrongPositions
@@ -30,7 +29,7 @@ def in_the_tables(symptom: WrongPositions) -> Iterator[Explanation]:
         fitted = tidiest(fit_positive(residual, THETAS), residual)
         lacks_scaling = rope.rope_type != wanted.rope_type
         # Tables that are clipped to a calibrated range pull the fit a little off.
-        for theta in dict.fromkeys((fitted, float(f"{fitted:.2g}"))):
+        for theta in dict.fromkeys((fitted, significant(fitted, 2))):
             fit = symptom.fit_tables(symptom.tables_of(replace(rope, rope_theta=theta)), 2 if lacks_scaling else 1)
             if fit:
                 break
@@ -75,7 +74,7 @@ def in_unseen_tables(symptom: WrongOutputs) -> Iterator[Explanation]:
 
 def _behind_the_keys(symptom: WrongOutputs, subject: str) -> Iterator[Explanation]:
     reference, context = symptom.reference, symptom.found.graph.context
-    wanted = model_settings(reference.checkpoint.folder).rope or Rope()
+    wanted = symptom.rope
     if symptom.found.tap.kind == "value" or wanted.rope_type not in ROPE_TYPES:
         return
 
@@ -100,7 +99,7 @@ def _with_theta(reference: Reference, rope: Rope, context: int, theta: float) ->
 
 @explains(WrongRun, "rope-theta", "host", order=2)
 def behind_the_logits(run: WrongRun) -> Iterator[Explanation]:
-    wanted = model_settings(run.reference.checkpoint.folder).rope or Rope()
+    wanted = run.rope
     if run.shows("cos") or wanted.rope_type not in ROPE_TYPES:
         return
     starts = np.append(wanted.rope_theta * np.geomspace(1e-3, 1e3, 13), 1)

@@ -117,12 +117,7 @@ def penalizes_each_occurrence(choices: Choices) -> Iterator[Explanation]:
     if penalty:
         proof = _prove_exact(choices, np.ones(len(choices.chosen), bool))
     else:
-        fits = [
-            choices.fit(scores, policy.ORDINARY_TEMPERATURES, each)
-            for each in policy.ORDINARY_PENALTIES
-            for scores in choices.penalized(each, for_each_occurrence=True)
-        ]
-        best = max(fits, key=lambda fit: fit.chance)
+        best = choices.fit_penalty(for_each_occurrence=True)
         penalty, proof = best.sampler.penalty, _prove(choices, "Frequent tokens are passed over.", best.chances)
     if proof:
         stronger = choices.greedy_penalty(np.arange(policy.ORDINARY_PENALTIES[-1], 2.01, 0.02))

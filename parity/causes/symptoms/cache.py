@@ -1,7 +1,7 @@
 """A wrong cache: which output, laid out how, the wrong rows really came from."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
 from typing import NamedTuple
@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from context_bins.contract.graphs import CachePort, Graph
 from context_bins.contract.tensors import Array, TensorSpec
+from context_bins.system.words import numbered
 from parity import policy
 from parity.causes.fitting import fit_line
 from parity.causes.proof import Proof
@@ -83,29 +84,19 @@ class WrongHead:
         return np.asarray(self.wrong & ~self.found_at.any(axis=1))
 
 
-class Way(NamedTuple):
-    """A guess at how rows were copied. To misread is to take [D, time] for [time, D], or the reverse."""
-
-    source: Head
-    misreads_output: bool
-    misreads_buffer: bool
-
-
 @dataclass(frozen=True)
 class Route:
-    """How a head's wrong rows got there."""
+    """How a head's wrong rows got there. To misread is to take [D, time] for [time, D], or the reverse."""
 
     target: Head
-    way: Way
-    line: tuple[float, float] | None  # received = a * sent + b, if the values changed too
-
-    @property
-    def source(self) -> Head:
-        return self.way.source
+    source: Head
+    misreads_output: bool = False
+    misreads_buffer: bool = False
+    line: tuple[float, float] | None = None  # received = a * sent + b, if the values changed too
 
     @property
     def transposed(self) -> bool:
-        return self.way.misreads_output or self.way.misreads_buffer
+        return self.misreads_output or self.misreads_buffer
 
 
 class WrongCache(WrongInput):
@@ -121,8 +112,8 @@ class WrongCache(WrongInput):
         """A route for every sampled head, each found in its first call and holding in the others; or none."""
         routes: dict[Head, Route] = {}
         for wrong in self.heads:
-            ways = [routes[wrong.head].way] if wrong.head in routes else self._likely_ways(wrong)
-            route = next(filter(None, (self._follow(wrong, way) for way in ways)), None)
+            guesses = [routes[wrong.head]] if wrong.head in routes else self._likely_routes(wrong)
+            route = next(filter(None, (self._follow(wrong, guess) for guess in guesses)), None)
             if route is None:
                 return []
             routes.setdefault(wrong.head, route)
@@ -134,7 +125,8 @@ class WrongCache(WrongInput):
 
     def prove_heads(self, claim: str, mistake_fits: ArrayLike) -> Proof | None:
         count = len({wrong.head for wrong in self.heads})
-        return self.prove(f"{claim}, in all {count} head(s) tried, in {self.sample_in_words}.", mistake_fits)
+        steps = numbered("step", [mismatch.step.index for mismatch in self.sample])
+        return self.prove(f"{claim}, in all {count} head(s) tried, in {steps}.", mistake_fits)
 
     def _wrong_heads(self, mismatch: Mismatch) -> Iterator[WrongHead]:
         inputs, slots = self.attention(mismatch), np.asarray(mismatch.slots)
@@ -157,10 +149,10 @@ class WrongCache(WrongInput):
                 slack=float(inputs.tolerance.slack[at].max()),
             )
 
-    def _likely_ways(self, wrong: WrongHead) -> Iterator[Way]:
+    def _likely_routes(self, wrong: WrongHead) -> Iterator[Route]:
         """The plainest first."""
-        for way in product((wrong.head, wrong.head.twin), (False, True), (False, True)):
-            yield Way(*way)
+        for source, in_output, in_buffer in product((wrong.head, wrong.head.twin), (False, True), (False, True)):
+            yield Route(wrong.head, source, in_output, in_buffer)
         first = int(wrong.wrong.argmax())
         row = np.nan_to_num(wrong.fed[wrong.slots[first]], posinf=0, neginf=0)
         likeness = {}
@@ -169,22 +161,22 @@ class WrongCache(WrongInput):
             for (layer, kind, head), score in np.ndenumerate(_correlation(rows, row)):
                 likeness[Head(view.graph.shard, layer + view.graph.layers.start, KINDS[kind], head)] = score
         for source in sorted(likeness, key=lambda each: -likeness[each])[:_SOURCES]:
-            yield Way(source, False, False)
+            yield Route(wrong.head, source)
 
-    def _follow(self, wrong: WrongHead, way: Way) -> Route | None:
-        view, tokens = self.shards[way.source.shard - 1].view, wrong.tokens[wrong.wrong]
-        sent = _produced(view, way.source, tokens, way.misreads_output)
+    def _follow(self, wrong: WrongHead, route: Route) -> Route | None:
+        view, tokens = self.shards[route.source.shard - 1].view, wrong.tokens[wrong.wrong]
+        sent = _produced(view, route.source, tokens, route.misreads_output)
         if sent is None:
             return None
         port = wrong.head.port(self.view.call(wrong.mismatch.step).graph)
-        buffer = _misread(wrong.fed, port.time_axis) if way.misreads_buffer else wrong.fed
+        buffer = _misread(wrong.fed, port.time_axis) if route.misreads_buffer else wrong.fed
         fed = buffer[wrong.slots[wrong.wrong]]
         if wrong.close(fed, sent).all():
-            return Route(wrong.head, way, None)
+            return replace(route, line=None)
         # Bytes that pass between tensors of different encodings change by a line, one for each graph that gave them.
         widths = np.array([view.conversation.step_of(token).pipeline.width for token in tokens])
         lines = [_line(wrong, sent[widths == width], fed[widths == width]) for width in dict.fromkeys(widths)]
-        return Route(wrong.head, way, lines[0]) if all(lines) else None
+        return replace(route, line=lines[0]) if all(lines) else None
 
 
 def _line(wrong: WrongHead, sent: Array, fed: Array) -> tuple[float, float] | None:

@@ -42,10 +42,6 @@ class WrongInput:
         """The calls that a cause has to reproduce: the first few, and the last."""
         return list(dict.fromkeys([*self.mismatches[:_FIRST_CALLS], self.mismatches[-1]]))
 
-    @property
-    def sample_in_words(self) -> str:
-        return numbered("step", [mismatch.step.index for mismatch in self.sample])
-
     def attention(self, mismatch: Mismatch) -> AttentionInputs:
         return self.shards[self.view.graph.shard - 1].attention(mismatch.step, mismatch.view)
 

@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from context_bins.contract.tensors import Array
+from context_bins.model.rope import Rope
+from context_bins.model.settings import model_settings
 from parity import policy
 from parity.causes.fitting import fit_positive, tidiest
 from parity.causes.proof import Proof
@@ -57,6 +59,11 @@ class Reproducible(ABC):
     @abstractmethod
     def doubt_from_weights(self, mistake: Any, is_everywhere: bool) -> str | None:
         """For a mistake in the maths that other weights can mimic: why they are not ruled out."""
+
+    @property
+    def rope(self) -> Rope:
+        """The model's settings, to be varied."""
+        return model_settings(self.reference.checkpoint.folder).rope or Rope()
 
     def fit(self, mistake: Callable[[float], Any], starts: Array) -> Fitted | None:
         """The value that reproduces most. All outputs fix it more finely, unless a second fault spoils them."""

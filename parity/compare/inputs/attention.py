@@ -141,9 +141,8 @@ class AttentionInputs:
             past = fed_past(self.call, slots)
             if np.array_equal(past, self.sent) or not self._wrong(past).any():
                 return slots, past
-        if by_mask is not None:
-            return min([by_mask, *self._found_among(by_mask)], key=lambda slots: self.wrong_rows(slots).sum()), None
-        return min(self.alignments(), key=lambda slots: self.wrong_rows(slots).sum()), None
+        likely = self.alignments() if by_mask is None else [by_mask, *self._found_among(by_mask)]
+        return min(likely, key=lambda slots: self.wrong_rows(slots).sum()), None
 
     def _slots_nearest_the_mask(self) -> Array:
         if self._slots_by_mask is not None:

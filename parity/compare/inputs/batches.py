@@ -118,7 +118,7 @@ class Batching:
             *((spec, np.asarray(carried_value(view, step, spec))) for spec in graph.carried_in),
         ]
         inputs = {spec.name: spec.encode(rows).reshape(spec.shape) for spec, rows in made if spec}
-        inputs |= {name: call.inputs[name] for name in call.inputs}
+        inputs |= call.inputs
         has_index = graph.index is None or graph.index.name in call.inputs
         for group in () if self.is_complete(step) and has_index else view.by_group:
             inputs |= self._own_attention_inputs(step, group)

@@ -4,8 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal
 
-import numpy as np
-
 from context_bins.contract.graphs import Graph
 from context_bins.contract.tensors import Array
 from parity.reference.rotary import Tables
@@ -42,15 +40,6 @@ class HostCall:
     past: Callable[[int], Array]  # layer -> [2, H, slots, D]
     levels: tuple[float, float] | None = None  # of the mask's open and blocked columns; None blocks perfectly
 
-    def with_past(self, change: Callable[[Array], Array]) -> "HostCall":
-        """An empty cache stays as it is."""
-        return replace(self, past=lambda layer: change(self.past(layer))) if self.filled.size else self
-
-    def with_slots_opened(self, is_open: Array) -> "HostCall":
-        opened = self.opened.copy()
-        opened[self.real, : self.graph.slots] = is_open
-        return self if np.array_equal(opened, self.opened) else replace(self, opened=opened)
-
 
 Mistake = Callable[[HostCall], HostCall]  # gives the very same call where it does not act
 
@@ -66,6 +55,11 @@ def when_decoding(mistake: Mistake) -> Mistake:
 def in_shard(shard: int | None, mistake: Mistake) -> Mistake:
     """None stands for every shard."""
     return lambda call: mistake(call) if shard in (None, call.graph.shard) else call
+
+
+def with_past(change: Callable[[Array], Array]) -> Mistake:
+    """An empty cache stays as it is."""
+    return lambda call: replace(call, past=lambda layer: change(call.past(layer))) if call.filled.size else call
 
 
 def with_levels(opened: float, blocked: float) -> Mistake:

@@ -78,6 +78,15 @@ class Choices:
                 row[ids] = np.where(row[ids] > 0, row[ids] / factor, row[ids] * factor)
             yield scores
 
+    def fit_penalty(self, for_each_occurrence: bool = False) -> Fit:
+        """The likeliest of the ordinary penalties and temperatures."""
+        fits = [
+            self.fit(scores, policy.ORDINARY_TEMPERATURES, penalty)
+            for penalty in policy.ORDINARY_PENALTIES
+            for scores in self.penalized(penalty, for_each_occurrence)
+        ]
+        return max(fits, key=lambda fit: fit.chance)
+
     def greedy_penalty(self, penalties: Array, for_each_occurrence: bool = False) -> float | None:
         """One of them under which every choice is the top one: the roundest."""
         for penalty in sorted(penalties.round(2).tolist(), key=lambda each: (len(str(each)), each)):
@@ -92,10 +101,7 @@ class Choices:
             return plain
         if penalty := self.greedy_penalty(np.arange(1.01, policy.ORDINARY_PENALTIES[-1] + 0.005, 0.01)):
             return Fit(Sampler(0, penalty), np.zeros(len(self.chosen)))
-        fits = [plain]
-        for penalty in policy.ORDINARY_PENALTIES:
-            fits += [self.fit(scores, policy.ORDINARY_TEMPERATURES, penalty) for scores in self.penalized(penalty)]
-        return max(fits, key=lambda fit: fit.chance)
+        return max(plain, self.fit_penalty(), key=lambda fit: fit.chance)
 
     def _of_chosen(self, scores: Array) -> Array:
         return np.asarray(scores[np.arange(len(self.chosen)), self.chosen])
