@@ -6,7 +6,7 @@ import numpy as np
 
 from context_bins.contract.tensors import Array
 from parity import policy
-from parity.history.fed import Witnesses
+from parity.history.fed import StepInputs
 from parity.history.lineage import ROOT
 from parity.history.padding import spans_between_pads
 
@@ -20,7 +20,7 @@ class Tree:
     doubt: str | None = None
 
 
-def find_tree(now: Witnesses) -> Tree | None:
+def find_tree(now: StepInputs) -> Tree | None:
     """By the mask. Pad rows are free to look like roots, so without the positions' word it takes a real fork."""
     trees = [Tree(rows, _branches(now, rows)) for rows in spans_between_pads(now.ids, now.width)]
     trees = [tree for tree in trees if tree.branches]
@@ -33,14 +33,14 @@ def find_tree(now: Witnesses) -> Tree | None:
     return None
 
 
-def as_a_chain(now: Witnesses, rows: range) -> Tree:
+def as_a_chain(now: StepInputs, rows: range) -> Tree:
     """Rows that the mask does not show as a tree. Their positions may: some repeat, and not because they are stuck."""
     same = np.eye(len(rows), dtype=bool) if now.rope_rows is None else _same_position(now.rope_rows[rows])
     positions_fork = same.sum() > len(rows) and not same.all()
     return Tree(rows, (), _HALF_A_TREE if positions_fork else None)
 
 
-def _branches(now: Witnesses, rows: range) -> tuple[int, ...]:
+def _branches(now: StepInputs, rows: range) -> tuple[int, ...]:
     """Each row's parent by the mask. Empty unless the rows form a tree, and not just a chain, on a common past."""
     if now.opened is None or not now.opened[rows][:, : -now.width].any(axis=1).all():
         return ()

@@ -19,7 +19,7 @@ KINDS: tuple[Kind, Kind] = ("key", "value")
 
 
 @dataclass(frozen=True)
-class Witnesses:
+class StepInputs:
     """What one step shows of its place in the conversation."""
 
     width: int
@@ -37,11 +37,11 @@ class Witnesses:
         return None if slots and self.window and slots >= self.window - 1 else slots
 
 
-def witnesses(calls: Sequence[TracedCall], known_ids: Array | None, window: int | None) -> Witnesses:
+def witnesses(calls: Sequence[TracedCall], known_ids: Array | None, window: int | None) -> StepInputs:
     """From whichever of a step's calls shows each."""
     ids = _first_present([*map(fed_ids, calls), known_ids])
     rope_rows = _first_present([_rope_rows(call) for call in calls])
-    return Witnesses(calls[0].graph.width, ids, global_open_columns(calls), rope_rows, window)
+    return StepInputs(calls[0].graph.width, ids, global_open_columns(calls), rope_rows, window)
 
 
 def global_open_columns(calls: Sequence[TracedCall]) -> Array | None:

@@ -12,11 +12,11 @@ from context_bins.contract.tables import NO_ID
 from context_bins.contract.tensors import Array
 from context_bins.model.settings import Settings
 from parity import policy
-from parity.history.fed import Witnesses
+from parity.history.fed import StepInputs
 
 
 @dataclass(frozen=True)
-class Later:
+class LaterSteps:
     """What later steps show of a prompt call."""
 
     rows: int | None  # how many it added to the cache
@@ -24,7 +24,7 @@ class Later:
     may_be_a_draft: bool  # then rows may have been fed and not kept
 
 
-def possible_rows(now: Witnesses, later: Later, settings: Settings) -> list[range]:
+def possible_rows(now: StepInputs, later: LaterSteps, settings: Settings) -> list[range]:
     """The likeliest first. There are several where only the ids, or nothing, tells them apart."""
     width = now.width
     own = _tally(width, (policy.MASK_VOTE, _by_mask(now)), (policy.ROPE_VOTE, _by_positions(now.rope_rows)))
@@ -86,7 +86,7 @@ def _runs_at_the_ends(ids: Array) -> tuple[int, int]:
     return _leading(ids == ids[0]), _leading(ids[::-1] == ids[-1])
 
 
-def _by_mask(now: Witnesses) -> list[range]:
+def _by_mask(now: StepInputs) -> list[range]:
     if now.opened is None:
         return []
     width = now.width

@@ -10,13 +10,13 @@ import numpy as np
 from context_bins.bundles.bundle import Bundle
 from context_bins.contract.graphs import Pipeline
 from context_bins.contract.tensors import Array
-from parity.history.clues import UNKNOWN, Clues, Record
 from parity.history.drafts import Tree, as_a_chain, find_tree
-from parity.history.fed import Witnesses, witnesses
+from parity.history.fed import StepInputs, witnesses
 from parity.history.lineage import ROOT, Lineage, Link, Past
 from parity.history.links import read_links
 from parity.history.loaded import Loaded
-from parity.history.padding import Later, possible_rows
+from parity.history.padding import LaterSteps, possible_rows
+from parity.history.prefix_matching import UNKNOWN, PrefixMatcher, Transcript
 from qnn_runner.feeds import Step
 from qnn_runner.trace import Trace, TracedCall
 
@@ -128,8 +128,10 @@ def read_timeline(
             reader.rivals[index] = others
         reader.take(index, placing)
     conversations = [
-        Conversation(record.steps, record.calls, np.array(record.ids), record.lineage, record.loaded)
-        for record in reader.records
+        Conversation(
+            transcript.steps, transcript.calls, np.array(transcript.ids), transcript.lineage, transcript.loaded
+        )
+        for transcript in reader.transcripts
     ]
     return Timeline(conversations, reader.unplaced, reader.rivals)
 
@@ -141,15 +143,15 @@ class _Reader:
         self.by_step: dict[int, list[TracedCall]] = defaultdict(list)
         for call in trace:
             self.by_step[call.step].append(call)
-        self._witnesses = lru_cache(maxsize=2)(self._read_witnesses)
-        self._count = cache(lambda index: self._witnesses(index).open_slots)
-        self.records: list[Record] = []
+        self._inputs = lru_cache(maxsize=2)(self._read_inputs)
+        self._count = cache(lambda index: self._inputs(index).open_slots)
+        self.transcripts: list[Transcript] = []
         self.unplaced: list[int] = []
         self.rivals: dict[int, list[Placing | None]] = {}
 
     def placings(self, index: int) -> list[Placing | None]:
         """The likeliest first."""
-        now = self._witnesses(index)
+        now = self._inputs(index)
         is_recorded = self.by_step[index][0].rows is not None
         tree = None if is_recorded or now.width == 1 else find_tree(now)
         likeliest, *other_rows = [tree.rows] if tree else self._rows(index, now)
@@ -157,7 +159,7 @@ class _Reader:
         placings[1:1] = [self._with_rows(index, rows, tree)[0] for rows in other_rows]
         # Without ids there may be more ways to pad this step, or the one before, than can be tried.
         is_open = bool(other_rows) and now.ids is None
-        follows_open = bool(self.rivals.get(index - 1)) and self._witnesses(index - 1).ids is None
+        follows_open = bool(self.rivals.get(index - 1)) and self._inputs(index - 1).ids is None
         if (is_open or follows_open) and now.opened is None:
             placings.append(None)
         return list(dict.fromkeys(placings))
@@ -166,17 +168,17 @@ class _Reader:
         if placing is None:
             self.unplaced.append(index)
             return
-        step, link, now = placing.step, placing.link, self._witnesses(index)
+        step, link, now = placing.step, placing.link, self._inputs(index)
         tree = placing.tree or as_a_chain(now, step.rows)
         if placing.opens:
-            self.records.append(Record(self._calls, self._loaded if index == 0 else None))
+            self.transcripts.append(Transcript(self._calls, self._loaded if index == 0 else None))
         link = replace(link, branches=tree.branches, doubt=link.doubt or tree.doubt)
         ids = np.full(len(step.rows), UNKNOWN) if now.ids is None else now.ids[step.rows]
         is_a_token = (ids >= 0) & (ids < self._bundle.vocabulary)
-        self.records[-1].add(step, link, np.where(is_a_token, ids, UNKNOWN), now.rope_rows)
+        self.transcripts[-1].add(step, link, np.where(is_a_token, ids, UNKNOWN), now.rope_rows)
 
     def _with_rows(self, index: int, rows: range, tree: Tree | None) -> list[Placing | None]:
-        now, pipeline = self._witnesses(index), self._pipeline(index)
+        now, pipeline = self._inputs(index), self._pipeline(index)
 
         def opening(unseen: int | None, doubt: str | None = None) -> Placing | None:
             if unseen is None:
@@ -187,14 +189,14 @@ class _Reader:
             return [opening(len(self._loaded.slots), self._loaded.doubt)]
         if index == 0 or pipeline.slots == 0:
             return [opening(0)]
-        if not self.records:
+        if not self.transcripts:
             return [opening(now.open_slots)]
-        record = self.records[-1]
-        lineage, previous = record.lineage, record.steps[-1]
+        transcript = self.transcripts[-1]
+        lineage, previous = transcript.lineage, transcript.steps[-1]
         missing = index - previous.index - 1
         step = Step(index, pipeline, len(lineage) + missing, rows)
         if not missing:
-            links = read_links(Clues(record, step, now, self.by_step[index]), self._room(pipeline))
+            links = read_links(PrefixMatcher(transcript, step, now, self.by_step[index]), self._room(pipeline))
             return [opening(0, link.doubt) if link.parent == ROOT else Placing(step, link, tree) for link in links]
         # Each missing step is taken to have decoded one token.
         link = replace(lineage.following(lineage.tip), parent=step.start - 1)
@@ -214,7 +216,7 @@ class _Reader:
         alike = [each for each in self._bundle.pipelines if each.context == pipeline.context and each.slots]
         return min(each.slots - (each.width - 1) * (pipeline.width > 1) for each in alike)
 
-    def _rows(self, index: int, now: Witnesses) -> list[range]:
+    def _rows(self, index: int, now: StepInputs) -> list[range]:
         recorded = self.by_step[index][0].rows
         if recorded or now.width == 1:
             return [recorded or range(1)]
@@ -224,23 +226,23 @@ class _Reader:
         """Of the tokens in the cache, as well as that can be said before the padding is known."""
         if index == 0 or self._pipeline(index).slots == 0:
             return len(self._loaded.slots) if self._loaded and index == 0 else 0
-        held = int(self.records[-1].lineage.held[-1]) if self.records else 0
+        held = int(self.transcripts[-1].lineage.held[-1]) if self.transcripts else 0
         by_mask = self._count(index)
-        is_next = bool(self.records) and self.records[-1].steps[-1].index == index - 1
+        is_next = bool(self.transcripts) and self.transcripts[-1].steps[-1].index == index - 1
         return held if by_mask is None or (is_next and by_mask > held) else by_mask
 
-    def _later(self, index: int, count_before: int) -> Later:
+    def _later(self, index: int, count_before: int) -> LaterSteps:
         """The first mask after the step counts its rows, if only decoding lies between."""
         later = index + 1
         while self._decodes(later) and self._count(later) is None:
             later += 1
         count = self._count(later) if later in self.by_step else None
         rows = None if count is None else count - count_before - (later - index - 1)
-        rope_rows = self._witnesses(index + 1).rope_rows if self._decodes(index + 1) else None
-        return Later(rows, None if rope_rows is None else rope_rows[0], may_be_a_draft=count_before > 0)
+        rope_rows = self._inputs(index + 1).rope_rows if self._decodes(index + 1) else None
+        return LaterSteps(rows, None if rope_rows is None else rope_rows[0], may_be_a_draft=count_before > 0)
 
     def _decodes(self, index: int) -> bool:
         return index in self.by_step and self.by_step[index][0].graph.width == 1
 
-    def _read_witnesses(self, index: int) -> Witnesses:
+    def _read_inputs(self, index: int) -> StepInputs:
         return witnesses(self.by_step[index], self._known_ids.get(index), self._bundle.settings.window)

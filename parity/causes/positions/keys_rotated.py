@@ -20,7 +20,7 @@ _KEYS, _VALUES = KINDS.index("key"), KINDS.index("value")
 _BASES = 100  # to start fitting from: the angles wrap, so the residual has many dips
 
 
-class _TurnedKeys:
+class _RotatedKeys:
     """The wrong rows of the first wrong call, if they are all keys: [layers, H, rows, D]."""
 
     def __init__(self, symptom: WrongCache) -> None:
@@ -38,7 +38,7 @@ class _TurnedKeys:
         self.fed = wrong_keys(fed_past(inputs.call, slots))
         self.made = wrong_keys(inputs.made)
         self.due = inputs.shift_counts[rows]  # by how many positions each should have been turned
-        self._allowed = wrong_keys(inputs.tolerance.slack + inputs.turning_slack)
+        self._allowed = wrong_keys(inputs.tolerance.slack + inputs.rotation_slack)
         self._limits = inputs.tolerance.low[:, _KEYS], inputs.tolerance.high[:, _KEYS]
 
     @property
@@ -56,7 +56,7 @@ class _TurnedKeys:
 
 @explains(WrongCache, "position-offset", "host")
 def by_another_distance(symptom: WrongCache) -> Iterator[Explanation]:
-    keys = _TurnedKeys(symptom)
+    keys = _RotatedKeys(symptom)
     if not keys.only_keys_are_wrong:
         return
     context = symptom.call.graph.context
@@ -73,7 +73,7 @@ def by_another_distance(symptom: WrongCache) -> Iterator[Explanation]:
 
 @explains(WrongCache, "rope-theta", "host")
 def with_another_base(symptom: WrongCache) -> Iterator[Explanation]:
-    keys = _TurnedKeys(symptom)
+    keys = _RotatedKeys(symptom)
     if not keys.come_of_a_shift:
         return
 
@@ -91,7 +91,7 @@ def with_another_base(symptom: WrongCache) -> Iterator[Explanation]:
 
 @explains(WrongCache, "rope-pairing", "host")
 def in_adjacent_pairs(symptom: WrongCache) -> Iterator[Explanation]:
-    keys = _TurnedKeys(symptom)
+    keys = _RotatedKeys(symptom)
     if not keys.come_of_a_shift:
         return
     size, channels = 2 * len(keys.rotary.frequencies), keys.made.shape[-1]

@@ -29,7 +29,7 @@ from qnn_runner.feeds import Step
 
 
 @dataclass(frozen=True)
-class Attended:
+class AttentionCheck:
     """`past` is [layers, 2, H, tokens, D] as it was fed, or must have been; None if that is not known."""
 
     mismatches: list[Mismatch]
@@ -71,7 +71,7 @@ class AttentionInputs:
     def past_is_checkable(self) -> bool:
         return has_past(self.call) and self._shows_a_row and bool(self.known.any())
 
-    def check(self, before: "AttentionInputs | None" = None) -> Attended:
+    def check(self, before: "AttentionInputs | None" = None) -> AttentionCheck:
         """`before` is the graph's last call, if that was right. Rows that are untouched since are not read again."""
         added = self._added_since(before) if before else None
         slots, past = added or self._find_tokens()
@@ -83,7 +83,7 @@ class AttentionInputs:
         if past is None and self.known.all():
             past = self.sent.clip(self.tolerance.low, self.tolerance.high)
         tokens = self.in_sight[-added[1].shape[3] :] if added else self.in_sight
-        return Attended(mismatches or list(self._poison()), past, tokens)
+        return AttentionCheck(mismatches or list(self._poison()), past, tokens)
 
     def alignments(self) -> list[Array]:
         """The slots of the tokens in sight in a cache that is filled from the left, and from the right."""
@@ -195,12 +195,12 @@ class AttentionInputs:
         """A key may have been clipped before it was turned, and is rounded again at each shift."""
         allowed = np.zeros_like(past)
         allowed[:, KINDS.index("key"), :, self.shift_counts != 0] = 1
-        allowed *= self.turning_slack
+        allowed *= self.rotation_slack
         clipped_first = self._rotated(self.made.clip(*self.tolerance.narrowest))
         return self.tolerance.differs(past, self.sent, allowed) & self.tolerance.differs(past, clipped_first, allowed)
 
     @cached_property
-    def turning_slack(self) -> Array:
+    def rotation_slack(self) -> Array:
         """[layers, 2, H, tokens in sight, 1]"""
         largest = np.nan_to_num(np.abs(self.made)).max(axis=-1, keepdims=True)
         once = policy.ROTATION_STEPS * (self.tolerance.slack + policy.FP16_TRUNCATION * largest)

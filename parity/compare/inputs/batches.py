@@ -237,12 +237,12 @@ def _batch_calls(shard: Batching) -> Batching:
     last_right: dict[Graph, AttentionInputs] = {}
     for step, call in view.calls():
         inputs = [shard.attention(step, group) for group in view.by_group if call.graph.groups]
-        attended = [each.check(last_right.get(each.graph)) for each in inputs]
-        wrong = [mismatch for each in attended for mismatch in each.mismatches]
+        checks = [each.check(last_right.get(each.graph)) for each in inputs]
+        wrong = [mismatch for each in checks for mismatch in each.mismatches]
         mismatches += wrong
         are_taken = (
             found.past is not None and pasts.take(call.graph, each.graph, found.tokens, found.past)
-            for each, found in zip(inputs, attended, strict=True)
+            for each, found in zip(inputs, checks, strict=True)
         )
         lends_rightly = all(step in kv_source.mergeable for kv_source in shard.kv_sources(step))
         (faulty if wrong else mergeable if lends_rightly and all(are_taken) else separate).append(step)

@@ -8,7 +8,7 @@ import numpy as np
 from context_bins.contract.graphs import GLOBAL, CachePort, Graph
 from context_bins.contract.tensors import Array
 from parity import policy
-from parity.history.fed import KINDS, Witnesses, has_past, port_at
+from parity.history.fed import KINDS, StepInputs, has_past, port_at
 from parity.history.lineage import ROOT, Lineage, Link
 from parity.history.loaded import Loaded
 from parity.measure import log_softmax
@@ -18,7 +18,7 @@ from qnn_runner.trace import TracedCall
 UNKNOWN = -1
 
 
-class Record:
+class Transcript:
     """The steps of one conversation so far, and what later ones are recognised by."""
 
     def __init__(self, calls: Mapping[tuple[int, int], TracedCall], loaded: Loaded | None = None) -> None:
@@ -88,11 +88,11 @@ def _fed_rows(call: TracedCall) -> Array:
     )
 
 
-class Clues:
-    """Of the first real row of one step."""
+class PrefixMatcher:
+    """Compares the first real row of one step with the earlier tokens that it may follow."""
 
-    def __init__(self, record: Record, step: Step, now: Witnesses, calls: Sequence[TracedCall]) -> None:
-        self.record, self.step, self._calls = record, step, calls
+    def __init__(self, transcript: Transcript, step: Step, now: StepInputs, calls: Sequence[TracedCall]) -> None:
+        self.transcript, self.step, self._calls = transcript, step, calls
         row = step.rows[0]
         self.id = UNKNOWN if now.ids is None else int(now.ids[row])
         self.rope_rows = None if now.rope_rows is None else now.rope_rows[row]
@@ -106,11 +106,11 @@ class Clues:
             return np.ones(len(positions), bool)
         if self._earlier_positions:
             return np.isin(positions, self._earlier_positions)
-        return ~np.isin(positions, list(self.record.rope_rows))
+        return ~np.isin(positions, list(self.transcript.rope_rows))
 
     @cached_property
     def _earlier_positions(self) -> list[int]:
-        rope_rows = self.record.rope_rows
+        rope_rows = self.transcript.rope_rows
         if self.rope_rows is None or not rope_rows:
             return []
         is_same = (np.abs(np.array(list(rope_rows.values())) - self.rope_rows) <= policy.SAME_ROPE_ROW).all(axis=1)
@@ -124,7 +124,7 @@ class Clues:
             return None
         for call in reversed(self._calls):
             has_global_cache = any(port.group == GLOBAL for port in call.graph.cache)
-            made = self.record.made_rows(call.graph) if has_global_cache and has_past(call) else None
+            made = self.transcript.made_rows(call.graph) if has_global_cache and has_past(call) else None
             if made is not None and not np.isnan(made).all():
                 fed = np.nan_to_num(_fed_rows(call)[:, self.slots], posinf=0, neginf=0)
                 nearest = np.minimum(*map(_nearest, made, fed))
@@ -132,18 +132,18 @@ class Clues:
         return None
 
     def is_top_after(self, token: int) -> bool:
-        logits = self.record.logits_after(token)
+        logits = self.transcript.logits_after(token)
         return logits is not None and 0 <= self.id < len(logits) and bool(logits[self.id] == logits.max())
 
     def chance_after(self, token: int) -> float:
         """The log of the probability that the model gave this step's first id there."""
-        logits = self.record.logits_after(token)
+        logits = self.transcript.logits_after(token)
         return float(log_softmax(logits)[self.id]) if logits is not None and 0 <= self.id < len(logits) else -np.inf
 
     def was_fed_after(self, token: int) -> bool:
         """Before now, as when an answer is generated again."""
-        children = np.flatnonzero(self.record.lineage.parents == token)
-        return self.id != UNKNOWN and any(self.record.ids[child] == self.id for child in children)
+        children = np.flatnonzero(self.transcript.lineage.parents == token)
+        return self.id != UNKNOWN and any(self.transcript.ids[child] == self.id for child in children)
 
     def suits(self, parent: int) -> bool:
         return self.was_fed_after(parent) or (parent != ROOT and self.is_top_after(parent))
