@@ -19,7 +19,7 @@ KINDS: tuple[Kind, Kind] = ("key", "value")
 
 
 @dataclass(frozen=True)
-class Witnesses:
+class StepInputs:
     """What one step shows of its place in the conversation."""
 
     width: int
@@ -37,12 +37,17 @@ class Witnesses:
         return None if slots and self.window and slots >= self.window - 1 else slots
 
 
-def witnesses(calls: Sequence[TracedCall], known_ids: Array | None, window: int | None) -> Witnesses:
-    """From whichever of a step's calls shows each. Only the global group has every token in sight."""
+def witnesses(calls: Sequence[TracedCall], known_ids: Array | None, window: int | None) -> StepInputs:
+    """From whichever of a step's calls shows each."""
     ids = _first_present([*map(fed_ids, calls), known_ids])
-    mask = _first_present([meant_mask(call) for call in calls if call.graph.group_name == GLOBAL])
     rope_rows = _first_present([_rope_rows(call) for call in calls])
-    return Witnesses(calls[0].graph.width, ids, None if mask is None else open_columns(mask), rope_rows, window)
+    return StepInputs(calls[0].graph.width, ids, global_open_columns(calls), rope_rows, window)
+
+
+def global_open_columns(calls: Sequence[TracedCall]) -> Array | None:
+    """Of one step, [width, context]. Only the global group has every token in sight."""
+    masks = (meant_mask(call) for call in calls if call.graph.group_name == GLOBAL)
+    return next((open_columns(mask) for mask in masks if mask is not None), None)
 
 
 def _first_present(arrays: Sequence[Array | None]) -> Array | None:
