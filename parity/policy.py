@@ -239,8 +239,6 @@ MISTAKES_PER_LAYER = 4
 SLIP_LEAVES = 0.3
 # No model stretches RoPE further. A factor without limit would mimic a position that is stuck at 0.
 LARGEST_ROPE_FACTOR = 1024.0
-# A factor or a permutation has freedom to fit, so it must leave less, or no more than rounding does.
-FACTOR_LEAVES = 0.03
 # A change has low rank if few directions hold this share of its square.
 LOW_RANK_SHARE = 0.95
 # A value counts as changed if it moved by this share of the weight's mean size.
