@@ -103,7 +103,7 @@ def _with_mask_and_tables(bundle: Bundle, measured: Ranges) -> Ranges:
     depth = float(np.ceil(max(100, *(high - low + _MASK_MARGIN for low, high in masked.values()))))
     ranges |= {name: (low - depth, high) for name, (low, high) in masked.items()}
     for group in groups:
-        amplitude = bundle.rope_of(group.name).amplitude
+        amplitude = bundle.group_rope(group.name).amplitude
         ranges |= {table.name: (-amplitude, amplitude) for table in (group.cos, group.sin) if table}
     cache = {port.new.name: measured[port.new.name] for graph in bundle.graphs for port in graph.cache}
     return ranges | cache | dict.fromkeys(masks, (-depth, 0.0))

@@ -33,9 +33,9 @@ class Scheduler:
         self._steps, self._claim = 0, object()
         bundle.require_tables()
         groups = [group for graph in bundle.graphs for group in graph.groups]
-        self._windows = {group.name: bundle.window_of(group.name) for group in groups}
+        self._windows = {group.name: bundle.group_window(group.name) for group in groups}
         self._frequencies = {
-            group.name: bundle.rope_of(group.name).frequencies(group.cos.shape[-1], bundle.context)
+            group.name: bundle.group_rope(group.name).frequencies(group.cos.shape[-1], bundle.context)
             for group in groups
             if group.cos
         }
@@ -225,7 +225,7 @@ class Scheduler:
                 inputs += feeds.attention_inputs(group, mask, step.start)
             if group.cos and group.sin and self._is_due(graph, step, group.cos, group.sin):
                 tables = feeds.rope_tables(
-                    self.bundle.rope_of(group_name), self._frequencies[group_name], feeds.positions(step)
+                    self.bundle.group_rope(group_name), self._frequencies[group_name], feeds.positions(step)
                 )
                 inputs += zip((group.cos, group.sin), tables, strict=True)
         for spec, real in inputs:

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from context_bins import open_bundle
+
 
 @pytest.fixture(autouse=True)
 def unpacked(cli, tmp_path):
@@ -27,3 +29,10 @@ def test_the_compiled_manifest(cli):
     assert [(graph["shard"], graph["binary"]["soc"], bool(graph["source"])) for graph in graphs] == [
         (shard, "sm8650", True) for shard in (1, 1, 2, 2)
     ]
+
+
+def test_a_bundles_released_names_for_its_groups(exported):
+    plain, sliding = open_bundle(exported()), open_bundle(exported("gemma3"))
+    assert (plain.slides, plain.rope_of(slides=False), plain.window_of(False)) == (False, plain.rope, None)
+    assert (sliding.slides, sliding.window_of(slides=True)) == (True, 6)
+    assert sliding.rope_of(True) == sliding.settings.sliding_rope != sliding.rope

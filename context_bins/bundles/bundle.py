@@ -97,9 +97,9 @@ class Bundle:
 
     @property
     def rope(self) -> Rope:
-        return self.rope_of(GLOBAL)
+        return self.group_rope(GLOBAL)
 
-    def rope_of(self, group: GroupName) -> Rope:
+    def group_rope(self, group: GroupName) -> Rope:
         rope = self.settings.sliding_rope if group == SLIDING else self.settings.rope
         if rope is None and group == SLIDING:
             raise QnnRunnerError(f"{self.folder} does not say which RoPE its sliding layers have. Pass --model MODEL.")
@@ -110,11 +110,22 @@ class Bundle:
             )
         return rope
 
-    def window_of(self, group: GroupName) -> int | None:
+    def group_window(self, group: GroupName) -> int | None:
         """That the host's mask applies."""
         if group == SLIDING and self.settings.sliding_window is None:
             raise QnnRunnerError(f"{self.folder} does not say how long its sliding window is. Pass --model MODEL.")
         return self.settings.sliding_window if group == SLIDING else self.settings.window
+
+    @property
+    def slides(self) -> bool:
+        """This and the next two are released names, for the two groups that they can tell apart."""
+        return SLIDING in self.group_names
+
+    def rope_of(self, slides: bool) -> Rope:
+        return self.group_rope(SLIDING if slides else GLOBAL)
+
+    def window_of(self, slides: bool) -> int | None:
+        return self.group_window(SLIDING if slides else GLOBAL)
 
     def text_file(self, name: str) -> Path | None:
         return next((folder / name for folder in self.text_folders if (folder / name).exists()), None)

@@ -67,7 +67,7 @@ def _position_inputs(bundle: Bundle) -> Iterator[str]:
         yield f"{_name(spec)} takes them as they are.\n"
     for group in _groups(bundle.pipelines[0]):
         if group.cos and group.sin:
-            rope = bundle.rope_of(group.name)
+            rope = bundle.group_rope(group.name)
             frequencies = ", ".join(f"{each:.9g}" for each in rope.frequencies(group.cos.shape[-1], bundle.context))
             yield (
                 f"Column `i` of {_name(group.cos)} is `{rope.amplitude:.9g} * cos(position * f[i])`, and "
@@ -106,7 +106,7 @@ def _pipeline(pipeline: Pipeline, bundle: Bundle) -> str:
     lines = [f"**Padding** goes on the {side}: real tokens start in row `{first}`."] if width > 1 else []
     for group in _groups(pipeline):
         lines.append(_mask(group))
-        if window := bundle.window_of(group.name):
+        if window := bundle.group_window(group.name):
             lines.append(f"**Window**: there a row opens only the last {window} of those tokens, itself included.")
     lines.append(f"**Logits** for the next token are in row `{0 if pipeline.graphs[-1].exit_rows == 1 else 'm-1'}`.")
     heading = f"## The {pipeline.graphs[0].kind} graphs: {width} token(s) a call, context {pipeline.context}\n\n"

@@ -68,10 +68,10 @@ def _groups(bundle: Bundle) -> Iterator[str]:
         pairs = next((group.cos.shape[-1] for group in groups if group.cos), 0)
         frequencies, amplitude = "NULL", 1.0
         if pairs:
-            rope, frequencies = bundle.rope_of(name), f"qnn_frequencies_{number}"
+            rope, frequencies = bundle.group_rope(name), f"qnn_frequencies_{number}"
             yield f"static const float {frequencies}[] = {_floats(rope.frequencies(pairs, bundle.context))};"
             amplitude = rope.amplitude
-        window = bundle.window_of(name) if groups else None
+        window = bundle.group_window(name) if groups else None
         entries.append(_braced([frequencies, _float(amplitude), window or 0]))
     yield _array("qnn_group", "qnn_groups[2]", entries)
 
