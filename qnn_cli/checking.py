@@ -75,7 +75,7 @@ class ParityFlags:
     )
     reference_device: ReferenceDevice = "cpu"
 
-    def refuse_conflicts(self, has_prompt: bool, backend: BackendFlags, hub: HubFlags) -> None:
+    def refuse_conflicts(self, bundle: "Bundle", has_prompt: bool, backend: BackendFlags, hub: HubFlags) -> None:
         from qnn_runner.genie.state import is_genie_state
 
         if self.dump and (has_prompt or backend.backend or self.shard or self.thorough or self.continuation):
@@ -96,6 +96,8 @@ class ParityFlags:
                 "Genie saves its cache and no logits or inner tensors, so --max-kl and --intermediates cannot apply. "
                 "Use them in a run without Genie."
             )
+        if self.genie and bundle.options.rope_theta is not None:
+            raise usage_error("Genie takes RoPE from its config, so --rope-theta cannot apply. Change it there.")
         if self.shard and self.max_kl is not None:
             raise usage_error("--max-kl is a limit for the whole bundle, and --shard runs one part. Leave one out.")
         if self.forced_tokens and not self.dump:
@@ -175,7 +177,7 @@ def parity(
         given, opened = prompt.read(), bundle.open()
         inputs = [*opened.input_folders, *filter(None, [flags.dump])]
         end.protect(inputs)
-        flags.refuse_conflicts(given is not None, backend, hub)
+        flags.refuse_conflicts(opened, given is not None, backend, hub)
         out = out or default_output("parity-report", inputs)
         with staged(out, "parity", inputs) as stage:
             report = flags.check(opened, given, prompt.raw, backend, hub)

@@ -62,7 +62,7 @@ def fix(
         given, opened = prompt.read(), bundle.open()
         inputs = [*opened.input_folders, *filter(None, [flags.dump])]
         end.protect(inputs)
-        own.refuse_conflicts(given is not None, backend, hub)
+        own.refuse_conflicts(opened, given is not None, backend, hub)
         check_output(out, "fix", inputs)
         dumped = flags.check(opened, None, False, backend, hub) if flags.dump else None
         if given is None and dumped and not runs_genie:

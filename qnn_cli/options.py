@@ -179,6 +179,7 @@ class BackendFlags(PhoneFlags):
 
     def build(self, bundle: "Bundle", may_edit_graphs: bool = False) -> "Backend":
         from android_push import open_adb_backend
+        from qnn_cli.terminal import warn
         from qnn_runner import HtpBackend, OrtBackend, QuickOrtBackend
 
         name = self.backend or (BackendName.htp if bundle.graphs[0].binary else BackendName.ort)
@@ -188,6 +189,8 @@ class BackendFlags(PhoneFlags):
             )
         if name == BackendName.adb:
             return open_adb_backend(self.open(), bundle)
+        if self.serial or self.worker:
+            warn(f"Warning: this runs here, on {name}. --serial and --worker take effect with --backend adb.")
         if name == BackendName.htp:
             return HtpBackend(self.soc, self.timeout)
         return QuickOrtBackend(self.threads) if may_edit_graphs else OrtBackend(self.threads)

@@ -174,11 +174,15 @@ def test_a_pass_is_true_of_a_small_error_in_one_call(exported):
     assert report(1.05 * report(0).coverage.sensitivity).verdict == "diverged"
 
 
-@pytest.mark.parametrize("flag", [["--max-kl", 0.2], ["--intermediates"]])
+@pytest.mark.parametrize("flag", [["--max-kl", 0.2], ["--intermediates"], ["--rope-theta", 500000]])
 def test_flags_that_cannot_apply_are_refused(cli, exported, flag):
     assert cli("parity", exported(), "--genie", *flag).refused(flag[0])
     assert cli("fix", exported(), "-o", "fixed", "--genie", *flag).refused(flag[0])
     assert cli("parity", exported(), *IDS, *flag).status == 0
+
+
+def test_a_phone_that_is_not_used_is_said(cli, exported):
+    assert "--backend adb" in cli("parity", exported(), *IDS, "--serial", "mine").err
 
 
 def junit_counts(path):
