@@ -69,28 +69,28 @@ class _History:
     def after(self, count: int) -> Array:
         if count and self.writes[0][0].stop is None and len(self.writes) == 1:
             return self.writes[0][1]()
-        if count < self._applied:
-            self._state, self._applied = None, 0
-        if writes := self.writes[self._applied : count]:
-            self._state = self._grown(writes)
+        # A write may be a copy of a copy of this very buffer, and reading it then comes back here for an earlier state.
+        state, applied = (self._state, self._applied) if self._applied <= count else (None, 0)
+        if writes := self.writes[applied:count]:
+            state = self._grown(state, writes)
             for target, data in writes:
-                self._state[target.index] = data()
-        self._applied = count
-        return self._padded(self.spec.shape)
+                state[target.index] = data()
+        self._state, self._applied = state, count
+        return self._padded(state, self.spec.shape)
 
-    def _grown(self, writes: Sequence[tuple[Slice, Callable[[], Array]]]) -> Array:
+    def _grown(self, state: Array | None, writes: Sequence[tuple[Slice, Callable[[], Array]]]) -> Array:
         """The state is kept only as far along each axis as writes have reached."""
-        reach = [self._state.shape] if self._state is not None else []
+        reach = [state.shape] if state is not None else []
         for target, _ in writes:
             reach.append(
                 tuple(target.stop or size if axis == target.axis else size for axis, size in enumerate(self.spec.shape))
             )
-        return self._padded(tuple(map(max, zip(*reach, strict=True))))
+        return self._padded(state, tuple(map(max, zip(*reach, strict=True))))
 
-    def _padded(self, shape: tuple[int, ...]) -> Array:
+    def _padded(self, state: Array | None, shape: tuple[int, ...]) -> Array:
         padded = empty(replace(self.spec, shape=shape))
-        if self._state is not None:
-            padded[tuple(map(slice, self._state.shape))] = self._state
+        if state is not None:
+            padded[tuple(map(slice, state.shape))] = state
         return padded
 
 

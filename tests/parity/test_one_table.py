@@ -146,6 +146,12 @@ def test_every_graph_of_a_healthy_bundle_passes(cli, two_contexts, text):
         assert coverage["limits"] == []
 
 
+@pytest.mark.slow
+def test_a_quantized_bundle_whose_contexts_hand_their_caches_back_and_forth(cli, exported):
+    bundle = exported(chunk=32, context=96, smaller_contexts=(48,), precision="w8a16")
+    assert cli("parity", bundle, *IDS, "--json").json["verdict"] == "match"
+
+
 def test_the_verdict_says_what_flags_and_dumps_leave_out(cli, two_contexts, text):
     cli("run", two_contexts, *IDS, "--record", "dump")
     commands = [
