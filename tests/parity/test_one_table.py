@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 from onnx import helper
 
-from parity import Report, check_run, write_report
+from parity import Report, check_dump, check_run, write_report
 from parity.locate.loss_ranking import Simulation
 from qnn_runner import OrtBackend, open_bundle
 from qnn_runner.tokenizer import sample_prose
 from tests.support import recipes
 from tests.support.graph_faults import change_weight, edited_copy
+from tests.support.host import App
 from tests.support.models import some_ids
 from tests.support.spoiling import Spoiler, SpoilingBackend, reversed_rows
 
@@ -40,11 +41,13 @@ def test_noise_in_one_shard_hides_no_fault_in_the_next(checkpoint, tmp_path):
         model = recipes.Model(checkpoint())
         recipes.r2(model)
         if is_damaged:
-            recipes.damage(model, 2, "mlp.down_proj", "zeroed")
-        options = {"precision": "w4a16", "keep_8bit": ["model.layers.1"], "context": 64, **SIZES}
+            recipes.damage(model, 3, "mlp.down_proj", "zeroed")
+        options = {"precision": "w4a16", "keep_8bit": ["model.layers.1"], "context": 48, **SIZES}
         folder = recipes.export(model.save(tmp_path / f"{name}-model"), tmp_path / name, **options)
         bare = recipes.without_source(open_bundle(folder, model=checkpoint()))
-        return check_run(bare, WithItsSource(open_bundle(folder)), some_ids(26), 4, max_kl=10)
+        app = App(folder, checkpoint())
+        app.generate(some_ids(26), 4)
+        return check_dump(bare, app.write(tmp_path / f"{name}-dump"), max_kl=10)
 
     healthy, broken = report("healthy", False), report("broken", True)
     assert (healthy.verdict, healthy.coverage.shards) == ("match", (1, 2))
