@@ -60,6 +60,24 @@ def distance(held: Array, right: Array) -> float:
     return error if math.isfinite(error) else policy.NAN_ERROR
 
 
+def lead(errors: Array, rival_errors: Array) -> float:
+    """By how many standard errors one explanation is nearer than its rival: the paired test behind every cause.
+
+    Each has one error for each observation (a token, or a row of a weight) that neither was fitted to.
+    """
+    ours, theirs = (np.nan_to_num(np.ravel(each), nan=np.inf).clip(1e-15, 1e15) for each in (errors, rival_errors))
+    gains = np.log(theirs, dtype=np.float64) - np.log(ours, dtype=np.float64)
+    gains = gains[gains != 0]  # where both say the same, there is nothing to learn
+    if not gains.size:
+        return 0.0
+    spread = (gains.var() + policy.LEAST_SPREAD**2) / gains.size
+    return float(gains.mean() / np.sqrt(spread + policy.SHARED_NOISE**2))
+
+
+def is_nearer(errors: Array, rival_errors: Array) -> bool:
+    return lead(errors, rival_errors) > policy.DECISIVE_LEAD
+
+
 def decibels(error: float) -> float:
     """Signal to noise, up to 200 dB for an exact match."""
     return round(-20 * math.log10(max(error, 1e-10)), 1) + 0.0

@@ -3,6 +3,15 @@
 An error is the length of a row's difference over the length of the row, so 0.01 is 1%, or 40 dB.
 """
 
+# --- The paired test, in the logarithm of one error over another ---
+
+# The standard errors by which an explanation must be nearer than its rival.
+DECISIVE_LEAD = 4.0
+# A few observations can agree by chance, so their spread is taken to be at least this.
+LEAST_SPREAD = 0.1
+# What all observations share is one sample of the noise, however many they are.
+SHARED_NOISE = 0.02
+
 # --- Noise floors ---
 
 # An error above this many times its floor is a divergence. Healthy float32 runs reach 0.7, and HTP's about 1.
