@@ -39,7 +39,14 @@ class Finding:
     context: int | None = None  # of the graph, where a bundle has several
 
     @property
+    def causes(self) -> list[str]:
+        """Its own, and the rivals that the evidence cannot part from it."""
+        return list(dict.fromkeys([self.cause, *self.values.get("tied_with", ())])) if self.cause else []
+
+    @property
     def cause_in_words(self) -> str:
+        if len(self.causes) > 1:
+            return f"{' or '.join(self.causes)}: they fit alike, so none is confirmed"
         return f"{self.cause}, {'confirmed' if self.confirmed else 'not confirmed'}" if self.cause else "unknown"
 
     @property

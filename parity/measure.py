@@ -78,6 +78,11 @@ def is_nearer(errors: Array, rival_errors: Array) -> bool:
     return lead(errors, rival_errors) > policy.DECISIVE_LEAD
 
 
+def needed_nats(tried: float) -> float:
+    """The lead in log likelihood that each of so many explanations needs: by chance, x nats come once in e^x runs."""
+    return math.log(tried / policy.FALSE_ALARM_RATE)
+
+
 def decibels(error: float) -> float:
     """Signal to noise, up to 200 dB for an exact match."""
     return round(-20 * math.log10(max(error, 1e-10)), 1) + 0.0

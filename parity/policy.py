@@ -3,6 +3,9 @@
 An error is the length of a row's difference over the length of the row, so 0.01 is 1%, or 40 dB.
 """
 
+# How often chance alone may get a healthy run accused. The explanations that are tried on it share this.
+FALSE_ALARM_RATE = 0.01
+
 # --- The paired test, in the logarithm of one error over another ---
 
 # The standard errors by which an explanation must be nearer than its rival.

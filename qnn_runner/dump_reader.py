@@ -19,7 +19,7 @@ from context_bins.system.files import read_json
 from context_bins.system.output import is_unfinished
 from context_bins.system.progress import track
 from qnn_runner.dump_files import CutFile, TensorFiles, file_stem, fits_natively, is_npy, read_native, require_size
-from qnn_runner.logits_dump import FILE_NAME, numbered_files, read_call
+from qnn_runner.logits_dump import FILE_NAME, id_types, notes_on_types, numbered_files, read_call
 from qnn_runner.trace import TracedCall
 
 DUMP_FORMAT = 1
@@ -68,10 +68,11 @@ def read_dump(folder: Path, bundle: Bundle) -> Dump:
         raise QnnRunnerError(f"{folder} holds both step folders and numbered .ids or .logits files. Keep one kind.")
     if list(calls) != list(range(len(calls))):
         raise QnnRunnerError(f"The files of {folder} are not numbered 0, 1, 2, ... Write the ids of every call.")
-    indices = sorted(steps or calls)
+    indices, types = sorted(steps or calls), id_types(bundle, calls)
+    notes += notes_on_types(types)
     for index in track(indices, "Listing the dump"):
         try:
-            trace += scan.step(index, steps[index]) if steps else read_call(bundle, calls[index], trace)
+            trace += scan.step(index, steps[index]) if steps else read_call(bundle, calls[index], types, trace)
         except CutFile as error:
             if index != indices[-1] or not trace:
                 raise

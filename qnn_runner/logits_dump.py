@@ -1,13 +1,14 @@
 """The smallest dump: for each call of a runtime, the ids that went in and the logits that came out for the last."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 
 from context_bins.bundles.bundle import Bundle
 from context_bins.contract.tensors import Array
-from context_bins.findings import QnnRunnerError
+from context_bins.findings import Finding, QnnRunnerError
 from context_bins.system.files import require_file
 from qnn_runner.dump_files import CutFile
 from qnn_runner.feeds import Step, plan_steps, token_inputs
@@ -16,6 +17,10 @@ from qnn_runner.trace import TracedCall
 FILE_NAME = re.compile(r"(\d{1,9})\.(ids|logits|top)")
 
 _WORD = 4  # bytes of an int32 or a float32
+_READ_AS_INT64 = Finding(
+    "The ids were read as int64, since a zero follows each.",
+    fix="If those very bytes were fed to an int32 tensor, that is a fault: convert them first.",
+)
 
 
 def numbered_files(folder: Path) -> dict[int, dict[str, Path]]:
@@ -28,13 +33,40 @@ def numbered_files(folder: Path) -> dict[int, dict[str, Path]]:
     return dict(sorted(calls.items()))
 
 
-def read_call(bundle: Bundle, files: dict[str, Path], earlier: list[TracedCall]) -> list[TracedCall]:
+def id_types(bundle: Bundle, calls: Mapping[int, dict[str, Path]]) -> dict[Path, type]:
+    """Each file shows its own, but 8 bytes that end in zeros may be one id or two: those go with the other short files.
+
+    An app's prompt and its chosen tokens can have different types.
+    """
+    paths = [require_file(files["ids"]) for files in calls.values() if "ids" in files]
+    is_wide = {path: _holds_int64(path, bundle.context) for path in paths}
+    short = [path for path in paths if path.stat().st_size <= 2 * _WORD]
+    if sum(is_wide[path] for path in short) <= len(short) / 2:
+        is_wide |= dict.fromkeys(short, False)
+    return {path: np.int64 if is_wide[path] else np.int32 for path in paths}
+
+
+def notes_on_types(types: Mapping[Path, type]) -> list[Finding]:
+    return [_READ_AS_INT64] if np.int64 in types.values() else []
+
+
+def _holds_int64(path: Path, most: int) -> bool:
+    size = path.stat().st_size
+    if not 0 < size <= 2 * _WORD * most or size % (2 * _WORD):
+        return False
+    values = np.fromfile(path, np.int64)
+    return np.array_equal(values, values.astype(np.int32))
+
+
+def read_call(
+    bundle: Bundle, files: dict[str, Path], types: Mapping[Path, type], earlier: list[TracedCall]
+) -> list[TracedCall]:
     """As the steps that our own scheduler would make of it."""
     if "ids" not in files:
         raise QnnRunnerError(f"{next(iter(files.values()))} has no .ids file beside it. Write the ids of every call.")
-    ids = _words(files["ids"], np.int32, bundle.context)
+    ids = _words(files["ids"], types[files["ids"]], bundle.context)
     if bundle.tables and not 0 <= ids.min() <= ids.max() < bundle.vocabulary:
-        raise QnnRunnerError(f"{files['ids']} holds an id that no table has a row for. Write the ids as int32.")
+        raise QnnRunnerError(f"{files['ids']} holds an id that no table has a row for. Write int32 or int64 ids.")
     start = sum(len(call.rows or ()) for call in earlier if call.graph.embeds)
     if start + len(ids) > bundle.context:
         raise QnnRunnerError(
@@ -60,23 +92,30 @@ def _feeding(step: Step, ids: Array) -> TracedCall:
 def _logits(files: dict[str, Path], vocabulary: int) -> Array:
     """With -inf for those that were left out."""
     values = _words(files["logits"], np.float32, vocabulary)
-    ids = _words(files["top"], np.int32, vocabulary) if "top" in files else np.arange(vocabulary)
+    ids = _top_ids(files["top"], len(values), vocabulary) if "top" in files else np.arange(vocabulary)
     if len(values) != len(ids):
         raise (CutFile if len(values) < len(ids) or "top" in files else QnnRunnerError)(
             f"{files['logits']} holds {len(values)} float32 values, and should hold {len(ids)}. "
             "Write one row of logits, or the best ones with their ids in a .top file."
         )
     if ids.min() < 0 or ids.max() >= vocabulary or len(set(ids.tolist())) < len(ids):
-        raise QnnRunnerError(f"{files['top']} should hold different ids below {vocabulary}, as int32.")
+        raise QnnRunnerError(f"{files['top']} should hold different ids below {vocabulary}, as int32 or int64.")
     logits = np.full(vocabulary, -np.inf, np.float32)
     logits[ids] = values
     return logits
 
 
+def _top_ids(path: Path, count: int, vocabulary: int) -> Array:
+    is_wide = require_file(path).stat().st_size != _WORD * count and _holds_int64(path, vocabulary)
+    return _words(path, np.int64 if is_wide else np.int32, vocabulary)
+
+
 def _words(path: Path, dtype: type, most: int) -> Array:
-    size = require_file(path).stat().st_size
-    if size > _WORD * most:
-        raise QnnRunnerError(f"{path} has {size} bytes, which is more than {most} values of 4 bytes. Check its type.")
-    if not size or size % _WORD:
-        raise CutFile(f"{path} has {size} bytes. Write whole values of 4 bytes, with no header.")
+    size, each = require_file(path).stat().st_size, np.dtype(dtype).itemsize
+    if size > each * most:
+        raise QnnRunnerError(
+            f"{path} has {size} bytes, which is more than {most} values of {each} bytes. Check its type."
+        )
+    if not size or size % each:
+        raise CutFile(f"{path} has {size} bytes. Write whole values of {each} bytes, with no header.")
     return np.fromfile(path, dtype)

@@ -6,6 +6,10 @@ from html.parser import HTMLParser
 
 import pytest
 
+from context_bins.findings import Finding
+from parity.report.data import Generation, Report
+from parity.report.page import render_page
+from qnn_cli.render import show_report
 from tests.support.graph_faults import change_weight, edited_copy, noise
 
 HOSTILE = "<script>document.title='x'</script><img src=a>"
@@ -79,3 +83,13 @@ def test_the_page_in_chromium(page, tmp_path):
 
 def test_the_page_fetches_nothing(page):
     assert not re.search(r"https?:|url\(|@import", page.read_text())
+
+
+@pytest.mark.parametrize("rivals", [[], ["mask-alignment"]])
+def test_a_tie_lists_both_causes_and_confirms_neither(rivals, capsys):
+    found = Finding("The cache is never written.", "host", "kv-stale", not rivals, values={"tied_with": rivals})
+    report = Report([found], [], "dump", "float32", [], None, [1], None, Generation([], None, None), None)
+    show_report(report)
+    for shown in (capsys.readouterr().out, Page(render_page(report)).text):
+        assert ("kv-stale or mask-alignment" in shown) == ("none is confirmed" in shown) == bool(rivals)
+        assert ("kv-stale, confirmed" in shown) == (not rivals)
