@@ -8,12 +8,14 @@ from context_bins.bundles.bundle import Bundle
 from context_bins.results.bundle_rows import graphs_left_out
 from context_bins.results.table import Row, Table
 from parity import policy
-from parity.checks.prompt import check_prompt
+from parity.checks.prompt import check_given_ids, judging_tokenizer
 from parity.checks.result import CheckResult
 from parity.checks.sampling import CHOICES, check_sampling
+from parity.checks.turns import DumpedChat, check_dumped_turns, read_chats, who_chose
 from parity.compare.comparison import Comparison, ConversationResult
 from parity.compare.outputs.targets import targets_for_dump
 from parity.compare.rows import unread_file_rows
+from parity.compare.true_tokenizer import TrueTokenizer
 from parity.diagnosis.stages import Diagnosis
 from parity.evidence import MAIN_RUN, Evidence, Recording
 from parity.genie import GenieEvidence
@@ -60,21 +62,27 @@ class DumpEvidence(Evidence):
         main = comparisons[MAIN_RUN]
         rows = [*graphs_left_out(self.bundle.graphs), *unread_file_rows(self._dump.unread)]
         results = CheckResult(rows, [*self._dump.notes, *notes_on_the_dump(main)])
+        tokenizer = judging_tokenizer(self.bundle, self._reference.checkpoint)
+        chats = {checked: read_chats(tokenizer, checked) if tokenizer else [] for checked in main.conversations}
         if self._forced_tokens:
             results += CheckResult([Row.left_out(CHOICES, "not the choice of tokens")])
         else:
-            results += check_sampling(main)
-        for sequence in main.conversations:
-            results += self._check_first_turn(sequence)
-        return results
+            results += check_sampling({checked: who_chose(lines) for checked, lines in chats.items()})
+        for checked, lines in chats.items():
+            results += self._check_first_prompt(tokenizer, checked, lines) if tokenizer else CheckResult()
+        return results + check_dumped_turns([chat for lines in chats.values() for chat in lines], self._reference)
 
-    def _check_first_turn(self, checked: ConversationResult) -> CheckResult:
+    def _check_first_prompt(
+        self, tokenizer: TrueTokenizer, checked: ConversationResult, chats: Sequence[DumpedChat]
+    ) -> CheckResult:
         prompt, later = self.prompt_and_answer(checked)
         conversation = checked.sequence.conversation
         if len(prompt) < conversation.prompt_length:
             return CheckResult()
-        answer = later[: conversation.first_turn_length - len(prompt)]
-        return check_prompt(self.bundle, self._reference.checkpoint, prompt, answer, text=None)
+        if chats:  # whose answers are judged with their turns
+            transcript = chats[0].transcript
+            return check_given_ids(tokenizer, transcript.ids[: max(len(prompt), transcript.headers[0].stop)], [])
+        return check_given_ids(tokenizer, prompt, later[: conversation.first_turn_length - len(prompt)])
 
     def prompt_and_answer(self, shown: ConversationResult | None) -> tuple[Sequence[int], Sequence[int]]:
         if shown is None:

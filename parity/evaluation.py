@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from itertools import chain, islice
+from statistics import NormalDist
 from typing import Any
 
 import numpy as np
@@ -97,7 +98,7 @@ class Evaluation:
 
 def _slack(standard_error: float, limit: float) -> float:
     """Graphs that give their last row's logits alone have few tokens, whose spread must not excuse any loss."""
-    return min(policy.PAIRED_STANDARD_ERRORS * standard_error, limit)
+    return min(NormalDist().inv_cdf(1 - policy.FALSE_ALARM_RATE) * standard_error, limit)
 
 
 def _told(row: Row, message: str) -> Row:

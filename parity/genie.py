@@ -128,7 +128,7 @@ class GenieEvidence(Evidence):
             Row.with_findings(Subject("file", "of each shard"), self._missing),
         ]
         results = CheckResult(rows, [_EARLIER_TURNS] if trace.state.turns > 1 else [])
-        results += check_state_prompt(trace, self.bundle, self._reference.checkpoint, self._message)
+        results += check_state_prompt(trace, self.bundle, self._reference, self._message)
         if table.faults or self._missing:  # which explain whatever else is wrong
             return results
         results += check_config(self.bundle, check)

@@ -113,9 +113,7 @@ class HostedRun(Evidence):
         else:
             other_shards = [graph for graph in self.bundle.graphs if self._shard not in (None, graph.shard)]
             results = CheckResult(graphs_left_out(other_shards), [_FED_BY_THE_HOST])
-        return results + check_prompt(
-            self.bundle, self._reference.checkpoint, *self.prompt_and_answer(None), self._text
-        )
+        return results + check_prompt(self.bundle, self._reference, *self.prompt_and_answer(None), self._text)
 
     def prompt_and_answer(self, shown: ConversationResult | None) -> tuple[Sequence[int], Sequence[int]]:
         return self._runs[MAIN_RUN].prompt, self._runs[MAIN_RUN].ids

@@ -92,7 +92,7 @@ class OwnRun(Evidence):
         other_shards = graphs_left_out(graph for graph in bundle.graphs if shard not in (None, graph.shard))
         results = CheckResult([*other_shards, *binaries_left_out(bundle, self._backend.runs_binaries)], run.notes)
         results += check_ending(run.cut_off_by)
-        results += check_prompt(bundle, self._reference.checkpoint, run.prompt, run.ids, self._options.text)
+        results += check_prompt(bundle, self._reference, run.prompt, run.ids, self._options.text)
         if self._options.thorough:
             invariants = further_runs.invariants(bundle, self._backend)
             results += check_invariants(comparisons[MAIN_RUN], invariants, follows_a_fault=bool(table.faults))

@@ -49,8 +49,6 @@ SHARP = 0.02
 MAX_KL = 0.2
 # Rounding in float32 stays far below this KL, so more than that is never put down to precision.
 FLOAT32_KL = 1e-3
-# A few tokens show that some graphs miss one of `eval`'s limits only if they do so by this many standard errors.
-PAIRED_STANDARD_ERRORS = 2
 # Calls with a wrong mask or cache that are also put to the reference, for each graph. More would show nothing new.
 MAX_FAULTY_CALLS = 6
 
@@ -87,10 +85,6 @@ OPEN_SHARE = 0.25
 BLOCKED_SCORE = -1e8
 # The same in an fp16 subgraph, where blocked scores saturate near -65504.
 BLOCKED_FP16_SCORE = -1e4
-# A token that a sampler would choose less often than this was not sampled.
-BY_CHANCE = 1e-3
-# A host that is seen to sample may do so at a high temperature, which makes rare tokens this much likelier.
-HOT_SAMPLER = 100
 
 # --- Samplers ---
 
@@ -98,16 +92,6 @@ HOT_SAMPLER = 100
 ORDINARY_TEMPERATURES = (0.1, 0.2, 0.35, 0.5, 0.7, 0.85, 1.0, 1.2, 1.4)
 ORDINARY_PENALTIES = (1.1, 1.2, 1.3)
 HOT_TEMPERATURES = (1.7, 2.0, 2.5, 3.0, 5.0, 10.0, 20.0)
-# The nats by which a mistake must beat every ordinary sampler. By chance, each has that lead once in 100,000 runs.
-SAMPLER_LEAD = 11.5
-# The same for a mistake that gives every token exactly, and has no temperature to fit: once in 1,000.
-EXACT_SAMPLER_LEAD = 6.9
-# It must also account for this many tokens that are not the top ones. One may have been read from another row.
-LEAST_DEPARTURES = 2
-# The share of choices that are supposed to ignore the logits, where only some do.
-STRAY_SHARE = 0.2
-# A negative id stands for a token that had at least this probability. For a chance value that is 1 in 256 or less.
-LIKELY_ID = 0.05
 
 # --- Reading a history ---
 
@@ -285,8 +269,7 @@ LEAST_MISREAD_VALUES = 4
 
 # --- Repairs ---
 
-# A repair helped if the worst error fell by this many dB, or the KL to this share. Less is within a rerun's spread.
-HELPFUL_DECIBELS = 3.0
+# A repair helped if the KL, or the worst error's square, fell to this share. Less is within a rerun's spread.
 HELPFUL_KL_SHARE = 0.5
 
 # --- `fix` ---

@@ -9,21 +9,22 @@ from context_bins.bundles.genie import find_genie_config
 from context_bins.contract.tensors import Array
 from context_bins.findings import Finding, QnnRunnerError
 from context_bins.inspection import static_checks
-from context_bins.model.checkpoint import Checkpoint
 from context_bins.model.settings import model_settings
 from context_bins.results.bundle_rows import GENIE_CONFIG
 from context_bins.results.table import Row, Subject
 from parity import policy
 from parity.causes.registry import all_that_fit, catalogue
 from parity.causes.symptoms.genie import AddedBos, FewerLayers
-from parity.checks.prompt import check_prompt
+from parity.checks.prompt import check_prompt, judging_tokenizer
 from parity.checks.result import CheckResult
 from parity.checks.sampling import CHOICES
+from parity.checks.turns import check_turns
 from parity.compare.outputs.local import LocalCheck
 from parity.history.genie_state import StateTrace
 from parity.measure import log_softmax
 from parity.reference.batch import Tap, exit_tap
 from parity.reference.forward import as_fed
+from parity.reference.model import Reference
 from parity.reference.patches import with_rope
 
 _AFTER_THE_CACHE = (
@@ -49,17 +50,19 @@ def missing_shards(trace: StateTrace, bundle: Bundle, check: LocalCheck) -> Find
     return explanation.at(Finding("", step=0, layer=first, layers=(first, first)))
 
 
-def check_state_prompt(trace: StateTrace, bundle: Bundle, checkpoint: Checkpoint, message: str | None) -> CheckResult:
+def check_state_prompt(trace: StateTrace, bundle: Bundle, reference: Reference, message: str | None) -> CheckResult:
     """`message` is the user's, where it is known."""
     prompt, answer = trace.ids[: trace.prompt_length], trace.ids[trace.prompt_length :]
-    genie = find_genie_config(bundle.folder)
+    genie, checkpoint = find_genie_config(bundle.folder), reference.checkpoint
     added = genie.settings.bos_id if genie else None
     candidates = [bos for bos in dict.fromkeys((added, model_settings(checkpoint.folder).bos_id)) if bos is not None]
     doubled = [each for bos in candidates for each in all_that_fit(AddedBos(prompt, bos))]
     placed = [replace(each, step=0, shard=1, tensor=trace.whole.graphs[0].entry.name) for each in doubled]
     # A BOS that the config adds to a template without one may be meant.
     text = message if doubled or added is None else None
-    rest = check_prompt(bundle, checkpoint, prompt[1:] if doubled else prompt, answer, text)
+    rest = check_prompt(bundle, reference, prompt[1:] if doubled else prompt, answer, text)
+    if trace.state.turns > 1 and (tokenizer := judging_tokenizer(bundle, checkpoint)):
+        rest += check_turns(tokenizer, reference, trace.ids, trace.prompt_length)
     return CheckResult([Row.with_findings(Subject("tokens", "at the start"), placed)]) + rest
 
 

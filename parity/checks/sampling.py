@@ -1,18 +1,21 @@
 """The choice of tokens in a dump: a finding if no ordinary sampler makes it, and else a note on the one that does."""
 
+from collections.abc import Mapping
+
 from context_bins.findings import Finding
 from context_bins.results.table import Row, Subject
 from parity.causes.registry import catalogue
 from parity.checks.result import CheckResult
-from parity.compare.comparison import Comparison, ConversationResult
+from parity.compare.comparison import ConversationResult
 from parity.compare.inputs.sampling import PENALTIES_TO_TRY, Choices, read_choices
 
 CHOICES = Subject("tokens", "as they were chosen")
 
 
-def check_sampling(comparison: Comparison) -> CheckResult:
+def check_sampling(conversations: Mapping[ConversationResult, Mapping[int, bool]]) -> CheckResult:
+    """Each conversation comes with the tokens of which it is known whether the sampler chose them."""
     notes: list[Finding] = []
-    every = [*filter(None, map(_choices, comparison.conversations))]
+    every = [*filter(None, (_choices(*each) for each in conversations.items()))]
     for choices in every:
         if choices.ordinary.sampler.temperature:
             tried = catalogue().explain(choices)
@@ -24,14 +27,15 @@ def check_sampling(comparison: Comparison) -> CheckResult:
     return CheckResult([Row(CHOICES, "passed")] if every else [], notes[:1])
 
 
-def _choices(checked: ConversationResult) -> Choices | None:
+def _choices(checked: ConversationResult, is_chosen: Mapping[int, bool]) -> Choices | None:
     """After a wrong input it may not be known which logits a token was chosen from."""
     view, conversation = checked.sequence.views[-1], checked.sequence.conversation
     if checked.mismatches and not conversation.only_appends(conversation.steps[-1]):
         return None
     if any(mismatch.role in ("logits", "ids") for mismatch in checked.mismatches):
         return None
-    return read_choices(view, view.exit if checked.drift.filled_logits is None else checked.drift.filled_logits)
+    filled = checked.drift.filled_logits
+    return read_choices(view, view.exit if filled is None else filled, is_chosen)
 
 
 def _place(choices: Choices) -> Finding:

@@ -29,8 +29,11 @@ class TrueTokenizer:
     def text(self, prompt: str, system: str | None = None) -> str:
         if not self.template:
             return prompt
-        turns = {"system": system, "user": prompt} if system else {"user": prompt}
-        messages = [{"role": role, "content": content} for role, content in turns.items()]
+        return self.chat_text([("system", system), ("user", prompt)] if system else [("user", prompt)])
+
+    def chat_text(self, turns: Sequence[tuple[str, str]]) -> str:
+        """Each turn is a role and its message."""
+        messages = [{"role": role, "content": content} for role, content in turns]
         try:
             return str(
                 self.codec.apply_chat_template(
@@ -51,6 +54,11 @@ class TrueTokenizer:
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.codec.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False))
+
+    def pieces(self, ids: Sequence[int]) -> list[str]:
+        """Each token's text, without spaces."""
+        by_id = {token: self.decode([token]).replace(" ", "") for token in set(ids)}
+        return [by_id[token] for token in ids]
 
 
 def true_tokenizer(checkpoint: Checkpoint, template: str | None = None) -> TrueTokenizer | None:

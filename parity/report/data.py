@@ -9,7 +9,7 @@ from context_bins.findings import Finding, Verdict
 from context_bins.results.table import Row, Subject, SubjectKind, Table
 from context_bins.system.words import numbered
 from parity import policy
-from parity.measure import LogitsScore
+from parity.measure import LogitsScore, error_of
 from parity.report.reproduction import Reproduction
 
 REPRODUCTION = "reproduction"  # the folder beside report.json
@@ -77,7 +77,7 @@ class RepairTrial:
         """Measured better, by the worst error or by the KL. It proves no cause: the right tensor cures every fault."""
         before, after = self.before, self.after
         gain = None if before.error is None or after.error is None else after.error - before.error
-        if gain is not None and gain >= policy.HELPFUL_DECIBELS:
+        if gain is not None and error_of(gain) ** 2 <= policy.HELPFUL_KL_SHARE:  # a KL goes with its square
             return True
         if before.kl is None or after.kl is None:
             return False

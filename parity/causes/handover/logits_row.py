@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from parity import policy
 from parity.causes.explanation import Explanation
 from parity.causes.proof import prove
 from parity.causes.registry import explains
@@ -20,7 +19,7 @@ def wrong_row(symptom: WrongToken) -> Iterator[Explanation]:
     else:
         fix = f"Take the logits of the last real token, row {last}."
         other = other_row(symptom.view, step)
-        may_be_sampled = other is None or other.chance >= policy.BY_CHANCE
+        may_be_sampled = other is None or other.may_be_sampled
         proof = prove(evidence, mistake_fits=other is not None, healthy_fits=may_be_sampled)
     if proof:
         message = f"The first token was chosen from the logits of another row than the last real token's, row {last}."

@@ -11,37 +11,37 @@ from parity.causes.proof import Lead, Proof, prove
 from parity.causes.registry import explains
 from parity.causes.symptoms.inputs import WrongIds
 from parity.compare.inputs.mismatch import Mismatch
-from parity.compare.inputs.sampling import PENALTIES_TO_TRY, Choices
+from parity.compare.inputs.sampling import ID_BITS, LOGIT_TYPES, MISTAKES_TRIED, PENALTIES_TO_TRY, STRIDES, Choices
 from parity.history.fed import fed_ids
-from parity.measure import log_softmax
+from parity.measure import log_softmax, needed_nats
 
 _IF_FORCED = "If the app forces tokens, or binds them to a grammar, say so with --forced-tokens."
 _ID_FIX = "Keep token ids in 32 bits, from the sampler to `input_ids`."
-_TYPES = ("uint8", "int8", "uint16", "int16", "float16", "uint32", "int32", "float32")
-_ID_BITS = (8, 16)
-_STRIDES = (2, 4)
 
 
-def _prove(choices: Choices, claim: str, chances: Array, needed: float = policy.SAMPLER_LEAD) -> Proof | None:
-    """A prompt that goes through the token graphs is not sampled, so the later half must speak for the mistake too."""
+def _prove(choices: Choices, claim: str, chances: Array, settings: int = 1) -> Proof | None:
+    """`chances` are those of the best of so many `settings`, which divide the mistake's share of false alarms.
+
+    A prompt that goes through the token graphs is not sampled, so the later half must speak for the mistake too.
+    """
     gains = chances - choices.ordinary.chances
     lead, later_lead = float(gains.sum()), float(gains[len(gains) // 2 :].sum())
     odds = f"10^{lead / np.log(10):.0f}"
     return prove(
         f"{claim} That makes the {len(gains)} choices {odds} times as likely as any ordinary sampler does.",
         mistake_fits=later_lead > 0,
-        healthy_fits=lead < needed,
+        healthy_fits=lead < needed_nats(MISTAKES_TRIED * settings),
         strength=(round(float(chances.sum())),),
     )
 
 
-def _prove_exact(choices: Choices, fits: Array) -> Proof | None:
+def _prove_exact(choices: Choices, fits: Array, fitted_values: int = 0) -> Proof | None:
     """The first token comes from the prompt graph's logits, which other code may read."""
-    departures = (fits & ~choices.greedy_on(choices.logits)).sum()
-    if departures < policy.LEAST_DEPARTURES or not fits[1:].all():
+    departures = (fits & ~choices.greedy_on(choices.logits))[1:].sum()
+    if departures <= fitted_values or not fits[1:].all():
         return None
     claim = f"It gives exactly {fits.sum()} of the tokens."
-    return _prove(choices, claim, np.where(fits, 0, choices.ordinary.chances), policy.EXACT_SAMPLER_LEAD)
+    return _prove(choices, claim, np.where(fits, 0, choices.ordinary.chances))
 
 
 @explains(Choices, "sampler", "host")
@@ -54,7 +54,7 @@ def takes_the_minimum(choices: Choices) -> Iterator[Explanation]:
 
 @explains(Choices, "sampler", "host")
 def cuts_the_id(choices: Choices) -> Iterator[Explanation]:
-    for bits in (bits for bits in _ID_BITS if choices.chosen.max() < 2**bits < choices.logits.shape[1]):
+    for bits in (bits for bits in ID_BITS if choices.chosen.max() < 2**bits < choices.logits.shape[1]):
         shares = [
             np.exp(log_softmax(row))[token :: 2**bits].sum()
             for row, token in zip(choices.logits, choices.chosen, strict=True)
@@ -74,10 +74,11 @@ def keeps_the_id_in_a_signed_type(symptom: WrongIds) -> Iterator[Explanation]:
     if parent < 0 or not last.exit_known[parent] or _first_id(mismatch) >= 0:
         return
     chances = np.exp(log_softmax(last.exit[parent]))
-    for bits in (bits for bits in _ID_BITS if _first_id(mismatch) >= -(2 ** (bits - 1))):
+    for bits in (bits for bits in ID_BITS if _first_id(mismatch) >= -(2 ** (bits - 1))):
         share = chances[_first_id(mismatch) % 2**bits :: 2**bits].sum()
         evidence = f"Ids with those low {bits} bits had {share:.0%} of the probability."
-        if proof := symptom.prove(evidence, share > policy.LIKELY_ID, strength=(bits,)):
+        # The low bits of a chance value have 1 / 2**bits of it on average.
+        if proof := symptom.prove(evidence, share * 2**bits * policy.FALSE_ALARM_RATE > 1, strength=(bits,)):
             message = f"The chosen id is cut to {bits} bits with a sign, and turns negative."
             yield Explanation(message, _ID_FIX, proof, {"mistake": "id-cut", "bits": bits})
 
@@ -91,14 +92,14 @@ def misreads_the_logits(choices: Choices) -> Iterator[Explanation]:
     spec, vocabulary = choices.spec, choices.logits.shape[1]
     native = np.ascontiguousarray(spec.encode(choices.logits))
     fix = f"Read them as {spec.dtype}, one after the other, and decode them before comparing."
-    for dtype in (dtype for dtype in _TYPES if dtype != spec.dtype):
+    for dtype in (dtype for dtype in LOGIT_TYPES if dtype != spec.dtype):
         size = np.dtype(dtype).itemsize
         data = native.view(np.uint8)
         misread = np.ascontiguousarray(data[:, : data.shape[1] // size * size]).view(dtype)[:, :vocabulary]
         if proof := _prove_exact(choices, _is_top(misread, choices.chosen)):
             message = f"The sampler reads the logits as {dtype}, and they are {spec.dtype}."
             yield Explanation(message, fix, proof, {"mistake": "type", "dtype": dtype})
-    for stride in _STRIDES:
+    for stride in STRIDES:
         if proof := _prove_exact(choices, _is_top(native[:, ::stride], choices.chosen)):
             message = f"The sampler steps through the logits with a stride of {stride} elements."
             yield Explanation(message, fix, proof, {"mistake": "stride", "stride": stride})
@@ -115,10 +116,14 @@ def _is_top(rows: Array, chosen: Array) -> Array:
 def penalizes_each_occurrence(choices: Choices) -> Iterator[Explanation]:
     penalty = choices.greedy_penalty(PENALTIES_TO_TRY, for_each_occurrence=True)
     if penalty:
-        proof = _prove_exact(choices, np.ones(len(choices.chosen), bool))
+        proof = _prove_exact(choices, np.ones(len(choices.chosen), bool), fitted_values=1)
     else:
         best = choices.fit_penalty(for_each_occurrence=True)
-        penalty, proof = best.sampler.penalty, _prove(choices, "Frequent tokens are passed over.", best.chances)
+        settings = len(policy.ORDINARY_PENALTIES) * len(policy.ORDINARY_TEMPERATURES) * len(choices.counts)
+        penalty, proof = (
+            best.sampler.penalty,
+            _prove(choices, "Frequent tokens are passed over.", best.chances, settings),
+        )
     if proof:
         stronger = choices.greedy_penalty(np.arange(policy.ORDINARY_PENALTIES[-1], 2.01, 0.02))
         yield Explanation(
@@ -133,7 +138,8 @@ def penalizes_each_occurrence(choices: Choices) -> Iterator[Explanation]:
 def runs_hot(choices: Choices) -> Iterator[Explanation]:
     fit = choices.fit(choices.logits, policy.HOT_TEMPERATURES)
     temperature = fit.sampler.temperature
-    if proof := _prove(choices, "Unlikely tokens are chosen throughout.", fit.chances):
+    settings = len(policy.HOT_TEMPERATURES) * len(choices.chosen)  # any of the choices may have set the top-k
+    if proof := _prove(choices, "Unlikely tokens are chosen throughout.", fit.chances, settings):
         about = f"{temperature:g} or more" if temperature == policy.HOT_TEMPERATURES[-1] else f"about {temperature:g}"
         yield Explanation(
             f"The tokens are chosen as at a temperature of {about}.",
@@ -147,8 +153,12 @@ def runs_hot(choices: Choices) -> Iterator[Explanation]:
 def now_and_then(choices: Choices) -> Iterator[Explanation]:
     """Mostly likely tokens, and some that have nothing to do with the logits. A grammar does that too."""
     plain = np.array([log_softmax(row)[token] for row, token in zip(choices.logits, choices.chosen, strict=True)])
-    stray = np.log(policy.STRAY_SHARE / choices.logits.shape[1])
-    strays = int((plain < stray).sum())
-    if proof := _prove(choices, "", np.logaddexp(plain + np.log1p(-policy.STRAY_SHARE), stray)):
+    blind = -np.log(choices.logits.shape[1])
+    shares = np.arange(1, len(plain) + 1) / (len(plain) + 1)  # of the choices that ignore the logits
+    share = max(shares, key=lambda each: np.logaddexp(plain + np.log1p(-each), blind + np.log(each)).sum())
+    heeding, stray = plain + np.log1p(-share), blind + np.log(share)
+    # A prompt's last token may have gone through the token graphs.
+    strays = sum(each < stray and len(step.rows) == 1 for each, step in zip(heeding, choices.steps, strict=True))
+    if strays and (proof := _prove(choices, "", np.logaddexp(heeding, stray), len(shares))):
         lead = Lead(f"{strays} of the {len(plain)} choices had next to no chance.", proof.strength)
         yield Explanation("Some tokens are not ones that the logits allow.", f"Check the sampler. {_IF_FORCED}", lead)

@@ -9,6 +9,7 @@ import numpy as np
 from context_bins.contract.tensors import Array
 from parity import policy
 from parity.compare.inputs.mismatch import Mismatch
+from parity.compare.inputs.sampling import MISTAKES_TRIED
 from parity.history.shard_view import ShardView
 from parity.history.timeline import UNKNOWN
 from parity.measure import log_softmax
@@ -22,6 +23,10 @@ class OtherRow:
     row: int
     chance: float  # that sampling from the right row gives such a token
 
+    @property
+    def may_be_sampled(self) -> bool:
+        return self.chance * MISTAKES_TRIED >= policy.FALSE_ALARM_RATE
+
 
 def check_choice(view: ShardView) -> Iterator[Mismatch]:
     for step in _prompt_ends(view):
@@ -30,7 +35,7 @@ def check_choice(view: ShardView) -> Iterator[Mismatch]:
             problem = f"is given for row {graph.width - 1} only, which is padding"
             yield Mismatch("logits", view, step, graph.exit.name, problem)
         other = other_row(view, step)
-        if other and other.chance < policy.BY_CHANCE:
+        if other and not other.may_be_sampled:
             token = view.conversation.ids[step.tokens.stop]
             problem = f"has token {token} at the top of row {other.row}, not of row {last}"
             yield Mismatch("logits", view, step, graph.exit.name, problem)
@@ -66,7 +71,10 @@ def other_row(view: ShardView, step: Step) -> OtherRow | None:
 def _chance(view: ShardView, at: int, suspects: list[int]) -> float:
     """That a sampler picks one of the suspects and, if the host did so, the top token at every later step."""
     ids = view.conversation.ids
-    chance = float(np.exp(log_softmax(view.exit[at])[suspects]).sum())
+
+    def chance(temperature: float) -> float:
+        return float(np.exp(log_softmax(view.exit[at] / temperature)[suspects]).sum())
+
     greedy = 1.0
     for token in range(at + 1, len(ids) - 1):
         if ids[token + 1] == UNKNOWN or not view.exit_known[token]:
@@ -77,6 +85,6 @@ def _chance(view: ShardView, at: int, suspects: list[int]) -> float:
         ):
             break
         if view.exit[token, ids[token + 1]] < view.exit[token].max():
-            return policy.HOT_SAMPLER * chance
+            return max(map(chance, policy.ORDINARY_TEMPERATURES))
         greedy *= np.exp(log_softmax(view.exit[token]).max())
-    return chance * greedy
+    return chance(1) * greedy

@@ -1,6 +1,6 @@
 """The tokens that a host chose, beside the logits that it chose them from, and the sampler that fits them best."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,6 +13,11 @@ from parity.history.timeline import UNKNOWN
 from qnn_runner.feeds import Step
 
 PENALTIES_TO_TRY = np.arange(1.05, 2.01, 0.05)
+LOGIT_TYPES = ("uint8", "int8", "uint16", "int16", "float16", "uint32", "int32", "float32")
+ID_BITS = (8, 16)  # that an id may be cut to, from a greedy choice or a sampled one
+STRIDES = (2, 4)
+_OTHER_MISTAKES = ("minimum", "penalty", "sampled penalty", "temperature", "strays", "another row")
+MISTAKES_TRIED = len(LOGIT_TYPES) + 2 * len(ID_BITS) + len(STRIDES) + len(_OTHER_MISTAKES)
 
 _MOST_CHOICES = 64  # the last of a conversation
 _USUAL_WINDOW = 64  # of tokens that a penalty looks back on
@@ -107,16 +112,17 @@ class Choices:
         return np.asarray(scores[np.arange(len(self.chosen)), self.chosen])
 
 
-def read_choices(view: ShardView, logits: Array) -> Choices | None:
+def read_choices(view: ShardView, logits: Array, is_chosen: Mapping[int, bool]) -> Choices | None:
     """The tokens that were fed alone, after a token of the step before. Those that are fed a second time are left out.
 
-    `view` is the last shard's, and `logits` has a row for each token.
+    `view` is the last shard's, and `logits` has a row for each token. `is_chosen` overrules how a token was fed.
     """
     conversation = view.conversation
     ids, parents, tokens = conversation.ids, conversation.lineage.parents, []
     for previous, step in zip(conversation.steps, conversation.steps[1:], strict=False):
         token, parent = step.start, int(parents[step.start])
-        if len(step.rows) > 1 or token < conversation.prompt_length or parent not in previous.tokens:
+        is_decoded = len(step.rows) == 1 and token >= conversation.prompt_length
+        if not is_chosen.get(token, is_decoded) or parent not in previous.tokens:
             continue
         is_repeated = ids[token] in ids[:token][parents[:token] == parent]
         if ids[token] != UNKNOWN and not is_repeated and view.exit_known[parent] and np.isfinite(logits[parent]).all():
