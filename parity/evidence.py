@@ -34,6 +34,7 @@ class Evidence(ABC):
     """`pipeline.judge` calls these in the order in which they stand."""
 
     bundle: Bundle  # as the user has it
+    measures_costs = True  # of the faults, which takes shards that have fed one another
 
     @abstractmethod
     def record(self) -> Recording:

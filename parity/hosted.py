@@ -71,6 +71,8 @@ def _on_the_host(bundle: Bundle, reference: Reference, plan: TokenPlan) -> Recor
 class HostedRun(Evidence):
     """The host's runs, by name, with each call made again on the device. Making one submits those calls."""
 
+    measures_costs = False
+
     def __init__(
         self,
         bundle: Bundle,

@@ -57,6 +57,7 @@ class OwnRun(Evidence):
         """`existing_run` is the run, if it has been made already."""
         self.bundle, self._backend, self._reference, self._options = bundle, backend, reference, options
         self._run = existing_run or self._drive(options.plan)
+        self.measures_costs = options.repairs and not options.shard
 
     def record(self) -> Recording:
         return self._recording(self._run)

@@ -15,6 +15,8 @@ from parity.diagnosis.stages import diagnose
 from parity.evidence import MAIN_RUN, Evidence, Recording
 from parity.history.reading import read_history
 from parity.locate.intermediates import list_intermediates
+from parity.repair.costs import measure_costs
+from parity.repair.ranking import ranked, with_costs
 from parity.repair.remedies import planned_changes
 from parity.report.data import Report
 from parity.report.failures import noting_failure
@@ -53,7 +55,10 @@ def judge(evidence: Evidence, max_kl: float | None, intermediates: bool = False)
             notes.append(_NO_INTERMEDIATES)
     with noting_failure("A trial without the faults", notes):
         report = replace(report, repairs=evidence.try_repairs(report, main, diagnosis))
-    return replace(report, notes=[*report.notes, *notes])
+    if shown and diagnosis.faults and evidence.measures_costs:
+        with noting_failure("Measuring what each fault costs", notes):
+            report = with_costs(report, measure_costs(main.history.reference, shown, diagnosis.faults))
+    return replace(ranked(report), notes=[*report.notes, *notes])
 
 
 def _compare_runs(evidence: Evidence) -> dict[str, Comparison]:

@@ -5,7 +5,7 @@ from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 from context_bins.findings import Finding
-from parity.report.words import COLUMNS, DECIBELS, ORIGINS
+from parity.report.words import COLUMNS, DECIBELS, ORIGINS, cost_in_words, unaccounted_in_words
 from qnn_cli.terminal import say, say_table
 
 if TYPE_CHECKING:
@@ -24,10 +24,12 @@ _MEANINGS = {
 }
 
 
-def show_verdict(table: "Table", findings: Sequence[Finding]) -> None:
+def show_verdict(table: "Table", findings: Sequence[Finding], caveat: str | None = None) -> None:
     say(f"Verdict: {_with_scope(table)}", _COLOURS[table.verdict])
     if table.verdict in _MEANINGS:
         say(_MEANINGS[table.verdict])
+    if caveat:
+        say(caveat, "bold yellow")
     _list_findings(findings)
     _list_gaps(table)
 
@@ -59,6 +61,8 @@ def _list_findings(findings: Sequence[Finding]) -> None:
         say(f"\n{number}. {finding.message}", "bold")
         say(f"   Origin: {finding.origin} ({ORIGINS[finding.origin]}).")
         say(f"   Cause: {finding.cause_in_words}.")
+        if cost := cost_in_words(finding):
+            say(f"   Cost: {cost}")
         if finding.place:
             say(f"   Place: {finding.place}")
         if finding.fix:
@@ -75,7 +79,8 @@ def show_notes(notes: Sequence[Finding]) -> None:
 
 
 def show_report(report: "Report") -> None:
-    show_verdict(report.table, report.findings)
+    left, logits = report.unaccounted_kl, report.logits
+    show_verdict(report.table, report.findings, unaccounted_in_words(left, logits.kl) if left and logits else None)
     if planned := [*filter(None, dict.fromkeys(report.planned_changes))]:
         say(f"\n`qnn-runner fix` would try this on a copy: {' '.join(planned)}")
     _show_texts(report)

@@ -127,7 +127,7 @@ class Prefix(NamedTuple):
 
 @dataclass(frozen=True)
 class Report:
-    """What `parity` found. `findings` has the first cause first."""
+    """What `parity` found. `findings` has the first cause first, and the harmless ones last."""
 
     findings: list[Finding]
     notes: list[Finding]
@@ -150,6 +150,7 @@ class Report:
     coverage: Table = field(default_factory=Table)  # the table, under its released name
     planned_changes: list[str | None] = field(default_factory=list)  # for each finding, what `fix` would try first
     kl_by_prefix: Mapping[Prefix, float] = field(default_factory=dict, repr=False)  # of every run. Not in the JSON
+    unaccounted_kl: float | None = None  # where the findings account for the smaller part of a KL that is too high
 
     @property
     def table(self) -> Table:

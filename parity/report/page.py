@@ -15,7 +15,7 @@ from context_bins.system.text import spelled_out
 from parity import policy
 from parity.report.data import REPRODUCTION, Report, TapSummary
 from parity.report.failures import TRACEBACKS, tracebacks_in
-from parity.report.words import COLUMNS, ORIGINS
+from parity.report.words import COLUMNS, ORIGINS, cost_in_words, unaccounted_in_words
 
 _COLUMNS = 96  # beyond this, a cell stands for the worst of several tokens
 _MOST_TICKS = 10
@@ -41,7 +41,7 @@ def render_page(report: Report) -> str:
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters["with_code"] = _with_code
-    environment.globals["ORIGINS"] = ORIGINS
+    environment.globals.update(ORIGINS=ORIGINS, cost_in_words=cost_in_words, unaccounted_in_words=unaccounted_in_words)
     template = environment.from_string((files("parity.report") / "page.html").read_text(encoding="utf-8"))
     theirs = report.reference.ids if report.reference else []
     pairs = enumerate(zip(report.generated.ids, theirs, strict=False))

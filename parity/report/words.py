@@ -1,5 +1,6 @@
 """Words that the terminal and the page share."""
 
+from context_bins.findings import Finding
 from context_bins.system.words import percent
 from parity import policy
 
@@ -23,3 +24,25 @@ COLUMNS = (
 def difference(error: float) -> str:
     """An error in words that need no knowledge of dB."""
     return percent(error) if error < policy.NAN_ERROR else f"{percent(policy.NAN_ERROR)} or more"
+
+
+def effect_of(finding: Finding) -> float | None:
+    """In mean KL. Taking a fault away may gain nothing while another is left, so what it does alone counts too."""
+    return max((finding.values[key] for key in ("cost_kl", "alone_kl") if key in finding.values), default=None)
+
+
+def cost_in_words(finding: Finding) -> str | None:
+    effect = effect_of(finding)
+    if effect is None:
+        return None
+    words = f"a mean KL of {finding.values['cost_kl']:.2g} on these tokens"
+    if "alone_kl" in finding.values:
+        words += f", and {finding.values['alone_kl']:.2g} without the other faults"
+    return f"{words}. That is too little to explain garbage." if effect < policy.MAX_KL else f"{words}."
+
+
+def unaccounted_in_words(left: float, kl: float) -> str:
+    return (
+        f"These findings do not account for the damage: of a mean KL of {kl:.2g}, {left:.2g} is left without them. "
+        "That comes from quantization, or from a fault that was not found. Mend them, and check again."
+    )

@@ -3,6 +3,7 @@
 import json
 import re
 from pathlib import Path
+from unittest.mock import ANY
 
 import numpy as np
 import onnxruntime
@@ -78,7 +79,8 @@ def test_a_position_stuck_at_zero_is_no_scaling(diagnose):
 def test_theta_is_recovered_not_guessed(diagnose, value):
     [found] = diagnose(on_positions=theta(value), offset=3).findings
     assert (found.cause, found.confirmed) == ("rope-theta", True)
-    assert found.values == {"theta": pytest.approx(value, rel=1e-4), "model_theta": 500000, "lacks_scaling": False}
+    recovered = {"theta": pytest.approx(value, rel=1e-4), "model_theta": 500000, "lacks_scaling": False}
+    assert found.values == recovered | {"cost_kl": ANY}
 
 
 def test_theta_is_recovered_from_outputs_alone(diagnose):
