@@ -309,14 +309,6 @@ WEIGHED_TOKENS = 96
 SIGNATURE_TOKENS = 12
 # With fewer misses than this, the correct prompt may be right and only quantized.
 SIGNATURE_MISSES = 3
-# The lead over the correct prompt that an explanation needs. With it, 1 of 80 healthy outputs was accused; without, 44.
-LEAD = 5.0
-# Explanations nearer than this cannot be told apart.
-TIE = 2.0
-# Further lead that is needed: for another template, split special tokens, and those so subtle that chance leads.
-TEMPLATE_HANDICAP = 2
-SPLIT_HANDICAP = 3
-SUBTLE_HANDICAP = 4
 # Healthy 4-bit text has favoured another RoPE theta by 11, so a subtle cause is confirmed only beyond this lead.
 CHANCE_LEAD = 20.0
 # Under its true explanation an output is no more surprising, for each token, than the model's entropy plus this.
@@ -332,11 +324,6 @@ GOOD_START_TOKENS = 3
 # The cost of supposing a length cap, and the fewest tokens at which any runtime has one.
 CAP_SURPRISE = 2.0
 SHORTEST_CAP_TOKENS = 8
-# An answer was not over if the model would stop there with a smaller probability.
-CUT_OFF_CHANCE = 1e-3
-# A hidden stop token is tried where it has this probability, and kept if it helps by this much.
-HIDDEN_STOP_CHANCE = 0.02
-HIDDEN_STOP_MARGIN = 4.0
 # White space is tokenized in another way where the token is this surprising.
 RESPELLING_SURPRISE = 3
 # A loop is at least this many tokens and turns: lists and refrains repeat less.

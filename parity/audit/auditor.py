@@ -13,12 +13,13 @@ from context_bins.results.table import Row, Subject, Table
 from context_bins.system.progress import track
 from parity import policy
 from parity.audit.output import find_loop, mended, with_hidden_stop
-from parity.audit.scoring import Scorer, Scores
+from parity.audit.scoring import TESTS, Scorer, Scores
 from parity.audit.suspects import Suspect, rope_suspects, suspects
 from parity.audit.weighing import Weighed, as_finding, first_misfit, likeliest
 from parity.causes.registry import all_that_fit
 from parity.causes.symptoms.prompt import Answer, Ending
 from parity.compare.true_tokenizer import true_tokenizer
+from parity.measure import needed_nats
 from parity.reference.devices import torch_device
 from qnn_runner.templates import named_template
 
@@ -207,6 +208,7 @@ class Auditor:
             f"The output was cut off after {len(ids)} tokens, before the model had finished.",
             fix="Raise the runtime's limit on new tokens, or its context.",
             evidence=f"The model would stop there with probability {chance:.1g}.",
-            model_was_done=chance >= policy.CUT_OFF_CHANCE,
+            model_was_done=-scores.stop[-1]
+            <= needed_nats(len(TESTS) * len(scores.stop)),  # it might have ended anywhere
         )
         return all_that_fit(ending)

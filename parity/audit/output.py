@@ -8,10 +8,11 @@ import numpy as np
 
 from context_bins.findings import Finding
 from parity import policy
-from parity.audit.scoring import Scorer
+from parity.audit.scoring import TESTS, Scorer
 from parity.causes.explanation import Explanation
 from parity.causes.proof import Lead, Support, prove
 from parity.compare.true_tokenizer import TrueTokenizer
+from parity.measure import needed_nats
 
 _PIECES = {
     "\N{LATIN CAPITAL LETTER G WITH DOT ABOVE}": " ",
@@ -60,13 +61,13 @@ def with_hidden_stop(scorer: Scorer, tokenizer: TrueTokenizer, prompt: list[int]
     """Most runtimes print no special tokens. Put a stop token back where that makes what follows much likelier."""
     plain = scorer.score(prompt, output)
     likeliest = np.argsort(-plain.stop[:-1])[:_PLACES].tolist()
-    for at in sorted(at for at in likeliest if at and np.exp(plain.stop[at]) > policy.HIDDEN_STOP_CHANCE):
+    for at in sorted(at for at in likeliest if at and np.exp(plain.stop[at]) > policy.FALSE_ALARM_RATE):
         following = output[at : at + _FOLLOWING_TOKENS]
         tries = [[*output[:at], stop, *following] for stop in tokenizer.stop_ids[:_STOPS]]
         stopped = min(tries, key=lambda ids: scorer.score(prompt, ids).surprise[at])
         restored = _with_next_turns_marks(scorer, tokenizer, prompt, stopped, at)
         gain = plain.surprise[at : at + len(following)].sum() - scorer.score(prompt, restored).surprise[at:].sum()
-        if gain > policy.HIDDEN_STOP_MARGIN:
+        if gain > needed_nats(len(TESTS)):
             return restored
     return output
 

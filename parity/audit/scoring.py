@@ -21,6 +21,9 @@ from parity.reference.devices import memory_on
 
 Mistake = Callable[[Any, ExitStack], None]
 
+# Each has an equal share of the false alarms.
+TESTS = ("the bare prompt", "RoPE's pairing", "all the rarer suspects", "a hidden stop token", "an early end")
+
 
 @dataclass(frozen=True)
 class Scores:

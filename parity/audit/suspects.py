@@ -1,5 +1,6 @@
 """What the runtime may really have fed the model."""
 
+import math
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -10,7 +11,6 @@ from typing import Any
 import torch
 
 from context_bins.findings import Origin
-from parity import policy
 from parity.audit.scoring import Mistake
 from parity.causes.positions.rope_pairing import rotate_adjacent_pairs
 from parity.compare.true_tokenizer import TrueTokenizer
@@ -18,24 +18,24 @@ from parity.reference.patches import replace_attribute
 from qnn_runner.templates import FORMATS
 
 _USUAL_THETAS = (10000, 500000, 1000000)
+_RARE_SUSPECTS = len([*FORMATS, *_USUAL_THETAS, "typed newlines", "split special tokens", "BOS twice"])
 _PROMPT_FIX = "Feed the prompt and stop ids that are printed below."
 
 
 @dataclass(frozen=True)
 class Suspect:
-    """`handicap` is the nats by which it must lead beyond the usual: near the truth, chance alone gives a lead."""
-
     words: str
     ids: list[int]
     cause: str | None = None
-    handicap: float = 0.0
+    is_subtle: bool = False  # so near the truth that quantized weights can give it a lead
     origin: Origin = "prompt"
     fix: str = _PROMPT_FIX
     mistake: Mistake | None = None
 
     @property
-    def is_subtle(self) -> bool:
-        return self.handicap >= policy.SPLIT_HANDICAP
+    def handicap(self) -> float:
+        """The nats by which it must lead beyond the usual, since it has only a part of one share of false alarms."""
+        return math.log(_RARE_SUSPECTS) if self.is_subtle or self.cause == "template-mismatch" else 0.0
 
 
 def suspects(tokenizer: TrueTokenizer, model: Any, prompt: str, system: str | None) -> list[Suspect]:
@@ -57,18 +57,16 @@ def _prompts(tokenizer: TrueTokenizer, prompt: str, system: str | None, right: l
         yield Suspect("the bare prompt, with no chat template", bare, "template-missing")
         typed = tokenizer.encode(text.replace("\n", "\\n"))
         words = "the template with a typed backslash and n for each newline"
-        yield Suspect(words, typed, "template-mismatch", policy.SUBTLE_HANDICAP)
+        yield Suspect(words, typed, "template-mismatch", is_subtle=True)
         split = tokenizer.encode(text, split_special=True)
         words = "the template with its special tokens split as text"
-        yield Suspect(words, split, "tokenizer-mismatch", policy.SPLIT_HANDICAP)
+        yield Suspect(words, split, "tokenizer-mismatch", is_subtle=True)
     for name, other in FORMATS.items():
         if other.before_assistant not in text:  # the model's own family, with another system message, is no mistake
             ids = tokenizer.encode(other.prompt(prompt), add_special=True)
-            yield Suspect(f"the {name} template", ids, "template-mismatch", policy.TEMPLATE_HANDICAP)
+            yield Suspect(f"the {name} template", ids, "template-mismatch")
     if bos is not None and right[:1] == [bos]:
-        yield Suspect(
-            "a prompt that starts with BOS twice", [bos, *right], "tokenizer-mismatch", policy.SUBTLE_HANDICAP
-        )
+        yield Suspect("a prompt that starts with BOS twice", [bos, *right], "tokenizer-mismatch", is_subtle=True)
 
 
 def rope_suspects(model: Any, right: list[int]) -> Iterator[Suspect]:
@@ -89,7 +87,7 @@ def rope_suspects(model: Any, right: list[int]) -> Iterator[Suspect]:
             f"a RoPE theta of about {other}",
             right,
             "rope-theta",
-            handicap=policy.SUBTLE_HANDICAP,
+            is_subtle=True,
             origin="host",
             fix=f"Set the runtime's RoPE theta to {theta:.10g}.",
             mistake=partial(_scale_theta, other / theta),

@@ -7,10 +7,11 @@ import numpy as np
 
 from context_bins.findings import Finding
 from parity import policy
-from parity.audit.scoring import Scores
+from parity.audit.scoring import TESTS, Scores
 from parity.audit.suspects import Suspect
 from parity.causes.explanation import Explanation
 from parity.causes.proof import Lead, prove
+from parity.measure import needed_nats
 
 _MILLION = 10**6
 _DUMP_FIRST = "Change nothing yet. Dump the tensors and run `parity --dump`, which can tell for certain."
@@ -56,7 +57,7 @@ def likeliest(weighed: Sequence[Weighed]) -> Weighed:
     if exact and not 0 < right.misses < policy.SIGNATURE_MISSES:
         return max(exact, key=lambda each: each.standing)
     best = max(weighed, key=lambda each: each.standing)
-    return best if best.standing - right.likelihood >= policy.LEAD else right
+    return best if best.standing - right.likelihood >= needed_nats(len(TESTS)) else right
 
 
 def first_misfit(scores: Scores) -> int | None:
@@ -86,14 +87,17 @@ def as_finding(best: Weighed, weighed: Sequence[Weighed]) -> Finding:
         evidence += " Quantized weights alone can give a lead of that size."
     if rivals:
         evidence += f" It cannot be told apart from: {'; '.join(each.suspect.words for each in rivals)}."
+        evidence += " A longer or greedy output may part them, and the ids that were fed would."
     proof = prove(evidence, mistake_fits=best.is_typical and best.is_telling, healthy_fits=by_chance)
-    has_rival_cause = any(each.suspect.cause != suspect.cause for each in rivals)
+    tied_with = sorted(
+        {each.suspect.cause for each in rivals if each.suspect.cause not in (None, suspect.cause)}, key=str
+    )
     message = "The output fits" if best.output else "An empty output is what the model gives for"
     explanation = Explanation(
         f"{message} {suspect.words}.",
         suspect.fix,
-        proof if proof and not has_rival_cause else Lead(evidence),
-        {"lead": lead},
+        proof if proof and not tied_with else Lead(evidence),
+        {"lead": lead} | ({"tied_with": tied_with} if tied_with else {}),
         cause=suspect.cause or "",
         origin=suspect.origin,
     )
@@ -109,4 +113,4 @@ def _times(nats: float) -> str:
 
 
 def _is_tied(other: Weighed, best: Weighed) -> bool:
-    return other.likelihood > best.likelihood - policy.TIE and not (best.is_exact and other.misses)
+    return other.standing > best.standing - needed_nats(1) and not (best.is_exact and other.misses)

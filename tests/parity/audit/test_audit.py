@@ -155,5 +155,15 @@ def test_a_lead_that_quantization_can_give_confirms_nothing(lead, top, confirmed
     output = list(range(1, 31))
     scores = Scores(np.ones(30), np.ones(31), np.array([*output[:-1], top * 30, 0]), np.zeros(31))
     right = Weighed(Suspect("the correct prompt", [1]), output, scores, -lead)
-    theta = Weighed(Suspect("another theta", [1], "rope-theta", 4), output, scores, 0)
+    theta = Weighed(Suspect("another theta", [1], "rope-theta", is_subtle=True), output, scores, 0)
     assert as_finding(theta, [right, theta]).confirmed == confirmed
+
+
+@pytest.mark.parametrize(("behind", "tied_with"), [(1, ["rope-pairing"]), (9, None)])
+def test_two_causes_that_fit_alike_are_tied(behind, tied_with):
+    output = list(range(1, 31))
+    scores = Scores(np.ones(30), np.ones(31), np.zeros(31), np.zeros(31))
+    leads = {None: 0, "template-missing": 20, "rope-pairing": 20 - behind}
+    weighed = [Weighed(Suspect(str(cause), [1], cause), output, scores, lead) for cause, lead in leads.items()]
+    found = as_finding(weighed[1], weighed)
+    assert (found.values.get("tied_with"), found.confirmed) == (tied_with, not tied_with)
