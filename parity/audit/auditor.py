@@ -203,12 +203,11 @@ class Auditor:
             message = f"The output is a loop: from token {start} it repeats {text!r} and never stops."
             fix = "Put any other finding right first; then sample, or penalize repetition."
             return [Finding(message, "prompt", fix=fix, values={"loop": period})]
-        chance = float(np.exp(scores.stop[-1]))
+        chance, places = float(np.exp(scores.stop[-1])), len(scores.stop)  # at which it might have ended
         ending = Ending(
             f"The output was cut off after {len(ids)} tokens, before the model had finished.",
             fix="Raise the runtime's limit on new tokens, or its context.",
             evidence=f"The model would stop there with probability {chance:.1g}.",
-            model_was_done=-scores.stop[-1]
-            <= needed_nats(len(TESTS) * len(scores.stop)),  # it might have ended anywhere
+            model_was_done=-scores.stop[-1] <= needed_nats(len(TESTS) * places),
         )
         return all_that_fit(ending)

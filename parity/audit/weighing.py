@@ -89,9 +89,7 @@ def as_finding(best: Weighed, weighed: Sequence[Weighed]) -> Finding:
         evidence += f" It cannot be told apart from: {'; '.join(each.suspect.words for each in rivals)}."
         evidence += " A longer or greedy output may part them, and the ids that were fed would."
     proof = prove(evidence, mistake_fits=best.is_typical and best.is_telling, healthy_fits=by_chance)
-    tied_with = sorted(
-        {each.suspect.cause for each in rivals if each.suspect.cause not in (None, suspect.cause)}, key=str
-    )
+    tied_with = sorted({each.suspect.cause for each in rivals if each.suspect.cause} - {suspect.cause})
     message = "The output fits" if best.output else "An empty output is what the model gives for"
     explanation = Explanation(
         f"{message} {suspect.words}.",

@@ -20,8 +20,7 @@ def with_costs(report: Report, costs: Costs) -> Report:
 
 def _unaccounted(report: Report, costs: Costs) -> float | None:
     """The KL that the findings leave, if that is too much, and the greater part."""
-    # A wrong prompt or sampler changes the ids, and the report's KL is from PyTorch on the same ids.
-    effects = [effect_of(each) for each in report.findings if each.origin != "prompt" and each.cause != "sampler"]
+    effects = [effect_of(each) for each in report.findings if _moves_the_logits(each)]
     accounted = effects[0] if costs.together is None and len(effects) == 1 else costs.together
     if accounted is None or report.logits is None:
         return None
@@ -30,8 +29,8 @@ def _unaccounted(report: Report, costs: Costs) -> float | None:
 
 
 def ranked(report: Report) -> Report:
-    """Those that can spoil the text, or whose cost is not known, keep their order: one may cause the next."""
-    order = sorted(range(len(report.findings)), key=lambda index: -_weight(report.findings[index]))
+    """Those that can spoil the text keep their order, since one may cause the next."""
+    order = sorted(range(len(report.findings)), key=lambda index: -_weight(report.findings[index], report))
     return replace(
         report,
         findings=[report.findings[index] for index in order],
@@ -40,6 +39,15 @@ def ranked(report: Report) -> Report:
     )
 
 
-def _weight(finding: Finding) -> float:
+def _weight(finding: Finding, report: Report) -> float:
+    """One that was not measured may cost all that the others leave."""
     effect = effect_of(finding)
+    if effect is None and report.logits and _moves_the_logits(finding):
+        others = sum(effect_of(each) or 0 for each in report.findings if _moves_the_logits(each))
+        effect = max(report.logits.kl - others, 0)
     return policy.MAX_KL if effect is None else min(effect, policy.MAX_KL)
+
+
+def _moves_the_logits(finding: Finding) -> bool:
+    """A wrong prompt or choice changes the ids, and the report's KL is from PyTorch on the same ids."""
+    return finding.origin != "prompt" and finding.cause not in ("sampler", "logits-row")

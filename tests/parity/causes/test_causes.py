@@ -133,12 +133,12 @@ def test_faults_in_host_and_graph_are_all_found(diagnose, exported, checkpoint, 
     bundle = edited_copy(exported(), tmp_path / "b", two_matrices)
     swapped = host_faults.kv_transposed(np.random.default_rng(0), faults.Subject(bundle, checkpoint(), ()))
     report = diagnose(bundle=bundle, on_native=swapped["on_native"], on_positions=theta(10000))
-    assert [(found.cause, found.layer, found.confirmed) for found in report.findings][:3] == [
+    assert [(found.cause, found.layer, found.confirmed) for found in report.findings] == [
         ("rope-theta", None, True),
-        ("weights-differ", 0, True),
+        ("kv-transposed", 2, True),  # it comes last in the run, and costs more than the weights
         ("weights-differ", 1, True),
+        ("weights-differ", 0, True),
     ]
-    assert [found.cause for found in report.findings[3:]] == ["kv-transposed"]
     assert report.repairs[0].before.error < 20 < 90 < report.repairs[0].after.error
 
 

@@ -48,10 +48,12 @@ def test_only_a_test_makes_a_proof():
 def test_granite_is_judged_with_its_factors(checkpoint, tmp_path):
     granite = checkpoint("granite")
     without = export(altered_checkpoint(granite, tmp_path / "llama", **AS_LLAMA), tmp_path / "without", **SHAPE)
-    found = [(each.cause, each.confirmed, each.module, each.values) for each in check(without, granite).findings]
-    assert found == [
-        ("output-scale", True, "model.embed_tokens", {"factor": pytest.approx(1 / 3)}),
-        ("output-scale", True, "lm_head", {"factor": pytest.approx(4)}),
+    found = [
+        (each.cause, each.confirmed, each.module, each.values["factor"]) for each in check(without, granite).findings
+    ]
+    assert sorted(found, key=lambda each: each[-1]) == [
+        ("output-scale", True, "model.embed_tokens", pytest.approx(1 / 3)),
+        ("output-scale", True, "lm_head", pytest.approx(4)),
     ]
     half = edited_copy(without, tmp_path / "half", scaling("model.embed_tokens", 3))
     assert check(edited_copy(half, tmp_path / "right", scaling("logits", 1 / 4)), granite).verdict == "match"
