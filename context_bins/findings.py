@@ -37,6 +37,7 @@ class Finding:
     evidence: tuple[str, ...] = ()
     values: Mapping[str, Any] = field(default_factory=dict)  # what was recovered from the tensors, such as theta
     context: int | None = None  # of the graph, where a bundle has several
+    between: tuple[str, str] | None = None  # the modules on either side, where the place is a residual add
 
     @property
     def causes(self) -> list[str]:
@@ -60,7 +61,8 @@ class Finding:
             "shard {}": self.shard,
             "layers {}": open_layers,
             "layer {}": self.layer,
-            "module {}": self.module,
+            "module {}": None if self.between else self.module,
+            "the residual add between {0[0]} and {0[1]}": self.between,
             "head {}": self.head,
             "node {}": self.node,
             "tensor {}": self.tensor,

@@ -30,8 +30,6 @@ UNSAMPLED_MARGIN = 2.0
 MANTISSA_BITS = {"float32": 19, "float16": 8}
 # No floor is finer than float32's last bit, even where rounding happens to change nothing.
 LEAST_FLOOR = 1e-7
-# The same inside a graph, where one call's few rows measure the floor less well.
-LEAST_INNER_FLOOR = 1e-6
 # The error given to a row that holds NaN or infinity: above any floor.
 NAN_ERROR = 10.0
 # A calibration's ranges are wider than those of one short run, and its steps coarser.
@@ -187,10 +185,6 @@ NOTABLE_CLIPPING = 0.15
 CLIPPED_TOKENS = 0.1
 # Clipping beyond this is a finding even where this prompt's logits get away with it.
 GRAVE_CLIPPING = 0.5
-# The tensor that is named for clipping must cause this share of the error alone.
-CLIPPING_SHARE = 0.25
-# An output is clipped if this share of the values beyond its limits sit at them. Noise moves the others inside.
-PILED_SHARE = 0.5
 # Simulated rounding accounts for the loss if it gives this share of the KL; it leaves out a graph's inner steps.
 SIMULATED_KL_SHARE = 1 / 3
 
@@ -200,14 +194,8 @@ SIMULATED_KL_SHARE = 1 / 3
 ONSET = 1.25
 # A tensor or matrix further away than this is not a version of the same thing. Unrelated ones are 1.4 apart.
 UNRELATED = 0.7
-# Narrow tensors have more ways to fit by chance, so a wider one is paired unless it is this many times worse.
-WIDER_PIECE_ALLOWANCE = 1.5
 # A graph's tensor is a module's input if it is this near, which leaves room for a faint fault before it.
 SAME_INPUT = 0.2
-# A head is named if it holds this share of the error.
-ONE_HEAD_SHARE = 0.95
-# A tensor this many floors off, whose successor is right, has had a scale folded into the next matrix.
-FOLDED = 100
 # Weights nearer than this are the checkpoint's, stored in another order of operations.
 SAME_WEIGHT = 1e-7
 
@@ -221,16 +209,12 @@ GAIN_IF_PARTLY = 10
 SURE_GAIN = 100
 # A quick trial must leave less than this share of the error before the whole test is run.
 PROMISING = 0.7
-# Inside a graph, where the floor is met, the mistake must also leave less than this share of the error.
-INNER_LEAVES = 0.5
 # A mask's leak counts if granting it shrinks the error this many times.
 LEAK_GAIN = 2
 # A value with fewer digits is reported if its residual is no more than this many times the best fit's.
 TIDY_ALLOWANCE = 1.5
 # After this many kinds of weight differ in no orderly way, the search stops: it may be another checkpoint.
 MANY_WEIGHTS = 4
-# Mistakes that are granted in one graph, for each of its layers and ends, before the search gives up.
-MISTAKES_PER_LAYER = 4
 # A damaged weight is described as a slip that leaves less than this share of its difference, as 4-bit rounding does.
 SLIP_LEAVES = 0.3
 # No model stretches RoPE further. A factor without limit would mimic a position that is stuck at 0.

@@ -37,7 +37,8 @@ class LayerRoles:
     """Modules go by their names within the layer. A fused matrix has several roles."""
 
     modules: Mapping[Role, Sequence[str]]
-    sources: Mapping[str, Sources]  # of each module's input
+    sources: Mapping[str, Sources]  # of each module's input, in execution order
+    of_the_result: Sources
 
     def having(self, *roles: Role) -> list[str]:
         return list(dict.fromkeys(name for role in roles for name in self.modules[role]))
@@ -45,6 +46,12 @@ class LayerRoles:
     def readers_of(self, module: str) -> list[str]:
         """Those whose input is made of its result alone."""
         return [name for name, sources in self.sources.items() if sources == {module}]
+
+    def last_addend(self, reader: str | None) -> str | None:
+        """The module last added to that one's input, if it is a residual sum. None stands for the layer's result."""
+        sources = self.of_the_result if reader is None else self.sources.get(reader, frozenset())
+        addends = [name for name in self.sources if name in sources]
+        return addends[-1] if addends and _STREAM in sources else None
 
 
 def is_norm(module: nn.Module) -> bool:
@@ -85,7 +92,7 @@ def find_roles(layer: nn.Module, call_layer: CallLayer) -> LayerRoles:
         "activation": activations,
         "writer": [name for name in matrices if name in of_the_result],
     }
-    return LayerRoles(modules, sources)
+    return LayerRoles(modules, sources, of_the_result)
 
 
 def _is_followed(module: nn.Module) -> bool:

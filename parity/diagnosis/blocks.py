@@ -21,7 +21,7 @@ def with_deviant_blocks(found: SearchState, checked: ConversationResult) -> Sear
         known = next((fault for fault in found.faults if any(each.shard == shard for each in fault.graphs)), None)
         if known is None and block:
             graph = check.batches[0].graph
-            found = found.adding(Fault(_at(block, _place(check, checked)), graphs=(graph,)))
+            found = found.recording(Fault(_at(block, _place(check, checked)), graphs=(graph,)))
         elif known and known.is_unexplained and known.finding.shard == shard:
             found = found.replacing(
                 known, replace(known, finding=_narrowed(known.finding, block, checked.blocks[shard]))

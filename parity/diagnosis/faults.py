@@ -23,6 +23,7 @@ class Fault:
     layers: frozenset[int] = frozenset()  # in which it was shown
     reproduction: Reproduction | None = None
     check: LocalCheck | None = None  # kept while no patch reproduces it, in case a cause turns up elsewhere
+    later_places: tuple[Finding, ...] = ()  # at which it was seen again
 
     @property
     def is_unexplained(self) -> bool:
@@ -41,14 +42,25 @@ class Fault:
             return False
         if other._mistake is not None and other._mistake == self._mistake:
             return True
+        if old.module and old.module == new.module:
+            return True
+        if old.cause is None and old.shard != new.shard:
+            return self._place_in_its_shard == other._place_in_its_shard is not None
         if old.module and new.module:
-            # An unexplained fault that is in every layer shows again at the start of the next shard.
-            opens_its_shard = new.layer == other.graphs[0].layers.start
-            recurs = old.cause is None and opens_its_shard and _in_any_layer(old.module) == _in_any_layer(new.module)
-            return old.module == new.module or recurs
+            return False
         if new.cause and new.values == old.values:
             return True
         return old.shard == new.shard and _may_overlap(old.layers, new.layers)
+
+    @property
+    def _place_in_its_shard(self) -> object:
+        """What an unexplained fault that layers repeat has in common in all shards. The search of each ends there."""
+        place = self.finding
+        if place.module:
+            return tuple(map(_in_any_layer, place.between[:1] if place.between else [place.module]))
+        if place.layers is None or not self.graphs or place.layers[0] != self.graphs[0].layers.start:
+            return None
+        return place.layers[1] - place.layers[0]  # how far into the shard it first shows
 
     def joined(self, other: "Fault") -> "Fault":
         return replace(
@@ -56,6 +68,7 @@ class Fault:
             explanations=(*self.explanations, *other.explanations),
             graphs=(*self.graphs, *other.graphs),
             layers=self.layers | other.layers,
+            later_places=(*self.later_places, other.finding),
         )
 
     def also_in(self, graph: Graph) -> "Fault":
@@ -74,7 +87,8 @@ class Fault:
         if shards and self.explanations:
             evidence.append(f"The same mistake also accounts for {numbered('shard', shards)}.")
         elif shards and not finding.cause:
-            evidence.append(f"The same module is wrong from the start of {numbered('shard', shards)}.")
+            others = {each.shard: each for each in reversed(self.later_places) if each.shard in shards}
+            evidence += [f"Shard {shard} differs in the same way{_where(others[shard])}." for shard in sorted(others)]
         values = {**finding.values, "wrong_layers": sorted(self.layers)} if self.layers else finding.values
         return replace(finding, message=self._worded(layer_count), evidence=tuple(evidence), values=values)
 
@@ -90,6 +104,8 @@ class Fault:
 
 
 def _where(place: Finding) -> str:
+    if place.between:
+        return ", in the residual add between {} and {}".format(*place.between)
     if place.module:
         return f", in {place.module}"
     if place.layers is None:
@@ -115,6 +131,11 @@ class SearchState:
 
     def adding(self, *faults: Fault) -> "SearchState":
         return replace(self, faults=(*self.faults, *faults))
+
+    def recording(self, fault: Fault) -> "SearchState":
+        """A fault that has been seen before, in whichever shard, is still one."""
+        same = next((known for known in self.faults if known.is_same_as(fault)), None)
+        return self.replacing(same, same.joined(fault)) if same else self.adding(fault)
 
     def replacing(self, old: Fault, new: Fault) -> "SearchState":
         return replace(self, faults=tuple(new if fault is old else fault for fault in self.faults))

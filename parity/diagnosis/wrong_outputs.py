@@ -36,6 +36,7 @@ class _Progress:
     found: SearchState
     check: LocalCheck  # with the explained mistakes granted
     is_stuck: bool = False
+    places: frozenset[object] = frozenset()  # at which a mistake has been granted
 
 
 def explain_local_errors(found: SearchState, checked: ConversationResult) -> SearchState:
@@ -62,10 +63,7 @@ def _worst_error(check: LocalCheck, graph: Graph) -> float:
 
 def _search(progress: _Progress, checks: Sequence[LocalCheck], targets: ExecutionTargets) -> _Progress:
     progress = _without_leak(progress)
-    [graph] = progress.check.graphs
-    for _ in range(policy.MISTAKES_PER_LAYER * (len(graph.layers) + 2)):
-        if progress.check.passes or progress.is_stuck or progress.found.has_given_up:
-            break
+    while not (progress.check.passes or progress.is_stuck or progress.found.has_given_up):
         progress = _granting_a_known_mistake(progress) or _with_next_fault(progress, checks, targets)
     return progress
 
@@ -95,7 +93,7 @@ def _granting_a_known_mistake(progress: _Progress) -> _Progress | None:
         for patch in (each.patch for each in fault.explanations if each.patch and each.patch not in check.base):
             granted = check.granting(patch)
             if granted.progress > check.progress:
-                return _Progress(found.replacing(fault, fault.also_in(check.graphs[0])), granted)
+                return replace(progress, found=found.replacing(fault, fault.also_in(check.graphs[0])), check=granted)
     return None
 
 
@@ -105,6 +103,9 @@ def _with_next_fault(progress: _Progress, checks: Sequence[LocalCheck], targets:
     # Each look inside a graph on the backend takes a compile, so an unexplained fault gets only one.
     has_looked = any(fault.finding.origin == "backend" and fault.check for fault in found.faults)
     divergence = locate(check, replace(targets, backend=None) if has_looked else targets)
+    place = divergence.tap, divergence.culprit and divergence.culprit.point
+    if place in progress.places:  # the last mistake has led nowhere
+        return _Progress(found, check, is_stuck=True)
     tried = catalogue().explain(WrongOutputs(divergence, targets, checks), ruled_out=divergence.cleared)
     found, explanation = found.noting(tried.notes), tried.best
     if explanation is None and another_recipe_explains(check):
@@ -112,10 +113,10 @@ def _with_next_fault(progress: _Progress, checks: Sequence[LocalCheck], targets:
     fault = _fault(divergence, explanation)
     if _may_only_follow(fault, found):
         return _Progress(found.noting([_on_a_later_error(divergence.graph)]), check, is_stuck=True)
-    found = unless_many_weights_differ(_recorded(found, fault), targets)
+    found = unless_many_weights_differ(found.recording(fault), targets)
     if explanation is None or explanation.patch is None:
         return _Progress(found, check, is_stuck=True)
-    return _Progress(found, check.granting(explanation.patch))
+    return _Progress(found, check.granting(explanation.patch), places=progress.places | {place})
 
 
 def _may_only_follow(fault: Fault, found: SearchState) -> bool:
@@ -136,11 +137,6 @@ def _on_a_later_error(graph: Graph) -> Finding:
     )
 
 
-def _recorded(found: SearchState, fault: Fault) -> SearchState:
-    same = next((known for known in found.faults if known.is_same_as(fault)), None)
-    return found.replacing(same, same.joined(fault)) if same else found.adding(fault)
-
-
 def _fault(divergence: Divergence, explanation: Explanation | None) -> Fault:
     check, graphs = divergence.check, (divergence.graph,)
     if explanation is None:
@@ -156,9 +152,9 @@ def _fault(divergence: Divergence, explanation: Explanation | None) -> Fault:
 
 
 def _explained(place: Finding, explanation: Explanation, reference: Reference) -> Finding:
-    finding = explanation.at(place)
-    if explanation.module is None:
-        return finding
+    if explanation.module in (None, place.module):
+        return explanation.at(place)
+    finding = explanation.at(replace(place, between=None, head=None, node=None))  # those were of another module
     layer = reference.layer_of(explanation.module)
     return replace(finding, layer=layer, layers=None if layer is None else (layer, layer))
 

@@ -180,7 +180,8 @@ def _narrowed(found: Divergence, inside: InnerTensors, readings: list[InnerError
             found = replace(found, finding=replace(found.finding, layers=None, layer=None))
             return found.noting(f"Inside, all is right up to and including {reference.head}: the fault is after it.")
         return found
-    finding = replace(inside.placed(found.finding, culprit), head=inside.head_of(culprit), node=inside.node_of(culprit))
+    finding = inside.placed(found.finding, culprit, inside.wrong_sum(culprit, readings))
+    finding = replace(finding, head=inside.head_of(culprit), node=inside.node_of(culprit, readings))
     before = readings[: readings.index(culprit)]
     passed_over = any(each.is_wrong and each.point.module.startswith(f"{finding.module}.") for each in before)
     is_sound = not (passed_over or inside.is_a_product(culprit))

@@ -17,8 +17,6 @@ from qnn_runner.backends.protocol import Backend, run_alone
 from qnn_runner.feeds import Step
 from qnn_runner.programs import program_of
 
-_AT_OR_BEFORE = "The fault is at the node that writes it, or between there and the module before."
-
 
 def narrowed_on(
     backend: Backend, check: BackendCheck, targets: ExecutionTargets, step: Step, place: Finding
@@ -31,7 +29,8 @@ def narrowed_on(
     inside = InnerTensors(alone, step, program_of(twin))
     program = program_of(graph)
     inner = program.activations() - inside.inputs.keys()
-    readings = _after_their_quantizers(inside.right_from(place.layers[0]), program.dequantized_names())
+    in_the_twin = inside.right_from(place.layers[0])
+    readings = _after_their_quantizers(in_the_twin, program.dequantized_names())
     names = sorted({piece.tensor for reading in readings for piece in reading.cover} & inner)
     exposed = program.exposing([TensorSpec(name, inside.values[name].shape, "float32") for name in names])
     on_backend = run_alone(backend, exposed, inside.inputs)
@@ -49,8 +48,8 @@ def narrowed_on(
         error = relative_error(rows(reading, on_backend), right).max()
         if error > policy.FACTOR * check.kernel_gain * max(floor, policy.FP16_ROUNDING):
             found = inside.placed(place, replace(reading, error=float(error), floor=float(floor)))
-            node = program.writer_of(reading.cover[0].tensor)
-            return replace(found, node=node.label if node else None, evidence=(*found.evidence, _AT_OR_BEFORE))
+            at = readings.index(reading)
+            return replace(found, node=inside.only_node_between(in_the_twin[:at], in_the_twin[at].cover[0].tensor))
     return place
 
 

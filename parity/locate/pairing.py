@@ -10,9 +10,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from context_bins.contract.tensors import Array
-from parity import policy
 from parity.compare.outputs.joined_matrices import Joined
-from parity.measure import relative_error, scale_of
+from parity.measure import is_nearer, scale_of
 
 _FLOAT64_ROUNDING = 1e-14
 
@@ -55,12 +54,18 @@ class Pieces:
     def nearest(self, expected: Array) -> tuple[Piece, ...]:
         """The pieces that, side by side, come nearest to `expected` [rows, channels]. Empty if no size fits."""
         covers = [self._cover(expected, size) for size in self._groups if expected.shape[1] % size == 0]
-        errors = [float(self.error(cover, expected).max()) for cover in covers]
-        allowed = policy.WIDER_PIECE_ALLOWANCE * min(errors, default=0)
-        return next((cover for cover, error in zip(covers, errors, strict=True) if error <= allowed), ())
+        errors = [np.abs(join(cover, self._values, self._width, self._rows) - expected) for cover in covers]
+        # Narrow pieces have more ways to fit by chance, so a wider one stays unless they are shown to be nearer.
+        best = 0
+        for narrower in range(1, len(covers)):
+            if is_nearer(errors[narrower], errors[best]):
+                best = narrower
+        return covers[best] if covers else ()
 
-    def error(self, cover: tuple[Piece, ...], expected: Array) -> Array:
-        return relative_error(join(cover, self._values, self._width, self._rows), expected)
+    def holding(self, rows: Array) -> list[Piece]:
+        """Those that have just these values."""
+        pieces, stacked = self._groups.get(rows.shape[1], ([], rows[:0]))
+        return [piece for piece, held in zip(pieces, stacked, strict=True) if np.array_equal(held, rows)]
 
     def _cover(self, expected: Array, size: int) -> tuple[Piece, ...]:
         pieces, stacked = self._groups[size]  # [pieces, rows, size]

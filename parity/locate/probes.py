@@ -1,7 +1,6 @@
 """Reading and changing what goes on between the reference's modules."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Literal, NamedTuple
 
@@ -30,7 +29,7 @@ def module_values(
     def keep(point: Point, tensor: object) -> None:
         if not isinstance(tensor, Tensor) or tensor.ndim < 3 or not tensor.is_floating_point():
             return  # such as a router's choice, or the rows that one expert takes
-        rows = tensor.numpy(force=True)[0]
+        rows = _tokens_first(tensor).numpy(force=True)[0].copy()  # the model may go on to change it in place
         if point.module in (reference.final_norm, reference.head):
             values[point] = rows
         elif len(rows) == len(batch.entry):
@@ -48,29 +47,26 @@ def module_values(
     return values
 
 
+def _tokens_first(tensor: Tensor) -> Tensor:
+    """A view of [1, heads, tokens, D] as [1, tokens, heads, D], which is how it still lies in memory."""
+    return tensor.transpose(1, 2) if tensor.ndim == 4 and tensor.stride(1) < tensor.stride(2) else tensor
+
+
 def replacing(point: Point, values: Array, real: range) -> Patch:
     """Other values for the real rows of one point, [rows, channels]."""
 
     def replaced(tensor: Tensor) -> Tensor:
         result = tensor.clone()
-        rows = result[0] if tensor.shape[1] == len(values) else result[0, real.start : real.stop]
+        every = _tokens_first(result)[0]
+        rows = every if len(every) == len(values) else every[real.start : real.stop]
         rows.copy_(torch.from_numpy(values).reshape(rows.shape))
         return result
 
-    return _changing(point, replaced)
-
-
-def spoiling(point: Point) -> Patch:
-    """Turns one point into NaN, which shows what depends on it."""
-    return _changing(point, lambda tensor: tensor * math.nan)
-
-
-def _changing(point: Point, change: Callable[[Tensor], Tensor]) -> Patch:
     def patch(name: str, stage: nn.Module, _: ExitStack) -> None:
         module = dict(stage.named_modules(prefix=name)).get(point.module)
         if module and point.side == "in":
-            module.register_forward_pre_hook(lambda _, inputs: (change(inputs[0]),))
+            module.register_forward_pre_hook(lambda _, inputs: (replaced(inputs[0]),))
         elif module:
-            module.register_forward_hook(lambda _, __, output: change(output))
+            module.register_forward_hook(lambda _, __, output: replaced(output))
 
     return patch

@@ -43,7 +43,8 @@ def _run_layer(reference: Decoder, layer: int, flows: Sequence[_Flow], patches: 
             past = flow.past(layer if kv_source is None else kv_source)
             if kv_source is not None and kv_source in flow.shared:
                 past = joined(past, flow.shared[kv_source])
-            mask = flow.mask(group) if group in flow.groups else _windowed(flow.mask(GLOBAL), reference.windows[layer])
+            window = getattr(stage, "window", None if group in flow.groups else reference.windows[layer])
+            mask = _windowed(flow.mask(group if group in flow.groups else GLOBAL), window)
             feed = reference.feed(layer, flow.cos, flow.sin, mask, past, flow.ids)
             hidden, new = call_layer(stage, flow.hidden, feed)
             if new:

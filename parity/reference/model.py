@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,8 +18,8 @@ from context_bins.contract.tables import Table, TableRole
 from context_bins.contract.tensors import Array
 from context_bins.decoder.layer_calls import LayerCall, find_layer_calls, rope_tables
 from context_bins.decoder.module_roles import LayerRoles, Role
-from context_bins.decoder.shell import Arguments, Shell
-from context_bins.decoder.skeleton import Skeleton
+from context_bins.decoder.shell import Arguments, Glue, Shell
+from context_bins.decoder.skeleton import Skeleton, build_skeleton
 from context_bins.decoder.weights import Weights
 from context_bins.findings import QnnRunnerError
 from context_bins.model.checkpoint import Checkpoint
@@ -91,6 +92,26 @@ class Decoder(ABC):
     @property
     def mask_windows(self) -> dict[GroupName, int | None]:
         return {GLOBAL: self.host_window, SLIDING: max(filter(None, self.windows), default=None)}
+
+    @property
+    def windows_in_context(self) -> list[int | None]:
+        """None too where the bundle's context is too short for the window to hide anything."""
+        return [window if window and window < self._traits.context else None for window in self.windows]
+
+    @property
+    def graphs_apply_windows(self) -> bool:
+        """Or else the host does, with its masks."""
+        return self.host_window is None and not self._traits.has_sliding_group
+
+    def configured_by(self, config: Any) -> "Decoder":
+        """The same weights in the model that another config makes."""
+        return _Reconfigured(self, build_skeleton(config))
+
+    def width_after(self, stage: str) -> int:
+        return int(self.skeleton(stage).weight.shape[0] if stage == self.head else self.hidden_size)  # type: ignore[index]
+
+    def glue_gains(self, stage: str) -> Tensor:
+        return glue_gains(self.glue.get(stage, lambda result: result), self.width_after(stage))
 
     def group_name(self, layer: int) -> GroupName:
         return GLOBAL if self.windows[layer] == self.host_window else SLIDING
@@ -226,6 +247,18 @@ class Decoder(ABC):
         )
 
 
+class _Reconfigured(Decoder):
+    def __init__(self, original: Decoder, skeleton: Skeleton) -> None:
+        self._original = original
+        super().__init__(skeleton, original._traits, original.device)
+
+    def weight(self, name: str) -> Array:
+        return self._original.weight(name)
+
+    def weight_rows(self, name: str, ids: Sequence[int]) -> Array:
+        return self._original.weight_rows(name, ids)
+
+
 class Reference(Decoder):
     """A checkpoint's decoder. `load_reference` makes one that has been checked."""
 
@@ -281,6 +314,16 @@ class Reference(Decoder):
         norms = [self.final_norm] if layer is None else self.modules(layer, "stream norm")
         return next((norm for norm in norms if module in self.readers_of(norm)), None)
 
+    def residual_add(self, module: str) -> tuple[str, str] | None:
+        """The modules on either side of the addition that makes this layer's result, or this inner module's input."""
+        layer = self.layer_of(module)
+        if layer is None:
+            return None
+        is_whole = module == self.layers[layer]
+        addend = self.roles[layer].last_addend(None if is_whole else self.local_name(module))
+        reader = [*self.layers, self.final_norm][layer + 1] if is_whole else module
+        return None if addend is None else (f"{self.layers[layer]}.{addend}", reader)
+
     def make_room(self) -> None:
         """Before a graph is loaded beside it, a model that does not fit lets go of its weights."""
         if not self.fits_in_memory:
@@ -291,6 +334,12 @@ class Reference(Decoder):
 
     def weight_rows(self, name: str, ids: Sequence[int]) -> Array:
         return self._stored.rows(name, ids)
+
+
+def glue_gains(glue: Glue, width: int) -> Tensor:
+    """What it multiplies small and large values by. A factor's are all alike, and a cap's are not."""
+    probe = torch.linspace(1, 100, width)[None, None]
+    return glue(probe) / probe
 
 
 def _bytes(module: nn.Module) -> int:

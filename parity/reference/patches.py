@@ -60,6 +60,10 @@ def changing_result(module: str, change: Callable[[Tensor], Tensor]) -> Patch:
     return changing(lambda path, _: path == module, add_hook)
 
 
+def multiply_result(factor: float, module: nn.Module, _: ExitStack) -> None:
+    module.register_forward_hook(lambda _, __, result: result * factor)
+
+
 def skipping(selects: Selector) -> Patch:
     """Those modules pass their input on as it is."""
 

@@ -51,6 +51,11 @@ def check_against_forward(config: Any, context: int) -> Anatomy:
     return Anatomy(roles, _rotates_halves(decoder, ids[0]))
 
 
+def narrow_logits(config: Any) -> Array:
+    """Of the narrow copy. Configs with the same parameters get the same random weights."""
+    return _own_logits(config, list(range(1, _TOKENS + 1)), 0)[1]
+
+
 def _own_logits(config: Any, ids: list[int], first: int) -> tuple[Skeleton, Array]:
     """Some models tie other sizes to the number of heads. They keep their heads."""
 

@@ -33,16 +33,18 @@ def inside_the_graph(symptom: ClippedInside) -> Iterator[Explanation]:
         healthy_fits=error < policy.NOTABLE_CLIPPING,
     )
     if proof:
-        yield _explanation(_first_that_matters(symptom, unlimited, error), proof)
+        yield _explanation(_first_that_matters(symptom, unlimited), proof)
 
 
-def _first_that_matters(symptom: ClippedInside, unlimited: Taps, error: float) -> Clipped:
-    needed = min(policy.CLIPPING_SHARE * error, policy.NOTABLE_CLIPPING)
+def _first_that_matters(symptom: ClippedInside, unlimited: Taps) -> Clipped:
+    """By its own limits alone. If none does notable harm so, the one that does most."""
+    harm: dict[Clipped, float] = {}
     for clipped in symptom.clipped[:_TRIED_ALONE]:
         own_limits = [each for each in symptom.quantizers if each.tensor == clipped.tensor]
-        if _worst(symptom.with_limits(own_limits), unlimited) > needed:
-            return clipped
-    return symptom.clipped[0]
+        harm[clipped] = _worst(symptom.with_limits(own_limits), unlimited)
+        if harm[clipped] > policy.NOTABLE_CLIPPING:
+            break
+    return max(harm, key=harm.__getitem__)
 
 
 def _worst(taps: Taps, expected: Taps) -> float:
@@ -54,7 +56,7 @@ def at_an_output(symptom: ClippedOutput) -> Iterator[Explanation]:
     """An output sits at its limit just where PyTorch's value lies beyond it."""
     proof = prove(
         f"The codes are piled at the limits, where {symptom.limits.size} value(s) lie beyond them.",
-        mistake_fits=np.mean(symptom.observed == symptom.limits) > policy.PILED_SHARE,
+        mistake_fits=np.median(np.abs(symptom.observed - symptom.limits)) == 0,  # noise moves a few inside
         healthy_fits=symptom.clipped.loss <= policy.NOTABLE_CLIPPING,
     )
     if proof:

@@ -6,32 +6,19 @@ from context_bins.system.words import listed
 from parity.causes.explanation import Explanation, Mistake
 from parity.causes.registry import explains
 from parity.causes.symptoms.reproducible import Reproducible
-from parity.causes.symptoms.scopes import is_named, scopes, suspect_modules
-from parity.reference.patches import is_norm, skipping
+from parity.causes.symptoms.scopes import is_named, scopes, suspect_norms
+from parity.reference.patches import skipping
 
 
 @explains(Reproducible, "missing-norm", "graph")
 def left_out(symptom: Reproducible) -> Iterator[Explanation]:
-    for names in _suspect_names(symptom):
+    for names in suspect_norms(symptom):
         for scope in scopes(symptom, is_named(symptom, *names)):
             if scope.module and len(names) > 1:
                 continue
             patch = skipping(scope.selects)
             if proof := symptom.prove(patch):
                 in_layers = Mistake("The graph leaves out {norms} {where}.", {"norms": listed(names)})
-                message = f"The graph leaves out {scope.module}." if scope.module else in_layers
+                message = in_layers if scope.layers else f"The graph leaves out {scope.module}."
                 fix = "Export with code that is written for this model's type."
                 yield scope.placed(Explanation(message, fix, proof, {"norms": names}, patch=patch))
-
-
-def _suspect_names(symptom: Reproducible) -> list[tuple[str, ...]]:
-    """Each suspect norm alone, and with those beside it: the query's and the key's are forgotten together."""
-    groups = []
-    for path in suspect_modules(symptom, is_norm):
-        parent = path.rpartition(".")[0]
-        children = symptom.reference.skeleton(parent).named_children()
-        siblings = [
-            symptom.reference.local_name(f"{parent}.{name}") for name, child in children if is_norm(name, child)
-        ]
-        groups += [(symptom.reference.local_name(path),), tuple(siblings)]
-    return list(dict.fromkeys(groups))

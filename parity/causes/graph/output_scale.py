@@ -9,6 +9,7 @@ import torch
 from parity.causes.explanation import Explanation
 from parity.causes.registry import explains
 from parity.causes.symptoms.outputs import WrongOutputs
+from parity.causes.symptoms.reproducible import Reproducible
 from parity.causes.symptoms.run import WrongRun
 from parity.reference.model import Patch, Reference
 from parity.reference.patches import changing, changing_result
@@ -45,7 +46,13 @@ def _suspect_stages(symptom: WrongOutputs) -> list[str]:
     return stages
 
 
-def _left_out(symptom: WrongOutputs, stage: str) -> Iterator[Explanation]:
+@explains(WrongRun, "output-scale", "graph")
+def cap_behind_the_logits(run: WrongRun) -> Iterator[Explanation]:
+    if _factor_of(run.reference, run.reference.head) is None:
+        yield from _left_out(run, run.reference.head)
+
+
+def _left_out(symptom: Reproducible, stage: str) -> Iterator[Explanation]:
     reference = symptom.reference
     if stage not in reference.glue:
         return
@@ -58,6 +65,7 @@ def _left_out(symptom: WrongOutputs, stage: str) -> Iterator[Explanation]:
             f"Export with code that applies all of config.json, {_KEYS}.",
             proof,
             {"factor": 1 / factor} if factor else {},
+            preferred=True,
             module=stage,
             patch=patch,
         )
@@ -65,11 +73,8 @@ def _left_out(symptom: WrongOutputs, stage: str) -> Iterator[Explanation]:
 
 def _factor_of(reference: Reference, stage: str) -> float | None:
     """None if what the model does after the stage is more than a factor."""
-    probe = torch.linspace(1, 100, reference.vocabulary if stage == reference.head else reference.hidden_size)[
-        None, None
-    ]
-    ratios = reference.glue[stage](probe) / probe
-    return float(ratios.mean()) if torch.allclose(ratios, ratios.mean()) else None
+    gains = reference.glue_gains(stage)
+    return float(gains.mean()) if torch.allclose(gains, gains.mean()) else None
 
 
 def _other_factor(symptom: WrongOutputs, stage: str, fix: str) -> Iterator[Explanation]:
@@ -97,7 +102,7 @@ def _what(reference: Reference, stage: str) -> str:
     return "the logits" if stage == reference.head else "the embeddings"
 
 
-@explains(WrongRun, "output-scale", "unknown", order=3)
+@explains(WrongRun, "output-scale", "unknown")
 def behind_the_logits(run: WrongRun) -> Iterator[Explanation]:
     for stage in (run.reference.embedding, run.reference.head):
         if fitted := run.fit(partial(_multiplied, stage), _STARTS[3:-3]):

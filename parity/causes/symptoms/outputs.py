@@ -37,7 +37,7 @@ class WrongOutputs(Reproducible):
     @property
     def suspects(self) -> Suspects:
         found = self.found
-        first, last = found.finding.layers or (0, -1)
+        first, last = (None if found.finding.between else found.finding.layers) or (0, -1)
         includes_the_head = found.graph.predicts and found.tap.kind == "exit"
         return Suspects(range(first, last + 1), found.graph.layers, includes_the_head, found.finding.module or "")
 

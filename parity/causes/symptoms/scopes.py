@@ -9,7 +9,7 @@ from parity.causes.explanation import Explanation
 from parity.causes.proof import Proof, Support
 from parity.causes.symptoms.reproducible import Reproducible
 from parity.reference.model import Patch
-from parity.reference.patches import Change, Selector, changing
+from parity.reference.patches import Change, Selector, changing, is_norm
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Scope:
     """Every module of one kind, or one of them."""
 
     is_of_the_kind: Selector
-    layers: range  # of the shard
+    layers: range  # that those modules are in
     module: str | None = None
 
     def selects(self, path: str, module: nn.Module) -> bool:
@@ -27,7 +27,7 @@ class Scope:
         return changing(self.selects, change)
 
     def placed(self, explanation: Explanation) -> Explanation:
-        return replace(explanation, module=self.module, layers=() if self.module else self.layers)
+        return replace(explanation, module=self.module, layers=self.layers)
 
 
 def scopes(symptom: Reproducible, is_of_the_kind: Selector) -> Iterator[Scope]:
@@ -36,7 +36,8 @@ def scopes(symptom: Reproducible, is_of_the_kind: Selector) -> Iterator[Scope]:
     if any(symptom.reference.layer_of(path) is not None for path in suspects):
         yield Scope(is_of_the_kind, layers)
     for path in suspects if symptom.suspects.each_alone else ():
-        yield Scope(is_of_the_kind, layers, path)
+        layer = symptom.reference.layer_of(path)
+        yield Scope(is_of_the_kind, range(0) if layer is None else range(layer, layer + 1), path)
 
 
 def suspect_modules(symptom: Reproducible, selects: Selector) -> dict[str, nn.Module]:
@@ -51,6 +52,17 @@ def suspect_modules(symptom: Reproducible, selects: Selector) -> dict[str, nn.Mo
             if selects(path, module) and (path.startswith(near) or near.startswith(path)):
                 suspects[path] = module
     return suspects
+
+
+def suspect_norms(symptom: Reproducible) -> list[tuple[str, ...]]:
+    """By name, each alone and with those beside it: the query's and the key's are written together."""
+    reference, groups = symptom.reference, []
+    for path in suspect_modules(symptom, is_norm):
+        parent = path.rpartition(".")[0]
+        children = reference.skeleton(parent).named_children()
+        siblings = [reference.local_name(f"{parent}.{name}") for name, child in children if is_norm(name, child)]
+        groups += [(reference.local_name(path),), tuple(siblings)]
+    return list(dict.fromkeys(groups))
 
 
 def unless_weights_could(symptom: Reproducible, scope: Scope, patch: Patch, proof: Proof) -> Support:

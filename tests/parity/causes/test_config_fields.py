@@ -1,0 +1,132 @@
+"""Graphs that were made with another value for one field of the model's config."""
+
+import numpy as np
+import pytest
+
+from context_bins.model.checkpoint import find_checkpoint
+from graph_split import export
+from parity import check_dump, check_run
+from parity.reference.config_fields import fields_that_matter
+from parity.reference.model import BundleTraits
+from parity.reference.opening import load_reference
+from qnn_runner import OrtBackend, open_bundle
+from tests.support.models import altered_checkpoint, some_ids, true_logits
+
+GRANITE = ("granite", {"residual_multiplier": 0.263})
+GEMMA, QWEN, NEOX = ("gemma2", {}), ("qwen2", {}), ("neox", {})
+IDS = some_ids(13)
+slow = pytest.mark.slow
+
+
+@pytest.fixture
+def made_with(checkpoint, tmp_path):
+    """A bundle that is exported with those changes to the model, and opened with the model itself."""
+
+    def make(family, changes, shards=2, **options):
+        model = checkpoint(family[0], **family[1])
+        other = altered_checkpoint(model, tmp_path / "other", **changes)
+        folder = export(other, tmp_path / "bundle", shards=shards, chunk=8, context=32, **options)
+        return open_bundle(folder, model=model)
+
+    return make
+
+
+@pytest.fixture
+def from_logits(made_with, tmp_path):
+    """The report on the logits that transformers gives with those changes."""
+
+    def check(family, changes):
+        bundle, dump = made_with(family, changes), tmp_path / "dump"
+        logits = true_logits(tmp_path / "other", IDS)
+        dump.mkdir()
+        for call, (start, end) in enumerate([(0, 8), *((at, at + 1) for at in range(8, len(IDS)))]):
+            np.array(IDS[start:end], np.int32).tofile(dump / f"{call}.ids")
+            logits[end - 1].tofile(dump / f"{call}.logits")
+        return check_dump(bundle, dump, forced_tokens=True)
+
+    return check
+
+
+def run(bundle):
+    with OrtBackend() as backend:
+        return check_run(bundle, backend, IDS, 3, repairs=False)
+
+
+def told(finding):
+    return finding.cause, finding.confirmed, *map(finding.values.get, ("field", "value", "model_value"))
+
+
+@pytest.mark.parametrize(
+    ("family", "field", "used", "wanted"),
+    [
+        (GRANITE, "residual_multiplier", 1, 0.263),
+        pytest.param(GRANITE, "residual_multiplier", 0.41, 0.263, marks=slow),
+        pytest.param(GEMMA, "attn_logit_softcapping", None, 1, marks=slow),
+        pytest.param(GEMMA, "final_logit_softcapping", 3.0, 2, marks=slow),
+        (QWEN, "sliding_window", 6, 5),
+        (NEOX, "use_parallel_residual", False, True),
+    ],
+)
+def test_the_field_is_told_once(made_with, family, field, used, wanted):
+    [found] = run(made_with(family, {field: used})).findings
+    assert told(found) == ("config-field", True, field, used, wanted)
+    assert found.node is None or field == "final_logit_softcapping"
+
+
+@slow
+def test_in_a_quantized_bundle_of_four_shards(made_with):
+    [found] = run(made_with(GRANITE, {"residual_multiplier": 1.0}, shards=4, precision="w8a16")).findings
+    assert told(found) == ("config-field", True, "residual_multiplier", 1, 0.263)
+
+
+def test_from_logits_alone(from_logits):
+    [found] = from_logits(GRANITE, {"residual_multiplier": 1.0}).findings
+    assert ("config-field" in found.causes, found.values["field"], found.values["value"]) == (
+        True,
+        "residual_multiplier",
+        1,
+    )
+    assert set(found.causes) <= {"config-field", "output-scale"}
+
+
+@slow
+@pytest.mark.parametrize("used", [1.0, 2.0])
+def test_logits_cannot_part_smaller_embeddings_from_larger_blocks(from_logits, used):
+    """Norms take any factor off the residual stream, so only the ratio of the two shows."""
+    [found] = from_logits(GRANITE, {"embedding_multiplier": used}).findings
+    assert found.cause == "output-scale" or not found.confirmed
+
+
+@slow
+@pytest.mark.parametrize(
+    ("family", "changes", "cause"),
+    [
+        (GRANITE, {"attention_multiplier": 1.0}, "attention-scale"),
+        (GRANITE, {"embedding_multiplier": 1.0}, "output-scale"),
+        (GRANITE, {"logits_scaling": 1.0}, "output-scale"),
+        (GEMMA, {"final_logit_softcapping": None}, "output-scale"),
+        (NEOX, {"layer_norm_eps": 1e-2}, "norm-epsilon"),
+    ],
+)
+def test_a_released_cause_keeps_its_name(made_with, family, changes, cause):
+    [found] = run(made_with(family, changes)).findings
+    assert (found.causes, found.confirmed) == ([cause], True)
+
+
+def test_a_multiplier_that_is_folded_into_the_weights_is_no_fault(made_with):
+    def folded(name, weight):
+        return weight * 0.263 if name.endswith(("o_proj.weight", "down_proj.weight")) else weight
+
+    assert run(made_with(GRANITE, {"residual_multiplier": 1.0, "weights": folded})).verdict == "match"
+
+
+def test_healthy_logits_accuse_no_field(from_logits):
+    assert from_logits(GRANITE, {}).findings == []
+
+
+@pytest.mark.parametrize(
+    ("kind", "names"), [("llama", set()), ("neox", {"layer_norm_eps", "use_parallel_residual"})]
+)  # NeoX has fields for dropout too
+def test_only_fields_that_change_the_result_are_tried(checkpoint, kind, names):
+    reference = load_reference(find_checkpoint(checkpoint(kind)), BundleTraits(32))
+    assert {field.name for field in fields_that_matter(reference)} == names
