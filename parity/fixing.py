@@ -15,12 +15,13 @@ from context_bins.editing.copying import copy_folder, restore_modes, update_chec
 from context_bins.editing.workspace import Workspace
 from context_bins.findings import BEST_FIRST, Finding, QnnRunnerError, Verdict
 from context_bins.inspection.inspector import inspect_bundle
-from context_bins.results.bundle_rows import UNOPENED_BINARIES
+from context_bins.results.bundle_rows import OWN_CONFIG, UNOPENED_BINARIES
 from context_bins.results.table import Gap, Row, Subject, Table
 from context_bins.system.child import DEFAULT_TIMEOUT
 from context_bins.system.output import staged
 from context_bins.system.progress import log
 from context_bins.system.words import listed
+from parity.repair.configs import take_the_models_config
 from parity.repair.measuring import Assessment, is_worse
 from parity.repair.remedies import has_source
 from parity.repair.search import Change, RepairSearch
@@ -123,9 +124,11 @@ def fix_bundle(
             unmended.append(Unmended(_on_stale_binaries(copy.stale_binaries), _NOT_COMPILED))
             table = table.with_rows([Row.with_findings(UNOPENED_BINARIES, [unmended[-1].finding])])
 
+        are_graphs_mended = any(change.finding.origin == "graph" for change in search.changes) and not table.faults
+        notes = take_the_models_config(copy) if are_graphs_mended else []
         if not search.doubt and (search.changes or not table.faults):
             copy.name_the_model()
-        notes = update_checksums(bundle.folder, stage, copy.workspace.changed_since(0))
+        notes += update_checksums(bundle.folder, stage, copy.workspace.changed_since(0))
         notes += [Finding(search.doubt)] if search.doubt and not unmended else []
         restore_modes(bundle.folder, stage)
     return Fixed(
@@ -193,6 +196,9 @@ def _on_the_usual_backend(bundle: Bundle, prompt: Prompt) -> Report:
 def _assessed(check: Check, prompt: Prompt, bundle: Bundle) -> Assessment:
     """A wrong config may keep it from running at all."""
     inspection = inspect_bundle(bundle.folder, replace(bundle.options, model=bundle.checkpoint().folder))
+    # config.json only tells what the graphs were made from, and running them shows what they are.
+    rows = (row for subject, row in inspection.table.rows.items() if subject != OWN_CONFIG)
+    inspection = replace(inspection, table=Table().with_rows(rows))
     try:
         return Assessment(inspection, check(bundle, prompt))
     except QnnRunnerError as error:

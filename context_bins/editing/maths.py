@@ -60,11 +60,11 @@ def can_write_activation(function: str) -> bool:
 
 def set_activation(file: ModelFile, gate: Weight, is_last_part: bool, function: str) -> None:
     """Of a joined matrix, the gate is the first part or the last."""
-    first = _result_of(file, gate, is_last_part)
+    first = result_of(file, gate, is_last_part)
     _write_activation(file, function, first, _end_of_the_activation(file, first))
 
 
-def _result_of(file: ModelFile, matrix: Weight, is_last_part: bool) -> str:
+def result_of(file: ModelFile, matrix: Weight, is_last_part: bool) -> str:
     """Of a matrix, after its bias and whatever only moves or quantizes it."""
     tensor, made_by = matrix.output, producers(file.graph)
     while len(readers := [node for node in file.graph.node if tensor in node.input]) == 1:
@@ -124,10 +124,9 @@ def multiply_result(file: ModelFile, weight: Weight, factor: float) -> None:
     file.add("Mul", file.take_over(result), file.constant(factor), out=result)
 
 
-def cap_result(file: ModelFile, weight: Weight, cap: float) -> None:
-    result = weight.output
-    scaled = file.add("Mul", file.take_over(result), file.constant(1 / cap))
-    file.add("Mul", file.add("Tanh", scaled), file.constant(cap), out=result)
+def cap_tensor(file: ModelFile, tensor: str, cap: float) -> None:
+    scaled = file.add("Mul", file.take_over(tensor), file.constant(1 / cap))
+    file.add("Mul", file.add("Tanh", scaled), file.constant(cap), out=tensor)
 
 
 def add_bias(file: ModelFile, matrix: Weight, bias: Array) -> None:

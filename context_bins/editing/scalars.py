@@ -21,7 +21,7 @@ class Scalar:
     value: float
 
     def set(self, value: float) -> None:
-        """For this node alone. `value` is above 0."""
+        """For this node alone. Where it is quantized, `value` is above 0."""
         file, name = self.file, self.node.input[self.index]
         if name in file.constants:
             old = file.value(name)

@@ -16,10 +16,11 @@ from context_bins.contract import chain
 from context_bins.contract.graphs import Graph, Signature, input_roles, output_roles
 from context_bins.findings import Finding, QnnRunnerError
 from context_bins.inspection import static_checks
+from context_bins.inspection.config_fields import against_the_model
 from context_bins.model.checkpoint import find_checkpoint
 from context_bins.model.config import read_config
 from context_bins.model.settings import model_settings
-from context_bins.results.bundle_rows import GENIE_CONFIG, bundle_rows, graphs_left_out
+from context_bins.results.bundle_rows import GENIE_CONFIG, OWN_CONFIG, bundle_rows, graphs_left_out
 from context_bins.results.table import Row, Subject, Table
 
 _NOT_RUN = Row.left_out(Subject("run"), "the files alone")
@@ -85,6 +86,7 @@ def _inspect_folder(bundle: Bundle) -> Inspection:
     config = bundle.text_file("config.json")
     gaps = chain.gaps(bundle.pipelines, read_config(config).num_hidden_layers if config else None)
     masks, notes = _masks(bundle.graphs)
+    own_config, on_its_type = _own_config(bundle)
     rows = [
         *bundle_rows(bundle),
         *graphs_left_out(bundle.graphs),
@@ -92,8 +94,10 @@ def _inspect_folder(bundle: Bundle) -> Inspection:
         Row.with_findings(Subject("file", "of each shard"), gaps),
         masks,
         *_settings(bundle),
+        *own_config,
     ]
     notes += [
+        *on_its_type,
         *bundle.notes,
         *_shared_weights(bundle.graphs),
         *static_checks.encoding_notes(bundle),
@@ -125,6 +129,15 @@ def _settings(bundle: Bundle) -> Iterator[Row]:
         yield Row.with_findings(Subject("config", "of RoPE"), wrong)
     if bundle.unchosen:
         yield Row.left_out(Subject("file", "of other shapes"), "only the shapes that --chunk and --context choose")
+
+
+def _own_config(bundle: Bundle) -> tuple[list[Row], list[Finding]]:
+    own, model = (folder / "config.json" for folder in (bundle.folder, _model_folder(bundle.folder, bundle.options)))
+    if own == model or not own.exists():
+        return [], []
+    findings, notes = against_the_model(own, model, bundle.graphs)
+    limit = "not config.json, which is of another type"
+    return [Row.left_out(OWN_CONFIG, limit) if notes else Row.with_findings(OWN_CONFIG, findings)], notes
 
 
 def _model_folder(own: Path, options: Options) -> Path:

@@ -9,6 +9,7 @@ from context_bins.results.table import GraphId, Row, Subject
 from context_bins.system.words import some_of
 
 GENIE_CONFIG = Subject("config", "for Genie")
+OWN_CONFIG = Subject("config", "that the bundle was made from")
 UNOPENED_BINARIES = Subject("file", "of binaries that nothing describes")
 
 

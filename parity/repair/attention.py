@@ -17,31 +17,26 @@ from context_bins.model.settings import model_settings
 from parity import policy
 from parity.compare.outputs.weight_map import WeightMap, right_values
 from parity.reference.rotary import Rotary
-from parity.repair.remedies import in_a_graph, mends, wrong_layers
+from parity.repair.remedies import in_a_graph, mends, own_layers, wrong_layers
 from parity.repair.weights import edit_parameters, overwrite
 from parity.repair.working_copy import WorkingCopy
-
-
-def _own_layers(finding: Finding, graph: Graph) -> list[int]:
-    """The wrong ones, counted from the graph's first."""
-    return [layer - graph.layers.start for layer in wrong_layers(finding)]
 
 
 @mends(in_a_graph("attention-scale"), "Scale attention's scores by {model_scale:.6g}.")
 def scale_in_place(finding: Finding, copy: WorkingCopy) -> None:
     wrong, right = finding.values["scale"], finding.values["model_scale"]
-    copy.edit_graphs(lambda file, graph: set_score_scale(file, _own_layers(finding, graph), wrong, right))
+    copy.edit_graphs(lambda file, graph: set_score_scale(file, own_layers(finding, graph), wrong, right))
 
 
 @mends(in_a_graph("attention-scale"), "Add a factor, so that attention's scores are scaled by {model_scale:.6g}.")
 def further_factor(finding: Finding, copy: WorkingCopy) -> None:
     factor = finding.values["model_scale"] / finding.values["scale"]
-    copy.edit_graphs(lambda file, graph: multiply_scores(file, _own_layers(finding, graph), factor))
+    copy.edit_graphs(lambda file, graph: multiply_scores(file, own_layers(finding, graph), factor))
 
 
 @mends(in_a_graph("rope-pairing"), "Let RoPE pair channel i with i + half.")
 def pairing_by_attribute(finding: Finding, copy: WorkingCopy) -> None:
-    copy.edit_graphs(lambda file, graph: pair_halves(file, _own_layers(finding, graph)))
+    copy.edit_graphs(lambda file, graph: pair_halves(file, own_layers(finding, graph)))
 
 
 @mends(

@@ -9,8 +9,10 @@ from context_bins.bundles.genie import GENIE_ROPE_TYPES, GenieConfig, find_genie
 from context_bins.bundles.manifest import MANIFEST, read_manifest
 from context_bins.editing.json_files import set_keys
 from context_bins.findings import Finding
+from context_bins.inspection.config_fields import against_the_model
 from context_bins.model.rope import Rope
 from context_bins.model.settings import Settings, id_list, model_settings
+from context_bins.system.words import listed
 from parity.repair.remedies import Fits, mends
 from parity.repair.working_copy import WorkingCopy
 
@@ -90,3 +92,14 @@ def _manifest_keys(finding: Finding, bundle: Bundle) -> dict[str, Any]:
 @mends(_manifest_keys, "Give bundle.json the model's RoPE and stop ids.")
 def our_settings(finding: Finding, copy: WorkingCopy) -> None:
     set_keys(copy.workspace, copy.folder / MANIFEST, _manifest_keys(finding, copy.open()))
+
+
+def take_the_models_config(copy: WorkingCopy) -> list[Finding]:
+    """Once the graphs are the model's, the config.json that they were made from no longer describes them."""
+    own, model = copy.folder / "config.json", copy.original.checkpoint().folder / "config.json"
+    differing = against_the_model(own, model, copy.original.graphs)[0] if own.exists() else []
+    if not differing:
+        return []
+    copy.apply(lambda: copy.workspace.write(own, model.read_bytes()))
+    fields = listed([finding.values["field"] for finding in differing])
+    return [Finding(f"The copy has the model's config.json, since the bundle's differed in {fields}.")]

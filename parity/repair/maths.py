@@ -55,7 +55,7 @@ def output_scale(finding: Finding, copy: WorkingCopy) -> None:
             if factor:
                 maths.multiply_result(file, part.weight, 1 / factor)
             elif cap:
-                maths.cap_result(file, part.weight, cap)
+                maths.cap_tensor(file, part.weight.output, cap)
             else:
                 raise CannotEdit("What the model does there is no factor and no cap. Export again.")
 

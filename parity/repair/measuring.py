@@ -57,7 +57,7 @@ class Assessment:
 
 
 def identity(finding: Finding) -> object:
-    about = [finding.values.get(key) for key in ("weight", "config")]
+    about = [finding.values.get(key) for key in ("weight", "config", "field")]
     return finding.origin, finding.cause, finding.shard, finding.layer, finding.module, repr(about)
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from context_bins.bundles.bundle import Bundle
+from context_bins.contract.graphs import Graph
 from context_bins.findings import Finding
 from parity.causes.slips import may_be_trained
 from parity.repair.working_copy import WorkingCopy
@@ -18,7 +19,7 @@ _OTHER_CHECKPOINT = (
     "{}, so the bundle may be right and the model another one. Nothing is changed. Give the model and adapter that it "
     "was made from, or overwrite its weights with --restore-weights."
 )
-_MODULES = ("configs", "weights", "maths", "attention", "encodings", "binaries")
+_MODULES = ("configs", "weights", "maths", "attention", "config_fields", "encodings", "binaries")
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,11 @@ def has_source(bundle: Bundle) -> bool:
 def wrong_layers(finding: Finding) -> list[int]:
     first, last = finding.layers or (0, -1)
     return list(finding.values.get("wrong_layers") or range(first, last + 1))
+
+
+def own_layers(finding: Finding, graph: Graph) -> list[int]:
+    """The wrong ones, counted from the graph's first."""
+    return [layer - graph.layers.start for layer in wrong_layers(finding)]
 
 
 def remedies_for(finding: Finding, bundle: Bundle) -> list[Remedy]:

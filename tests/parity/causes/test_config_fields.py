@@ -3,12 +3,14 @@
 import numpy as np
 import pytest
 
+from context_bins.inspection.inspector import inspect_bundle
 from context_bins.model.checkpoint import find_checkpoint
 from graph_split import export
-from parity import check_dump, check_run
+from parity import check_dump, check_run, fix_bundle
 from parity.reference.config_fields import fields_that_matter
 from parity.reference.model import BundleTraits
 from parity.reference.opening import load_reference
+from parity.repair.remedies import planned_changes
 from qnn_runner import OrtBackend, open_bundle
 from tests.support.models import altered_checkpoint, some_ids, true_logits
 
@@ -47,9 +49,9 @@ def from_logits(made_with, tmp_path):
     return check
 
 
-def run(bundle):
+def run(bundle, ids=IDS):
     with OrtBackend() as backend:
-        return check_run(bundle, backend, IDS, 3, repairs=False)
+        return check_run(bundle, backend, ids, 3, repairs=False)
 
 
 def told(finding):
@@ -113,11 +115,14 @@ def test_a_released_cause_keeps_its_name(made_with, family, changes, cause):
     assert (found.causes, found.confirmed) == ([cause], True)
 
 
-def test_a_multiplier_that_is_folded_into_the_weights_is_no_fault(made_with):
+def test_a_multiplier_that_is_folded_into_the_weights_is_no_fault(made_with, tmp_path):
     def folded(name, weight):
         return weight * 0.263 if name.endswith(("o_proj.weight", "down_proj.weight")) else weight
 
-    assert run(made_with(GRANITE, {"residual_multiplier": 1.0, "weights": folded})).verdict == "match"
+    bundle = made_with(GRANITE, {"residual_multiplier": 1.0, "weights": folded})
+    fixed = fix_bundle(bundle, tmp_path / "fixed", IDS, check=run)
+    assert (fixed.verdict, fixed.changes) == ("match", [])
+    assert (fixed.folder / "config.json").read_text() == (bundle.folder / "config.json").read_text()
 
 
 def test_healthy_logits_accuse_no_field(from_logits):
@@ -130,3 +135,32 @@ def test_healthy_logits_accuse_no_field(from_logits):
 def test_only_fields_that_change_the_result_are_tried(checkpoint, kind, names):
     reference = load_reference(find_checkpoint(checkpoint(kind)), BundleTraits(32))
     assert {field.name for field in fields_that_matter(reference)} == names
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "is_promised"),
+    [
+        (GRANITE, {"residual_multiplier": 1.0}, True),
+        pytest.param(GEMMA, {"attn_logit_softcapping": None}, True, marks=slow),
+        pytest.param(GEMMA, {"attn_logit_softcapping": 3.0}, True, marks=slow),
+        pytest.param(GEMMA, {"final_logit_softcapping": 3.0}, True, marks=slow),
+        pytest.param(QWEN, {"sliding_window": 6}, False, marks=slow),
+    ],
+)
+def test_fix_gives_the_graphs_the_models_value(made_with, tmp_path, family, changes, is_promised):
+    bundle = made_with(family, changes)
+    fixed = fix_bundle(bundle, tmp_path / "fixed", IDS, check=run)
+    [change] = fixed.changes
+    assert (fixed.verdict, change.finding.values["field"]) == ("match", *changes)
+    assert planned_changes([change.finding], bundle) == [change.description if is_promised else None]
+    assert inspect_bundle(bundle.folder, bundle.options).findings
+    assert not inspect_bundle(fixed.folder, bundle.options).findings
+    assert open_bundle(fixed.folder).graphs  # its hashes are up to date
+
+
+def test_what_no_edit_can_mend_is_not_promised(made_with, tmp_path):
+    bundle = made_with(NEOX, {"use_parallel_residual": False})
+    fixed = fix_bundle(bundle, tmp_path / "fixed", IDS, check=run)
+    [left] = fixed.unmended
+    assert (fixed.changes, planned_changes([left.finding], bundle)) == ([], [None])
+    assert (fixed.folder / "config.json").read_text() == (bundle.folder / "config.json").read_text()
