@@ -124,22 +124,15 @@ FIRST_LAYER_NOISE = {None: 0.06, 8: 0.08, 4: 0.35}
 # A map that leaves less than this is exact: on activations in float, and on an embedding table of 8 bits or more.
 EXACT_MAP = 2e-3
 EXACT_TABLE = 0.05
-# Lengths have a factor if they are this many times nearer to it than to 1, in the logarithm.
-SAME_FACTOR = 5
 # A map replaces a simpler one if it shrinks the error this many times: one with few numbers, and a whole matrix.
 SIMPLE_MAP_GAIN = 1.3
 FREE_MAP_GAIN = 2.0
-# A fit says nothing unless this share of the numbers is left to test it, and there are so many tokens.
-LEAST_UNFITTED = 1e-4
+# A fit says nothing unless there are so many tokens.
 LEAST_ROWS_TO_FIT = 4
 # With this many rows for each channel, a fitted map holds for other rows too.
 ROWS_FOR_A_MAP = 1.5
 # A map that stretches one direction this many times more than another would blow up the noise.
 WORST_CONDITION = 1e3
-# Rows of length 1 that are nearer than this have something in common. Unrelated ones are 1.41 apart.
-FAINTLY_RELATED = 1.2
-# A rotation is a permutation if most of its rows have this much of their length in one entry.
-PERMUTED = 0.9
 # For a model whose weights cannot be rewritten: the dB below which a hidden state is unrelated to PyTorch's.
 UNRELATED_DECIBELS = 3
 # The error of the logits below which such shards still compute the model: in float, and quantized.
@@ -148,19 +141,8 @@ ROTATED_QUANTIZED_ERROR = 0.3
 
 # --- Quantized weights ---
 
-# Better recipes than rounding to nearest move weights up to this many times as far, in order to move outputs less.
+# Other recipes move weights up to this many times as far as rounding to nearest, and smoothing moves outputs so too.
 RECIPE_ALLOWANCE = 2.0
-# A constant of a few values may round badly in all of them.
-SMALL_CONSTANT_ALLOWANCE = 1.5
-# With this many weights beyond that allowance, and one for each layer, a recipe has moved scales between them.
-LEFT_OUT_BY_A_RECIPE = 2
-# Weights are taken to be rounded to nearest if rounding the reference's leaves less than this share of the error.
-NEAREST_ROUNDING_LEAVES = 0.7
-# Mixed precision or another recipe can be this many times as far from our rounding as the float weights are.
-RECIPE_REACH = 1.25
-# Weights have 4 bits if the first values' error is over this many edge roundings and this share of 4-bit rounding's.
-EDGE_ROUNDINGS = 1.5
-FOUR_BIT_SHARE = 1 / 3
 
 # --- The direction of an error ---
 
@@ -196,8 +178,6 @@ ONSET = 1.25
 UNRELATED = 0.7
 # A graph's tensor is a module's input if it is this near, which leaves room for a faint fault before it.
 SAME_INPUT = 0.2
-# Weights nearer than this are the checkpoint's, stored in another order of operations.
-SAME_WEIGHT = 1e-7
 
 # --- Proving a cause ---
 
@@ -215,14 +195,8 @@ LEAK_GAIN = 2
 TIDY_ALLOWANCE = 1.5
 # After this many kinds of weight differ in no orderly way, the search stops: it may be another checkpoint.
 MANY_WEIGHTS = 4
-# A damaged weight is described as a slip that leaves less than this share of its difference, as 4-bit rounding does.
-SLIP_LEAVES = 0.3
 # No model stretches RoPE further. A factor without limit would mimic a position that is stuck at 0.
 LARGEST_ROPE_FACTOR = 1024.0
-# A change has low rank if few directions hold this share of its square.
-LOW_RANK_SHARE = 0.95
-# A value counts as changed if it moved by this share of the weight's mean size.
-CHANGED_VALUE = 1e-3
 # A cached row that went through another tensor is the same within this share of its values: fp16, twice truncated.
 SAME_ROW = 2.0**-9
 # A line fitted to codes is itself off by up to a step, so it is allowed this many: for a cache, hidden state, table.
@@ -263,10 +237,6 @@ KEPT_KL_SHARE = 0.9
 # A range is widened if it cuts off this share of a row, and then by this factor more, for other text.
 WORTH_WIDENING = 0.01
 WIDENING_HEADROOM = 1.25
-# Gains are all near 1, so a graph's vector is a parameter only if it is this near.
-SAME_VECTOR = 0.02
-# A float weight that nothing accuses by name is restored if it is further from the checkpoint's than fp16 leaves it.
-DAMAGED_WEIGHT = 2e-3
 
 # --- `diff`, which has no reference to measure floors with ---
 

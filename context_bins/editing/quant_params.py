@@ -27,11 +27,11 @@ class QuantParams:
         return int(2 ** (self.bits - 1))
 
     def real(self, codes: Array) -> Array:
-        scale, zero_point = (self._spread(each, codes.shape) for each in (self.scale, self.zero_point))
+        scale, zero_point = (self.spread(each, codes.shape) for each in (self.scale, self.zero_point))
         return np.asarray((codes - zero_point.astype(np.float32)) * scale, np.float32)
 
     def codes(self, real: Array) -> Array:
-        scale, zero_point = (self._spread(each, real.shape) for each in (self.scale, self.zero_point))
+        scale, zero_point = (self.spread(each, real.shape) for each in (self.scale, self.zero_point))
         steps = np.rint(real / np.where(scale == 0, 1, scale)).astype(np.int64)
         return np.asarray((steps + zero_point).clip(0, self.top))
 
@@ -53,7 +53,7 @@ class QuantParams:
         ends = [(code - self.zero_point) * self.scale for code in (-1, self.top + 1)]
         return np.asarray((np.minimum(*ends) <= low) & (high <= np.maximum(*ends)) & (abs(self.scale) < 2 * finest))
 
-    def _spread(self, by_group: Array, shape: tuple[int, ...]) -> Array:
+    def spread(self, by_group: Array, shape: tuple[int, ...]) -> Array:
         if self.block:
             return np.repeat(by_group, self.block, self.axis).take(range(shape[self.axis]), self.axis)
         return by_group.reshape([-1 if axis == self.axis % max(len(shape), 1) else 1 for axis in range(len(shape))])

@@ -67,18 +67,23 @@ class Weight:
         params = self.storage.quant_params()
         return params.bits if params else 32
 
-    @property
-    def step(self) -> float:
-        """The root mean square of its scales. 0 in float."""
-        params = self.storage.quant_params()
-        return float(np.sqrt(np.mean(params.scale.astype(np.float64) ** 2))) if params else 0.0
+    def grid(self) -> tuple[Array, Array] | None:
+        """Each value's step, and what code 0 stands for there. Both are shaped as `read` gives. None in float."""
+        params, shape = self.storage.quant_params(), self.storage.shape
+        if params is None:
+            return None
+        scale, zero_point = (params.spread(each, shape) for each in (params.scale, params.zero_point))
+        step, zero = (np.broadcast_to(each.astype(np.float32), shape) for each in (scale, -scale * zero_point))
+        return self._as_read(step), self._as_read(zero)
 
     def read(self) -> Array:
-        values = self.storage.read()
-        return values.reshape(self._sides).T if self.is_transposed else values.reshape(self._sides)
+        return self._as_read(self.storage.read())
 
     def write(self, values: Array, bits: int | None = None) -> None:
         self.storage.write((values.T if self.is_transposed else values).reshape(self.storage.shape), bits)
+
+    def _as_read(self, stored: Array) -> Array:
+        return stored.reshape(self._sides).T if self.is_transposed else stored.reshape(self._sides)
 
     @property
     def _sides(self) -> list[int]:

@@ -4,7 +4,7 @@ A recipe and a fault both change a tensor. But a recipe changes every layer, by 
 precision allows, and the tensors after it are right again.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -13,18 +13,29 @@ from context_bins.contract.graphs import Graph, Kind
 from context_bins.contract.tensors import Array
 from context_bins.model.rotations import spreading_rotation
 from parity import policy
-from parity.basis.maps import HADAMARD, IDENTITY, LINEAR, Map, Rows, any_linear, best_map, faint_hadamard
-from parity.basis.observing import embedding_rows, shared_rows
+from parity.basis.maps import (
+    HADAMARD,
+    IDENTITY,
+    LINEAR,
+    Map,
+    Rows,
+    any_linear,
+    best_map,
+    faint_hadamard,
+    rotation_within,
+)
+from parity.basis.observing import embedding_rows, head_rows, shared_rows
 from parity.basis.rebased import Basis, can_be_rebased
 from parity.history.fed import KINDS
 from parity.history.reading import History
+from parity.measure import is_nearer, lengths
 from parity.reference.batch import Tap
 from parity.reference.model import Reference
 
 
 def find_basis(history: History, wrong_steps: Collection[int], noise: float) -> Basis:
     """`noise` is the largest error that a healthy first layer can have at the shards' precision."""
-    reference, first = history.reference, history.bundle.pipelines[0].graphs[0]
+    reference, graphs = history.reference, history.bundle.pipelines[0].graphs
     if not can_be_rebased(reference):
         return Basis()
     rows = _gathered(history, wrong_steps, None)
@@ -33,14 +44,14 @@ def find_basis(history: History, wrong_steps: Collection[int], noise: float) -> 
     left = {tap: each.unmapped.error for tap, each in rows.items() if tap.kind != "exit" or tap.is_logits}
     left |= {Tap(layer, "key"): each.error for layer, each in keys.items()}
     left |= {Tap(layer, "value"): each.error for layer, each in values.items()}
-    basis = Basis(_of_the_stream(reference, first, rows, best, left, noise), keys, values, noise)
+    basis = Basis(_of_the_stream(reference, graphs, rows, best, left, noise), keys, values, noise)
     spoiled = [kind for kind, maps in zip(KINDS, (keys, values), strict=True) if not maps and _is_unrelated(kind, rows)]
     if not (basis.rests_on_the_rows or spoiled) or (basis.hidden and basis.hidden.is_partial):
         return basis
     # Each shard's own input is now understood, and rows that are made from it carry no noise of the shards before.
     undo = np.linalg.inv(basis.hidden.matrices[0]) if basis.hidden else np.eye(reference.config.hidden_size)
     rows = _gathered(history, wrong_steps, undo.astype(np.float32))
-    starts = [graph.layers.start for graph in history.bundle.pipelines[0].graphs if graph.cache]
+    starts = [graph.layers.start for graph in graphs if graph.cache]
     keys, values = (
         _by_a_later_shard(kind, rows, starts, noise) if kind in spoiled else _refitted(kind, maps, rows)
         for kind, maps in zip(KINDS, (keys, values), strict=True)
@@ -137,7 +148,7 @@ def _has_a_free_map(taps: list[Tap], rows: Mapping[Tap, Rows], best: Mapping[Tap
 
 def _of_the_stream(
     reference: Reference,
-    first: Graph,
+    graphs: Sequence[Graph],
     rows: Mapping[Tap, Rows],
     best: Mapping[Tap, Map],
     left: Mapping[Tap, float],
@@ -147,9 +158,9 @@ def _of_the_stream(
     cuts = _cuts(rows)
     if cuts and rows[cuts[0]].unmapped.error < policy.LEAST_RECIPE:
         return None
-    table = embedding_rows(reference, first)
+    table = embedding_rows(reference, graphs[0])
     if table:
-        return _read_off(table, rows, cuts, left, noise)
+        return _read_off(table, rows, cuts, left, noise) or _despite_the_table(reference, graphs[-1], table, left)
     if not cuts:
         return None
     if best[cuts[0]].kind == IDENTITY:
@@ -187,8 +198,18 @@ def _read_off(
     return replace(found, is_fitted=bool(abs(factor - 1) > policy.EXACT_MAP))
 
 
+def _despite_the_table(reference: Reference, last: Graph, table: Rows, left: Mapping[Tap, float]) -> Map | None:
+    """Where the table itself is damaged, the head shows the rotation. So does a table that has gained only factors."""
+    if max(table.unmapped.error, min(left.values(), default=0)) < policy.UNRELATED:
+        return None
+    for rows in (head_rows(reference, last) if last.predicts else None, rotation_within(table)):
+        found = best_map(rows, keeps_angles=True) if rows else table.unmapped
+        if found.kind != IDENTITY and found.error < policy.EXACT_TABLE and not found.looks_like_a_slip:
+            return replace(found, matrices=found.matrices / np.linalg.norm(found.matrices[0, 0]), is_fitted=False)
+    return None
+
+
 def _has_the_factor(rows: Rows, factor: float) -> bool:
-    """By the rows' lengths, which a fault on the way changes little."""
-    ratio = np.linalg.norm(rows.theirs) / np.linalg.norm(rows.ours)
-    apart = abs(np.log(max(ratio / factor, 1e-30)))
-    return bool(apart < abs(np.log(factor)) / policy.SAME_FACTOR)
+    """By the rows' lengths, which a fault on the way changes little: they are nearer to it than to half of it."""
+    ratios = np.log(lengths(rows.theirs) + 1e-30) - np.log(lengths(rows.ours) + 1e-30)
+    return is_nearer(np.abs(ratios - np.log(factor)), np.abs(ratios - np.log(factor) / 2))

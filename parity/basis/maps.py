@@ -9,7 +9,7 @@ import numpy as np
 from context_bins.contract.tensors import Array
 from context_bins.model.rotations import power_of_two_in, spreading_rotation, sylvester
 from parity import policy
-from parity.measure import scale_of
+from parity.measure import is_nearer, lengths, scale_of
 
 IDENTITY, HADAMARD, SCALAR, DIAGONAL = "identity", "a Hadamard rotation", "one factor", "a factor for each channel"
 ROTATION, LINEAR = "a rotation", "a rotation and factors"
@@ -43,8 +43,10 @@ class Map:
     @property
     def looks_like_a_slip(self) -> bool:
         """A scaled or permuted matrix is more often a mistake than a recipe."""
-        largest = np.abs(self.matrices).max(axis=2) / np.linalg.norm(self.matrices, axis=2)
-        return self.kind == SCALAR or (self.kind == ROTATION and bool(np.median(largest) > policy.PERMUTED))
+        squares = np.sort(self.matrices**2, axis=2)
+        is_mostly_one_entry = is_nearer(squares[..., :-1].sum(axis=2), squares[..., -1])
+        is_moved = np.abs(self.matrices).argmax(axis=2) != np.arange(self.matrices.shape[1])
+        return self.kind == SCALAR or (is_mostly_one_entry and (self.kind == ROTATION or bool(is_moved.any())))
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,7 +88,7 @@ class Rows:
         made = self.ours @ matrices
         left = np.linalg.norm(self.theirs - made) / max(np.linalg.norm(made), np.linalg.norm(self.theirs) / 2, 1e-30)
         untouched = 1 - freedom / (self.count * self.size)
-        return float(left / np.sqrt(untouched)) if untouched > policy.LEAST_UNFITTED else np.inf
+        return float(left / np.sqrt(untouched)) if untouched > 0 else np.inf
 
     def known(self, kind: str, matrix: Array) -> Map:
         matrices = np.broadcast_to(matrix, (len(self.ours), self.size, self.size))
@@ -115,8 +117,9 @@ def faint_hadamard(rows: Rows) -> Map | None:
     hadamard = spreading_rotation(rows.size)
     candidates = [directions.known(HADAMARD, hadamard), *_hadamard_with_a_block(directions)]
     best = min(candidates, key=lambda each: each.error)
-    is_clear = best.error < min(policy.FAINTLY_RELATED, directions.unmapped.error / policy.SIMPLE_MAP_GAIN)
-    return best if is_clear else None
+    unrelated = np.hypot(lengths(directions.theirs), lengths(directions.ours))
+    rival = np.minimum(lengths(directions.theirs - directions.ours), unrelated)
+    return best if is_nearer(lengths(directions.theirs - directions.ours @ best.matrices), rival) else None
 
 
 def _is_a_rotation(matrix: Array) -> bool:
@@ -194,6 +197,14 @@ def _rotation(rows: Rows) -> Map:
     freedom = count * rows.size - count * (count + 1) / 2 + 1
     matrices = _nearest_rotation(rows.ours.swapaxes(1, 2) @ rows.theirs)
     return _scaled(rows, ROTATION, matrices, freedom, is_partial=rows.count < policy.ROWS_FOR_A_MAP * rows.size)
+
+
+def rotation_within(rows: Rows) -> Rows | None:
+    """The rows as they would be without any factors before or after a rotation. None unless a matrix gives them."""
+    linear = any_linear(rows, 0)
+    return (
+        Rows(rows.ours, rows.ours @ _nearest_rotation(linear.matrices)) if linear.error < policy.EXACT_TABLE else None
+    )
 
 
 def any_linear(rows: Rows, noise: float) -> Map:

@@ -7,6 +7,7 @@ import numpy as np
 
 from context_bins.contract.graphs import Graph
 from context_bins.contract.tensors import Array
+from context_bins.editing.stored import Use
 from parity import policy
 from parity.basis.maps import Rows
 from parity.history.reading import ConversationView
@@ -67,12 +68,30 @@ def _as_fed(view: ShardView, segment: Segment) -> Segment:
 def embedding_rows(reference: Reference, graph: Graph) -> Rows | None:
     """Rows from all over the embedding table, as the bundle's own table or the first shard's ONNX source holds it."""
     right = reference.weight(f"{reference.embedding}.weight")
-    ids = np.unique(np.linspace(0, len(right) - 1, _TABLE_ROWS * right.shape[1]).astype(int))
+    ids = _all_over(right)
     lookup = graph.entry_lookup
     if lookup and lookup.table:
         with reference.stage(reference.embedding) as stage:
             return Rows.of(call_stage(stage, ids)[:, None], lookup.table.rows(ids)[:, None])
-    weights = program_of(graph).weights() if graph.source else []
-    tables = (weight.read() for weight in weights if weight.use == "table" and right.shape[1] in weight.storage.shape)
-    held = next((table for table in tables if table.shape[1] == right.shape[1] and len(table) >= len(right)), None)
+    held = _by_token(graph, "table", right.shape)
     return None if held is None else Rows.of(right[ids, None], held[ids, None])
+
+
+def head_rows(reference: Reference, graph: Graph) -> Rows | None:
+    """The same of the head, with the last norm's gain folded into it."""
+    right = reference.weight(f"{reference.head}.weight")
+    ids, held = _all_over(right), _by_token(graph, "matrix", right.shape)
+    gain = reference.weight(f"{reference.final_norm}.weight")
+    return None if held is None else Rows.of(right[ids, None] * gain, held[ids, None])
+
+
+def _all_over(table: Array) -> Array:
+    return np.unique(np.linspace(0, len(table) - 1, _TABLE_ROWS * table.shape[1]).astype(int))
+
+
+def _by_token(graph: Graph, use: Use, shape: tuple[int, ...]) -> Array | None:
+    """The constant that has a row for each token: the first table, or the last matrix."""
+    weights = [each for each in program_of(graph).weights() if each.use == use] if graph.source else []
+    wide = [each for each in weights if shape[1] in each.storage.shape and max(each.storage.shape) >= shape[0]]
+    constants = (each.read() for each in (wide if use == "table" else wide[-1:]))
+    return next((each for each in constants if each.shape[1] == shape[1] and len(each) >= shape[0]), None)

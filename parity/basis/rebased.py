@@ -102,6 +102,21 @@ class Rebased(Reference):
             values = self._with_stream_mapped(module, parameter, values)
         return np.ascontiguousarray(values, np.float32)
 
+    def as_in_the_checkpoint(self, name: str) -> Array:
+        return super().weight(name)
+
+    def stream_axis(self, name: str) -> int | None:
+        """Along which a matrix or the table holds the channels of the hidden state."""
+        module, _, parameter = name.rpartition(".")
+        if parameter != "weight":
+            return None
+        if module == self.embedding or self.stream_norm_before(module):
+            return 1
+        return 0 if self.has_role(module, "writer") else None
+
+    def unrotated(self, values: Array, axis: int) -> Array:
+        return np.asarray(values @ self._rotation.T if axis else self._rotation @ values)
+
     def _with_values_mapped(self, module: str, parameter: str, values: Array, matrices: Array) -> Array:
         heads, size, _ = matrices.shape
         if self.has_role(module, "value"):

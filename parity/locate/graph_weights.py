@@ -11,7 +11,7 @@ from parity.compare.outputs.weight_map import HeldWeight, WeightMap, all_alike
 from parity.locate.inside import InnerTensors
 from parity.locate.pairing import Piece
 from parity.locate.probes import Point
-from parity.measure import distance, relative_error
+from parity.measure import relative_error
 from qnn_runner.programs import Weight
 
 
@@ -24,7 +24,7 @@ def differing_weights(inside: InnerTensors, module: str) -> Iterator[HeldWeight]
             candidates = _matrix_of(inside, module, weights)
         else:
             candidates = all_alike(reference, name, weights)
-        if candidates and distance(candidates[0].values, reference.weight(name)) > policy.SAME_WEIGHT:
+        if candidates and candidates[0].difference > policy.LEAST_FLOOR:
             yield from candidates
 
 

@@ -9,7 +9,7 @@ from functools import cache
 from context_bins.bundles.bundle import Bundle
 from context_bins.contract.graphs import Graph
 from context_bins.findings import Finding
-from parity.causes.slips import may_be_trained
+from parity.describe.simple_maps import MAY_BE_TRAINED
 from parity.repair.working_copy import WorkingCopy
 
 Apply = Callable[[Finding, WorkingCopy], None]
@@ -83,7 +83,7 @@ def other_checkpoint(findings: Sequence[Finding], bundle: Bundle) -> str | None:
     adapter = bundle.exported_from.adapter if bundle.exported_from else None
     if adapter and not (bundle.model and bundle.model.adapter):
         return _OTHER_CHECKPOINT.format(f"It was exported with the adapter {adapter.name}")
-    if any(map(may_be_trained, findings)):
+    if any(finding.values.get("damage") in MAY_BE_TRAINED for finding in findings):
         return _OTHER_CHECKPOINT.format("Its weights differ from the checkpoint's in a way that training could make")
     return None
 

@@ -4,9 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
+
 from context_bins.bundles.bundle import Bundle
 from context_bins.findings import Finding, QnnRunnerError, Verdict
 from context_bins.system.progress import log
+from parity import measure
 from parity.repair.measuring import Assessment, identity, is_nearer, is_progress, paired_kl
 from parity.repair.remedies import Remedy, has_source, other_checkpoint, remedies_for
 from parity.repair.working_copy import NO_SOURCE, WorkingCopy
@@ -73,7 +76,7 @@ class RepairSearch:
 
         best, kept = start, first_step
         for count, step in enumerate(self._steps[first_step:], first_step + 1):
-            if is_nearer(best, step.after, self.is_for_an_app):
+            if is_nearer(best, step.after, self.is_for_an_app) and not _may_be_chance(best, step.after):
                 best, kept = step.after, count
         self.take_back(kept, _NOT_NEARER)
         return best
@@ -130,3 +133,13 @@ class RepairSearch:
             _Step(Change(words, finding, files, before.verdict, after.verdict, *kls), remedy, mark, after)
         )
         return after
+
+
+def _may_be_chance(before: Assessment, after: Assessment) -> bool:
+    """While the graphs are still not the model, any change moves the KL a little. So it must fall token by token."""
+    is_still_wrong = any(each.origin == "graph" and each.cause in (None, "weights-differ") for each in after.findings)
+    if not (is_still_wrong and before.report and after.report):
+        return False
+    old, new = before.report.kl_by_prefix, after.report.kl_by_prefix
+    shared = [prefix for prefix in old if prefix in new]
+    return not measure.is_nearer(*(np.array([kl[prefix] for prefix in shared]) for kl in (new, old)))

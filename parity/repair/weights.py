@@ -13,9 +13,9 @@ from context_bins.editing.stored import weights_of
 from context_bins.editing.workspace import CannotEdit
 from context_bins.findings import Finding
 from parity import policy
-from parity.causes.slips import MAY_BE_TRAINED, Damage, DamageKind, damage_behind
-from parity.compare.outputs.weight_map import WeightMap, parameters_of, right_values
-from parity.measure import distance
+from parity.compare.outputs.weight_map import HeldWeight, WeightMap, parameters_of, right_values
+from parity.compare.weights.differences import damage_of
+from parity.describe.simple_maps import MAY_BE_TRAINED, DamageKind
 from parity.reference.model import Reference
 from parity.repair.remedies import Fits, in_a_graph, mends, wrong_layers
 from parity.repair.working_copy import WorkingCopy
@@ -49,25 +49,22 @@ def in_layers(reference: Reference, parameter: str, layers: Collection[int]) -> 
 
 def overwrite(copy: WorkingCopy, weight_map: WeightMap, new: Mapping[str, Array], bits: int | None = None) -> None:
     """With values that are made of the checkpoint's. Nothing that training could have put there is lost unasked."""
-    for name in new:
-        damage = _damage_of(copy.reference, weight_map, name, policy.DAMAGED_WEIGHT)
-        if damage and damage.kind in MAY_BE_TRAINED and not copy.restores_any_weight:
-            raise CannotEdit(f"That would overwrite {name}, which {damage.words}. --restore-weights allows it.")
+    for held in map(weight_map.held, () if copy.restores_any_weight else new):
+        if held.differs and (damage := damage_of(held)).kind in MAY_BE_TRAINED:
+            raise CannotEdit(
+                f"That would overwrite {held.parameter}, which {damage.words}. --restore-weights allows it."
+            )
     weight_map.write(new, bits)
 
 
-def _damage_of(reference: Reference, weight_map: WeightMap, name: str, least: float) -> Damage | None:
-    """Beyond what its rounding, or a recipe that tunes it, explains."""
-    held, right = weight_map.held(name), reference.weight(name)
-    if distance(held.values, right) <= min(held.rounding or least, policy.UNRELATED):
-        return None
-    return damage_behind(held.values, right, held.rounding)
+def _restore(copy: WorkingCopy, is_wanted: Callable[[str], bool], is_accused: bool = False) -> None:
+    """A float weight that is accused by name is restored however little it differs."""
 
+    def is_damaged(held: HeldWeight) -> bool:
+        return held.differs or (is_accused and not held.pair.codes and held.difference > policy.LEAST_FLOOR)
 
-def _restore(copy: WorkingCopy, is_wanted: Callable[[str], bool], least_damage: float) -> None:
     def restore(weight_map: WeightMap, names: list[str], _: ModelFile) -> None:
-        found = (name for name in names if weight_map.has(name))
-        damaged = [name for name in found if _damage_of(copy.reference, weight_map, name, least_damage)]
+        damaged = [name for name in names if weight_map.has(name) and is_damaged(weight_map.held(name))]
         overwrite(copy, weight_map, {name: right_values(copy.reference, name) for name in damaged})
 
     edit_parameters(copy, is_wanted, restore)
@@ -114,10 +111,19 @@ def _is_one_weight(finding: Finding, bundle: Bundle) -> object:
     return in_a_graph("weights-differ", "weight")(finding, bundle) and is_in_place
 
 
-@mends(_is_one_weight, "Restore {weight} from the checkpoint, and the same matrix in any other wrong layer.")
+def _is_alone(finding: Finding, bundle: Bundle) -> object:
+    return _is_one_weight(finding, bundle) and "weights" not in finding.values
+
+
+@mends(in_a_graph("weights-differ", "weights"), "Restore {weight} from the checkpoint, and all that differ as it does.")
+def weights_alike(finding: Finding, copy: WorkingCopy) -> None:
+    _restore(copy, set(finding.values["weights"]).__contains__)
+
+
+@mends(_is_alone, "Restore {weight} from the checkpoint, and the same matrix in any other wrong layer.")
 def named_weight(finding: Finding, copy: WorkingCopy) -> None:
     names = in_layers(copy.reference, finding.values["weight"], finding.values.get("wrong_layers", ()))
-    _restore(copy, names.__contains__, policy.SAME_WEIGHT)
+    _restore(copy, names.__contains__, is_accused=True)
 
 
 @mends(_is_one_weight, "Put the rows of {weight} back in the checkpoint's order.")
@@ -141,7 +147,7 @@ def rows_in_order(finding: Finding, copy: WorkingCopy) -> None:
 
 @mends(_with_damage("another checkpoint"), "Restore every weight that differs from the checkpoint's.")
 def every_weight(_: Finding, copy: WorkingCopy) -> None:
-    _restore(copy, lambda _: True, policy.DAMAGED_WEIGHT)
+    _restore(copy, lambda _: True)
 
 
 def _is_unexplained_or_in_doubt(finding: Finding, bundle: Bundle) -> object:
@@ -158,7 +164,7 @@ def weights_at_the_place(finding: Finding, copy: WorkingCopy) -> None:
     reference, layers = copy.reference, wrong_layers(finding)
     ends = [stage for stage in (reference.embedding, reference.final_norm, reference.head) if not finding.layer]
     stages = tuple(f"{stage}." for stage in (*(reference.layers[layer] for layer in layers), *ends))
-    _restore(copy, lambda name: name.startswith(stages), policy.DAMAGED_WEIGHT)
+    _restore(copy, lambda name: name.startswith(stages))
 
 
 @mends(in_a_graph("resolution", "keep_8bit"), "Give the matrices that lose most 8 bits.")

@@ -16,7 +16,9 @@ from hypothesis import strategies as st
 from context_bins import compile_bundle
 from graph_split import export
 from parity import check_run, fix_bundle
-from parity.causes.slips import MAY_BE_TRAINED, damage_behind
+from parity.describe.damage import describe
+from parity.describe.sample import Pair
+from parity.describe.simple_maps import MAY_BE_TRAINED
 from qnn_runner import OrtBackend, open_bundle
 from tests.support import recipes
 from tests.support.graph_faults import change_weight, edited_copy, noise
@@ -32,6 +34,10 @@ OTHER_THETA = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4}}
 def contents(folder):
     files = (path for path in folder.rglob("*") if path.is_file() and not path.name.startswith("."))
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+
+
+def damage_behind(held, right, rounding):
+    return describe(Pair(held, right, np.full(held.shape, max(rounding, 1e-3))))
 
 
 def low_rank(right, random, size, rank=4):

@@ -10,21 +10,24 @@ import numpy as np
 import torch
 from torch import nn
 
-from context_bins.system.words import listed
+from context_bins.contract.graphs import Graph
+from context_bins.contract.tensors import Array
+from context_bins.system.words import listed, numbered, some_of
 from parity.basis.rebased import basis_of
 from parity.causes.explanation import Explanation, Mistake
 from parity.causes.proof import Lead, Proof, prove
 from parity.causes.registry import explains
-from parity.causes.slips import MAY_BE_TRAINED, Slip, damage_behind, slip_behind, slips_of
 from parity.causes.symptoms.many_weights import ManyWeights
 from parity.causes.symptoms.outputs import WrongOutputs
 from parity.causes.symptoms.reproducible import Reproducible
 from parity.causes.symptoms.scopes import is_named, scopes, suspect_modules
 from parity.compare.outputs.quantized_weights import RoundedWeights
-from parity.compare.outputs.weight_map import HeldWeight
+from parity.compare.outputs.weight_map import gain_offset, right_values
+from parity.compare.weights.differences import Difference, GraphWeights
+from parity.describe.orders import PACKINGS, Order
+from parity.describe.simple_maps import MAY_BE_TRAINED, FixedMap, fixed_maps, in_order
 from parity.locate.graph_weights import differing_weights
-from parity.measure import distance
-from parity.reference.model import Patch
+from parity.reference.model import Patch, Reference
 from parity.reference.patches import changing, is_linear, is_norm, set_parameter, with_weights
 
 _DAMAGED_FIX = "Export again from the checkpoint, and compare the file's hash with the original's."
@@ -41,26 +44,54 @@ _SLIP_FIX = "Correct how the exporter reads that weight, and export again."
 
 @explains(WrongOutputs, "weights-differ", "graph", order=0)
 def read_from_the_source(symptom: WrongOutputs) -> Iterator[Explanation]:
-    """The graph holds other numbers, and with them PyTorch gives the graph's inner tensor."""
-    inside, culprit = symptom.found.inside, symptom.found.culprit
-    if inside is None or culprit is None or culprit.point.side == "in":
+    """The graph holds other numbers, and with them PyTorch gives the graph's wrong tensors."""
+    if symptom.found.graph.source is None:
         return
-    module = culprit.point.module
-    evidence = f"With the graph's own values for it, PyTorch reproduces the wrong output of {module}."
-    for held in differing_weights(inside, module):
-        patch = with_weights({held.parameter: held.values})
-        fits = inside.fits(culprit, patch)
-        proof = prove(evidence, mistake_fits=fits, healthy_fits=not culprit.is_wrong)
-        if proof and _other_weights_may_differ(symptom):
-            proof = symptom.prove(patch)
-        if proof:
-            explanation = replace(_described(symptom, held, proof), node=held.node)
+    weights = GraphWeights(symptom.reference, symptom.found.graph)
+    for alike in _suspect_weights(symptom, weights):
+        patch = with_weights({each.parameter: each.values for each in alike})
+        if proof := _proof(symptom, alike, patch):
+            explanation = _described(symptom, alike, weights, proof, patch)
+            module = alike[0].module
             if _rests_on_a_fit(symptom, module):
                 explanation = explanation.in_doubt(_FITTED_VALUES)
-            elif explanation.values["damage"] == "rescaled" and not _gets_past(symptom, module, patch):
+            elif alike[0].damage.kind.startswith("rescaled") and not _gets_past(symptom, module, patch):
                 explanation = explanation.in_doubt(_MAY_BE_UNDONE)
             yield explanation
             return
+
+
+def _suspect_weights(symptom: WrongOutputs, weights: GraphWeights) -> Iterator[list[Difference]]:
+    """All that one map holds for; then those of the first wrong module, and those near the fault, each alone."""
+    reference, found, layers = symptom.reference, symptom.found, symptom.suspects.layers
+    last = reference.final_norm, reference.head
+
+    def may_be_behind_it(name: str) -> bool:
+        module = name.rpartition(".")[0]
+        if module == reference.embedding:
+            return found.tap.layer <= 1
+        return symptom.suspects.includes_the_head if module in last else reference.layer_of(module) in layers
+
+    near = weights.differences(may_be_behind_it)
+    for index, difference in enumerate(near):
+        is_new = not any(difference.damage.is_like(earlier.damage) for earlier in near[:index])
+        if is_new and len(alike := weights.like(difference.damage)) > 1:
+            yield alike
+    if found.inside and found.culprit and found.culprit.point.side == "out":
+        inside = differing_weights(found.inside, found.culprit.point.module)
+        yield from ([Difference.of(held)] for held in inside if not weights.map.has_moved_factors(held.parameter))
+    yield from ([difference] for difference in near)
+
+
+def _proof(symptom: WrongOutputs, alike: Sequence[Difference], patch: Patch) -> Proof | None:
+    """By the first wrong tensor inside the graph, which a second fault cannot spoil. Or else by the outputs."""
+    inside, culprit = symptom.found.inside, symptom.found.culprit
+    if inside and culprit and culprit.point.module == alike[0].module and not _other_weights_may_differ(symptom):
+        evidence = f"With the graph's own values for it, PyTorch reproduces the wrong output of {alike[0].module}."
+        proof = prove(evidence, mistake_fits=inside.fits(culprit, patch), healthy_fits=not culprit.is_wrong)
+        if proof:
+            return proof
+    return symptom.prove(patch)
 
 
 def _other_weights_may_differ(symptom: WrongOutputs) -> bool:
@@ -82,23 +113,68 @@ def _rests_on_a_fit(symptom: WrongOutputs, module: str) -> bool:
     return values is not None and values.is_fitted and symptom.reference.has_role(module, "value", "attention output")
 
 
-def _described(symptom: WrongOutputs, held: HeldWeight, proof: Proof) -> Explanation:
-    name, right = held.parameter, symptom.reference.weight(held.parameter)
-    damage, patch = damage_behind(held.values, right, held.rounding), with_weights({name: held.values})
-    values = {"weight": name, "difference": distance(held.values, right), "damage": damage.kind}
-    if not damage.is_orderly:
-        fix = _TRAINED_FIX if damage.kind in MAY_BE_TRAINED else _DAMAGED_FIX
-        return Explanation(
-            f"The graph's {name} is not the checkpoint's: it {damage.words}.", fix, proof, values, patch=patch
-        )
+def _described(
+    symptom: WrongOutputs, alike: Sequence[Difference], weights: GraphWeights, proof: Proof, patch: Patch
+) -> Explanation:
+    first, reference = alike[0], symptom.reference
+    damage = first.damage
+    fix = _TRAINED_FIX if damage.kind in MAY_BE_TRAINED else _SLIP_FIX if damage.map else _DAMAGED_FIX
+    values = {"weight": first.parameter, "difference": first.held.difference, "damage": damage.kind}
+    message = f"The graph's {first.parameter} is not the checkpoint's: it {damage.words}."
+    alone = Explanation(message, fix, proof, values, module=first.module, node=first.held.node, patch=patch)
+    if damage.map is None:
+        return alone
 
-    module, _, parameter = name.rpartition(".")
-    layer = symptom.reference.layer_of(module)
-    message, layers = _slip_message(symptom, module, parameter, damage.words), () if layer is None else (layer,)
-    alone = Explanation(message, _SLIP_FIX, proof, values | {"slip": damage.words}, layers=layers, patch=patch)
-    slip = slip_behind(held.values, right)
-    repeated = _repeated(symptom, module, slip) if slip and parameter == "weight" else None
-    return replace(repeated, values=alone.values) if repeated else alone
+    # One map is told once, whichever shard shows it.
+    shards = [weights if graph is None else GraphWeights(reference, graph) for graph in _pipeline(symptom)]
+    group = [each for shard in shards for each in (alike if shard is weights else shard.like(damage))]
+    names = [each.parameter for each in group]
+    layers = _layers_of(reference, names)
+    values |= {"slip": damage.words}
+    if len(group) == 1:
+        message_of_one = _slip_message(symptom, first.module, first.parameter.rpartition(".")[2], damage.words)
+        return replace(alone, message=message_of_one, values=values, layers=layers)
+    of_many = _of_many(reference, names, _whole_class(group, shards), damage.words)
+    patch = with_weights({each.parameter: each.values for each in group})
+    return replace(alone, message=of_many, values=values | {"weights": names}, layers=layers, patch=patch)
+
+
+def _pipeline(symptom: WrongOutputs) -> list[Graph | None]:
+    """For each shard that has source, the graph that runs with the wrong one. None stands for that one itself."""
+    own = symptom.found.graph
+    graphs = [graph for graph in symptom.targets.graphs if graph.source]
+    by_shard = {graph.shard: graph for graph in graphs if (graph.kind, graph.context) == (own.kind, own.context)}
+    return [None if shard == own.shard else by_shard[shard] for shard in sorted({*by_shard, own.shard})]
+
+
+def _layers_of(reference: Reference, names: Sequence[str]) -> list[int]:
+    return sorted({layer for layer in map(reference.layer_of, names) if layer is not None})
+
+
+def _whole_class(group: Sequence[Difference], shards: Sequence[GraphWeights]) -> str | None:
+    """What they all are, if no other weight is that."""
+    names, classes = {each.parameter for each in group}, [each for shard in shards for each in shard.classes.items()]
+    for label in dict.fromkeys(label for label, _ in classes):
+        if names == {name for other, members in classes if other == label for name in members}:
+            return label
+    return None
+
+
+def _of_many(reference: Reference, names: Sequence[str], whole_class: str | None, how: str) -> Mistake:
+    layers = _layers_of(reference, names)
+    local_names = list(dict.fromkeys(map(reference.local_name, names)))
+    per_layer = {reference.local_name(name) for name in names if reference.layer_of(name) is not None}
+    is_regular = layers and len(names) - len(local_names) == len(per_layer) * (len(layers) - 1)
+    where = "in every layer" if len(layers) == len(reference.layers) else f"in {numbered('layer', layers)}"
+    if whole_class:
+        words = f"The graphs' weights are not the checkpoint's: every {whole_class} {how}."
+    elif is_regular and len(local_names) == 1:
+        words = f"The graph's {local_names[0]} is not the checkpoint's {where}: it {how}."
+    elif is_regular:
+        words = f"The graph's {listed(local_names)} are not the checkpoint's {where}: each {how}."
+    else:
+        words = f"The graph's {some_of(names)} are not the checkpoint's: each {how}."
+    return Mistake("{words}", {"words": words})
 
 
 def _slip_message(symptom: WrongOutputs, module: str, parameter: str, how: str) -> str | Mistake:
@@ -108,7 +184,46 @@ def _slip_message(symptom: WrongOutputs, module: str, parameter: str, how: str) 
     return Mistake("The graph's {name} is not the checkpoint's {where}: it {how}.", {"name": name, "how": how})
 
 
-def _repeated(symptom: WrongOutputs, module: str, slip: Slip) -> Explanation | None:
+@explains(WrongOutputs, "weights-differ", "graph", order=2)
+def tried_on_each_suspect(symptom: WrongOutputs) -> Iterator[Explanation]:
+    """Where the weights cannot be read, the maps that have nothing to fit can still be tried."""
+    if of_a_class := list(_in_a_whole_class(symptom)):
+        yield from of_a_class
+        return
+    for path, module in suspect_modules(symptom, _has_a_weight).items():
+        layer, shape = symptom.reference.layer_of(path), module.get_parameter("weight").shape
+        for slip in fixed_maps((shape[0], shape[1:].numel())):
+            if alone := _slipped(symptom, path, slip, () if layer is None else (layer,)):
+                yield _repeated(symptom, path, slip) or alone
+
+
+def _in_a_whole_class(symptom: WrongOutputs) -> Iterator[Explanation]:
+    """In every gain, in every matrix of the layers, and where those have 4 bits, in how their codes are packed."""
+    reference = symptom.reference
+    stages = [*reference.layers, reference.final_norm]
+    modules = [each for stage in stages for each in reference.skeleton(stage).named_modules(prefix=stage)]
+    gains = {path for path, module in modules if _has_a_weight(path, module) and is_norm(path, module)}
+    matrices = {path: module.weight.shape[1] for path, module in modules if isinstance(module, nn.Linear)}
+    trials = [("gain", gains, slip) for slip in fixed_maps((1, 1))]
+    trials += [("matrix of the layers", set(matrices), slip) for slip in fixed_maps((2, 3))]
+    for order in PACKINGS if symptom.found.check.precision.weight_bits == 4 else ():
+        if not any(inputs % order.period for inputs in matrices.values()):
+            trials.append(("4-bit matrix", set(matrices), FixedMap(in_order(order, "input"), partial(_packed, order))))
+    for label, paths, slip in trials:
+        patch = _slipping(symptom, paths, slip)
+        proof = symptom.prove(patch)
+        if proof and symptom.cures_the_shard(proof):
+            names = [f"{path}.weight" for path, _ in modules if path in paths]
+            values = {"weight": names[0], "weights": names, "damage": slip.map.kind, "slip": slip.map.words}
+            message = _of_many(reference, names, label, slip.map.words)
+            yield Explanation(message, _SLIP_FIX, proof, values, layers=symptom.found.graph.layers, patch=patch)
+
+
+def _packed(order: Order, right: Array) -> Array:
+    return right[:, order.sources(right.shape[1])]
+
+
+def _repeated(symptom: WrongOutputs, module: str, slip: FixedMap) -> Explanation | None:
     """The slip in that module's layer and all later ones of the shard, if that leaves nothing unexplained."""
     layer = symptom.reference.layer_of(module)
     layers = range(0) if layer is None else range(layer, symptom.found.graph.layers.stop)
@@ -116,34 +231,31 @@ def _repeated(symptom: WrongOutputs, module: str, slip: Slip) -> Explanation | N
     return explanation if explanation and symptom.cures_the_shard(explanation.support) else None
 
 
-def _slipped(symptom: WrongOutputs, module: str, slip: Slip, layers: Collection[int]) -> Explanation | None:
+def _slipped(symptom: WrongOutputs, module: str, slip: FixedMap, layers: Collection[int]) -> Explanation | None:
     reference, local_name = symptom.reference, symptom.reference.local_name(module)
+    patch = _slipping(symptom, {f"{reference.layers[layer]}.{local_name}" for layer in layers} or {module}, slip)
+    proof = symptom.prove(patch)
+    if proof is None:
+        return None
+    values = {"weight": f"{module}.weight", "damage": slip.map.kind, "slip": slip.map.words}
+    message = _slip_message(symptom, module, "weight", slip.map.words)
+    return Explanation(message, _SLIP_FIX, proof, values, layers=layers, module=module, patch=patch)
+
+
+def _slipping(symptom: WrongOutputs, paths: Collection[str], slip: FixedMap) -> Patch:
+    reference = symptom.reference
     rounding = next((patch for patch in symptom.found.check.base if isinstance(patch, RoundedWeights)), None)
-    paths = {f"{reference.layers[layer]}.{local_name}" for layer in layers} or {module}
 
     def patch(name: str, stage: nn.Module, _: ExitStack) -> None:
         for path, owner in stage.named_modules(prefix=name):
             if path in paths:
-                values = torch.from_numpy(np.ascontiguousarray(slip.apply(reference.weight(f"{path}.weight"))))
-                is_rounded = rounding is not None and values.ndim == 2
+                weight = f"{path}.weight"
+                slipped = slip.apply(right_values(reference, weight)) - gain_offset(reference, weight)
+                values = torch.from_numpy(np.ascontiguousarray(slipped)).reshape(owner.get_parameter("weight").shape)
+                is_rounded = rounding is not None and is_linear(path, owner)
                 set_parameter(owner, "weight", rounding.rounded(name, values) if rounding and is_rounded else values)
 
-    proof = symptom.prove(patch)
-    if proof is None:
-        return None
-    values = {"weight": f"{module}.weight", "damage": slip.damage.kind, "slip": slip.damage.words}
-    message = _slip_message(symptom, module, "weight", slip.damage.words)
-    return Explanation(message, _SLIP_FIX, proof, values, layers=layers, module=module, patch=patch)
-
-
-@explains(WrongOutputs, "weights-differ", "graph", order=2)
-def tried_on_each_suspect(symptom: WrongOutputs) -> Iterator[Explanation]:
-    """Where the weights cannot be read, the slips that have no value to fit can still be tried."""
-    for path, module in suspect_modules(symptom, _has_a_weight).items():
-        layer = symptom.reference.layer_of(path)
-        for slip in slips_of(tuple(module.get_parameter("weight").shape)):
-            if alone := _slipped(symptom, path, slip, () if layer is None else (layer,)):
-                yield _repeated(symptom, path, slip) or alone
+    return patch
 
 
 def _has_a_weight(path: str, module: nn.Module) -> bool:

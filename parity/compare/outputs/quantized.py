@@ -22,7 +22,7 @@ from parity.compare.outputs.quantized_weights import GraphsOwnWeights, RoundedWe
 from parity.compare.outputs.targets import ExecutionTargets
 from parity.history.fed import output_taps
 from parity.history.timeline import UNKNOWN
-from parity.measure import relative_error
+from parity.measure import is_nearer, relative_error
 from parity.reference.batch import BATCH_ROWS, Precision, Tap, Taps, batch_with_no_past
 from parity.reference.forward import as_fed
 from parity.reference.model import Reference
@@ -65,12 +65,22 @@ def graph_check(reference: Reference, shard: Batching, targets: ExecutionTargets
     twin = shard.with_outputs(rerun(shard, shard.steps_of(shard.batches), targets.on_host))
     graphs = {batch.graph.source: batch.graph for batch in shard.batches if batch.graph.source}
     first, *others = [own_weights(reference, graph) for graph in graphs.values()]
-    if first.is_another_recipe or basis_of(reference).rests_on_the_rows:
-        return estimated_check(reference, twin, targets.precision)
-    exact = Precision(floats_for(reference, "float32"))
     # A shard's graphs share their weights, unless one of them is damaged.
     weights = {name: held for found in (*others, first) for name, held in found.weights.items()}
+    if first.is_another_recipe or basis_of(reference).rests_on_the_rows:
+        return estimated_check(reference, twin, targets.precision, [GraphsOwnWeights(_unmapped(reference, weights))])
+    exact = Precision(floats_for(reference, "float32"))
     return LocalCheck(reference, twin, shard.batches, exact, [GraphsOwnWeights(weights)])
+
+
+def _unmapped(reference: Reference, weights: Mapping[str, Array]) -> dict[str, Array]:
+    """Less those that may hold a fitted map of the cache, which the reference applies by itself."""
+    basis, mapped = basis_of(reference), set[str]()
+    for layer in (layer for layer, each in basis.keys.items() if each.is_fitted):
+        mapped.update(reference.modules(layer, "query", "key", "query norm", "key norm"))
+    for layer in (layer for layer, each in basis.values.items() if each.is_fitted):
+        mapped.update(reference.modules(layer, "value", "attention output"))
+    return {name: values for name, values in weights.items() if name.rpartition(".")[0] not in mapped}
 
 
 class BackendCheck(LocalCheck):
@@ -141,26 +151,32 @@ def are_odd_tokens(ids: Array, fails: Array) -> bool:
     return bool(fails.sum() - repeats <= max(policy.CLIPPED_TOKENS * count, count > 1))
 
 
-def estimated_check(reference: Reference, shard: Batching, precision: Precision) -> LocalCheck:
-    """Binaries of a stated precision. If their weights are rounded to nearest, the reference's are as well."""
+def estimated_check(
+    reference: Reference, shard: Batching, precision: Precision, read: Sequence[GraphsOwnWeights] = ()
+) -> LocalCheck:
+    """Weights of a stated precision, but for any that could be `read`. If they are rounded to nearest, the
+    reference's are as well."""
     entry = shard.view.graph.entry
     precision = replace(precision, hidden_step=entry.encoding.scale if entry.encoding else 0.0)
     if _shows_first_values(shard) and not basis_of(reference).is_fitted:
         ways = [RoundedWeights(reference, precision.weight_bits or 8, slack) for slack in _USUAL_SLACKS]
-        errors = [_first_error(reference, shard, [way]) for way in ways]
-        if min(errors) < policy.NEAREST_ROUNDING_LEAVES * _first_error(reference, shard, []):
-            nearest = ways[int(np.argmin(errors))]
-            return EstimatedCheck(reference, shard, shard.batches, replace(precision, weights_given=True), [nearest])
-    return EstimatedCheck(reference, shard, shard.batches, precision)
+        errors = {way: _first_errors(reference, shard, [way]) for way in ways}
+        nearest = min(errors, key=lambda way: float(np.median(errors[way])))
+        if is_nearer(errors[nearest], _first_errors(reference, shard, [])):
+            given = replace(precision, weights_given=True)
+            return EstimatedCheck(reference, shard, shard.batches, given, [nearest, *read])
+    return EstimatedCheck(reference, shard, shard.batches, precision, read)
 
 
 def _recipe_reach(check: LocalCheck) -> dict[Tap, float]:
-    """The error that keeping some weights at more bits, or rounding them otherwise, can cause."""
-    unrounded = [patch for patch in check.base if not isinstance(patch, RoundedWeights)]
-    if len(unrounded) == len(check.base):
+    """The error that keeping some weights at more bits, smoothing them or rounding them otherwise can cause."""
+    unrounded = [patch for patch in check.base if not isinstance(patch, RoundedWeights | GraphsOwnWeights)]
+    if not any(isinstance(patch, RoundedWeights) for patch in check.base):
         return dict.fromkeys(check.expected, 0.0)
     plain = as_fed(check.reference, check.batches, unrounded)
-    return {tap: policy.RECIPE_REACH * relative_error(rows, check.expected[tap]).max() for tap, rows in plain.items()}
+    return {
+        tap: policy.RECIPE_ALLOWANCE * relative_error(rows, check.expected[tap]).max() for tap, rows in plain.items()
+    }
 
 
 def another_recipe_explains(check: LocalCheck) -> bool:
@@ -177,9 +193,13 @@ def measured_weight_bits(reference: Reference, shards: Sequence[Batching]) -> in
         spec = next(port.new for port in shard.view.graph.cache if port.kind == "value")
         exact = _first_values(reference, shard, [])
         edge = np.median(relative_error(spec.decode(spec.encode(exact)), exact))
-        coarse = np.median(relative_error(_first_values(reference, shard, [RoundedWeights(reference, 4)]), exact))
-        at_eight_bits = np.hypot(policy.EDGE_ROUNDINGS * edge, policy.FOUR_BIT_SHARE * coarse)
-        votes.append(4 if _first_error(reference, shard, []) > at_eight_bits else 8)
+        errors, misfits = _first_errors(reference, shard, []), {}
+        for bits in (4, 8):
+            rounded = _first_values(reference, shard, [RoundedWeights(reference, bits)])
+            expected = np.hypot(edge, np.median(relative_error(rounded, exact)))
+            misfits[bits] = np.maximum(errors / expected, expected / (errors + policy.LEAST_FLOOR))
+        # To take fine weights for coarse ones can miss a fault, but it invents none.
+        votes.append(8 if is_nearer(misfits[8], misfits[4]) else 4)
     if not votes:
         return None
     return 4 if votes.count(4) >= votes.count(8) else 8
@@ -203,7 +223,7 @@ def _first_values(reference: Reference, shard: Batching, patches: Sequence[Round
     return as_fed(reference, [batch], patches, until=layer)[Tap(layer, "value")]
 
 
-def _first_error(reference: Reference, shard: Batching, patches: Sequence[RoundedWeights]) -> float:
+def _first_errors(reference: Reference, shard: Batching, patches: Sequence[RoundedWeights]) -> Array:
     tap, tokens = Tap(shard.view.graph.layers.start, "value"), _telling_tokens(shard)
     values, known = (rows[tokens] for rows in shard.view.tap(tap))
-    return float(np.median(relative_error(values, _first_values(reference, shard, patches))[known]))
+    return np.asarray(relative_error(values, _first_values(reference, shard, patches))[known])

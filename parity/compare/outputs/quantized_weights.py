@@ -1,6 +1,6 @@
 """Giving the reference the weights that a quantized graph computes with, so that their rounding is no error."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
@@ -9,13 +9,14 @@ from torch import nn
 
 from context_bins.contract.graphs import Graph
 from context_bins.contract.tensors import Array
-from parity import policy
-from parity.compare.outputs.weight_map import WeightMap, all_alike, parameters_of
-from parity.measure import distance
+from parity.compare.outputs.weight_map import WeightMap, parameters_of
+from parity.compare.weights.differences import damage_of, map_of
+from parity.describe.simple_maps import DamageKind
 from parity.reference.model import Reference
 from parity.reference.noise import round_weights
 from parity.reference.patches import set_parameter, with_weights
-from qnn_runner.programs import program_of
+
+_BY_NO_RECIPE: tuple[DamageKind, ...] = ("transposed", "zeroed", "offset", "misread codes", "not finite")
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,7 +25,7 @@ class GraphsOwnWeights:
     as a fault."""
 
     weights: Mapping[str, Array]
-    is_another_recipe: bool = False  # too many are left out for faults: scales have been moved between them
+    is_another_recipe: bool = False  # too many are left out for faults, and they may undo each other
 
     def __call__(self, name: str, stage: nn.Module, stack: ExitStack) -> None:
         with_weights(self.weights)(name, stage, stack)
@@ -53,17 +54,27 @@ class RoundedWeights:
 
 
 def own_weights(reference: Reference, graph: Graph) -> GraphsOwnWeights:
-    stored, parameters = program_of(graph).weights(), parameters_of(reference, graph)
-    weight_map = WeightMap(reference, graph, stored, parameters)
+    weight_map = map_of(reference, graph)
     weights, differing = {}, []
-    for name in parameters:
-        held = weight_map.held(name) if weight_map.has(name) else next(iter(all_alike(reference, name, stored)), None)
-        if held is None or distance(held.values, reference.weight(name)) > (held.rounding or policy.EXACT_MAP):
+    for name in parameters_of(reference, graph):
+        held = weight_map.held_or_shared(name)
+        if held is None:
+            differing += [] if weight_map.has_moved_factors(name) else [name]
+        elif held.differs:
             differing.append(name)
-        elif held.rounding:
+        elif held.difference or held.moved is not None:
             weights[name] = held.values
+    return GraphsOwnWeights(weights, _may_be_a_recipe(reference, graph, weight_map, differing))
+
+
+def _may_be_a_recipe(reference: Reference, graph: Graph, weight_map: WeightMap, differing: Sequence[str]) -> bool:
+    """One that we cannot follow. It changes every layer, and what it does to one weight it undoes in another."""
+    if len(differing) == 1 or len(differing) < max(len(graph.layers), 1):
+        return False
     # No recipe touches the embedding, but for a rotation. If that differs too, so does the checkpoint.
     embedding = f"{reference.embedding}.weight"
-    is_another_checkpoint = embedding in differing and weight_map.has(embedding)
-    are_many = len(differing) >= max(policy.LEFT_OUT_BY_A_RECIPE, len(graph.layers))
-    return GraphsOwnWeights(weights, are_many and not is_another_checkpoint)
+    if embedding in differing and weight_map.has(embedding):
+        return False
+    return any(
+        not weight_map.has(name) or damage_of(weight_map.held(name)).kind not in _BY_NO_RECIPE for name in differing
+    )

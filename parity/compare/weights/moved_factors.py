@@ -1,0 +1,101 @@
+"""Factors that a recipe has moved from the channels of one module's result into the matrices that read it.
+
+Smoothing and folded gains are such moves. They leave every layer's result as it is, and so are no fault.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from torch import nn
+
+from context_bins.contract.graphs import Graph
+from context_bins.contract.tensors import Array
+from parity.describe.sample import Pair
+from parity.describe.simple_maps import coefficients
+from parity.measure import is_nearer, lengths
+from parity.reference.model import Reference
+from parity.reference.patches import is_norm
+
+_MOST_VALUES = 512  # of a channel, which fix its factor well enough
+
+
+@dataclass(frozen=True)
+class Link:
+    """Each channel of the writer's result is only ever multiplied by the readers' columns for it."""
+
+    writer: str
+    readers: Sequence[str]
+
+
+def links_of(reference: Reference, graph: Graph) -> Iterator[Link]:
+    """Those of norms come first. Values are left to the basis, since the cache shows their factors."""
+    modules = {
+        path: module
+        for stage in reference.stages_of(graph)
+        for path, module in reference.skeleton(stage).named_modules(prefix=stage)
+    }
+    for path, module in modules.items():
+        readers = reference.readers_of(path) if is_norm(path, module) else []
+        if readers and hasattr(module, "weight") and all(isinstance(modules.get(each), nn.Linear) for each in readers):
+            yield Link(path, readers)
+    for layer in graph.layers:
+        stage, roles = reference.layers[layer], reference.roles[layer]
+        for reader, sources in roles.sources.items():
+            ungated = sources.difference(roles.having("activation"))
+            if len(ungated) == 1 < len(sources):
+                link = Link(f"{stage}.{min(ungated)}", [f"{stage}.{reader}"])
+                up, down = modules.get(link.writer), modules[link.readers[0]]
+                if isinstance(up, nn.Linear) and isinstance(down, nn.Linear) and up.out_features == down.in_features:
+                    yield link
+
+
+def moved_factors(writer: Pair, readers: Sequence[Pair]) -> Array | None:
+    """Those that the readers have gained and the writer has lost, if any.
+
+    What one side shows of them must bring the other side nearer, which it was not fitted to. And they must
+    leave only rounding in the writer and in some reader: the others may be damaged.
+    """
+    writer, readers = _thinned(writer), [_thinned(reader.transposed()) for reader in readers]
+    lost = 1 / _factors_of(writer)
+    shown = [lost] if any(_is_nearer_with(lost, reader) for reader in readers) else []
+    gained = [factors for factors in map(_factors_of, readers) if _is_nearer_with(1 / factors, writer)]
+    if not (shown or gained):
+        return None
+
+    def misfit(factors: Array) -> float:
+        return _misfit(1 / factors, writer) + sum(_misfit(factors, reader) for reader in readers)
+
+    best = min([lost, *gained], key=misfit)
+    is_exact = _misfit(1 / best, writer) == 0 and any(_misfit(best, reader) == 0 for reader in readers)
+    return best.astype(np.float32) if is_exact else None
+
+
+def _thinned(pair: Pair) -> Pair:
+    stride = -(-pair.held.shape[1] // _MOST_VALUES)
+    held, right, noise = (each[:, ::stride].astype(np.float64) for each in (pair.held, pair.right, pair.noise))
+    return Pair(held, right, noise)
+
+
+def _factors_of(pair: Pair) -> Array:
+    """For each row. One that is zero on either side shows none."""
+    with np.errstate(all="ignore"):
+        factors = coefficients(pair.held, pair.right, axis=1)
+    return np.where(np.isfinite(factors) & (factors != 0), factors, 1)
+
+
+def _left_by(factors: Array, pair: Pair) -> Array:
+    with np.errstate(all="ignore"):
+        return lengths(pair.held - factors[:, None] * pair.right)
+
+
+def _is_nearer_with(factors: Array, pair: Pair) -> bool:
+    """Than with none, and than unrelated values are. Float's own rounding favours neither."""
+    floor = np.finfo(np.float16).eps * lengths(pair.held)
+    without = np.minimum(lengths(pair.held - pair.right), lengths(pair.held))
+    return is_nearer(np.maximum(_left_by(factors, pair), floor), np.maximum(without, floor))
+
+
+def _misfit(factors: Array, pair: Pair) -> float:
+    """What they leave beyond rounding, in the logarithm."""
+    return float(np.log(np.maximum(np.linalg.norm(_left_by(factors, pair)) / (np.linalg.norm(pair.noise) + 1e-30), 1)))
