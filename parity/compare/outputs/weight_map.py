@@ -260,7 +260,7 @@ class WeightMap:
         return moved_factors(written, [self._held(reader, moved).pair for reader in readers])
 
     def _pieces(self, weight: Weight, joins: Joined) -> Iterator[tuple[tuple[Weight, range], _Sketch]]:
-        """The fewest in which the most of it is recognised, or else has a place."""
+        """The fewest in which the most of it is recognised, or else has a parameter's shape."""
         whole = _Sketch.of(weight.use, weight.read())
         if weight.use == "vector" and (grid := weight.grid()):
             whole = replace(whole, step=float(np.abs(grid[0]).max()))
@@ -271,11 +271,13 @@ class WeightMap:
         def pieces(ends: list[int]) -> _Pieces:
             return {(weight, range(a, b)): whole.part(a, b) for a, b in pairwise(ends)}
 
-        def unplaced_rows(ends: list[int], measure: _Measure) -> int:
+        def unrecognised_rows(ends: list[int], measure: _Measure) -> int:
             return sum(len(piece.values) for piece in pieces(ends).values() if not self._near(piece, measure))
 
         def rank(ends: list[int]) -> tuple[int, ...]:
-            return *(unplaced_rows(ends, measure) for measure in (_apart, lambda *_: 0)), len(ends)
+            shapes = {(len(each.values), each.columns) for each in self._wanted.values()}
+            odd_rows = sum(b - a for a, b in pairwise(ends) if (b - a, whole.columns) not in shapes)
+            return unrecognised_rows(ends, _apart), unrecognised_rows(ends, _apart_after_a_map), odd_rows, len(ends)
 
         yield from pieces(min(ways, key=rank) if len(ways) > 1 else ways[0]).items()
 
