@@ -116,11 +116,25 @@ def _with_value(whole: Any, name: str, value: Any) -> Any:
 
 
 def _changes_the_logits(whole: Any, field: Field, logits: Array) -> bool:
-    """Of a narrow copy, at the first other value that it runs with."""
-    for value in field.usual_values if field.probe is None else [field.probe]:
-        with suppress(Exception):  # whatever a model raises when its fields do not fit each other
-            return not np.array_equal(narrow_logits(_with_value(whole, field.name, value)), logits)
-    return False
+    """At the first other value that it runs with."""
+    values = field.usual_values if field.probe is None else [field.probe]
+    others = (_narrow_logits_with(whole, field.name, value) for value in values)
+    return not np.array_equal(next((each for each in others if each is not None), logits), logits)
+
+
+def _narrow_logits_with(whole: Any, name: str, value: Any) -> Array | None:
+    with suppress(Exception):  # whatever a model raises when its fields do not fit each other
+        return narrow_logits(_with_value(whole, name, value))
+    return None
+
+
+def usual_variants(reference: Reference, field: Field) -> Iterator[Variant]:
+    """A config may take a value, such as None for a factor, that the model cannot run with."""
+    whole = reference.skeleton("").config
+    for value in field.usual_values:
+        variant = variant_of(reference, field.name, value)
+        if variant and _narrow_logits_with(whole, field.name, value) is not None:
+            yield variant
 
 
 def variant_of(reference: Reference, field: str, value: Any) -> Variant | None:

@@ -15,7 +15,7 @@ from parity.causes.proof import Proof
 from parity.causes.registry import explains
 from parity.causes.symptoms.reproducible import Reproducible
 from parity.measure import is_nearer
-from parity.reference.config_fields import Field, Variant, fields_that_matter, variant_of
+from parity.reference.config_fields import Field, Variant, fields_that_matter, usual_variants, variant_of
 from parity.reference.model import Patch, Reference, glue_gains
 from parity.reference.patches import changing, epsilon_name, multiply_result
 
@@ -41,9 +41,8 @@ def other_value(symptom: Reproducible) -> Iterator[Explanation]:
 
 
 def _of_the_usual(symptom: Reproducible, field: Field) -> Iterator[_Proven]:
-    for value in field.usual_values:
-        variant = variant_of(symptom.reference, field.name, value)
-        if variant and (proof := symptom.prove(variant)):
+    for variant in usual_variants(symptom.reference, field):
+        if proof := symptom.prove(variant):
             yield _Proven(variant, proof)
 
 

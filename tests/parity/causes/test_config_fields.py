@@ -12,7 +12,7 @@ from parity.reference.model import BundleTraits
 from parity.reference.opening import load_reference
 from parity.repair.remedies import planned_changes
 from qnn_runner import OrtBackend, open_bundle
-from tests.support.models import altered_checkpoint, some_ids, true_logits
+from tests.support.models import REFERENCE_KINDS, altered_checkpoint, some_ids, true_logits
 
 GRANITE = ("granite", {"residual_multiplier": 0.263})
 GEMMA, QWEN, NEOX = ("gemma2", {}), ("qwen2", {}), ("neox", {})
@@ -73,6 +73,22 @@ def test_the_field_is_told_once(made_with, family, field, used, wanted):
     [found] = run(made_with(family, {field: used})).findings
     assert told(found) == ("config-field", True, field, used, wanted)
     assert found.node is None or field == "final_logit_softcapping"
+
+
+@slow
+def test_a_value_that_the_config_takes_and_the_model_cannot_run_with(made_with, monkeypatch):
+    """Granite 4 allows None for its multipliers."""
+    fields = {
+        "residual_multiplier": 0.263,
+        "layer_types": ["attention"] * 4,
+        "position_embedding_type": "rope",
+        "num_local_experts": 0,
+        "shared_intermediate_size": 96,
+        "mamba_n_heads": 8,
+    }
+    monkeypatch.setitem(REFERENCE_KINDS, "granite4", ("granitemoehybrid", fields))
+    [found] = run(made_with(("granite4", {}), {"residual_multiplier": 1.0})).findings
+    assert told(found) == ("config-field", True, "residual_multiplier", 1, 0.263)
 
 
 @slow
