@@ -19,7 +19,7 @@ from context_bins.graph_files import qdq
 from context_bins.graph_files.norms import fuse_norms
 from context_bins.graph_files.onnx_files import keep_only, load_model, set_edges
 from context_bins.graph_files.qdq import DEQUANTIZE, QUANTIZE, Quantizer
-from context_bins.graph_files.topology import downstream, node_label, producers, upstream
+from context_bins.graph_files.topology import downstream, node_label, upstream
 from qnn_runner.backends.ort import cpu_session
 from qnn_runner.programs.protocol import Node, Program
 
@@ -40,13 +40,6 @@ class OnnxProgram(Program):
 
     def nodes_behind(self, tensors: Collection[str], given: Collection[str]) -> list[Node]:
         return [*map(_node, upstream(load_model(self._source).graph, tensors, given))]
-
-    def writer_of(self, tensor: str) -> Node | None:
-        made_by = producers(load_model(self._source).graph)
-        node = made_by.get(tensor)
-        while node and node.op_type in (QUANTIZE, DEQUANTIZE) and node.input[0] in made_by:
-            node = made_by[node.input[0]]
-        return _node(node) if node else None
 
     def dequantized_names(self) -> Mapping[str, str]:
         nodes = load_model(self._source).graph.node

@@ -40,10 +40,6 @@ class Program(ABC):
         """Those that compute these tensors from the given ones, in execution order."""
 
     @abstractmethod
-    def writer_of(self, tensor: str) -> Node | None:
-        """The node that computes it, before any quantizer."""
-
-    @abstractmethod
     def dequantized_names(self) -> Mapping[str, str]:
         """For each tensor that is quantized, the one that holds its rounded values."""
 

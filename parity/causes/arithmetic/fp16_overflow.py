@@ -28,7 +28,7 @@ _NORM_FIX = (
 _FIX = "Scale the values down before that operation, or quantize the model to 16-bit integers."
 
 
-@dataclass
+@dataclass(eq=False)
 class _Overflow:
     """A patch that limits values, and notes the modules where that made a difference."""
 
