@@ -1,6 +1,6 @@
 """`parity --dump`: evidence from tensors that somebody's app wrote down."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,6 +17,7 @@ from parity.compare.outputs.targets import targets_for_dump
 from parity.compare.rows import unread_file_rows
 from parity.compare.true_tokenizer import TrueTokenizer
 from parity.diagnosis.stages import Diagnosis
+from parity.drive.tokens import TokenPlan, drive
 from parity.evidence import MAIN_RUN, Evidence, Recording
 from parity.genie import GenieEvidence
 from parity.pipeline import judge
@@ -25,6 +26,7 @@ from parity.repair.trials import repair_in_the_reference
 from parity.report.data import RepairTrial, Report
 from parity.summary.header_words import with_the_headers_function
 from parity.summary.notes import notes_on_the_dump
+from qnn_runner.backends.ort import OrtBackend
 from qnn_runner.dump_reader import read_dump
 from qnn_runner.genie.state import is_genie_state
 
@@ -57,6 +59,16 @@ class DumpEvidence(Evidence):
     def record(self) -> Recording:
         trace = self._dump.trace
         return Recording(trace, self.bundle, self._reference, targets_for_dump(self.bundle, trace))
+
+    def record_further(self, main: Comparison) -> Iterator[tuple[str, Recording]]:
+        """Shards that give wrong logits behind our own host too are run again, with all their tensors."""
+        for checked in main.conversations:
+            if checked.chain and (wrong := checked.chain.twin_fails_at) is not None:
+                ids, length = checked.chain.ids.tolist(), checked.sequence.conversation.prompt_length
+                with OrtBackend() as backend:
+                    trace = drive(self.bundle, backend, TokenPlan(ids[:length], ids[length : wrong + 2])).trace
+                targets = targets_for_dump(self.bundle, trace)
+                yield "the same ids behind our own host", Recording(trace, self.bundle, self._reference, targets)
 
     def check(self, comparisons: Mapping[str, Comparison], table: Table) -> CheckResult:
         main = comparisons[MAIN_RUN]

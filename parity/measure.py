@@ -65,13 +65,22 @@ def lead(errors: Array, rival_errors: Array) -> float:
 
     Each has one error for each observation (a token, or a row of a weight) that neither was fitted to.
     """
-    ours, theirs = (np.nan_to_num(np.ravel(each), nan=np.inf).clip(1e-15, 1e15) for each in (errors, rival_errors))
-    gains = np.log(theirs, dtype=np.float64) - np.log(ours, dtype=np.float64)
+    gains = _logarithms(rival_errors) - _logarithms(errors)
     gains = gains[gains != 0]  # where both say the same, there is nothing to learn
     if not gains.size:
         return 0.0
-    spread = (gains.var() + policy.LEAST_SPREAD**2) / gains.size
-    return float(gains.mean() / np.sqrt(spread + policy.SHARED_NOISE**2))
+    # Gains that vary more than chance does are a mistake that acts unevenly. A few cannot show that they vary less.
+    variance = min(gains.var(), policy.CHANCE_SPREAD**2) + policy.CHANCE_SPREAD**2 / gains.size
+    return float(gains.mean() / np.sqrt(variance / gains.size + policy.SHARED_NOISE**2))
+
+
+def typical(errors: Array) -> float:
+    """The geometric mean, by which explanations are ranked."""
+    return float(np.exp(_logarithms(errors).mean())) if np.size(errors) else 1.0
+
+
+def _logarithms(errors: Array) -> Array:
+    return np.asarray(np.log(np.nan_to_num(np.ravel(errors), nan=np.inf).clip(1e-15, 1e15), dtype=np.float64))
 
 
 def is_nearer(errors: Array, rival_errors: Array) -> bool:

@@ -7,6 +7,7 @@ from context_bins.findings import Finding
 from context_bins.results.bundle_rows import bundle_rows
 from context_bins.results.table import Row, Table
 from parity.causes.symptoms.loss import Loss
+from parity.checks.contest import hold_contests
 from parity.checks.filling import with_comparisons
 from parity.checks.loss import MEAN_KL, check_clipping, check_kl, measure_loss
 from parity.checks.result import CheckResult
@@ -32,13 +33,14 @@ def judge(evidence: Evidence, max_kl: float | None, intermediates: bool = False)
 
     # The table. Once it is filled, the verdict stands.
     table = Table().with_rows(bundle_rows(evidence.bundle))
-    table = with_comparisons(table, comparisons)
+    contests = hold_contests(comparisons)
+    table = with_comparisons(table, comparisons, contests)
     loss = measure_loss(main)
     results = _check_loss(table, comparisons, loss, max_kl) + evidence.check(comparisons, table)
     table = table.with_rows(results.rows)
 
     # Where and why.
-    diagnosis = diagnose(table, comparisons, loss)
+    diagnosis = diagnose(table, comparisons, loss, contests)
 
     shown = conversation_to_show(main, diagnosis)
     report = summarize(table, comparisons, diagnosis, shown, *evidence.prompt_and_answer(shown), results.notes)

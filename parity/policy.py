@@ -3,15 +3,17 @@
 An error is the length of a row's difference over the length of the row, so 0.01 is 1%, or 40 dB.
 """
 
+from statistics import NormalDist
+
 # How often chance alone may get a healthy run accused. The explanations that are tried on it share this.
 FALSE_ALARM_RATE = 0.01
 
 # --- The paired test, in the logarithm of one error over another ---
 
-# The standard errors by which an explanation must be nearer than its rival.
-DECISIVE_LEAD = 4.0
-# A few observations can agree by chance, so their spread is taken to be at least this.
-LEAST_SPREAD = 0.1
+# The standard errors by which an explanation must be nearer than its rival: 4, since some 300 share that rate.
+DECISIVE_LEAD = round(NormalDist().inv_cdf(1 - FALSE_ALARM_RATE / 300), 1)
+# How much one observation's gain varies by chance, at most: the top 20 logits of a 4-bit model come near it.
+CHANCE_SPREAD = 0.5
 # What all observations share is one sample of the noise, however many they are.
 SHARED_NOISE = 0.02
 
@@ -124,6 +126,8 @@ FIRST_LAYER_NOISE = {None: 0.06, 8: 0.08, 4: 0.35}
 # A map that leaves less than this is exact: on activations in float, and on an embedding table of 8 bits or more.
 EXACT_MAP = 2e-3
 EXACT_TABLE = 0.05
+# A map must shrink the error this many times to be believed.
+GAIN = 3
 # A map replaces a simpler one if it shrinks the error this many times: one with few numbers, and a whole matrix.
 SIMPLE_MAP_GAIN = 1.3
 FREE_MAP_GAIN = 2.0
@@ -181,14 +185,6 @@ SAME_INPUT = 0.2
 
 # --- Proving a cause ---
 
-# A mistake must shrink the error this many times, or a fault just above the floor would fit anything.
-GAIN = 3
-# The same where later outputs stay wrong, and there is less to test it on.
-GAIN_IF_PARTLY = 10
-# Over a whole run, a mistake that shrinks the error this many times has reproduced it, whatever the floor is.
-SURE_GAIN = 100
-# A quick trial must leave less than this share of the error before the whole test is run.
-PROMISING = 0.7
 # A mask's leak counts if granting it shrinks the error this many times.
 LEAK_GAIN = 2
 # A value with fewer digits is reported if its residual is no more than this many times the best fit's.

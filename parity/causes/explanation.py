@@ -1,6 +1,6 @@
 """What a cause's test yields, and how that becomes a finding."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +9,7 @@ from context_bins.system.words import numbered
 from parity.causes.proof import Proof, Support
 
 if TYPE_CHECKING:
+    from parity.compare.logits.hosts import FaultyHost
     from parity.reference.model import Patch
 
 
@@ -19,6 +20,14 @@ class Mistake:
 
     template: str  # has the facts as fields, and {where}
     facts: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class FreeValue:
+    """A number in a mistake that can be fitted."""
+
+    value: float
+    explanation_at: Callable[[float], "Explanation"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,9 +43,12 @@ class Explanation:
     node: str | None = None
     tensor: str | None = None
     patch: "Patch | None" = None  # makes the reference commit the mistake
+    host: "FaultyHost | None" = None  # that commits it, where only the logits show
+    free_value: "FreeValue | None" = None
     also: tuple["Explanation", ...] = ()  # further mistakes, without which this one does not fit
-    cause: str = ""  # the registry fills these two in
+    cause: str = ""  # the registry fills these three in
     origin: Origin = "unknown"
+    shown_by: str = ""
 
     @property
     def is_confirmed(self) -> bool:

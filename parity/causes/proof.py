@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import ArrayLike
 
+from context_bins.contract.tensors import Array
+
 _SEAL = object()
 
 Strength = tuple[float, ...]  # of several causes that fit, only the strongest compete
@@ -16,9 +18,10 @@ class Lead:
 
     evidence: str
     strength: Strength = ()
+    errors: Array | None = field(default=None, compare=False)  # that the mistake leaves, by observation
 
     def in_doubt(self, reason: str) -> "Lead":
-        return Lead(f"{self.evidence} {reason}", self.strength)
+        return Lead(f"{self.evidence} {reason}", self.strength, self.errors)
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class Proof:
 
     evidence: str
     strength: Strength
+    errors: Array | None = field(compare=False)
     seal: object = field(repr=False)
 
     def __post_init__(self) -> None:
@@ -34,17 +38,24 @@ class Proof:
             raise TypeError("A Proof is the result of a test. Call prove().")
 
     def in_doubt(self, reason: str) -> Lead:
-        return Lead(f"{self.evidence} {reason}", self.strength)
+        return Lead(f"{self.evidence} {reason}", self.strength, self.errors)
 
 
 Support = Proof | Lead
 
 
-def prove(evidence: str, *, mistake_fits: ArrayLike, healthy_fits: ArrayLike, strength: Strength = ()) -> Proof | None:
+def prove(
+    evidence: str,
+    *,
+    mistake_fits: ArrayLike,
+    healthy_fits: ArrayLike,
+    strength: Strength = (),
+    errors: Array | None = None,
+) -> Proof | None:
     """Each says, for every observation that was tested, whether that explanation gives it.
 
     A mistake with a fitted value must be tested on more than it was fitted to. Testing nothing proves nothing.
     """
     if np.size(mistake_fits) == 0 or not np.all(mistake_fits) or np.all(healthy_fits):
         return None
-    return Proof(evidence, strength, _SEAL)
+    return Proof(evidence, strength, errors, _SEAL)

@@ -4,11 +4,13 @@ import importlib
 import pkgutil
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, TypeVar, cast
 
 from context_bins.findings import Finding, Origin
+from context_bins.system.words import listed
 from parity.causes.explanation import Explanation
+from parity.measure import is_nearer
 from parity.report.failures import noting_failure
 
 S = TypeVar("S")
@@ -16,6 +18,15 @@ Test = Callable[[S], Iterable[Explanation]]
 
 WITHOUT_PYTORCH = ("cache", "handover", "mask")
 ALL_FOLDERS = (*WITHOUT_PYTORCH, "arithmetic", "graph", "positions", "prompt")
+_SHOWN_BY = {
+    "arithmetic": "the same call on another backend",
+    "cache": "the cache inputs of each step",
+    "graph": "the graph's source",
+    "handover": "the hidden state that each shard is fed",
+    "mask": "the mask of each step",
+    "positions": "the cos and sin tables of each step",
+    "prompt": "the ids and logits of a longer run",
+}
 
 
 @dataclass(frozen=True)
@@ -25,6 +36,12 @@ class Cause:
     symptom: type
     test: Test[Any]
     order: int
+
+    @property
+    def shown_by(self) -> str:
+        """What would show the mistake itself."""
+        folder = self.test.__module__.split(".")[-2]
+        return _SHOWN_BY.get("graph" if self.origin == "graph" else folder, "")
 
 
 _REGISTERED: list[Cause] = []
@@ -50,17 +67,35 @@ class Tried:
     fitting: list[Explanation]
     notes: list[Finding]  # on the tests that failed to run
 
-    @property
+    @cached_property
     def best(self) -> Explanation | None:
-        """It stays confirmed only if no rival fits as well."""
+        """It stays confirmed only if it beats every other cause."""
         if not self.fitting:
             return None
-        best = max(self.fitting, key=lambda each: (each.support.strength, each.preferred, each.is_confirmed))
-        as_strong = [each for each in self.fitting if each.support.strength == best.support.strength]
-        rivals = {each.cause: each for each in as_strong if each.cause != best.cause}
-        if not rivals:
-            return best
-        return best.in_doubt(" ".join(f"{each.cause} fits as well: {each.worded()}" for each in rivals.values()))
+        strongest = max(each.support.strength for each in self.fitting)
+        as_strong = [each for each in self.fitting if each.support.strength == strongest]
+        unbeaten = [each for each in as_strong if not any(_beats(other, each) for other in as_strong)] or as_strong
+        best = max(unbeaten, key=lambda each: (each.preferred, each.is_confirmed))
+        rivals = {each.cause: each for each in reversed(unbeaten) if each.cause != best.cause}
+        return _tied(best, list(rivals.values())[::-1]) if rivals else best
+
+
+def _beats(one: Explanation, other: Explanation) -> bool:
+    """On the observations that neither was fitted to, which come last."""
+    ours, theirs = one.support.errors, other.support.errors
+    if ours is None or theirs is None:
+        return False
+    count = min(len(ours), len(theirs))
+    return is_nearer(ours[-count:], theirs[-count:])
+
+
+def _tied(best: Explanation, rivals: Sequence[Explanation]) -> Explanation:
+    sentences = [f"{each.cause} fits as well: {each.worded()}" for each in rivals]
+    if telling := list(dict.fromkeys(each.shown_by for each in (best, *rivals) if each.shown_by)):
+        sentences.append(f"To part them, look at {listed(telling)}.")
+    origin = best.origin if all(each.origin == best.origin for each in rivals) else "unknown"
+    values = {**best.values, "tied_with": [each.cause for each in rivals]}
+    return replace(best.in_doubt(" ".join(sentences)), origin=origin, values=values)
 
 
 @dataclass(frozen=True)
@@ -82,7 +117,8 @@ class Catalogue:
 def _try(cause: Cause, symptom: object) -> Tried:
     fitting, notes = list[Explanation](), list[Finding]()
     with noting_failure(f"The test for {cause.name}", notes):
-        fitting = [replace(each, cause=cause.name, origin=cause.origin) for each in cause.test(symptom)]
+        found = cause.test(symptom)
+        fitting = [replace(each, cause=cause.name, origin=cause.origin, shown_by=cause.shown_by) for each in found]
     return Tried(fitting, notes)
 
 

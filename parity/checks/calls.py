@@ -7,6 +7,7 @@ import numpy as np
 
 from context_bins.results.table import GraphId, Row, Subject
 from context_bins.system.words import numbered
+from parity.checks.contest import Contests
 from parity.compare.comparison import Comparison, ConversationResult
 from parity.compare.outputs.chain import ChainCheck, outputs_on_trust
 from parity.compare.outputs.dead_layers import hidden_layers, layers_reached
@@ -119,10 +120,11 @@ def _starts_with_zeros(checked: ConversationResult) -> bool:
     return False
 
 
-def layer_rows(conversations: Sequence[ConversationResult], has_source: bool) -> Iterator[Row]:
+def layer_rows(conversations: Sequence[ConversationResult], contests: Contests, has_source: bool) -> Iterator[Row]:
     """One conversation in which a dead layer would show is enough, by the size of the error or by its direction."""
     blocks = [block for checked in conversations for of_a_shard in checked.blocks.values() for block in of_a_shard]
     vouched = {block.layer for block in blocks if not (block.is_sharpness or block.is_below_noise)}
+    vouched |= {layer for contest in contests.values() for layer in contest.live_layers}
     reached: set[int] = set()
     for checked in conversations:
         checks: list[LocalCheck | ChainCheck] = [*checked.checks, *checked.backend_checks]
@@ -130,7 +132,7 @@ def layer_rows(conversations: Sequence[ConversationResult], has_source: bool) ->
         layers = {layer for check in checks for layer in layers_reached(check)}
         undecided = [check for check in checks if not vouched.issuperset(layers_reached(check))]
         reached |= layers
-        vouched |= layers.difference(*map(hidden_layers, undecided))
+        vouched |= layers.difference(*(layers if check in contests else hidden_layers(check) for check in undecided))
 
     yield from (Row(Subject("layer", layer), "passed") for layer in sorted(reached & vouched))
     or_source = "" if has_source else ", or the ONNX source"

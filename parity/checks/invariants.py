@@ -8,7 +8,7 @@ from context_bins.results.table import Row, Subject, Table
 from parity import policy
 from parity.checks.result import CheckResult
 from parity.compare.comparison import Comparison
-from parity.compare.outputs.chain import chain_noise
+from parity.compare.logits.rounding import chain_noise
 from parity.drive.further_runs import Invariant
 from parity.measure import decibels, relative_error
 from parity.reference.forward import FreeRun

@@ -11,6 +11,7 @@ from context_bins.results.table import Table
 from parity.causes.registry import catalogue
 from parity.causes.symptoms.loss import Loss
 from parity.causes.symptoms.positions import WrongPositions
+from parity.checks.contest import Contests
 from parity.checks.loss import CLIPPING, MEAN_KL, seen_in
 from parity.compare.comparison import Comparison, ConversationResult
 from parity.compare.inputs.batches import Batching
@@ -36,12 +37,12 @@ class Diagnosis:
     unexplained: float  # the worst local error that is left when the mistakes are granted
 
 
-def diagnose(table: Table, comparisons: Mapping[str, Comparison], loss: Loss | None) -> Diagnosis:
+def diagnose(table: Table, comparisons: Mapping[str, Comparison], loss: Loss | None, contests: Contests) -> Diagnosis:
     """It says where and why the table's rows have failed, and changes none. `comparisons` go by their run's name."""
     search, findings, notes = SearchState(), list[Finding](), list[Finding]()
     for run, comparison in comparisons.items():
         with noting_failure("The search for the fault", notes):
-            search = _with_faults_seen_in(run, comparison, search)
+            search = _with_faults_seen_in(run, comparison, contests, search)
             findings = [fault.as_finding(len(comparison.history.reference.layers)) for fault in search.faults]
 
     ranking: Sequence[Recovery] = ()
@@ -60,19 +61,20 @@ def diagnose(table: Table, comparisons: Mapping[str, Comparison], loss: Loss | N
     return Diagnosis([*findings, *table.findings], [*search.notes, *notes], search.faults, ranking, search.unexplained)
 
 
-def _with_faults_seen_in(run: str, comparison: Comparison, found: SearchState) -> SearchState:
+def _with_faults_seen_in(run: str, comparison: Comparison, contests: Contests, found: SearchState) -> SearchState:
     earlier = len(found.faults)
-    found = _with_faults_of(comparison, found)
+    found = _with_faults_of(comparison, contests, found)
     for fault in found.faults[earlier:]:
         found = found.replacing(fault, replace(fault, finding=seen_in(run, fault.finding)))
     return found
 
 
-def _with_faults_of(comparison: Comparison, found: SearchState) -> SearchState:
+def _with_faults_of(comparison: Comparison, contests: Contests, found: SearchState) -> SearchState:
     earlier = len(found.faults)
     for checked in comparison.conversations:
         found = _with_wrong_inputs(found, checked, comparison.history.reference)
-        found = _with_new(found, list(unlocated_findings(checked)))
+        unlocated, notes = unlocated_findings(checked, contests)
+        found = _with_new(found, unlocated).noting(notes)
         found = explain_local_errors(found, checked)
         found = with_deviant_blocks(found, checked)
     dead = comparison.dead_output

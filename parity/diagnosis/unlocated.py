@@ -1,53 +1,57 @@
 """Wrong outputs that cannot be looked into: each is placed as far as the outputs go."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
+import numpy as np
+
 from context_bins.findings import Finding, QnnRunnerError
-from context_bins.system.progress import log
-from parity.causes.registry import catalogue
-from parity.causes.symptoms.run import WrongRun
+from parity.checks.contest import Contest, Contests
 from parity.compare.comparison import ConversationResult
 from parity.compare.outputs.chain import ChainCheck
 from parity.compare.outputs.quantized import BackendCheck
-from parity.compare.outputs.replay import Replay
 from parity.compare.outputs.targets import ExecutionTargets
+from parity.diagnosis.whole_run import explain_whole_run
 from parity.history.fed import tap_specs
-from parity.history.timeline import Conversation
 from parity.locate.divergence import all_inputs_seen, place
 from parity.locate.inside_quantized import narrowed_on
+from parity.measure import typical
 from parity.report.words import difference
 
+_DUMP_MORE = "Dump every shard's inputs and outputs, from step 0 on."
+_TWIN_IS_RIGHT = (
+    "Run here behind our own host, the same shards are right. So the fault is in the app, or in what it ran."
+)
 
-def unlocated_findings(checked: ConversationResult) -> Iterator[Finding]:
+
+def unlocated_findings(checked: ConversationResult, contests: Contests) -> tuple[list[Finding], list[Finding]]:
+    """Findings and notes."""
     failing = [check for check in checked.backend_checks if not check.passes]
-    if failing:
-        yield _against_the_graph(failing[0], checked.targets)
-    if checked.chain and not checked.chain.passes:
-        yield from _of_the_whole_run(checked.chain)
+    findings = [_against_the_graph(failing[0], checked.targets)] if failing else []
+    chain = checked.chain
+    contest = contests.get(chain) if chain else None
+    if chain is None or (chain.passes and not (contest and contest.shows_a_fault)):
+        return findings, []
+    if contest is None:
+        return [*findings, _against_the_whole_model(chain)], []
+    place = _within_the_floor(contest) if chain.passes else _against_the_whole_model(chain)
+    if contest.run.twin and chain.twin_fails_at is None:
+        place = replace(place, evidence=(*place.evidence, _TWIN_IS_RIGHT))
+    finding, notes = explain_whole_run(contest, place, checked.kl)
+    return [*findings, finding], [*contest.notes, *notes]
 
 
-def _of_the_whole_run(check: ChainCheck) -> Iterator[Finding]:
-    """Each trial runs the whole model, behind a host that only appends."""
-    place, conversation = _against_the_whole_model(check), check.sequence.conversation
-    has_wrong_logits = check.logits_tap in check.errors and check.logits.fails.any()
-    is_plain = conversation.only_appends(conversation.steps[-1]) and _has_every_step(conversation)
-    shares_keys = any(call.kv_source is not None for call in check.reference.calls)
-    is_simple = check.reference.rotary.sliding is None and not shares_keys
-    if not (has_wrong_logits and is_plain and is_simple and check.reference.fits_in_memory):
-        yield place
-        return
-    log.info("Only the logits can say why, so each known mistake is now made in PyTorch, over the whole run.")
-    explanation = catalogue().explain(WrongRun(check, Replay(check.reference, check.sequence))).best
-    if explanation is None:
-        yield replace(place, evidence=(*place.evidence, "No known mistake reproduces it."))
-        return
-    finding = explanation.at(replace(place, shard=None, tensor=None))
-    yield replace(finding, message=explanation.worded("in every layer" if explanation.layers else None))
-
-
-def _has_every_step(conversation: Conversation) -> bool:
-    return sum(len(step.rows) for step in conversation.steps) == len(conversation.ids)
+def _within_the_floor(contest: Contest) -> Finding:
+    """It starts no later than where the nearest mistake first acts."""
+    run = contest.run
+    errors = min(contest.finishers.values(), key=lambda each: typical(each[:, 0]))
+    first = int(np.argmax(errors[:, 0] != run.healthy_errors[:, 0]))
+    step = run.sequence.conversation.step_of(int(run.observed.tokens[first]))
+    return Finding(
+        "The logits are nearer to a known mistake than to a healthy run.",
+        step=step.index,
+        graph=step.pipeline.graphs[-1].kind,
+        fix=_DUMP_MORE,
+    )
 
 
 def _against_the_graph(check: BackendCheck, targets: ExecutionTargets) -> Finding:
@@ -82,6 +86,6 @@ def _against_the_whole_model(check: ChainCheck) -> Finding:
         graph=graph.kind,
         shard=graph.shard,
         tensor=tensor,
-        fix="Dump every shard's inputs and outputs, from step 0 on.",
+        fix=_DUMP_MORE,
         evidence=(evidence,),
     )

@@ -8,6 +8,7 @@ import numpy as np
 
 from context_bins.contract.graphs import Graph, GroupName
 from context_bins.contract.tensors import Array
+from parity import policy
 
 BATCH_ROWS = 128  # keeps attention's memory in proportion to the tokens
 HARD = np.float32(-1e30)  # blocks a column perfectly
@@ -70,6 +71,11 @@ class Precision:
     weight_bits: int | None = None
     weights_given: bool = False  # the reference has the quantized weights already, so they add no noise
     hidden_step: float = 0.0  # the residual stream is at least this coarse
+
+    @property
+    def kernel_gain(self) -> float:
+        """How much noisier than ONNX Runtime a backend may be."""
+        return policy.INT4_KERNEL_NOISE if self.floats == "float16" and self.weight_bits == 4 else 1
 
     def __str__(self) -> str:
         return f"w{self.weight_bits}a16" if self.weight_bits else self.floats

@@ -44,7 +44,7 @@ def _run_layer(reference: Decoder, layer: int, flows: Sequence[_Flow], patches: 
             if kv_source is not None and kv_source in flow.shared:
                 past = joined(past, flow.shared[kv_source])
             window = getattr(stage, "window", None if group in flow.groups else reference.windows[layer])
-            mask = _windowed(flow.mask(group if group in flow.groups else GLOBAL), window)
+            mask = windowed(flow.mask(group if group in flow.groups else GLOBAL), window)
             feed = reference.feed(layer, flow.cos, flow.sin, mask, past, flow.ids)
             hidden, new = call_layer(stage, flow.hidden, feed)
             if new:
@@ -54,11 +54,11 @@ def _run_layer(reference: Decoder, layer: int, flows: Sequence[_Flow], patches: 
     return results
 
 
-def _windowed(mask: Array, window: int | None) -> Array:
+def windowed(mask: Array, window: int | None) -> Array:
     """A layer with a window of its own keeps only the last so many of the columns that the host opened."""
     if window is None:
         return mask
-    later_open = np.cumsum(mask[:, ::-1] > -1, axis=1)[:, ::-1]
+    later_open = np.cumsum(mask[..., ::-1] > -1, axis=-1)[..., ::-1]
     return np.where(later_open > window, HARD, mask)
 
 
@@ -90,7 +90,7 @@ def with_changed_layers(
 def _fed_flows(reference: Decoder, batches: Sequence[Batch], patches: Sequence[Patch]) -> list[_Flow]:
     return [
         _Flow(
-            hidden=_enter(reference, batch.graph, batch.entry, patches),
+            hidden=enter(reference, batch.graph, batch.entry, patches),
             real=slice(batch.real.start, batch.real.stop),
             ids=batch.entry if batch.graph.embeds else batch.ids,
             cos=batch.cos,
@@ -115,7 +115,7 @@ def _outputs_from(
             real = [[rows[:, flow.real] for rows in own] for flow, own in zip(flows, new, strict=True)]
             new.clear()
             yield _cache_taps(layer, [np.concatenate(parts, axis=1) for parts in zip(*real, strict=True)])
-    yield {exit_tap(graph): _leave(reference, graph, _real_rows(flows), patches)[:, None]}
+    yield {exit_tap(graph): leave(reference, graph, _real_rows(flows), patches)[:, None]}
 
 
 class ShardByShard:
@@ -132,10 +132,10 @@ class ShardByShard:
         free, taps = FreeRun(reference, patches), Taps()
         for tap, rows in self.shared.items():
             free.cache.setdefault(tap.layer, []).append(rows.swapaxes(0, 1))
-        hidden = free.advance(graph.layers, _enter(reference, graph, self.entry, patches), segments)
+        hidden = free.advance(graph.layers, enter(reference, graph, self.entry, patches), segments)
         for layer in (layer for layer in graph.layers if layer in free.cache):
             taps |= _cache_taps(layer, free.cache[layer])
-        taps[exit_tap(graph)] = _leave(reference, graph, hidden, patches)[:, None]
+        taps[exit_tap(graph)] = leave(reference, graph, hidden, patches)[:, None]
         return self.take(graph, taps)
 
     def take(self, graph: Graph, taps: Taps) -> Taps:
@@ -218,11 +218,11 @@ class FreeRun:
         return _through(self._reference, [self._reference.final_norm, self._reference.head], hidden, self._patches)
 
 
-def _enter(reference: Decoder, graph: Graph, entry: Array, patches: Sequence[Patch]) -> Array:
+def enter(reference: Decoder, graph: Graph, entry: Array, patches: Sequence[Patch]) -> Array:
     return _embed(reference, entry, patches) if graph.embeds else entry
 
 
-def _leave(reference: Decoder, graph: Graph, hidden: Array, patches: Sequence[Patch]) -> Array:
+def leave(reference: Decoder, graph: Graph, hidden: Array, patches: Sequence[Patch]) -> Array:
     return _through(reference, reference.stages_after_layers(graph), hidden, patches)
 
 

@@ -42,7 +42,7 @@ def _after(past: Tensor, new: Tensor) -> Tensor:
 
 @dataclass(frozen=True, eq=False)
 class Feed:
-    """What a layer gets beside the hidden state."""
+    """What a layer gets beside the hidden state. For a batch of runs, the arrays have that axis in front."""
 
     call: LayerCall
     cos: Array  # [rows, pairs], of this layer's tables
@@ -59,21 +59,28 @@ def past_of(arguments: dict[str, Any]) -> Past:
 
 def call_layer(layer: nn.Module, hidden: Array, feed: Feed) -> tuple[Array, list[Array]]:
     """[rows, E] -> the next hidden state, and the new keys and values, if the layer has any of its own."""
-    result, new = layer_forward(layer, _tensor(hidden, layer), feed)
-    return result[0].numpy(force=True), [rows[0].numpy(force=True) for rows in new]
+    result, new = call_layer_on_batch(layer, hidden[None], feed)
+    return result[0], [rows[0] for rows in new]
+
+
+def call_layer_on_batch(layer: nn.Module, hidden: Array, feed: Feed) -> tuple[Array, list[Array]]:
+    """The same for [runs, rows, E]."""
+    result, new = layer_forward(layer, _tensor(hidden, layer, axes=3), feed)
+    return result.numpy(force=True), [rows.numpy(force=True) for rows in new]
 
 
 def layer_forward(layer: nn.Module, hidden: Tensor, feed: Feed) -> tuple[Tensor, tuple[Tensor, ...]]:
     """With the arguments that the model's own `forward` gives it, but for those that depend on the call."""
     call = feed.call
-    keys, values = (hidden.new_empty(0),) * 2 if feed.past is None else (_tensor(rows, layer) for rows in feed.past)
+    no_past = (hidden.new_empty(0),) * 2
+    keys, values = no_past if feed.past is None else (_tensor(rows, layer, axes=4) for rows in feed.past)
     cache = Past(keys, values, key_map=getattr(layer, "key_map", None))
     cos, sin = getattr(layer, "change_tables", lambda *tables: tables)(feed.cos, feed.sin)
-    tokens_before = (feed.mask > -policy.OPEN_DEPTH).sum(axis=1).clip(1) - 1
+    tokens_before = (feed.mask > -policy.OPEN_DEPTH).sum(axis=-1).clip(1) - 1
     ours = {
-        MASK: _tensor(feed.mask[None], layer),
-        TABLES: call.tables(_tensor(cos, layer), _tensor(sin, layer)),
-        POSITIONS: _tensor(tokens_before, layer),
+        MASK: _tensor(feed.mask, layer, axes=3)[:, None],
+        TABLES: call.tables(_tensor(cos, layer, axes=3), _tensor(sin, layer, axes=3)),
+        POSITIONS: _tensor(tokens_before, layer, axes=2),
         call.cache_argument: cache,
         **{name: defaultdict(lambda: (keys, values)) for name in call.shared_arguments},
         **{name: rows.to(hidden.device) for name, rows in feed.of_the_tokens.items()},
@@ -105,12 +112,13 @@ def cache_shapes(empty_layer: nn.Module, hidden: Array, feed: Feed) -> list[tupl
 
 def call_stage(stage: nn.Module, rows: Array) -> Array:
     """The embedding, the final norm or the head, on [rows] of ids or [rows, E]."""
-    result: Array = stage(_tensor(rows, stage))[0].numpy(force=True)
+    result: Array = stage(_tensor(rows, stage, rows.ndim + 1))[0].numpy(force=True)
     return result
 
 
-def _tensor(array: Array, stage: nn.Module) -> Tensor:
-    """A batch of one, on the stage's device."""
+def _tensor(array: Array, stage: nn.Module, axes: int) -> Tensor:
+    """On the stage's device. An array with fewer axes becomes a batch of one."""
     writeable = array if array.flags.writeable else array.copy()
+    batch = writeable if array.ndim == axes else writeable[None]
     weight = next(stage.parameters(), None)
-    return torch.from_numpy(writeable)[None].to("cpu" if weight is None else weight.device)
+    return torch.from_numpy(batch).to("cpu" if weight is None else weight.device)

@@ -33,6 +33,8 @@ _MOVES_DATA = {
     "__get__",
 }
 
+USUAL_SLACKS = (0.5, 1, 0)  # see `round_weights`
+
 CacheSteps = Mapping[str, Array]  # by a layer's name, the step of its keys' and values' encodings: [2, H]
 
 

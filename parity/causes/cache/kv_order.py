@@ -7,8 +7,8 @@ from functools import partial
 from parity.causes.explanation import Explanation
 from parity.causes.registry import explains
 from parity.causes.symptoms.cache import WrongCache
-from parity.causes.symptoms.run import WrongRun
-from parity.compare.inputs.ordinary import HostCall, with_past
+from parity.causes.symptoms.host import UnseenHost
+from parity.compare.logits.hosts import HostCall, with_past
 
 
 @explains(WrongCache, "kv-order", "host")
@@ -24,8 +24,8 @@ def mixed_up(symptom: WrongCache) -> Iterator[Explanation]:
         )
 
 
-@explains(WrongRun, "kv-order", "host")
-def behind_the_logits(run: WrongRun) -> Iterator[Explanation]:
+@explains(UnseenHost, "kv-order", "host")
+def behind_the_logits(host: UnseenHost) -> Iterator[Explanation]:
     fix = "Pair each cache output with its input by name. Names sort as text (10 before 2)."
     orders: dict[str, Callable[[list[int]], list[int]]] = {
         "each holds the rows of the one before": lambda items: items[-1:] + items[:-1],
@@ -34,15 +34,15 @@ def behind_the_logits(run: WrongRun) -> Iterator[Explanation]:
         "they are sorted as text": lambda items: sorted(items, key=str),
     }
     for words, order in orders.items():
-        yield from run.of_the_cache(partial(_other_layers, order), f"the layers are mixed up: {words}", fix)
-        yield from run.of_the_cache(partial(_other_heads, order), f"the heads are mixed up: {words}", fix)
+        yield from host.of_the_cache(partial(_other_layers, order), f"the layers are mixed up: {words}", fix)
+        yield from host.of_the_cache(partial(_other_heads, order), f"the heads are mixed up: {words}", fix)
 
 
 def _other_layers(order: Callable[[list[int]], list[int]], call: HostCall) -> HostCall:
     layers = list(call.graph.layers)
     if order(layers) == layers or not call.filled.size:
         return call
-    return replace(call, past=lambda layer: call.past(order(layers)[layers.index(layer)]))
+    return replace(call, past=lambda layer, slots: call.past(order(layers)[layers.index(layer)], slots))
 
 
 def _other_heads(order: Callable[[list[int]], list[int]], call: HostCall) -> HostCall:

@@ -1,7 +1,6 @@
 """The right rows in the wrong slots."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 
@@ -12,9 +11,9 @@ from parity.causes.explanation import Explanation
 from parity.causes.proof import Support
 from parity.causes.registry import explains
 from parity.causes.symptoms.cache import WrongCache, WrongHead
-from parity.causes.symptoms.run import WrongRun
+from parity.causes.symptoms.host import UnseenHost
 from parity.compare.inputs.mismatch import Mismatch
-from parity.compare.inputs.ordinary import Mistake, with_past
+from parity.compare.logits.hosts import Mistake, reading, with_past
 
 _FIX = "Write token n to the slot that the mask opens for it, along the time axis, leaving pad rows out."
 _USUAL_SHIFTS = (1, -1, 2, -2, 3, -3)
@@ -101,16 +100,19 @@ def _restrided(fed: Array, stride: int) -> Array:
     return np.resize(fed.T.ravel(), (fed.shape[1], stride)).T
 
 
-@explains(WrongRun, "kv-shifted", "host")
-def behind_the_logits(run: WrongRun) -> Iterator[Explanation]:
+@explains(UnseenHost, "kv-shifted", "host")
+def behind_the_logits(host: UnseenHost) -> Iterator[Explanation]:
     """Attention does not see the order of its slots. It sees rows that leave the open ones, and zeros that come in."""
     for shift in _USUAL_SHIFTS:
         message = f"the rows lie {shift:+} slots from where the mask expects them"
-        for explanation in run.of_the_cache(_rolled(shift, axis=2), message, _FIX):
-            yield replace(explanation, values={"shift": shift})
+        yield from host.of_the_cache(_slots_moved(shift), message, _FIX, values={"shift": shift})
     for shift in (1, -1):
-        yield from run.of_the_cache(_rolled(shift, axis=3), f"each row's channels have moved by {shift:+}", _FIX)
+        yield from host.of_the_cache(_channels_moved(shift), f"each row's channels have moved by {shift:+}", _FIX)
 
 
-def _rolled(shift: int, axis: int) -> Mistake:
-    return with_past(lambda past: np.roll(past, shift, axis))
+def _slots_moved(shift: int) -> Mistake:
+    return reading(lambda call, layer, slots: call.past(layer, (slots - shift) % call.graph.slots))
+
+
+def _channels_moved(shift: int) -> Mistake:
+    return with_past(lambda past: np.roll(past, shift, axis=3))

@@ -11,10 +11,10 @@ from context_bins.system.words import spans
 from parity.causes.explanation import Explanation
 from parity.causes.registry import explains
 from parity.causes.symptoms.cache import WrongCache, WrongHead
+from parity.causes.symptoms.host import UnseenHost, suppose
 from parity.causes.symptoms.inputs import WrongMask
 from parity.causes.symptoms.positions import WrongPositions
-from parity.causes.symptoms.run import WrongRun
-from parity.compare.inputs.ordinary import HostCall, with_past
+from parity.compare.logits.hosts import HostCall
 from parity.history.fed import fed_past, has_past, open_columns
 
 _WRITE = "After every call, copy the new keys and values into the cache inputs, of the token graphs too."
@@ -101,21 +101,31 @@ def only_positions_were_reset(symptom: WrongPositions) -> Iterator[Explanation]:
         )
 
 
-@explains(WrongRun, "kv-stale", "host")
-def behind_the_logits(run: WrongRun) -> Iterator[Explanation]:
+@explains(UnseenHost, "kv-stale", "host")
+def behind_the_logits(host: UnseenHost) -> Iterator[Explanation]:
     lacking: dict[str, Callable[[HostCall], int]] = {
         "no row is ever written": lambda call: len(call.filled),
         "decoded tokens are not written": lambda call: call.decoded or 0,
         "the newest row is missing": lambda call: 1,
     }
     for words, count in lacking.items():
-        for explanation in run.of_the_cache(partial(_without_the_newest, count), words, _WRITE):
-            yield replace(explanation, preferred=words != "the newest row is missing")
+        is_usual = words != "the newest row is missing"
+        yield from host.of_the_cache(partial(_without_the_newest, count), words, _WRITE, preferred=is_usual)
+    if not (host.shows("mask") or host.shows("cos")):
+        message = "The cache stays as the prompt left it, and so do the mask and the position."
+        yield from suppose(_as_after_the_prompt, message, f"{_WRITE} Then count them.")
 
 
 def _without_the_newest(count: Callable[[HostCall], int], call: HostCall) -> HostCall:
-    if not count(call):
+    if not (count(call) and call.filled.size):
         return call
     is_written = ~np.isin(np.arange(call.graph.slots), call.filled[-count(call) :])
-    erase = with_past(lambda past: past * is_written[:, None])
-    return erase(call)
+    return replace(call, past=lambda layer, slots: call.past(layer, slots) * is_written[slots, None])
+
+
+def _as_after_the_prompt(call: HostCall) -> HostCall:
+    if not call.decoded:
+        return call
+    opened = call.opened.copy()
+    opened[:, call.filled[-call.decoded :]] = False
+    return replace(call, opened=opened, positions=call.positions - call.decoded)

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from parity.causes.explanation import Explanation
 from parity.causes.registry import explains
 from parity.causes.symptoms.cache import WrongCache
-from parity.causes.symptoms.run import WrongRun
-from parity.compare.inputs.ordinary import with_past
+from parity.causes.symptoms.host import UnseenHost
+from parity.compare.logits.hosts import with_past
 
 
 @explains(WrongCache, "kv-swapped", "host")
@@ -22,7 +22,7 @@ def swapped(symptom: WrongCache) -> Iterator[Explanation]:
         )
 
 
-@explains(WrongRun, "kv-swapped", "host")
-def behind_the_logits(run: WrongRun) -> Iterator[Explanation]:
+@explains(UnseenHost, "kv-swapped", "host")
+def behind_the_logits(host: UnseenHost) -> Iterator[Explanation]:
     swap = with_past(lambda past: past[::-1])
-    yield from run.of_the_cache(swap, "keys and values are exchanged", "Copy cache outputs to inputs by name.")
+    yield from host.of_the_cache(swap, "keys and values are exchanged", "Copy cache outputs to inputs by name.")

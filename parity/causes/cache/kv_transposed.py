@@ -8,8 +8,8 @@ from context_bins.contract.tensors import Array
 from parity.causes.explanation import Explanation
 from parity.causes.registry import explains
 from parity.causes.symptoms.cache import WrongCache
-from parity.causes.symptoms.run import WrongRun
-from parity.compare.inputs.ordinary import EITHER_SIDE, with_past
+from parity.causes.symptoms.host import UnseenHost
+from parity.compare.logits.hosts import EITHER_SIDE, HostCall, reading
 
 
 @explains(WrongCache, "kv-transposed", "host")
@@ -25,11 +25,13 @@ def transposed(symptom: WrongCache) -> Iterator[Explanation]:
         )
 
 
-@explains(WrongRun, "kv-transposed", "host")
-def behind_the_logits(run: WrongRun) -> Iterator[Explanation]:
-    def misread_keys(past: Array) -> Array:
-        heads, slots, size = past[0].shape
-        return np.stack((past[0].reshape(heads, size, slots).swapaxes(1, 2), past[1]))
-
+@explains(UnseenHost, "kv-transposed", "host")
+def behind_the_logits(host: UnseenHost) -> Iterator[Explanation]:
     fix = "Store keys as [head size, time], and append along the last axis."
-    yield from run.of_the_cache(with_past(misread_keys), "keys are stored like values", fix, EITHER_SIDE)
+    yield from host.of_the_cache(reading(_misread_keys), "keys are stored like values", fix, EITHER_SIDE)
+
+
+def _misread_keys(call: HostCall, layer: int, slots: Array) -> Array:
+    keys, values = call.past(layer, np.arange(call.graph.slots))
+    heads, time, size = keys.shape
+    return np.stack((keys.reshape(heads, size, time).swapaxes(1, 2)[:, slots], values[:, slots]))

@@ -12,15 +12,13 @@ from context_bins.contract.tensors import Array, TensorSpec
 from parity import policy
 from parity.causes.explanation import Explanation
 from parity.causes.registry import explains
+from parity.causes.symptoms.host import UnseenHost, suppose
 from parity.causes.symptoms.inputs import WrongHidden, WrongIds, WrongInput
 from parity.causes.symptoms.outputs import WrongOutputs
 from parity.causes.symptoms.positions import WrongPositions
-from parity.causes.symptoms.run import WrongRun
 from parity.compare.inputs.entries import interleaved_steps
 from parity.compare.inputs.mismatch import Mismatch
-from parity.compare.inputs.ordinary import (
-    HostCall,
-)
+from parity.compare.logits.hosts import HostCall, in_shard
 from parity.history.fed import fed_ids
 
 if TYPE_CHECKING:
@@ -113,11 +111,20 @@ def _feed_one_id(embedding: str, token: int, name: str, stage: "nn.Module", _: E
         stage.register_forward_pre_hook(lambda _, inputs: (inputs[0].clone().fill_(token),))
 
 
-@explains(WrongRun, "dtype-mismatch", "host")
-def behind_the_logits(run: WrongRun) -> Iterator[Explanation]:
-    def zero_ids(call: HostCall) -> HostCall:
-        return replace(call, entry=np.zeros_like(call.entry)) if call.graph.embeds else call
+@explains(UnseenHost, "dtype-mismatch", "host")
+def behind_the_logits(host: UnseenHost) -> Iterator[Explanation]:
+    message = "The graph saw id 0 for every token, whatever the prompt: int32 ids were read as float32."
+    yield from suppose(_with_zero_ids, message, _IDS_FIX)
+    for graph in (graph for graph in host.graphs[1:] if graph.entry.dtype == "uint16"):
+        message = f"`{graph.entry.name}` is uint16, but its bytes are float16 values."
+        fix = f"Convert the values to {graph.entry.describe()}; do not copy the bytes."
+        mistake = in_shard(graph.shard, _with_float16_bytes)
+        yield from suppose(mistake, message, fix, shard=graph.shard, values={"dtype": "float16"})
 
-    if proof := run.prove_with(zero_ids):
-        message = "The graph saw id 0 for every token, whatever the prompt: int32 ids were read as float32."
-        yield Explanation(message, _IDS_FIX, proof, shard=1)
+
+def _with_zero_ids(call: HostCall) -> HostCall:
+    return replace(call, entry=np.zeros_like(call.entry)) if call.graph.embeds else call
+
+
+def _with_float16_bytes(call: HostCall) -> HostCall:
+    return replace(call, entry=call.graph.entry.decode(call.entry.astype(np.float16).view(np.uint16)))

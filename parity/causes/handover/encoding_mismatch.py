@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -12,17 +13,15 @@ from parity.causes.fitting import fit_line
 from parity.causes.proof import Proof
 from parity.causes.registry import explains
 from parity.causes.symptoms.cache import WrongCache
+from parity.causes.symptoms.host import CacheScope, UnseenHost, suppose, suppose_values
 from parity.causes.symptoms.inputs import WrongHidden
 from parity.causes.symptoms.positions import WrongPositions
-from parity.causes.symptoms.run import WrongRun
 from parity.compare.inputs.mismatch import Mismatch
-from parity.compare.inputs.ordinary import (
-    HostCall,
-    in_shard,
-)
+from parity.compare.logits.hosts import HostCall, in_shard, with_past
 
 Line = tuple[float, float]  # slope, intercept
 
+_USUAL_SLOPES = (0.55, 0.8, 1.25, 1.8)
 _FIX = "Decode with the sender's scale and zero point, and encode again with the receiver's: `inspect` lists them."
 
 
@@ -81,17 +80,24 @@ def _explanation(spec: TensorSpec, line: Line, proof: Proof) -> Explanation:
     return Explanation(message, _FIX, proof, values)
 
 
-@explains(WrongRun, "encoding-mismatch", "host")
-def behind_the_logits(run: WrongRun) -> Iterator[Explanation]:
-    def pass_bytes(call: HostCall) -> HostCall:
-        graph = call.graph
-        sender = call.step.pipeline.graphs[graph.shard - 2].exit
-        if graph.embeds or sender.dtype != graph.entry.dtype or sender.encoding == graph.entry.encoding:
-            return call
-        return replace(call, entry=graph.entry.decode(sender.encode(call.entry)))
+@explains(UnseenHost, "encoding-mismatch", "host")
+def behind_the_logits(host: UnseenHost) -> Iterator[Explanation]:
+    message = "The hidden state's bytes are passed on as they are, between different encodings."
+    for shard in (None, *range(2, len(host.graphs) + 1)):
+        yield from suppose(in_shard(shard, _with_the_senders_bytes), message, _FIX, shard=shard or 2)
+    if any(port.new.encoding for graph in host.graphs for port in graph.cache):
+        for scope in host.cache_scopes:
+            yield from suppose_values(partial(_scaled_cache, scope), _USUAL_SLOPES)
 
-    for shard in (None, *range(2, len(run.graphs) + 1)):
-        if proof := run.prove_with(in_shard(shard, pass_bytes)):
-            message = "The hidden state's bytes are passed on as they are, between different encodings."
-            yield Explanation(message, _FIX, proof, shard=shard or 2)
-            return
+
+def _scaled_cache(scope: CacheScope, slope: float) -> Explanation:
+    scaled = with_past(lambda past: past * np.float32(slope))
+    return scope.supposing(scaled, f"the rows are {slope:.3g} x the right ones", _FIX, values={"slope": slope})
+
+
+def _with_the_senders_bytes(call: HostCall) -> HostCall:
+    graph = call.graph
+    sender = call.step.pipeline.graphs[graph.shard - 2].exit
+    if graph.embeds or sender.dtype != graph.entry.dtype or sender.encoding == graph.entry.encoding:
+        return call
+    return replace(call, entry=graph.entry.decode(sender.encode(call.entry)))

@@ -11,14 +11,14 @@ from parity.causes.explanation import Explanation
 from parity.causes.proof import prove
 from parity.causes.registry import explains
 from parity.causes.symptoms.genie import FewerLayers
+from parity.causes.symptoms.host import UnseenHost, supposing
 from parity.causes.symptoms.inputs import WrongHidden
 from parity.causes.symptoms.outputs import WrongOutputs
-from parity.causes.symptoms.run import WrongRun
 from parity.compare.inputs.mismatch import Mismatch
-from parity.compare.inputs.ordinary import (
+from parity.compare.inputs.tolerance import differs
+from parity.compare.logits.hosts import (
     FaultyHost,
 )
-from parity.compare.inputs.tolerance import differs
 
 if TYPE_CHECKING:
     from torch import nn
@@ -86,17 +86,17 @@ def left_out_by_genie(symptom: FewerLayers) -> Iterator[Explanation]:
         yield Explanation(message, "Load every part.", proof, {"missing": shards}, shard=shards[0])
 
 
-@explains(WrongRun, "shard-order", "host")
-def behind_the_logits(run: WrongRun) -> Iterator[Explanation]:
+@explains(UnseenHost, "shard-order", "host")
+def behind_the_logits(host: UnseenHost) -> Iterator[Explanation]:
     """Only the shards between the first and the last can change places, or be left out, and still run."""
-    right = list(range(1, len(run.graphs) + 1))
+    right = list(range(1, len(host.graphs) + 1))
     orders = [sorted(right[:-1], key=str) + right[-1:]]
     for at in range(1, len(right) - 1):
         orders.append(right[:at] + right[at + 1 :])
         if at + 2 < len(right):
             orders.append([*right[:at], right[at + 1], right[at], *right[at + 2 :]])
     for order in (order for order in orders if order != right):
-        if proof := run.prove(FaultyHost(order=tuple(order))):
-            first = next(ran for ran, due in zip(order, right, strict=False) if ran != due)
-            fix = f"Run all {len(right)} shards, in the order of their numbers."
-            yield Explanation(f"The shards run in the order {order}.", fix, proof, {"order": order}, shard=first)
+        first = next(ran for ran, due in zip(order, right, strict=False) if ran != due)
+        message = f"The shards run in the order {order}."
+        fix = f"Run all {len(right)} shards, in the order of their numbers."
+        yield supposing(FaultyHost(order=tuple(order)), message, fix, values={"order": order}, shard=first)

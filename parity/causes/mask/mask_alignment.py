@@ -11,12 +11,14 @@ from context_bins.system.words import spans
 from parity import policy
 from parity.causes.explanation import Explanation
 from parity.causes.registry import explains
+from parity.causes.symptoms.host import UnseenHost, suppose
 from parity.causes.symptoms.inputs import WrongMask
-from parity.causes.symptoms.run import WrongRun
-from parity.compare.inputs.ordinary import (
+from parity.compare.logits.hosts import (
+    ANY_PADS,
     HostCall,
     Mistake,
     when_decoding,
+    with_levels,
 )
 from parity.history.fed import open_columns
 
@@ -52,10 +54,11 @@ def _is_orderly(mask: Array) -> bool:
     return bool(has_few_runs and len(np.unique(mask)) <= policy.MOST_MASK_LEVELS)
 
 
-@explains(WrongRun, "mask-alignment", "host")
-def behind_the_logits(run: WrongRun) -> Iterator[Explanation]:
+@explains(UnseenHost, "mask-alignment", "host")
+def behind_the_logits(host: UnseenHost) -> Iterator[Explanation]:
     mistakes: dict[str, Mistake] = {
         "is not causal": _not_causal,
+        "blocks the token's own column": _blind_to_itself,
         "blocks the newest slot": partial(_opening, lambda call: call.filled[:-1]),
         "blocks the oldest slot": partial(_opening, lambda call: call.filled[1:]),
         "blocks all earlier tokens": partial(_opening, lambda call: call.filled[:0]),
@@ -66,15 +69,23 @@ def behind_the_logits(run: WrongRun) -> Iterator[Explanation]:
             _opening, lambda call: call.graph.slots - 1 - call.filled
         ),
     }
-    for words, mistake in () if run.shows("mask") else mistakes.items():
-        if proof := run.prove_with(mistake) or run.prove_with(when_decoding(mistake)):
-            yield Explanation(f"The mask {words}.", _FIX, proof, shard=1)
+    for words, mistake in () if host.shows("mask") else mistakes.items():
+        for timed in (mistake, when_decoding(mistake)):
+            yield from suppose(timed, f"The mask {words}.", _FIX)
+    if not host.shows("mask"):
+        yield from suppose(with_levels(0, 0), "The mask opens every column.", _FIX, ANY_PADS)
 
 
 def _not_causal(call: HostCall) -> HostCall:
     opened = call.opened.copy()
     opened[:, call.graph.slots :] = True
     return replace(call, opened=opened) if len(call.real) > 1 else call
+
+
+def _blind_to_itself(call: HostCall) -> HostCall:
+    opened = call.opened.copy()
+    opened[call.real, call.graph.slots + np.array(call.real)] = False
+    return replace(call, opened=opened)
 
 
 def _opening(slots: Callable[[HostCall], Array], call: HostCall) -> HostCall:

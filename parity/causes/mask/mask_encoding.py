@@ -8,11 +8,11 @@ from context_bins.contract.tensors import Array
 from parity import policy
 from parity.causes.explanation import Explanation
 from parity.causes.registry import explains
+from parity.causes.symptoms.host import UnseenHost, suppose
 from parity.causes.symptoms.inputs import WrongMask
 from parity.causes.symptoms.leak import Leak
-from parity.causes.symptoms.run import WrongRun
 from parity.compare.inputs.mismatch import Mismatch
-from parity.compare.inputs.ordinary import (
+from parity.compare.logits.hosts import (
     ANY_PADS,
     BLOCKED,
     with_levels,
@@ -70,11 +70,9 @@ def wrong_zero(leak: Leak) -> Iterator[Explanation]:
         )
 
 
-@explains(WrongRun, "mask-encoding", "host")
-def behind_the_logits(run: WrongRun) -> Iterator[Explanation]:
+@explains(UnseenHost, "mask-encoding", "host")
+def behind_the_logits(host: UnseenHost) -> Iterator[Explanation]:
     usual = {"holds 1 and 0, or 0 and -1,": (0.0, -1.0), "is inverted,": (BLOCKED, 0.0), "blocks nothing,": (0.0, 0.0)}
-    for words, levels in () if run.shows("mask") else usual.items():
-        if proof := run.prove_with(with_levels(*levels), ANY_PADS):
-            fix = "Write 0 for open columns and the lowest value for blocked ones."
-            support = proof if levels[0] != levels[1] else proof.in_doubt("It may also just open every column.")
-            yield Explanation(f"The mask {words} and it is added to the scores.", fix, support, shard=1)
+    fix = "Write 0 for open columns and the lowest value for blocked ones."
+    for words, levels in () if host.shows("mask") else usual.items():
+        yield from suppose(with_levels(*levels), f"The mask {words} and it is added to the scores.", fix, ANY_PADS)

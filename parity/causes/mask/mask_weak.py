@@ -3,20 +3,20 @@
 from collections.abc import Iterator
 from functools import partial
 
-import numpy as np
-
 from parity import policy
 from parity.causes.explanation import Explanation
 from parity.causes.registry import explains
+from parity.causes.symptoms.host import UnseenHost, suppose_values, supposing
 from parity.causes.symptoms.leak import Leak
-from parity.causes.symptoms.run import WrongRun
-from parity.compare.inputs.ordinary import (
+from parity.compare.logits.hosts import (
     ANY_PADS,
     FaultyHost,
     HostConventions,
     with_levels,
 )
 from qnn_runner.feeds import BLOCKED
+
+_USUAL_DEPTHS = (3.0, 6.0, 10.0)
 
 
 @explains(Leak, "mask-weak", "host")
@@ -36,16 +36,13 @@ def too_shallow(leak: Leak) -> Iterator[Explanation]:
     )
 
 
-@explains(WrongRun, "mask-weak", "host", order=3)
-def behind_the_logits(run: WrongRun) -> Iterator[Explanation]:
-    for conventions in () if run.shows("mask") else ANY_PADS:
-        if fitted := run.fit(partial(_with_depth, conventions), np.array([3.0, 7.0, 14.0])):
-            message = f"The mask blocks with about {-fitted.value:.3g}, which is too weak."
-            yield Explanation(
-                message, "Block with the lowest value.", fitted.proof, {"blocked": -fitted.value}, shard=1
-            )
-            return
+@explains(UnseenHost, "mask-weak", "host")
+def behind_the_logits(host: UnseenHost) -> Iterator[Explanation]:
+    for conventions in () if host.shows("mask") else ANY_PADS:
+        yield from suppose_values(partial(_with_depth, conventions), _USUAL_DEPTHS)
 
 
-def _with_depth(conventions: HostConventions, depth: float) -> FaultyHost:
-    return FaultyHost(with_levels(0, -depth), conventions)
+def _with_depth(conventions: HostConventions, depth: float) -> Explanation:
+    host = FaultyHost(with_levels(0, -depth), conventions)
+    message = f"The mask blocks with about {-depth:.3g}, which is too weak."
+    return supposing(host, message, "Block with the lowest value.", values={"blocked": -depth})

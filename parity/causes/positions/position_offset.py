@@ -6,9 +6,9 @@ from functools import partial
 
 from parity.causes.explanation import Explanation
 from parity.causes.registry import explains
+from parity.causes.symptoms.host import UnseenHost, suppose
 from parity.causes.symptoms.positions import COUNT_FIX, WrongPositions
-from parity.causes.symptoms.run import WrongRun
-from parity.compare.inputs.ordinary import (
+from parity.compare.logits.hosts import (
     HostCall,
     Mistake,
     when_decoding,
@@ -25,22 +25,24 @@ def miscounted(symptom: WrongPositions) -> Iterator[Explanation]:
         yield miscounting
 
 
-@explains(WrongRun, "position-offset", "host")
-def behind_the_logits(run: WrongRun) -> Iterator[Explanation]:
-    pads = sum(step.pipeline.width - len(step.rows) for step in run.steps)
+@explains(UnseenHost, "position-offset", "host")
+def behind_the_logits(host: UnseenHost) -> Iterator[Explanation]:
+    pads = sum(step.pipeline.width - len(step.rows) for step in host.steps)
     mistakes: dict[str, Mistake] = {
         "Each call's positions start again at 0": partial(_moved, lambda call: -call.step.start),
         "Decoding starts again at position 0": when_decoding(
             partial(_moved, lambda call: (call.decoded or 0) - call.step.start)
         ),
         "The position is stuck while decoding": when_decoding(partial(_moved, lambda call: -(call.decoded or 0))),
+        "The position is stuck at the prompt's last": when_decoding(
+            partial(_moved, lambda call: -1 - (call.decoded or 0))
+        ),
+        "The position is 0 while decoding": when_decoding(partial(_moved, lambda call: -call.step.start)),
     }
-    for error in dict.fromkeys((pads, *_USUAL_ERRORS)):
+    for error in filter(None, dict.fromkeys((pads, *_USUAL_ERRORS))):
         mistakes[f"While decoding, positions are off by {error:+}"] = when_decoding(partial(_moved_by, error))
-    for words, mistake in () if run.shows("cos") or run.shows("positions") else mistakes.items():
-        if proof := run.prove_with(mistake):
-            yield Explanation(f"{words}.", COUNT_FIX, proof, shard=1)
-            return
+    for words, mistake in () if host.shows("cos") or host.shows("positions") else mistakes.items():
+        yield from suppose(mistake, f"{words}.", COUNT_FIX)
 
 
 def _moved(by: Callable[[HostCall], int], call: HostCall) -> HostCall:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,11 @@ from torch import Tensor, nn
 
 from parity.causes.explanation import Explanation, Mistake
 from parity.causes.registry import explains
+from parity.causes.symptoms.host import UnseenHost, suppose
 from parity.causes.symptoms.positions import WrongPositions
 from parity.causes.symptoms.reproducible import Reproducible
-from parity.causes.symptoms.run import WrongRun
 from parity.causes.symptoms.scopes import scopes
-from parity.compare.inputs.ordinary import with_tables
+from parity.compare.logits.hosts import with_tables
 from parity.reference.patches import is_attention, replace_function
 from parity.reference.rotary import Rotary
 
@@ -28,11 +29,10 @@ def in_the_tables(symptom: WrongPositions) -> Iterator[Explanation]:
             yield Explanation(f"The cos and sin tables hold {words}.", _TABLES_FIX, fit.proof, also=fit.also)
 
 
-@explains(WrongRun, "rope-pairing", "host")
-def behind_the_logits(run: WrongRun) -> Iterator[Explanation]:
-    for words, rotary in () if run.shows("cos") else _other_layouts(run.reference.rotary).items():
-        if proof := run.prove_with(with_tables(rotary.tables)):
-            yield Explanation(f"The cos and sin tables hold {words}.", _TABLES_FIX, proof, shard=1)
+@explains(UnseenHost, "rope-pairing", "host")
+def behind_the_logits(host: UnseenHost) -> Iterator[Explanation]:
+    for words, rotary in () if host.shows("cos") else _other_layouts(host.reference.rotary).items():
+        yield from suppose(with_tables(rotary.tables), f"The cos and sin tables hold {words}.", _TABLES_FIX)
 
 
 def _other_layouts(model: Rotary) -> dict[str, Rotary]:
@@ -45,7 +45,7 @@ def _other_layouts(model: Rotary) -> dict[str, Rotary]:
         "the two halves of the frequencies interleaved": np.argsort(even_then_odd),
     }
     others = {words: order for words, order in layouts.items() if not np.array_equal(order, columns)}
-    return {words: Rotary(model.frequencies[order], model.amplitude) for words, order in others.items()}
+    return {words: replace(model, frequencies=model.frequencies[order]) for words, order in others.items()}
 
 
 @explains(Reproducible, "rope-pairing", "graph")

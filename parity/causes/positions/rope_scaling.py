@@ -1,26 +1,27 @@
 """RoPE scaling dropped, added, or with the wrong factor."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from context_bins.contract.tensors import Array
-from context_bins.model.rope import Rope
+from context_bins.model.rope import ROPE_TYPES, Rope
 from parity import policy
 from parity.causes.explanation import Explanation
 from parity.causes.fitting import fit_positive, tidiest
 from parity.causes.proof import Proof
 from parity.causes.registry import explains
+from parity.causes.symptoms.host import UnseenHost, suppose_values, supposing
 from parity.causes.symptoms.outputs import WrongOutputs
 from parity.causes.symptoms.positions import WrongPositions
-from parity.causes.symptoms.reproducible import Reproducible
-from parity.causes.symptoms.run import WrongRun
+from parity.compare.logits.hosts import FaultyHost, with_tables
+from parity.reference.model import Patch
 from parity.reference.patches import with_rope
 
 _FIX = "Compute them with rope_scaling from the model's config.json."
+_USUAL_RATIOS = np.array([0.25, 0.5, 0.8, 1.07, 1.2, 1.5, 2, 3, 4.5, 8])
 
 
 @dataclass(frozen=True)
@@ -29,33 +30,47 @@ class _Variant:
     words: str | None = None
     mistakes: int = 1
 
+    def message(self, wanted: Rope, subject: str = "The cos and sin tables use") -> str:
+        return f"{subject} {self.words or self.rope.scaling_in_words}, and the model has {wanted.scaling_in_words}."
+
+    def values(self, wanted: Rope) -> dict[str, object]:
+        return {"rope_type": self.rope.rope_type, "factor": self.rope.factor, "model_factor": wanted.factor}
+
+
+def _parts_left_out(wanted: Rope) -> Iterator[_Variant]:
+    """A scaling changes the frequencies, and some kinds also multiply both tables by an amplitude."""
+    plain, amplitude = Rope(wanted.rope_theta), f"its amplitude of {wanted.amplitude:.4g}"
+    if wanted != plain:
+        yield _Variant(plain)
+    forms = {wanted.rope_type: wanted}
+    if wanted.rope_type == "longrope":
+        exchanged = replace(wanted, short_factor=wanted.long_factor, long_factor=wanted.short_factor)
+        forms["longrope's other factors,"] = exchanged
+        yield _Variant(exchanged, "longrope's factors for the other context length")
+    if wanted.amplitude != 1:
+        for words, rope in forms.items():
+            yield _Variant(replace(rope, attention_factor=1.0), f"{words} without {amplitude}")
+        yield _Variant(replace(wanted, attention_factor=wanted.amplitude**2), f"{amplitude} twice")
+
+
+def _with_a_factor(wanted: Rope) -> Rope:
+    """The scaling whose factor a host would get wrong."""
+    has_one = wanted.rope_type in ("linear", "llama3", "yarn")
+    return wanted if has_one else Rope(wanted.rope_theta, "linear")
+
 
 @explains(WrongPositions, "rope-scaling", "host")
 def in_the_tables(symptom: WrongPositions) -> Iterator[Explanation]:
     wanted = symptom.rope
-    for variant in _variants(symptom):
-        rope = variant.rope
-        fit = None if rope == wanted else symptom.fit_tables(symptom.tables_of(rope), variant.mistakes)
-        if fit:
-            used = variant.words or rope.scaling_in_words
-            yield Explanation(
-                f"The cos and sin tables use {used}, and the model has {wanted.scaling_in_words}.",
-                _FIX,
-                fit.proof,
-                {"rope_type": rope.rope_type, "factor": rope.factor, "model_factor": wanted.factor},
-                also=fit.also,
-            )
+    for variant in (variant for variant in _variants(symptom) if variant.rope != wanted):
+        if fit := symptom.fit_tables(symptom.tables_of(variant.rope), variant.mistakes):
+            yield Explanation(variant.message(wanted), _FIX, fit.proof, variant.values(wanted), also=fit.also)
 
 
 def _variants(symptom: WrongPositions) -> Iterator[_Variant]:
     wanted, plain = symptom.rope, Rope(symptom.rope.rope_theta)
-    yield _Variant(plain)
-    if wanted.rope_type == "longrope":
-        exchanged = replace(wanted, short_factor=wanted.long_factor, long_factor=wanted.short_factor)
-        yield _Variant(exchanged, "longrope's factors for the other context length")
-        yield _Variant(replace(wanted, attention_factor=1.0), "longrope without its amplitude")
-        yield _Variant(replace(exchanged, attention_factor=1.0), "longrope's other factors, without its amplitude")
-    if wanted.rope_type == "llama3":
+    yield from _parts_left_out(wanted)
+    if wanted.rope_type in ("llama3", "yarn"):
         yield _Variant(_with_fitted_factor(symptom, wanted))
     yield _Variant(_with_fitted_factor(symptom, replace(plain, rope_type="linear")))
     # With its length free as well, llama3 scaling can mimic other mistakes, so it counts as two.
@@ -88,27 +103,40 @@ def in_the_graph(symptom: WrongOutputs) -> Iterator[Explanation]:
 def _behind_the_keys(symptom: WrongOutputs) -> Iterator[Explanation]:
     patch = partial(with_rope, symptom.reference, context=symptom.found.graph.context)
     if symptom.found.tap.kind != "value" and (found := _other_scaling(symptom, patch)):
-        yield replace(_explanation("The keys were turned with", symptom.rope, *found), patch=patch(found[0]))
+        variant, proof = found
+        message = variant.message(symptom.rope, "The keys were turned with")
+        yield Explanation(message, _FIX, proof, variant.values(symptom.rope), patch=patch(variant.rope))
 
 
-def _other_scaling(symptom: Reproducible, mistake: Callable[[Rope], Any]) -> tuple[Rope, Proof] | None:
-    """None at all, or another factor."""
-    wanted = symptom.rope
-    plain = Rope(wanted.rope_theta)
-    if proof := wanted != plain and symptom.prove(mistake(plain)):
-        return plain, proof
-    varied = wanted if wanted.rope_type == "llama3" else replace(plain, rope_type="linear")
+def _other_scaling(symptom: WrongOutputs, patch: Callable[[Rope], Patch]) -> tuple[_Variant, Proof] | None:
+    """A part of it left out, or another factor."""
+    for variant in _parts_left_out(symptom.rope):
+        if proof := symptom.prove(patch(variant.rope)):
+            return variant, proof
+    varied = _with_a_factor(symptom.rope)
     starts = varied.factor * np.geomspace(1 / 8, 16, 8)
-    fitted = symptom.fit(lambda factor: mistake(replace(varied, factor=factor)), starts)
-    return (replace(varied, factor=fitted.value), fitted.proof) if fitted else None
+    fitted = symptom.fit(lambda factor: patch(replace(varied, factor=factor)), starts)
+    return (_Variant(replace(varied, factor=fitted.value)), fitted.proof) if fitted else None
 
 
-def _explanation(subject: str, wanted: Rope, rope: Rope, proof: Proof) -> Explanation:
-    message = f"{subject} {rope.scaling_in_words}, and the model has {wanted.scaling_in_words}."
-    return Explanation(message, _FIX, proof, {"rope_type": rope.rope_type, "factor": rope.factor})
+@explains(UnseenHost, "rope-scaling", "host")
+def behind_the_logits(host: UnseenHost) -> Iterator[Explanation]:
+    wanted = host.rope
+    if host.shows("cos") or wanted.rope_type not in ROPE_TYPES:
+        return
+
+    def with_variant(variant: _Variant) -> Explanation:
+        return supposing_rope(host, variant.rope, variant.message(wanted), _FIX, variant.values(wanted))
+
+    varied = _with_a_factor(wanted)
+    yield from map(with_variant, _parts_left_out(wanted))
+    yield from suppose_values(
+        lambda factor: with_variant(_Variant(replace(varied, factor=factor))), varied.factor * _USUAL_RATIOS
+    )
 
 
-@explains(WrongRun, "rope-scaling", "host", order=2)
-def behind_the_logits(run: WrongRun) -> Iterator[Explanation]:
-    if not run.shows("cos") and (found := _other_scaling(run, run.with_rope)):
-        yield replace(_explanation("The cos and sin tables use", run.rope, *found), shard=1)
+def supposing_rope(host: UnseenHost, rope: Rope, message: str, fix: str, values: Mapping[str, object]) -> Explanation:
+    rotary, context = host.reference.rotary, host.graphs[0].context
+    other = replace(rotary, frequencies=rope.frequencies(len(rotary.frequencies), context), amplitude=rope.amplitude)
+    patch = with_rope(host.reference, rope, context)
+    return supposing(FaultyHost(with_tables(other.tables)), message, fix, values=values, patch=patch)

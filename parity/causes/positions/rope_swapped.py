@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from parity.causes.explanation import Explanation
 from parity.causes.registry import explains
+from parity.causes.symptoms.host import UnseenHost, suppose
 from parity.causes.symptoms.positions import WrongPositions
-from parity.causes.symptoms.run import WrongRun
-from parity.compare.inputs.ordinary import (
+from parity.compare.logits.hosts import (
     with_tables,
 )
 
@@ -20,8 +20,7 @@ def in_the_tables(symptom: WrongPositions) -> Iterator[Explanation]:
         yield Explanation(_MESSAGE, _FIX, fit.proof, also=fit.also)
 
 
-@explains(WrongRun, "rope-swapped", "host")
-def behind_the_logits(run: WrongRun) -> Iterator[Explanation]:
-    swapped = with_tables(lambda positions: run.reference.rotary.tables(positions)[::-1])
-    if not run.shows("cos") and (proof := run.prove_with(swapped)):
-        yield Explanation(_MESSAGE, _FIX, proof, shard=1)
+@explains(UnseenHost, "rope-swapped", "host")
+def behind_the_logits(host: UnseenHost) -> Iterator[Explanation]:
+    if not host.shows("cos"):
+        yield from suppose(with_tables(lambda positions: host.reference.rotary.tables(positions)[::-1]), _MESSAGE, _FIX)

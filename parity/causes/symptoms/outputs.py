@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from context_bins.contract.tensors import Array
-from parity import policy
 from parity.causes.proof import Proof, Support, prove
 from parity.causes.symptoms.reproducible import Reproducible, Suspects
 from parity.compare.outputs.errors import Errors
-from parity.measure import scale_of
+from parity.measure import is_nearer, scale_of
 from parity.reference.batch import Tap
 from parity.report.words import difference
 
@@ -59,20 +58,17 @@ class WrongOutputs(Reproducible):
         spoils_another = not after.passes and not before.errors[taps[len(cured)]].fails.any()
         if self.found.tap not in cured or spoils_another:
             return None
-        old, old_floor = _worst(before.errors, cured)
+        old, _ = _worst(before.errors, cured)
         new, floor = _worst(after.errors, cured)
-        # A mistake may raise the floor, and so pass without coming any nearer.
-        has_shrunk = (
-            after.errors[self.found.tap].error.max() < policy.PROMISING * before.errors[self.found.tap].error.max()
-        )
-        needed_gain = policy.GAIN if after.passes else policy.GAIN_IF_PARTLY
         extent = "every output" if after.passes else f"the outputs before layer {taps[len(cured)].layer}"
+        errors, healthy_errors, noise = _where_it_failed(before.errors, after.errors, cured)
         return prove(
             f"Making that mistake in PyTorch reproduces {extent}, for {len(before.tokens)} token(s): the largest "
             f"difference falls from {difference(old)} to {difference(new)}, and rounding explains {difference(floor)}.",
-            mistake_fits=old / old_floor >= needed_gain * new / floor and has_shrunk,
-            healthy_fits=before.passes,
+            mistake_fits=not is_nearer(noise, errors),
+            healthy_fits=not is_nearer(errors, healthy_errors),
             strength=(len(cured),),
+            errors=errors,
         )
 
     def cures_the_shard(self, support: Support) -> bool:
@@ -87,8 +83,8 @@ class WrongOutputs(Reproducible):
         for tap in made if throughout else [first]:
             values, known = (rows[alone.tokens] for rows in alone.view.tap(tap))
             floor = scale_of(alone.expected[tap]) * alone.errors[tap].floor
-            parts.append(((values - made[tap]) / floor[..., None])[known].ravel())
-        return np.concatenate(parts)
+            parts.append(((values - made[tap]) / floor[..., None])[known])
+        return np.concatenate([part.ravel() for part in parts]) if throughout else parts[0]
 
     def doubt_from_weights(self, patch: Patch, is_everywhere: bool) -> str | None:
         """Looking inside the graph rules them out, and so does the mistake's recurring."""
@@ -107,6 +103,16 @@ class WrongOutputs(Reproducible):
             return True
         others = (check for check in self.others if check.view.graph.shard != found.graph.shard and not check.passes)
         return any(check.granting(patch).progress > check.progress for check in others)
+
+
+def _where_it_failed(before: Errors, after: Errors, taps: Sequence[Tap]) -> Array:
+    """[3, observations]: the error with the mistake, that without it, and the floor, in each token's worst head."""
+    observations = []
+    for tap in taps:
+        rows = np.flatnonzero(before[tap].fails)
+        at = rows, before[tap].excess[rows].argmax(axis=1)
+        observations.append((after[tap].error[at], before[tap].error[at], after[tap].floor[at]))
+    return np.concatenate(observations, axis=1)
 
 
 def _worst(errors: Errors, taps: Sequence[Tap]) -> tuple[float, float]:

@@ -16,6 +16,7 @@ from context_bins.model.settings import model_settings
 from parity import policy
 from parity.causes.fitting import fit_positive, tidiest
 from parity.causes.proof import Proof
+from parity.measure import lead, lengths
 
 if TYPE_CHECKING:  # `diff` loads causes that also explain wrong outputs, and no PyTorch
     from parity.reference.model import Reference
@@ -54,7 +55,7 @@ class Reproducible(ABC):
 
     @abstractmethod
     def residual(self, mistake: Any, throughout: bool = False) -> Array:
-        """What the mistake leaves unexplained, in noise floors: where it first shows, or throughout."""
+        """What the mistake leaves unexplained, in noise floors: by observation where it first shows, or throughout."""
 
     @abstractmethod
     def doubt_from_weights(self, mistake: Any, is_everywhere: bool) -> str | None:
@@ -85,9 +86,10 @@ class Reproducible(ABC):
         return max(fits, key=lambda fitted: fitted.proof.strength, default=None)
 
     def is_promising(self, mistake: Any) -> bool:
+        """A quick trial, which has to get halfway."""
         with np.errstate(all="ignore"):
-            return bool(np.linalg.norm(self.residual(mistake)) < policy.PROMISING * self._unexplained)
+            return 2 * lead(lengths(self.residual(mistake)), self._unexplained) > policy.DECISIVE_LEAD
 
     @cached_property
-    def _unexplained(self) -> float:
-        return float(np.linalg.norm(self.residual(lambda *_: None)))
+    def _unexplained(self) -> Array:
+        return lengths(self.residual(lambda *_: None))

@@ -2,43 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from context_bins.contract.graphs import Graph, input_roles
 from context_bins.contract.tensors import Array
-from context_bins.model.rope import Rope
-from context_bins.system.words import numbered
+from context_bins.system.words import counted
 from parity import policy
-from parity.causes.explanation import Explanation
-from parity.causes.proof import Proof, prove
+from parity.causes.proof import Lead, Proof, Support, prove
 from parity.causes.symptoms.reproducible import Reproducible, Suspects
-from parity.compare.inputs.ordinary import FaultyHost, HostConventions, Mistake, in_shard, when_decoding, with_tables
-from parity.measure import lengths
-from parity.reference.rotary import Rotary
-from parity.report.words import difference
-from qnn_runner.feeds import Step
+from parity.measure import is_nearer, lead, typical
 
-if TYPE_CHECKING:
-    from parity.compare.outputs.chain import ChainCheck
-    from parity.compare.outputs.replay import Replay
+if TYPE_CHECKING:  # `diff` loads causes that also explain logits, and no PyTorch
+    from parity.compare.logits.hosts import FaultyHost
+    from parity.compare.logits.whole_run import WholeRun
     from parity.reference.model import Patch, Reference
-
-_STEPS_AFTER_THE_FIRST = 4  # wrong one, that a cause has to reproduce too
 
 
 @dataclass(frozen=True, eq=False)
 class WrongRun(Reproducible):
-    check: ChainCheck
-    replay: Replay
+    """Numbers are fitted to the first tokens, and tested on the others."""
+
+    run: WholeRun
 
     @property
     def reference(self) -> Reference:
-        return self.check.reference
+        return self.run.reference
 
     @property
     def suspects(self) -> Suspects:
@@ -48,79 +40,54 @@ class WrongRun(Reproducible):
     def doubt_from_weights(self, mistake: object, is_everywhere: bool) -> str | None:
         return None
 
-    @cached_property
-    def first_wrong(self) -> Step:
-        token = int(np.argmax(self.check.logits.fails))
-        return self.check.sequence.conversation.step_of(token)
+    def residual(self, mistake: FaultyHost | Patch, throughout: bool = False) -> Array:
+        """[tokens to fit to, directions]. Each token counts by its own error, as in the test."""
+        count = self._tokens_to_fit
+        left = self.run.observed.residuals(self.run.logits(mistake, count))
+        return np.asarray(left / (self.run.healthy_errors[:count, :1] + typical(self.run.healthy_errors[:, 0])))
 
-    @cached_property
-    def steps(self) -> list[Step]:
-        steps, last = self.check.sequence.conversation.steps, self.first_wrong.index + _STEPS_AFTER_THE_FIRST
-        return [step for step in steps if step.index <= last and step.tokens.stop <= len(self.check.ids)]
+    def prove(self, mistake: Patch) -> Proof | None:
+        support = self.test(mistake) if self.is_promising(mistake) else None
+        return support if isinstance(support, Proof) else None
+
+    def test(self, mistake: FaultyHost | Patch) -> Support | None:
+        """On the tokens that no fit has seen. A single token has to serve for both."""
+        errors = self.run.errors(self.run.logits(mistake))
+        return self.support(mistake, errors[min(self._tokens_to_fit, len(errors) - 1) :])
+
+    def lead_of(self, errors: Array) -> float:
+        """Over the healthy explanation, on the last so many tokens. What a mistake also gains on the twin is a trait
+        of the shards, such as their clipping, and says nothing of the app."""
+        healthy = self.run.healthy_errors[-len(errors) :]
+        on_the_app = lead(errors[:, 0], healthy[:, 0])
+        if self.run.twin is None:
+            return on_the_app
+        return min(on_the_app, lead(errors[:, 0] * healthy[:, 1], healthy[:, 0] * errors[:, 1]))
+
+    def support(self, mistake: FaultyHost | Patch, errors: Array) -> Support | None:
+        """A proof if it leaves only noise. A lead if it leaves little more, or less than it explains."""
+        ours, last = errors[:, 0], slice(-len(errors), None)
+        healthy, noise = self.run.healthy_errors[last, 0], self._healthy_noise[last]
+        explains_most = is_nearer(math.sqrt(2) * ours, healthy)
+        leaves_little = not is_nearer(policy.FACTOR * noise, ours)
+        if not (self.lead_of(errors) > policy.DECISIVE_LEAD and (explains_most or leaves_little)):
+            return None
+        if is_nearer(noise, ours):
+            noise = np.maximum(noise, self.run.noise_around(mistake, self.run.logits(mistake))[last])
+        evidence = (
+            f"With that mistake PyTorch is {typical(healthy) / typical(ours):.3g} times as near to the logits of "
+            f"{counted(len(ours), 'token')}, a lead of {self.lead_of(errors):.1f} standard errors."
+        )
+        proof = prove(evidence, mistake_fits=not is_nearer(noise, ours), healthy_fits=False, errors=ours)
+        left = f"It leaves {typical(ours) / typical(noise):.2g} times what rounding explains, so it is not all."
+        return proof or Lead(f"{evidence} {left}", errors=ours)
 
     @property
-    def graphs(self) -> tuple[Graph, ...]:
-        return self.first_wrong.pipeline.graphs
+    def _tokens_to_fit(self) -> int:
+        return math.ceil(len(self.run.healthy_errors) / 3)
 
-    def shows(self, role: str) -> bool:
-        """Whether that input is in the dump where the logits go wrong. If so, it has been found right."""
-        calls = self.check.sequence.conversation.calls_of(self.first_wrong)
-        return any(
-            name == role and spec.name in call.inputs for call in calls for name, spec in input_roles(call.graph)
-        )
-
-    def prove(self, mistake: FaultyHost | Patch) -> Proof | None:
-        """A run that has gone wrong is noisier than the floor says, so a hundredth of its error may be left too."""
-        before, tokens = self.check.logits, range(self.steps[-1].tokens.stop)
-        worst = float(before.error[tokens].max())
-        allowed = np.maximum(policy.FACTOR * before.floor[:, 0], worst / policy.SURE_GAIN)
-        errors = []
-        for step, left in zip(self.steps, self._left(mistake), strict=True):
-            errors.append(np.nan_to_num(lengths(left), nan=np.inf))
-            if (errors[-1] > allowed[step.tokens]).any():
-                return None
-        after = float(np.concatenate(errors).max())
-        steps = numbered("step", [step.index for step in self.steps])
-        return prove(
-            f"Making that mistake in PyTorch reproduces the logits of {steps}: "
-            f"the largest difference falls from {difference(worst)} to {difference(after)}.",
-            mistake_fits=worst >= policy.GAIN_IF_PARTLY * after,
-            healthy_fits=self.check.passes,
-        )
-
-    def residual(self, mistake: FaultyHost | Patch, throughout: bool = False) -> Array:
-        """A fit sees the steps up to the one after the first wrong one. Those after that test it."""
-        count = self.steps.index(self.first_wrong) + 1 + throughout
-        return np.concatenate([left.ravel() for _, left in zip(range(count), self._left(mistake), strict=False)])
-
-    def prove_with(
-        self, mistake: Mistake, conventions: Iterable[HostConventions] = (HostConventions(),)
-    ) -> Proof | None:
-        """Behind a host with any of those habits."""
-        return next(filter(None, (self.prove(FaultyHost(mistake, each)) for each in conventions)), None)
-
-    def with_rope(self, rope: Rope) -> FaultyHost:
-        frequencies = rope.frequencies(len(self.reference.rotary.frequencies), self.graphs[0].context)
-        return FaultyHost(with_tables(Rotary(frequencies, rope.amplitude).tables))
-
-    def of_the_cache(
-        self, mistake: Mistake, message: str, fix: str, conventions: Iterable[HostConventions] = (HostConventions(),)
-    ) -> Iterator[Explanation]:
-        """The mistake in every shard or in one, throughout or only once decoding has begun."""
-        if self.shows("key") and self.check.sequence.views[-1].cache_known.all():
-            return
-        prompt_has_a_past = any(step.start and len(step.rows) > 1 for step in self.steps)
-        timings = (mistake, when_decoding(mistake)) if prompt_has_a_past else (mistake,)
-        layered = [graph.shard for graph in self.graphs if graph.cache]
-        for shard in (None, *layered) if len(layered) > 1 else (None,):
-            for timed in timings:
-                if proof := self.prove_with(in_shard(shard, timed), conventions):
-                    where = f" of shard {shard}" if shard else ""
-                    yield Explanation(f"In the cache{where}, {message}.", fix, proof, shard=shard or layered[0])
-                    return
-
-    def _left(self, mistake: FaultyHost | Patch) -> Iterator[Array]:
-        host, patches = (mistake, ()) if isinstance(mistake, FaultyHost) else (FaultyHost(), (mistake,))
-        with np.errstate(all="ignore"):
-            for step, logits in zip(self.steps, self.replay.logits(host, patches, self.steps), strict=True):
-                yield self.check.logits_left(step.tokens, logits)
+    @cached_property
+    def _healthy_noise(self) -> Array:
+        if self.run.twin:
+            return np.asarray(self.run.healthy_errors[:, 1])
+        return self.run.noise_around(lambda *_: None, self.run.healthy_logits)

@@ -10,23 +10,23 @@ from functools import cached_property
 
 import numpy as np
 
-from context_bins.bundles.bundle import Bundle
 from context_bins.contract.graphs import Graph
 from context_bins.contract.tensors import Array, TensorSpec
 from parity import policy
 from parity.compare.inputs.batches import Batching
-from parity.compare.inputs.tolerance import code_step
+from parity.compare.logits.replay import can_replay
+from parity.compare.logits.rounding import chain_noise
+from parity.compare.logits.whole_run import WholeRun, whole_run
 from parity.compare.outputs.errors import Errors, TapError, Tolerances, edges, tap_error, within_floors
-from parity.history.fed import cache_shape, stacked_at, tap_specs
+from parity.history.fed import tap_specs
 from parity.history.reading import ConversationView
 from parity.history.segments import segments_of
 from parity.history.shard_view import ShardView
 from parity.history.timeline import UNKNOWN
-from parity.measure import relative_error, scale_of
+from parity.measure import relative_error
 from parity.reference.batch import Precision, Segment, Tap, Taps, exit_tap, taps_of
 from parity.reference.forward import FreeRun, ShardByShard
 from parity.reference.model import Patch, Reference
-from parity.reference.noise import cache_through_edges, rounding
 from parity.reference.rotary import as_pairs
 
 Wanted = dict[Tap, Array]  # by output, the tokens that are to be compared: [T]
@@ -39,6 +39,8 @@ class ChainCheck:
     precision: Precision
     ids: Array  # from the first token on
     errors: Errors  # a row for each of those
+    whole_run: WholeRun | None = None  # if the logits are all that is compared, and mistakes can be tried on them
+    twin_fails_at: int | None = None  # the first token at which the shards are wrong behind our own host too
 
     first_layer = 0
 
@@ -49,6 +51,12 @@ class ChainCheck:
     @property
     def passes(self) -> bool:
         return within_floors(self.errors)
+
+    @property
+    def passes_sharply(self) -> bool:
+        """So that nothing which could cause garbage is left to look for."""
+        known = (self.tolerances[tap][error.known] for tap, error in self.errors.items())
+        return self.passes and max(tolerance.max(initial=0) for tolerance in known) <= policy.SHARP
 
     @property
     def failing_tokens(self) -> Array:
@@ -62,25 +70,12 @@ class ChainCheck:
     def logits_tap(self) -> Tap:
         return exit_tap(self.sequence.views[-1].graph)
 
-    def logits_left(self, tokens: range, logits: Array) -> Array:
-        """The dump's logits less these, in the scale of the errors: [tokens, logits]. 0 where the dump has none."""
-        observed, columns, scale = self._logits_as_compared
-        made = logits if columns is None else np.take_along_axis(logits, columns[tokens], axis=1)
-        left = (observed[tokens] - made.clip(*self.sequence.views[-1].graph.exit.limits)) / scale[tokens]
-        return np.where(self.logits.known[tokens], left, 0)
-
-    @cached_property
-    def _logits_as_compared(self) -> tuple[Array, Array | None, Array]:
-        view, tap = self.sequence.views[-1], self.logits_tap
-        observed = _comparable(self.reference, self.sequence, tap, view.exit[:, None])[:, 0]
-        return observed, _given_columns(view), scale_of(self.trial([])[tap])
-
     def view_of(self, tap: Tap) -> ShardView:
         return _view_of(self.sequence, tap)
 
     def trial(self, patches: Sequence[Patch]) -> Taps:
         """What the model gives for the compared outputs when it is patched."""
-        return _free_run(self.reference, self.sequence, self.ids, list(self.errors), patches)
+        return _free_run(self.reference, self.sequence, self.ids, list(self.errors), [*_base(self.whole_run), *patches])
 
 
 def chain_check(
@@ -93,7 +88,14 @@ def chain_check(
         check = _check(reference, sequence, precision, wanted, guessed)
         if check and check.passes:
             return check
-    return _check(reference, sequence, precision, wanted, known)
+    logits = exit_tap(sequence.views[-1].graph)
+    has_logits_alone = [tap for tap, tokens in wanted.items() if tokens.any()] == [logits] and logits.is_logits
+    if not (has_logits_alone and can_replay(reference, sequence)):
+        return _check(reference, sequence, precision, wanted, known)
+    quick = None if precision.weight_bits else _check(reference, sequence, precision, wanted, known)
+    if quick and quick.passes_sharply:
+        return quick
+    return _check(reference, sequence, precision, wanted, known, whole_run(reference, sequence, precision))
 
 
 def _with_greedy_guesses(reference: Reference, ids: Array) -> Array:
@@ -108,43 +110,45 @@ def _with_greedy_guesses(reference: Reference, ids: Array) -> Array:
 
 
 def _check(
-    reference: Reference, sequence: ConversationView, precision: Precision, wanted: Wanted, ids: Array
+    reference: Reference,
+    sequence: ConversationView,
+    precision: Precision,
+    wanted: Wanted,
+    ids: Array,
+    run: WholeRun | None = None,
 ) -> ChainCheck | None:
     taps = [tap for tap, tokens in wanted.items() if tokens[: len(ids)].any()]
     if not taps:
         return None
-    expected = _free_run(reference, sequence, ids, taps, ())
+    base, twin = _base(run), run.twin_logits if run else None
+    expected = _free_run(reference, sequence, ids, taps, base)
     noise = dict.fromkeys(taps, policy.LEAST_FLOOR)
     for seed in range(policy.NOISE_SAMPLES):
-        noisy = _free_run(
-            reference, sequence, ids, taps, chain_noise(reference, sequence.bundle, precision, seed), seed
-        )
+        rounding = chain_noise(reference, sequence.bundle, replace(precision, weights_given=twin is not None), seed)
+        noisy = _free_run(reference, sequence, ids, taps, [*base, *rounding], seed)
         noise = {tap: max(noise[tap], float(relative_error(noisy[tap], expected[tap]).max())) for tap in taps}
+    twin_fails_at = None
+    if run and twin is not None:
+        [logits] = taps
+        noise[logits], twin_fails_at = _with_the_twins_noise(run, twin, expected[logits], noise[logits])
     errors = {tap: _error(reference, sequence, tap, expected[tap], wanted[tap], noise[tap]) for tap in taps}
-    return ChainCheck(reference, sequence, precision, ids, errors)
+    return ChainCheck(reference, sequence, precision, ids, errors, run, twin_fails_at)
 
 
-def chain_noise(reference: Reference, bundle: Bundle, precision: Precision, seed: int = 0) -> list[Patch]:
-    """All the rounding inside the graphs and in their cache."""
-    by_layer: dict[str, Array] = {}
-    for graph in bundle.pipelines[0].graphs:
-        by_layer |= _cache_edges(reference, bundle, graph)
-    if any(graph.exit.dtype != "float32" for graph in bundle.graphs):
-        precision = replace(precision, floats="float16")
-    return [cache_through_edges(by_layer, seed), rounding(precision, seed)]
+def _base(run: WholeRun | None) -> Sequence[Patch]:
+    """Weights that were only guessed make no floor finer."""
+    return run.weights if run and run.twin else ()
 
 
-def _cache_edges(reference: Reference, bundle: Bundle, graph: Graph) -> dict[str, Array]:
-    """By layer: the coarsest way from an output to an input, and the narrowest limits on it. [3, 2, H]"""
-    found = np.zeros((len(graph.layers), 3, *cache_shape(graph, 0)[1:3]), np.float32)
-    siblings = [each for each in bundle.graphs if each.shard == graph.shard]
-    for ports in zip(*(sibling.cache for sibling in siblings), strict=True):
-        layer, kind, heads = stacked_at(graph, ports[0])
-        outputs, inputs = [port.new for port in ports], [port.past for port in ports if port.past]
-        step = max(map(code_step, outputs)) / 2 + max(map(code_step, inputs), default=0)
-        lows, highs = zip(*(spec.limits for spec in (*outputs, *inputs)), strict=True)
-        found[layer, :, kind, heads] = np.array([step, max(lows), min(highs)])[:, None]
-    return {reference.layers[layer]: found[index] for index, layer in enumerate(graph.layers)}
+def _with_the_twins_noise(run: WholeRun, twin: Array, expected: Array, simulated: float) -> tuple[float, int | None]:
+    """An app is not blamed for what the shards do here too. If that is more than rounding, they are judged apart."""
+    view, tokens = run.sequence.views[-1], run.observed.tokens
+    columns = _given_columns(view)
+    twin = twin if columns is None else np.take_along_axis(twin, columns[tokens], axis=1)
+    edge = edges([view.graph.exit], len(tokens))
+    error = tap_error(twin[:, None], np.ones((len(tokens), 1), bool), expected[tokens], edge, simulated)
+    first_wrong = int(tokens[error.fails.argmax()]) if error.fails.any() else None
+    return run.precision.kernel_gain * max(simulated, float(error.error.max())), first_wrong
 
 
 def _free_run(

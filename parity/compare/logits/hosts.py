@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal
 
 from context_bins.contract.graphs import Graph
@@ -22,7 +23,8 @@ class HostConventions:
     pads: Pads = "left out"
 
 
-EITHER_SIDE = (HostConventions(), HostConventions(fills_from_the_right=True))
+USUAL = HostConventions()
+EITHER_SIDE = (USUAL, HostConventions(fills_from_the_right=True))
 ANY_PADS = (HostConventions(pads="blocked"), HostConventions(pads="counted"), HostConventions(pads="see themselves"))
 
 
@@ -37,11 +39,13 @@ class HostCall:
     tables: Tables
     filled: Array  # the slots that hold the earlier tokens
     opened: Array  # [rows, slots + rows]
-    past: Callable[[int], Array]  # layer -> [2, H, slots, D]
+    past: Callable[[int, Array], Array]  # a layer and some slots -> their rows, [2, H, those slots, D]
     levels: tuple[float, float] | None = None  # of the mask's open and blocked columns; None blocks perfectly
+    dead_layer: int | None = None  # that passes its input on
 
 
-Mistake = Callable[[HostCall], HostCall]  # gives the very same call where it does not act
+# It gives the very same call where it does not act. It changes the mask or the cache, and never both.
+Mistake = Callable[[HostCall], HostCall]
 
 
 def no_mistake(call: HostCall) -> HostCall:
@@ -58,8 +62,13 @@ def in_shard(shard: int | None, mistake: Mistake) -> Mistake:
 
 
 def with_past(change: Callable[[Array], Array]) -> Mistake:
-    """An empty cache stays as it is."""
-    return lambda call: replace(call, past=lambda layer: change(call.past(layer))) if call.filled.size else call
+    """A change of each cached row by itself."""
+    return reading(lambda call, layer, slots: change(call.past(layer, slots)))
+
+
+def reading(past: Callable[[HostCall, int, Array], Array]) -> Mistake:
+    """Other rows in the slots, made of the right call's. An empty cache stays as it is."""
+    return lambda call: replace(call, past=partial(past, call)) if call.filled.size else call
 
 
 def with_levels(opened: float, blocked: float) -> Mistake:
@@ -70,8 +79,8 @@ def with_tables(tables: Tables) -> Mistake:
     return lambda call: replace(call, tables=tables)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class FaultyHost:
     mistake: Mistake = no_mistake
-    conventions: HostConventions = HostConventions()
+    conventions: HostConventions = USUAL
     order: tuple[int, ...] | None = None  # in which it runs the shards

@@ -1,0 +1,78 @@
+"""Logits alone: every known mistake of a host competes with the healthy explanation, and so does each dead layer."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import groupby
+
+from context_bins.findings import Finding
+from context_bins.results.table import Row, Subject
+from parity import policy
+from parity.causes.explanation import Explanation
+from parity.causes.registry import catalogue
+from parity.causes.symptoms.host import UnseenHost
+from parity.causes.symptoms.run import WrongRun
+from parity.compare.comparison import Comparison
+from parity.compare.logits.hosts import FaultyHost, HostCall
+from parity.compare.logits.race import Results, race
+from parity.compare.logits.whole_run import WholeRun
+from parity.compare.outputs.chain import ChainCheck
+from parity.measure import is_nearer
+
+KNOWN_MISTAKES = "against known mistakes"
+
+
+@dataclass(frozen=True, eq=False)
+class Contest:
+    run: WholeRun
+    entrants: Mapping[FaultyHost, Explanation]
+    results: Results
+    notes: Sequence[Finding]  # on causes that could not be entered
+
+    @property
+    def finishers(self) -> Results:
+        return {host: errors for host, errors in self.results.items() if len(errors) == len(self.run.healthy_errors)}
+
+    @cached_property
+    def best_lead(self) -> float:
+        """Of any mistake over the healthy explanation."""
+        return max(map(WrongRun(self.run).lead_of, self.finishers.values()), default=0.0)
+
+    @property
+    def shows_a_fault(self) -> bool:
+        return self.best_lead > policy.DECISIVE_LEAD
+
+    @cached_property
+    def live_layers(self) -> set[int]:
+        """Those that do something: the logits are nearer to the model with them than without."""
+        layers = range(len(self.run.reference.layers))
+        hosts = {layer: FaultyHost(partial(_without, layer)) for layer in layers}
+        results = race(self.run, [[host] for host in hosts.values()], "Trying whether a dead layer would show")
+        dead = {layer: results[host][:, 0] for layer, host in hosts.items()}
+        healthy = self.run.healthy_errors[:, 0]
+        return {layer for layer in layers if is_nearer(healthy[: len(dead[layer])], dead[layer])}
+
+
+Contests = Mapping[ChainCheck, Contest]
+
+
+def hold_contests(comparisons: Mapping[str, Comparison]) -> Contests:
+    chains = [checked.chain for each in comparisons.values() for checked in each.conversations if checked.chain]
+    return {chain: _hold(chain.whole_run) for chain in chains if chain.whole_run and not chain.passes_sharply}
+
+
+def contest_rows(contests: Contests) -> Iterator[Row]:
+    for index, contest in enumerate(contests.values()):
+        subject = Subject("run", f"{index + 1} {KNOWN_MISTAKES}")
+        yield Row.measured(subject, contest.best_lead, policy.DECISIVE_LEAD)
+
+
+def _hold(run: WholeRun) -> Contest:
+    supposed = catalogue().explain(UnseenHost(run.reference, run.sequence))
+    entrants = {each.host: each for each in supposed.fitting if each.host}
+    families = [list(hosts) for _, hosts in groupby(entrants, key=lambda host: entrants[host].cause)]
+    return Contest(run, entrants, race(run, families, "Trying known mistakes"), supposed.notes)
+
+
+def _without(layer: int, call: HostCall) -> HostCall:
+    return replace(call, dead_layer=layer) if layer in call.graph.layers else call
