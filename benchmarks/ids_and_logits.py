@@ -1,9 +1,8 @@
-"""SmolLM2 behind apps that show only their ids and logits: their samplers, and the catalogue's host faults."""
+"""SmolLM2 behind apps that show only their ids and logits: their samplers."""
 
 import argparse
 import shutil
 import tempfile
-import time
 from collections import Counter
 from pathlib import Path
 
@@ -14,7 +13,7 @@ from benchmarks.faults import SMOL
 from context_bins.model.checkpoint import find_checkpoint
 from graph_split import export
 from parity import check_dump
-from tests.support import faults, host_faults, samplers
+from tests.support import faults, samplers
 from tests.support.host import App
 
 TOPICS = ["gravity", "bread", "the moon", "a river", "chess", "taxes", "rain", "the violin", "sleep", "volcanoes"]
@@ -82,34 +81,10 @@ def ordinary_samplers(subject, seeds, scratch):
     print(dict(verdicts))
 
 
-def host_mistakes(subject, seeds, scratch):
-    """Pads and the cache's side are drawn at random. Empty slots hold zeros, and positions start at 0."""
-    total = Counter()
-    for seed in seeds:
-        for name in host_faults.FAULTS:
-            random = np.random.default_rng([seed, *name.encode()])
-            planted = faults.FAULTS[name](random, subject)
-            if planted is None:
-                continue
-            habits = faults.conventions(random) | {"junk": False, "offset": 0} | planted.habits
-            app = App(subject.bundle, subject.checkpoint, **habits)
-            app.generate(prompt_ids(subject, seed), 6)
-            start, findings = time.monotonic(), judged(subject, app, scratch).findings
-            confirmed = {finding.cause for finding in findings if finding.confirmed}
-            result = {"planted": True, "found": bool(findings), "named": confirmed == {name}}
-            result["suggested"] = not confirmed and [finding.cause for finding in findings] == [name]
-            result["wrongly confirmed"] = bool(confirmed - {name})
-            total.update({key: int(value) for key, value in result.items()})
-            said = [(finding.cause, finding.confirmed) for finding in findings]
-            print(f"seed {seed}, {name}: {said} in {time.monotonic() - start:.0f} s", flush=True)
-    print(dict(total))
-
-
 PARTS = {
     "wrong-samplers": wrong_samplers,
     "penalties": penalties,
     "ordinary-samplers": ordinary_samplers,
-    "host-faults": host_mistakes,
 }
 
 

@@ -48,12 +48,17 @@ def rotated(checkpoint, scratch, chunk=16, context=64):
 
 
 def quantize(bundle, out):
+    out.mkdir(parents=True)
+    for graph, sim in calibrated(bundle):
+        sim.export(str(out), graph.source.path.stem)
+
+
+def calibrated(bundle):
     with Recorder(OrtBackend()) as recorder:
         ids = load_tokenizer(bundle).encode(sample_prose())[:1024]
         for start in range(0, len(ids) - 8, bundle.context):
             window = [1, *ids[start : start + bundle.context - 1]]
             list(Scheduler(bundle, recorder).replay(window[:-4], window[-4:]))
-    out.mkdir(parents=True)
     for graph in bundle.graphs:
         calls = [dict(call.inputs) for call in recorder.trace if call.graph is graph]
         feeds = [inputs | {"attention_mask": inputs["attention_mask"].clip(-100)} for inputs in calls]
@@ -69,7 +74,7 @@ def quantize(bundle, out):
             if "norm/" in name:  # HTP has a norm as one operator, with nothing quantized inside it
                 quantizer.enabled = False
         sim.compute_encodings(feeds)
-        sim.export(str(out), graph.source.path.stem)
+        yield graph, sim
 
 
 if __name__ == "__main__":
