@@ -62,14 +62,14 @@ def _with_a_factor(wanted: Rope) -> Rope:
 @explains(WrongPositions, "rope-scaling", "host")
 def in_the_tables(symptom: WrongPositions) -> Iterator[Explanation]:
     wanted = symptom.rope
-    for variant in (variant for variant in _variants(symptom) if variant.rope != wanted):
-        if fit := symptom.fit_tables(symptom.tables_of(variant.rope), variant.mistakes):
-            yield Explanation(variant.message(wanted), _FIX, fit.proof, variant.values(wanted), also=fit.also)
+    for is_fitted, variants in ((False, _parts_left_out(wanted)), (True, _fitted_variants(symptom))):
+        for variant in (variant for variant in variants if variant.rope != wanted):
+            if fit := symptom.fit_tables(symptom.tables_of(variant.rope), variant.mistakes, is_fitted):
+                yield Explanation(variant.message(wanted), _FIX, fit.proof, variant.values(wanted), also=fit.also)
 
 
-def _variants(symptom: WrongPositions) -> Iterator[_Variant]:
+def _fitted_variants(symptom: WrongPositions) -> Iterator[_Variant]:
     wanted, plain = symptom.rope, Rope(symptom.rope.rope_theta)
-    yield from _parts_left_out(wanted)
     if wanted.rope_type in ("llama3", "yarn"):
         yield _Variant(_with_fitted_factor(symptom, wanted))
     yield _Variant(_with_fitted_factor(symptom, replace(plain, rope_type="linear")))

@@ -17,6 +17,7 @@ from parity.causes.registry import explains
 from parity.causes.symptoms.host import UnseenHost, suppose_values
 from parity.causes.symptoms.outputs import WrongOutputs
 from parity.causes.symptoms.positions import WrongPositions
+from parity.causes.symptoms.reproducible import Fitted
 from parity.reference.model import Patch, Reference
 from parity.reference.patches import with_rope
 
@@ -98,14 +99,15 @@ def _behind_the_keys(symptom: WrongOutputs, subject: str) -> Iterator[Explanatio
 
     for rope in _with_and_without_scaling(wanted):
         with_theta = partial(_with_theta, reference, rope, context)
-        fitted = symptom.fit(with_theta, THETAS)
+        overflows = symptom.prove(with_theta(math.inf))
+        fitted = Fitted(math.inf, overflows) if overflows else symptom.fit(with_theta, THETAS)
         if fitted and not np.isclose(fitted.value, wanted.rope_theta, rtol=policy.SAME_THETA):
             lacks = "" if rope == wanted else f" Its {wanted.scaling_in_words} is missing too."
             yield Explanation(
-                f"{subject} theta {fitted.value:.7g}, and the model's is {wanted.rope_theta:.10g}.{lacks}",
+                f"{subject} {_theta_in_words(fitted.value)}, and the model's is {wanted.rope_theta:.10g}.{lacks}",
                 theta_fix(fitted.value, wanted),
                 fitted.proof,
-                {"theta": fitted.value, "model_theta": wanted.rope_theta, "lacks_scaling": rope != wanted},
+                _values(fitted.value, wanted) | {"lacks_scaling": rope != wanted},
                 patch=with_theta(fitted.value),
             )
             return

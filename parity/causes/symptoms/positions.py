@@ -66,13 +66,13 @@ class WrongPositions(WrongInput):
         offset = nearest[0] - self.right[0] if self.offset is None else self.offset
         return next((each for each in (self.right + offset, nearest) if self._fits(tables, each).all()), None)
 
-    def fit_tables(self, tables: Tables, mistakes: int = 1) -> TablesFit | None:
+    def fit_tables(self, tables: Tables, mistakes: int = 1, is_fitted: bool = True) -> TablesFit | None:
         """The host's offset was read off the model's tables, and under these its first row may be another position."""
         offsets = [self.offset]
         if first := first_with_positions(self.view.calls()):
             own_offset = fed_offset(*first, int(self.view.conversation.positions[first[0].start]), tables)
             offsets += [] if own_offset in (None, self.offset) else [own_offset]
-        fits = [replace(self, offset=offset)._fit_at_offset(tables, mistakes) for offset in offsets]
+        fits = [replace(self, offset=offset)._fit_at_offset(tables, mistakes, is_fitted) for offset in offsets]
         return max(filter(None, fits), key=lambda fit: fit.proof.strength, default=None)
 
     def miscounting(self, tables: Tables, positions: Array) -> Explanation | None:
@@ -103,14 +103,16 @@ class WrongPositions(WrongInput):
             fits.append([table_fits(fed, made, spec, positions) for fed, made, spec in sides])
         return np.asarray(np.any(fits, axis=0))
 
-    def _fit_at_offset(self, tables: Tables, mistakes: int) -> TablesFit | None:
+    def _fit_at_offset(self, tables: Tables, mistakes: int, is_fitted: bool) -> TablesFit | None:
         positions = self.positions(tables)
         if positions is None:
             return None
         miscounting = self.miscounting(tables, positions)
         also = (miscounting,) if miscounting else ()
         evidence = f"Tables made that way equal the fed ones in all {self.pairs} pairs of {len(self.tokens)} token(s)."
-        proof = self.prove(evidence, self._fits(tables, positions), strength=(-mistakes - len(also),))
+        # Fewer mistakes are stronger. Among equals, so are tables that had no number to fit, as positions have.
+        strength = (-mistakes - len(also),) if is_fitted else (-mistakes - len(also), 1)
+        proof = self.prove(evidence, self._fits(tables, positions), strength)
         return TablesFit(proof, also) if proof else None
 
     @cached_property

@@ -1,0 +1,125 @@
+"""Explanations that compete for the logits of quantized shards."""
+
+import numpy as np
+import pytest
+
+from parity import check_dump
+from parity.compare.logits import race
+from parity.measure import is_nearer, lead
+from qnn_runner import open_bundle
+from tests.support import faults
+from tests.support.graph_faults import change_weight, edited_copy
+from tests.support.host import App
+from tests.support.models import some_ids
+from tests.support.recipes import without_source
+
+SHAPE = {"chunk": 8, "context": 48}
+
+
+@pytest.fixture
+def judged(exported, checkpoint, tmp_path):
+    def judge(precision="float", top=None, has_source=True, **habits):
+        bundle = exported(precision=precision, **SHAPE)
+        app = App(bundle, checkpoint(), **habits)
+        app.generate(some_ids(11), 24)
+        opened = open_bundle(bundle) if has_source else without_source(open_bundle(bundle))
+        return check_dump(opened, app.write_logits(tmp_path / f"{len(list(tmp_path.iterdir()))}", top), max_kl=9)
+
+    return judge
+
+
+def stuck(call):
+    call.positions = np.minimum(call.positions, 11)
+
+
+def causes(finding):
+    return {finding.cause, *finding.values.get("tied_with", ())}
+
+
+def test_the_paired_test_holds_its_rate():
+    random = np.random.default_rng(0)
+    for count in (1, 3, 32):
+        noise = np.exp(random.normal(0, 0.3, (2000, 2, count)))
+        assert sum(is_nearer(*pair) for pair in noise) <= 1
+        assert sum(is_nearer(ours, 30 * theirs) for ours, theirs in noise) >= 1990
+
+
+def test_tokens_that_a_mistake_leaves_alone_do_not_count():
+    ours, theirs, same = np.array([1, 1.1, 0.9]), np.array([2, 30, 3]), np.ones(100)
+    assert lead(np.append(same, ours), np.append(same, theirs)) == lead(ours, theirs) == -lead(theirs, ours) > 4
+
+
+@pytest.mark.parametrize(
+    ("precision", "top", "has_source"),
+    [("w8a16", None, True), ("w4a16", 20, True), pytest.param("w4a16", None, False, marks=pytest.mark.slow)],
+)
+def test_stuck_positions_and_their_healthy_twin(judged, precision, top, has_source):
+    healthy = judged(precision, top, has_source, pad_left=True, cache_right=True, junk=True, truncate=True, offset=3)
+    assert healthy.verdict == "match"
+    report = judged(precision, top, has_source, on_positions=stuck)
+    [found] = report.findings
+    assert (found.origin, found.cause, found.confirmed) == ("host", "position-offset", True)
+    assert "stuck" in found.message
+    assert 0 < found.values["cost_kl"] < report.logits.kl
+
+
+def frozen_cache(**habits):
+    first = {}
+
+    def freeze(call):
+        if call.part.width == 1:
+            call.past = first.setdefault(call.shard, call.past)
+
+    return {"on_real": freeze, **habits}
+
+
+def never_advanced():
+    """The app adds each step's tokens to its length after this."""
+    return {"on_logits": lambda call: setattr(call.app, "length", call.app.length - (call.part.width == 1))}
+
+
+@pytest.mark.parametrize("habits", [frozen_cache, lambda: frozen_cache(cache_right=True), never_advanced])
+def test_a_cache_that_is_never_written_after_the_prompt(judged, habits):
+    [found] = judged(**habits()).findings
+    assert "kv-stale" in causes(found)
+    assert found.confirmed == (len(causes(found)) == 1)
+
+
+def test_a_tie_confirms_neither_and_says_what_would_part_them(judged):
+    def erase(call):
+        call.past = {key: rows * (call.part.width > 1) for key, rows in call.past.items()}
+
+    [found] = judged(on_real=erase).findings
+    assert (causes(found), found.confirmed) == ({"kv-stale", "mask-alignment"}, False)
+    assert "the cache inputs of each step and the mask of each step" in found.evidence[-1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_a_fault_in_no_catalogue_gets_no_cause_confirmed(judged, seed):
+    random = np.random.default_rng(seed)
+
+    def scramble(call):
+        call.past = {key: rows[..., random.permutation(rows.shape[-1])] for key, rows in call.past.items()}
+
+    [found] = judged("w8a16", on_real=scramble).findings
+    assert not found.confirmed
+    assert "the same shards are right" in " ".join(found.evidence)
+
+
+@pytest.mark.parametrize("host_is_right", [True, False])
+def test_the_twin_parts_the_graphs_faults_from_the_apps(exported, checkpoint, tmp_path, host_is_right):
+    module = "model.layers.2.mlp.up_proj"
+    broken = edited_copy(exported(**SHAPE), tmp_path / "b", change_weight(f"{module}.weight", lambda rows: rows[::-1]))
+    app = App(broken, checkpoint(), **{} if host_is_right else {"on_positions": stuck})
+    app.generate(some_ids(11), 24)
+    findings = check_dump(faults.Subject(broken, checkpoint(), ()).open(), app.write_logits(tmp_path / "d")).findings
+    assert [each.module for each in findings if each.origin == "graph"] == [module]
+    assert host_is_right == (len(findings) == 1)
+    assert {each.cause for each in findings if each.confirmed} <= {"weights-differ", "position-offset"}
+
+
+def test_heats_change_no_result(judged, monkeypatch):
+    [at_once] = judged(on_positions=stuck).findings
+    monkeypatch.setattr(race, "memory_budget", lambda: 20_000_000)
+    assert judged(on_positions=stuck).findings == [at_once]
