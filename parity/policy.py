@@ -185,8 +185,6 @@ SAME_INPUT = 0.2
 
 # --- Proving a cause ---
 
-# A mask's leak counts if granting it shrinks the error this many times.
-LEAK_GAIN = 2
 # A value with fewer digits is reported if its residual is no more than this many times the best fit's.
 TIDY_ALLOWANCE = 1.5
 # After this many kinds of weight differ in no orderly way, the search stops: it may be another checkpoint.

@@ -9,7 +9,6 @@ import torch
 
 from benchmarks.contests.subjects import TOKENS
 from parity import check_dump
-from parity.checks.contest import KNOWN_MISTAKES
 from tests.support import faults, host_faults
 
 # How many logits are dumped, and whether the graphs' source is there.
@@ -61,7 +60,7 @@ def _judged(subject, app, evidence):
     with tempfile.TemporaryDirectory() as scratch:
         dump, start = app.write_logits(Path(scratch) / "dump", top), time.process_time()
         report = check_dump(subject.bundle if has_source else subject.binaries, dump, max_kl=np.inf)
-    leads = [row.error for row in report.table.rows.values() if KNOWN_MISTAKES in str(row.subject.name)]
+    leads = [row.error for row in report.table.having("passed", "failed", kind="run") if row.error is not None]
     findings = [
         {"causes": [each.cause, *each.values.get("tied_with", ())], "confirmed": each.confirmed, "says": each.message}
         for each in report.findings

@@ -16,6 +16,7 @@ from context_bins.model.checkpoint import find_checkpoint
 from graph_split import export
 from parity import dumps
 from parity.compare.logits import twin, whole_run
+from parity.summary import assembly
 from qnn_runner import OrtBackend, open_bundle
 from tests.support import faults, recipes
 from tests.support.exporters import by_genai
@@ -25,6 +26,7 @@ from tests.support.models import KINDS, REFERENCE_KINDS, VOCABULARY, make_checkp
 REAL = {
     "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "smollm2-360m": "HuggingFaceTB/SmolLM2-360M-Instruct",
+    "smollm": "HuggingFaceTB/SmolLM-135M-Instruct",
     "pythia-70m": "EleutherAI/pythia-70m",
     "pythia-160m": "EleutherAI/pythia-160m",
     "granite": "ibm-granite/granite-4.0-350m",
@@ -125,7 +127,7 @@ class GenaiApp:
 
 @contextlib.contextmanager
 def remembering():
-    """What is the same in every run of one bundle is loaded once. No result changes."""
+    """What is the same in every run of one bundle is loaded once, and PyTorch's own answer is not generated."""
     reference, open_reference = [], dumps.open_reference
 
     def one_reference(*arguments):
@@ -136,6 +138,7 @@ def remembering():
         OrtBackend() as backend,
         mock.patch.object(dumps, "open_reference", one_reference),
         mock.patch.object(whole_run, "own_weights", cache(whole_run.own_weights)),
+        mock.patch.object(assembly, "reference_ids", lambda *_: []),
         mock.patch.object(twin, "OrtBackend", lambda: contextlib.nullcontext(backend)),
     ):
         yield

@@ -46,8 +46,12 @@ def _squared(values: Array) -> float:
 def tidiest(value: float, residual: Residual) -> float:
     """The value with the fewest digits that fits about as well, so that 10000 is not reported as 10000.3."""
     allowed = policy.TIDY_ALLOWANCE * np.linalg.norm(residual(value))
-    rounded = dict.fromkeys(significant(value, digits) for digits in range(1, 7))
-    return next((each for each in rounded if np.linalg.norm(residual(each)) <= allowed), value)
+    return next((each for each in roundings(value) if np.linalg.norm(residual(each)) <= allowed), value)
+
+
+def roundings(value: float) -> list[float]:
+    """With the fewest digits first."""
+    return list(dict.fromkeys(significant(value, digits) for digits in range(1, 7)))
 
 
 def fit_line(sent: Array, received: Array, limits: tuple[float, float]) -> tuple[float, float]:

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import groupby
 
+import numpy as np
+
 from context_bins.findings import Finding
 from context_bins.results.table import Row, Subject
 from parity import policy
@@ -17,9 +19,7 @@ from parity.compare.logits.hosts import FaultyHost, HostCall
 from parity.compare.logits.race import Results, race
 from parity.compare.logits.whole_run import WholeRun
 from parity.compare.outputs.chain import ChainCheck
-from parity.measure import is_nearer
-
-KNOWN_MISTAKES = "against known mistakes"
+from parity.measure import is_nearer, lead
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,9 +38,18 @@ class Contest:
         """Of any mistake over the healthy explanation."""
         return max(map(WrongRun(self.run).lead_of, self.finishers.values()), default=0.0)
 
+    @cached_property
+    def twins_lead(self) -> float:
+        """Over the app, in nearness to PyTorch, when the app may be noisier. It shows faults that nothing explains."""
+        if self.run.twin is None:
+            return 0.0
+        app, twin = self.run.healthy_errors.T
+        rounding = self.run.healthy_rounding if is_nearer(twin, app) else 0
+        return lead(policy.FACTOR * np.maximum(twin, rounding), app)
+
     @property
     def shows_a_fault(self) -> bool:
-        return self.best_lead > policy.DECISIVE_LEAD
+        return max(self.best_lead, self.twins_lead) > policy.DECISIVE_LEAD
 
     @cached_property
     def live_layers(self) -> set[int]:
@@ -63,8 +72,8 @@ def hold_contests(comparisons: Mapping[str, Comparison]) -> Contests:
 
 def contest_rows(contests: Contests) -> Iterator[Row]:
     for index, contest in enumerate(contests.values()):
-        subject = Subject("run", f"{index + 1} {KNOWN_MISTAKES}")
-        yield Row.measured(subject, contest.best_lead, policy.DECISIVE_LEAD)
+        for rival, its_lead in (("known mistakes", contest.best_lead), ("its twin", contest.twins_lead)):
+            yield Row.measured(Subject("run", f"{index + 1} against {rival}"), its_lead, policy.DECISIVE_LEAD)
 
 
 def _hold(run: WholeRun) -> Contest:

@@ -41,17 +41,13 @@ def unlocated_findings(checked: ConversationResult, contests: Contests) -> tuple
 
 
 def _within_the_floor(contest: Contest) -> Finding:
-    """It starts no later than where the nearest mistake first acts."""
+    """No single token is out of bounds, so it is placed where the nearest mistake first acts, or at the start."""
     run = contest.run
-    errors = min(contest.finishers.values(), key=lambda each: typical(each[:, 0]))
-    first = int(np.argmax(errors[:, 0] != run.healthy_errors[:, 0]))
+    errors = min(contest.finishers.values(), key=lambda each: typical(each[:, 0]), default=run.healthy_errors)
+    first = int(np.argmax(errors[:, 0] != run.healthy_errors[:, 0])) if contest.best_lead > contest.twins_lead else 0
     step = run.sequence.conversation.step_of(int(run.observed.tokens[first]))
-    return Finding(
-        "The logits are nearer to a known mistake than to a healthy run.",
-        step=step.index,
-        graph=step.pipeline.graphs[-1].kind,
-        fix=_DUMP_MORE,
-    )
+    message = "Over the whole run, the logits are not those of a healthy host."
+    return Finding(message, step=step.index, graph=step.pipeline.graphs[-1].kind, fix=_DUMP_MORE)
 
 
 def _against_the_graph(check: BackendCheck, targets: ExecutionTargets) -> Finding:

@@ -9,13 +9,14 @@ import numpy as np
 from context_bins.contract.tensors import Array
 from context_bins.findings import Finding
 from context_bins.system.progress import log
+from parity import policy
 from parity.causes.explanation import Explanation, FreeValue
-from parity.causes.fitting import fit_positive, tidiest
+from parity.causes.fitting import fit_positive, roundings
 from parity.causes.registry import Tried, catalogue
 from parity.causes.symptoms.run import WrongRun
 from parity.checks.contest import Contest
 from parity.compare.logits.hosts import FaultyHost
-from parity.measure import is_nearer, typical
+from parity.measure import is_nearer, lengths, typical
 from parity.reference.model import Patch
 
 _OTHER_GRAPHS = "The graphs here do not make that mistake, so the app would have to run other ones."
@@ -78,7 +79,9 @@ def _fitted(symptom: WrongRun, start: Explanation, free: FreeValue) -> list[Expl
     def residual(value: float) -> Array:
         return symptom.residual(_mistake_of(free.explanation_at(value)))
 
-    fitted = free.explanation_at(tidiest(fit_positive(residual, np.array([free.value])), residual))
+    best = fit_positive(residual, np.array([free.value]))
+    as_good = (each for each in roundings(best) if not is_nearer(lengths(residual(best)), lengths(residual(each))))
+    fitted = free.explanation_at(next(as_good, best))
     support = symptom.test(_mistake_of(fitted))
     return (
         [replace(start, message=fitted.message, fix=fitted.fix, values=fitted.values, support=support)]
@@ -97,7 +100,7 @@ def _share_left(contest: Contest, errors: Array) -> float:
 
 
 def _nearest_in_words(contest: Contest) -> str:
-    if not contest.shows_a_fault:
+    if contest.best_lead <= policy.DECISIVE_LEAD:
         return "No known mistake reproduces it."
     host, errors = min(contest.finishers.items(), key=lambda result: _share_left(contest, result[1]))
     return (

@@ -46,7 +46,7 @@ def narrowed_on(
         right = rows(reading, on_host)
         floor = max(relative_error(rows(reading, each), right).max() for each in (*moved, inside.values))
         error = relative_error(rows(reading, on_backend), right).max()
-        if error > policy.FACTOR * check.kernel_gain * max(floor, policy.FP16_ROUNDING):
+        if error > policy.FACTOR * check.precision.kernel_gain * max(floor, policy.FP16_ROUNDING):
             found = inside.placed(place, replace(reading, error=float(error), floor=float(floor)))
             at = readings.index(reading)
             return replace(found, node=inside.only_node_between(in_the_twin[:at], in_the_twin[at].cover[0].tensor))

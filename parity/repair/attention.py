@@ -95,7 +95,8 @@ def _rewrite(copy: WorkingCopy, layers: list[int], roles: tuple[Role, ...], new:
 def tables_in_the_graph(finding: Finding, copy: WorkingCopy) -> None:
     right = copy.reference.rotary.of(GLOBAL)
     rope = model_settings(copy.reference.checkpoint.folder).rope or Rope()
-    rope = replace(Rope() if finding.values["lacks_scaling"] else rope, rope_theta=finding.values["theta"])
+    theta = finding.values["theta"] or np.inf
+    rope = replace(Rope() if finding.values["lacks_scaling"] else rope, rope_theta=theta)
     wrong = Rotary(rope.frequencies(len(right.frequencies), copy.original.context), rope.amplitude)
 
     def edit(file: ModelFile, _: Graph) -> None:

@@ -8,9 +8,9 @@ import numpy as np
 from context_bins.contract.tensors import TensorSpec
 from parity import policy
 from parity.causes.proof import Lead, Support, prove
-from parity.compare.outputs.errors import worst_excess
+from parity.compare.outputs.errors import where_it_failed
 from parity.history.fed import open_columns
-from parity.measure import relative_error
+from parity.measure import is_nearer, relative_error
 from qnn_runner.feeds import Step
 
 if TYPE_CHECKING:  # `diff` loads the mask's causes, and no PyTorch
@@ -45,12 +45,12 @@ def _test_leak(perfect: "LocalCheck", as_fed: "LocalCheck") -> Support | None:
         relative_error(as_fed.expected[tap], rows) / perfect.errors[tap].floor for tap, rows in perfect.expected.items()
     ]
     effect = max(float(each.max()) for each in effects)
-    gain = worst_excess(perfect.errors) / max(worst_excess(as_fed.errors), policy.LEAST_FLOOR)
+    errors, healthy_errors, _ = where_it_failed(perfect.errors, as_fed.errors, list(perfect.errors))
     matters = f"{effect:.3g} times as far from PyTorch with a perfect one as rounding explains"
     proof = prove(
         f"PyTorch with this very mask reproduces the shard's outputs, and is {matters}.",
         mistake_fits=as_fed.passes,
-        healthy_fits=effect <= policy.FACTOR and gain <= policy.LEAK_GAIN,
+        healthy_fits=effect <= policy.FACTOR and not is_nearer(errors, healthy_errors),
     )
     if proof or effect <= policy.FACTOR:
         return proof

@@ -11,7 +11,7 @@ import numpy as np
 from context_bins.contract.tensors import Array
 from parity.causes.proof import Proof, Support, prove
 from parity.causes.symptoms.reproducible import Reproducible, Suspects
-from parity.compare.outputs.errors import Errors
+from parity.compare.outputs.errors import Errors, where_it_failed
 from parity.measure import is_nearer, scale_of
 from parity.reference.batch import Tap
 from parity.report.words import difference
@@ -61,7 +61,7 @@ class WrongOutputs(Reproducible):
         old, _ = _worst(before.errors, cured)
         new, floor = _worst(after.errors, cured)
         extent = "every output" if after.passes else f"the outputs before layer {taps[len(cured)].layer}"
-        errors, healthy_errors, noise = _where_it_failed(before.errors, after.errors, cured)
+        errors, healthy_errors, noise = where_it_failed(before.errors, after.errors, cured)
         return prove(
             f"Making that mistake in PyTorch reproduces {extent}, for {len(before.tokens)} token(s): the largest "
             f"difference falls from {difference(old)} to {difference(new)}, and rounding explains {difference(floor)}.",
@@ -103,16 +103,6 @@ class WrongOutputs(Reproducible):
             return True
         others = (check for check in self.others if check.view.graph.shard != found.graph.shard and not check.passes)
         return any(check.granting(patch).progress > check.progress for check in others)
-
-
-def _where_it_failed(before: Errors, after: Errors, taps: Sequence[Tap]) -> Array:
-    """[3, observations]: the error with the mistake, that without it, and the floor, in each token's worst head."""
-    observations = []
-    for tap in taps:
-        rows = np.flatnonzero(before[tap].fails)
-        at = rows, before[tap].excess[rows].argmax(axis=1)
-        observations.append((after[tap].error[at], before[tap].error[at], after[tap].floor[at]))
-    return np.concatenate(observations, axis=1)
 
 
 def _worst(errors: Errors, taps: Sequence[Tap]) -> tuple[float, float]:

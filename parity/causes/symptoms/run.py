@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -86,8 +85,6 @@ class WrongRun(Reproducible):
     def _tokens_to_fit(self) -> int:
         return math.ceil(len(self.run.healthy_errors) / 3)
 
-    @cached_property
+    @property
     def _healthy_noise(self) -> Array:
-        if self.run.twin:
-            return np.asarray(self.run.healthy_errors[:, 1])
-        return self.run.noise_around(lambda *_: None, self.run.healthy_logits)
+        return self.run.healthy_errors[:, 1] if self.run.twin else self.run.healthy_rounding

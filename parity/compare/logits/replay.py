@@ -1,15 +1,19 @@
 """A whole run again in the reference, step by step, behind many hosts at once. Each may make a mistake."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+import torch
+from torch import nn
 
 from context_bins.contract.graphs import Graph
 from context_bins.contract.tensors import Array
 from parity.compare.logits.hosts import BLOCKED, FaultyHost, HostCall, HostConventions
+from parity.compare.outputs.quantized_weights import GraphsOwnWeights, RoundedWeights
 from parity.history.fed import cache_shape, fed_ids
 from parity.history.reading import ConversationView
 from parity.reference.batch import HARD
@@ -54,6 +58,7 @@ class Replay:
         caches = {shard: _Cache(rows, rows) for shard, rows in empty.items()}
         self._caches = {host: dict(caches) for host in hosts}
         self._decoded = 0
+        self._layers: dict[int, nn.Module] = {}
 
     def keep(self, hosts: Collection[FaultyHost]) -> None:
         """The others take no further step."""
@@ -155,7 +160,7 @@ class Replay:
                 mask=windowed(mask, reference.windows[layer]),
                 past=_compact_pasts(calls, layer),
             )
-            with reference.stage(reference.layers[layer], self._patches) as stage:
+            with self._layer(layer) as stage:
                 result, new = call_layer_on_batch(stage, hidden, feed)
             is_dead = np.array([call.dead_layer == layer for call in calls])
             hidden = np.where(is_dead[:, None, None], hidden, result)
@@ -164,6 +169,19 @@ class Replay:
         if not graph.predicts:  # the head is left for the rows that are compared
             hidden = leave(reference, graph, np.concatenate(hidden), self._patches).reshape(hidden.shape)
         return hidden, cache
+
+    @contextmanager
+    def _layer(self, layer: int) -> Iterator[nn.Module]:
+        """A copy that only has other weights is good for every step. Copying it takes as long as running it."""
+        reference, name = self._reference, self._reference.layers[layer]
+        if layer in self._layers:
+            with torch.no_grad():
+                yield self._layers[layer]
+            return
+        with reference.stage(name, self._patches) as stage:
+            yield stage
+        if all(isinstance(patch, GraphsOwnWeights | RoundedWeights) for patch in self._patches):
+            self._layers[layer] = stage
 
 
 def _feeds_pads(step: Step, conventions: HostConventions) -> bool:

@@ -53,6 +53,10 @@ class WholeRun:
         healthy = self.healthy_logits if self.twin_logits is None else self.twin_logits
         return float(kl_divergence(replace(self, weights=()).healthy_logits, healthy).mean())
 
+    @cached_property
+    def healthy_rounding(self) -> Array:
+        return self.noise_around(lambda *_: None, self.healthy_logits)
+
     @property
     def targets(self) -> list[ObservedLogits]:
         return [self.observed, self.twin] if self.twin else [self.observed]

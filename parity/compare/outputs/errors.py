@@ -52,6 +52,16 @@ def beyond(errors: Errors, tolerances: Tolerances) -> Array:
     return np.asarray(np.any([(each.error > tolerances[tap]).any(axis=1) for tap, each in errors.items()], axis=0))
 
 
+def where_it_failed(before: Errors, after: Errors, taps: Sequence[Tap]) -> Array:
+    """[3, observations]: the error with the mistake, that without it, and the floor, in each token's worst head."""
+    observations = []
+    for tap in taps:
+        rows = np.flatnonzero(before[tap].fails)
+        at = rows, before[tap].excess[rows].argmax(axis=1)
+        observations.append((after[tap].error[at], before[tap].error[at], after[tap].floor[at]))
+    return np.concatenate(observations, axis=1)
+
+
 def edges(specs: Sequence[TensorSpec], rows: int) -> Array:
     """Each head's lowest value, highest value, step and relative rounding, for so many rows: [4, rows, heads]."""
     heads = []

@@ -26,14 +26,12 @@ from parity.measure import is_nearer, relative_error
 from parity.reference.batch import BATCH_ROWS, Precision, Tap, Taps, batch_with_no_past
 from parity.reference.forward import as_fed
 from parity.reference.model import Reference
-from parity.reference.noise import rounding
+from parity.reference.noise import USUAL_SLACKS, rounding
 from qnn_runner.backends.ort import OrtBackend
 from qnn_runner.backends.protocol import run_alone
 from qnn_runner.feeds import Step
 
 Rerun = dict[int, Mapping[str, Array]]  # native outputs, by step
-
-_USUAL_SLACKS = (0.5, 1, 0)  # see `round_weights`
 
 
 def rerun(
@@ -95,17 +93,12 @@ class BackendCheck(LocalCheck):
         super().__init__(graph_check.reference, shard, shard.batches, precision)
 
     @property
-    def kernel_gain(self) -> float:
-        has_int4_kernels = self.precision.floats == "float16" and self.precision.weight_bits == 4
-        return policy.INT4_KERNEL_NOISE if has_int4_kernels else 1
-
-    @property
     def in_pytorch(self) -> LocalCheck:
         return self._graph_check
 
     @property
     def _unsampled_margin(self) -> float:
-        return policy.UNSAMPLED_MARGIN * self.kernel_gain
+        return policy.UNSAMPLED_MARGIN * self.precision.kernel_gain
 
     def _expect(self) -> Taps:
         return as_taps(self.batching, self._steps, rerun(self.batching, self._steps))
@@ -121,7 +114,7 @@ class BackendCheck(LocalCheck):
         # Whatever has no encoding runs in the backend's floats.
         rounded = exact.trial(rounding(Precision(self.precision.floats), seed))
         return {
-            tap: rows + self.kernel_gain * (moved[tap] - rows) + (rounded[tap] - exact.expected[tap])
+            tap: rows + self.precision.kernel_gain * (moved[tap] - rows) + (rounded[tap] - exact.expected[tap])
             for tap, rows in self.expected.items()
         }
 
@@ -159,7 +152,7 @@ def estimated_check(
     entry = shard.view.graph.entry
     precision = replace(precision, hidden_step=entry.encoding.scale if entry.encoding else 0.0)
     if _shows_first_values(shard) and not basis_of(reference).is_fitted:
-        ways = [RoundedWeights(reference, precision.weight_bits or 8, slack) for slack in _USUAL_SLACKS]
+        ways = [RoundedWeights(reference, precision.weight_bits or 8, slack) for slack in USUAL_SLACKS]
         errors = {way: _first_errors(reference, shard, [way]) for way in ways}
         nearest = min(errors, key=lambda way: float(np.median(errors[way])))
         if is_nearer(errors[nearest], _first_errors(reference, shard, [])):
