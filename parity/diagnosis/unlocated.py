@@ -36,7 +36,7 @@ def unlocated_findings(checked: ConversationResult, contests: Contests) -> tuple
     place = _within_the_floor(contest) if chain.passes else _against_the_whole_model(chain)
     if contest.run.twin and chain.twin_fails_at is None:
         place = replace(place, evidence=(*place.evidence, _TWIN_IS_RIGHT))
-    finding, notes = explain_whole_run(contest, place, checked.kl)
+    finding, notes = explain_whole_run(contest, place)
     return [*findings, finding], [*contest.notes, *notes]
 
 

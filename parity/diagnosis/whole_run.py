@@ -22,16 +22,15 @@ from parity.reference.model import Patch
 _OTHER_GRAPHS = "The graphs here do not make that mistake, so the app would have to run other ones."
 
 
-def explain_whole_run(contest: Contest, place: Finding, kl: float) -> tuple[Finding, list[Finding]]:
-    """The finding, and notes. `kl` is the run's, from PyTorch."""
-    run = contest.run
+def explain_whole_run(contest: Contest, place: Finding) -> tuple[Finding, list[Finding]]:
+    """The finding, and notes."""
     tried = _compete(contest)
     if tried.best is None:
         finding = replace(place, evidence=(*place.evidence, _nearest_in_words(contest)))
     else:
         finding = tried.best.at(replace(place, shard=None, tensor=None))
         finding = replace(finding, message=tried.best.worded("in every layer" if tried.best.layers else None))
-    return replace(finding, values={**finding.values, "cost_kl": max(kl - run.healthy_kl, 0.0)}), tried.notes
+    return replace(finding, values={**finding.values, "cost_kl": contest.run.added_kl}), tried.notes
 
 
 def _compete(contest: Contest) -> Tried:

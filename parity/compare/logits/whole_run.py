@@ -47,11 +47,14 @@ class WholeRun:
         """[n, 1 or 2]: from what was observed, and from the twin."""
         return self.errors(self.healthy_logits)
 
-    @cached_property
-    def healthy_kl(self) -> float:
-        """From the float model."""
+    @property
+    def added_kl(self) -> float:
+        """By which the app is further from the float model than a healthy one, over the logits that it gives."""
+        observed = self.sequence.views[-1].exit[self.observed.tokens]
         healthy = self.healthy_logits if self.twin_logits is None else self.twin_logits
-        return float(kl_divergence(replace(self, weights=()).healthy_logits, healthy).mean())
+        right = np.where(np.isneginf(observed), -np.inf, replace(self, weights=()).healthy_logits)
+        added = kl_divergence(right, observed) - kl_divergence(right, np.where(np.isneginf(observed), -np.inf, healthy))
+        return max(float(added.mean()), 0.0)
 
     @cached_property
     def healthy_rounding(self) -> Array:

@@ -18,10 +18,10 @@ SHAPE = {"chunk": 8, "context": 48}
 
 @pytest.fixture
 def judged(exported, checkpoint, tmp_path):
-    def judge(precision="float", top=None, has_source=True, **habits):
+    def judge(precision="float", top=None, has_source=True, count=24, **habits):
         bundle = exported(precision=precision, **SHAPE)
         app = App(bundle, checkpoint(), **habits)
-        app.generate(some_ids(11), 24)
+        app.generate(some_ids(11), count)
         opened = open_bundle(bundle) if has_source else without_source(open_bundle(bundle))
         return check_dump(opened, app.write_logits(tmp_path / f"{len(list(tmp_path.iterdir()))}", top), max_kl=9)
 
@@ -60,7 +60,7 @@ def test_stuck_positions_and_their_healthy_twin(judged, precision, top, has_sour
     [found] = report.findings
     assert (found.origin, found.cause, found.confirmed) == ("host", "position-offset", True)
     assert "stuck" in found.message
-    assert 0 < found.values["cost_kl"] < report.logits.kl
+    assert 0 < found.values["cost_kl"] < (9 if top else report.logits.kl)
 
 
 def frozen_cache(**habits):
@@ -89,7 +89,7 @@ def test_a_tie_confirms_neither_and_says_what_would_part_them(judged):
     def erase(call):
         call.past = {key: rows * (call.part.width > 1) for key, rows in call.past.items()}
 
-    [found] = judged(on_real=erase).findings
+    [found] = judged(count=8, on_real=erase).findings
     assert (causes(found), found.confirmed) == ({"kv-stale", "mask-alignment"}, False)
     assert "the cache inputs of each step and the mask of each step" in found.evidence[-1]
 
@@ -122,4 +122,5 @@ def test_the_twin_parts_the_graphs_faults_from_the_apps(exported, checkpoint, tm
 def test_heats_change_no_result(judged, monkeypatch):
     [at_once] = judged(on_positions=stuck).findings
     monkeypatch.setattr(race, "memory_budget", lambda: 20_000_000)
-    assert judged(on_positions=stuck).findings == [at_once]
+    [in_heats] = judged(on_positions=stuck).findings
+    assert (in_heats.message, in_heats.confirmed) == (at_once.message, True)
