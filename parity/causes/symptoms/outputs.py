@@ -68,7 +68,7 @@ class WrongOutputs(Reproducible):
             mistake_fits=not is_nearer(noise, errors),
             healthy_fits=not is_nearer(errors, healthy_errors),
             strength=(len(cured),),
-            errors=errors,
+            errors=np.maximum(errors, noise),  # below the floor, no rival is nearer than another
         )
 
     def cures_the_shard(self, support: Support) -> bool:
