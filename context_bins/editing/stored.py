@@ -96,7 +96,10 @@ def weights_of(file: ModelFile) -> Iterator[Weight]:
     varying, made_by, seen = {*inputs, *downstream(file.graph, inputs)}, producers(file.graph), set()
     for node in (node for node in file.graph.node if not varying.isdisjoint(node.input)):
         if node.op_type == "MatMulNBits":
-            yield Weight(_Packed(file, node), "matrix", node, False)
+            yield Weight(_packed_matrix(file, node), "matrix", node, False)
+            continue
+        if node.op_type == "GatherBlockQuantized" and (table := _packed_table(file, made_by, node)):
+            yield Weight(table, "table", node, False)
             continue
         for index, name in enumerate(node.input if node.op_type not in (QUANTIZE, DEQUANTIZE) else ()):
             weight = None if name in varying else _weight(file, made_by, node, index)
@@ -216,13 +219,14 @@ class _Codes(Storage):
 
 
 class _Packed(Storage):
-    """MatMulNBits: [outputs, inputs], with two codes a byte at 4 bits."""
+    """ONNX Runtime's blocks along each row, with two codes a byte at 4 bits."""
 
-    def __init__(self, file: ModelFile, node: onnx.NodeProto) -> None:
+    def __init__(self, file: ModelFile, node: onnx.NodeProto, codes: str, shape: tuple[int, int]) -> None:
         self._file, self._node, sizes = file, node, attributes_of(node)
-        self.name, self._scales, self._zeros = [*node.input[1:4], ""][:3]
-        self.shape, self._bits, self._block = (sizes["N"], sizes["K"]), sizes.get("bits", 4), sizes["block_size"]
-        self._blocks = math.ceil(sizes["K"] / self._block)
+        self.name, self.shape = codes, shape
+        self._scales, self._zeros = [*node.input[2:4], ""][:2]
+        self._bits, self._block = sizes.get("bits", 4), sizes.get("block_size", 128)
+        self._blocks = math.ceil(shape[1] / self._block)
 
     def read(self) -> Array:
         return self.quant_params().real(self._unpacked(self.name)[:, : self.shape[1]])
@@ -230,7 +234,7 @@ class _Packed(Storage):
     def write(self, values: Array, bits: int | None) -> None:
         file, new = self._file, self.quant_params().suiting(values, bits)
         codes = np.pad(new.codes(values), ((0, 0), (0, -self.shape[1] % self._block)))
-        file.set_value(self.name, _packed(codes, new.bits).reshape(len(values), self._blocks, -1))
+        file.set_value(self.name, _packed(codes, new.bits).reshape(*file.constants[self.name].dims[:-1], -1))
         file.set_value(self._scales, new.scale.reshape(file.constants[self._scales].dims))
         if self._zeros:
             zeros = _packed(new.zero_point, new.bits)
@@ -245,6 +249,21 @@ class _Packed(Storage):
     def _unpacked(self, name: str) -> Array:
         packed = self._file.value(name).reshape(self.shape[0], -1).astype(np.int32)
         return packed if self._bits == 8 else np.stack((packed & 15, packed >> 4), axis=-1).reshape(len(packed), -1)
+
+
+def _packed_matrix(file: ModelFile, node: onnx.NodeProto) -> _Packed:
+    sizes = attributes_of(node)
+    return _Packed(file, node, node.input[1], (sizes["N"], sizes["K"]))
+
+
+def _packed_table(file: ModelFile, made_by: dict[str, onnx.NodeProto], node: onnx.NodeProto) -> _Packed | None:
+    """A tied model looks its tokens up in the head's own bytes, reshaped."""
+    before, bits = made_by.get(node.input[0]), attributes_of(node).get("bits", 4)
+    name = before.input[0] if before and before.op_type == "Reshape" else node.input[0]
+    if name not in file.constants or file.constants[name].data_type != onnx.TensorProto.UINT8:
+        return None
+    rows, *others = file.constants[name].dims
+    return _Packed(file, node, name, (rows, math.prod(others) * 8 // bits))
 
 
 def _packed(codes: Array, bits: int) -> Array:
