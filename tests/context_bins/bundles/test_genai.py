@@ -37,6 +37,18 @@ def test_a_damaged_matrix_is_placed(built, check, tmp_path, precision):
     assert (found["origin"], found["module"]) == ("graph", "model.layers.2.mlp.up_proj")
 
 
+def test_a_tied_table_is_read_from_the_heads_packed_codes(checkpoint, cli, tmp_path):
+    def check(folder):
+        return cli("parity", folder, "--model", tied, "--ids", IDS, "-n", 4, "--context", 32, "--max-kl", 9, "--json")
+
+    tied = checkpoint("llama3")
+    folder = by_genai(tied, tmp_path / "out", "int4")
+    assert b"GatherBlockQuantized" in (folder / "model.onnx").read_bytes()
+    assert check(folder).json["verdict"] == "match"
+    broken = check(with_shuffled_matrix(folder, tmp_path / "b", "lm_head")).json
+    assert (broken["verdict"], broken["findings"][0]["module"]) == ("diverged", "model.embed_tokens")
+
+
 def test_it_is_inspected_as_it_is(built, cli):
     assert cli("inspect", built("fp32"), "--json").json["verdict"] == "match"
 

@@ -112,7 +112,14 @@ def test_from_logits_alone(from_logits):
 def test_logits_cannot_part_smaller_embeddings_from_larger_blocks(from_logits, used):
     """Norms take any factor off the residual stream, so only the ratio of the two shows."""
     [found] = from_logits(GRANITE, {"embedding_multiplier": used}).findings
-    assert found.cause == "output-scale" or not found.confirmed
+    assert "output-scale" in found.causes
+    assert found.confirmed == (len(found.causes) == 1)
+
+
+@slow
+def test_a_dropped_cap_shows_in_the_logits(from_logits):
+    [found] = from_logits(GEMMA, {"final_logit_softcapping": None}).findings
+    assert (found.causes, found.confirmed) == (["output-scale"], True)
 
 
 @slow
