@@ -5,8 +5,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import groupby
 
-import numpy as np
-
 from context_bins.findings import Finding
 from context_bins.results.table import Row, Subject
 from parity import policy
@@ -44,8 +42,7 @@ class Contest:
         if self.run.twin is None:
             return 0.0
         app, twin = self.run.healthy_errors.T
-        rounding = self.run.healthy_rounding if is_nearer(twin, app) else 0
-        return lead(policy.FACTOR * np.maximum(twin, rounding), app)
+        return lead(policy.FACTOR * (self.run.healthy_noise if is_nearer(twin, app) else twin), app)
 
     @property
     def shows_a_fault(self) -> bool:

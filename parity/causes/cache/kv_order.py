@@ -34,8 +34,8 @@ def behind_the_logits(host: UnseenHost) -> Iterator[Explanation]:
         "they are sorted as text": lambda items: sorted(items, key=str),
     }
     for words, order in orders.items():
-        yield from host.of_the_cache(partial(_other_layers, order), f"the layers are mixed up: {words}", fix)
-        yield from host.of_the_cache(partial(_other_heads, order), f"the heads are mixed up: {words}", fix)
+        yield from host.of_copying(partial(_other_layers, order), f"the layers are mixed up: {words}", fix)
+        yield from host.of_copying(partial(_other_heads, order), f"the heads are mixed up: {words}", fix)
 
 
 def _other_layers(order: Callable[[list[int]], list[int]], call: HostCall) -> HostCall:

@@ -110,7 +110,7 @@ def behind_the_logits(host: UnseenHost) -> Iterator[Explanation]:
     }
     for words, count in lacking.items():
         is_usual = words != "the newest row is missing"
-        yield from host.of_the_cache(partial(_without_the_newest, count), words, _WRITE, preferred=is_usual)
+        yield from host.of_copying(partial(_without_the_newest, count), words, _WRITE, preferred=is_usual)
     if not (host.shows("mask") or host.shows("cos")):
         message = "The cache stays as the prompt left it, and so do the mask and the position."
         yield from suppose(_as_after_the_prompt, message, f"{_WRITE} Then count them.")

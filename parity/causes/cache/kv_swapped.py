@@ -25,4 +25,4 @@ def swapped(symptom: WrongCache) -> Iterator[Explanation]:
 @explains(UnseenHost, "kv-swapped", "host")
 def behind_the_logits(host: UnseenHost) -> Iterator[Explanation]:
     swap = with_past(lambda past: past[::-1])
-    yield from host.of_the_cache(swap, "keys and values are exchanged", "Copy cache outputs to inputs by name.")
+    yield from host.of_copying(swap, "keys and values are exchanged", "Copy cache outputs to inputs by name.")

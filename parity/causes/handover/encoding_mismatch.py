@@ -85,7 +85,7 @@ def behind_the_logits(host: UnseenHost) -> Iterator[Explanation]:
     message = "The hidden state's bytes are passed on as they are, between different encodings."
     for shard in (None, *range(2, len(host.graphs) + 1)):
         yield from suppose(in_shard(shard, _with_the_senders_bytes), message, _FIX, shard=shard or 2)
-    if any(port.new.encoding for graph in host.graphs for port in graph.cache):
+    if host.has_a_quantized_cache:
         for scope in host.cache_scopes:
             yield from suppose_values(partial(_scaled_cache, scope), _USUAL_SLOPES)
 

@@ -17,6 +17,7 @@ from parity.compare.logits.hosts import (
     HostConventions,
     Mistake,
     in_shard,
+    on_the_codes,
     when_decoding,
 )
 from qnn_runner.feeds import Step
@@ -68,6 +69,16 @@ class UnseenHost:
         for where in self.cache_scopes:
             for each in conventions:
                 yield where.supposing(mistake, message, fix, each, **fields)
+
+    def of_copying(self, mistake: Mistake, message: str, fix: str, **fields: Any) -> Iterator[Explanation]:
+        """A mistake that puts rows into another tensor, or none at all: made with their values, or with their bytes."""
+        yield from self.of_the_cache(mistake, message, fix, **fields)
+        if self.has_a_quantized_cache:
+            yield from self.of_the_cache(on_the_codes(mistake), message, fix, **fields)
+
+    @property
+    def has_a_quantized_cache(self) -> bool:
+        return any(port.new.encoding for graph in self.graphs for port in graph.cache)
 
     @property
     def cache_scopes(self) -> list[CacheScope]:

@@ -66,7 +66,7 @@ class WrongRun(Reproducible):
     def support(self, mistake: FaultyHost | Patch, errors: Array) -> Support | None:
         """A proof if it leaves only noise. A lead if it leaves little more, or less than it explains."""
         ours, last = errors[:, 0], slice(-len(errors), None)
-        healthy, noise = self.run.healthy_errors[last, 0], self._healthy_noise[last]
+        healthy, noise = self.run.healthy_errors[last, 0], self.run.healthy_noise[last]
         explains_most = is_nearer(math.sqrt(2) * ours, healthy)
         leaves_little = not is_nearer(policy.FACTOR * noise, ours)
         if not (self.lead_of(errors) > policy.DECISIVE_LEAD and (explains_most or leaves_little)):
@@ -84,7 +84,3 @@ class WrongRun(Reproducible):
     @property
     def _tokens_to_fit(self) -> int:
         return math.ceil(len(self.run.healthy_errors) / 3)
-
-    @property
-    def _healthy_noise(self) -> Array:
-        return self.run.healthy_errors[:, 1] if self.run.twin else self.run.healthy_rounding

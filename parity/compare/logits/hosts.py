@@ -2,11 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Literal
 
+import numpy as np
+
 from context_bins.contract.graphs import Graph
-from context_bins.contract.tensors import Array
+from context_bins.contract.tensors import Array, Encoding
+from parity.history.fed import cache_shape, stacked_ports
 from parity.reference.rotary import Tables
 from qnn_runner.feeds import Step
 
@@ -69,6 +72,36 @@ def with_past(change: Callable[[Array], Array]) -> Mistake:
 def reading(past: Callable[[HostCall, int, Array], Array]) -> Mistake:
     """Other rows in the slots, made of the right call's. An empty cache stays as it is."""
     return lambda call: replace(call, past=partial(past, call)) if call.filled.size else call
+
+
+def on_the_codes(mistake: Mistake) -> Mistake:
+    """The same mistake in a host that copies bytes, so that they may be read with another tensor's encoding."""
+
+    def codes(call: HostCall, layer: int, slots: Array) -> Array:
+        scale, zero_point = _cache_encodings(call.graph)[layer - call.graph.layers.start]
+        return np.asarray(call.past(layer, slots) / scale + zero_point)
+
+    def values(call: HostCall, layer: int, slots: Array) -> Array:
+        scale, zero_point = _cache_encodings(call.graph)[layer - call.graph.layers.start]
+        return np.asarray((call.past(layer, slots) - zero_point) * scale)
+
+    def made_on_codes(call: HostCall) -> HostCall:
+        encoded = reading(codes)(call)
+        mistaken = mistake(encoded)
+        return call if mistaken is encoded else reading(values)(mistaken)
+
+    return made_on_codes
+
+
+@lru_cache(maxsize=64)
+def _cache_encodings(graph: Graph) -> Array:
+    """Each layer's scales and zero points: [layers, 2, 2, H, 1, 1]"""
+    layers, kinds, heads, *_ = cache_shape(graph, 0)
+    encodings = np.ones((layers, 2, kinds, heads, 1, 1), np.float32)
+    for port, (layer, kind, at) in stacked_ports(graph):
+        encoding = (port.past or port.new).encoding or Encoding(1, 0)
+        encodings[layer, :, kind, at] = np.reshape((encoding.scale, encoding.zero_point), (2, 1, 1, 1))
+    return encodings
 
 
 def with_levels(opened: float, blocked: float) -> Mistake:

@@ -57,8 +57,10 @@ class WholeRun:
         return max(float(added.mean()), 0.0)
 
     @cached_property
-    def healthy_rounding(self) -> Array:
-        return self.noise_around(lambda *_: None, self.healthy_logits)
+    def healthy_noise(self) -> Array:
+        """[n]: how far from the healthy explanation a healthy app may be, on any backend."""
+        simulated = self.noise_around(lambda *_: None, self.healthy_logits)
+        return np.maximum(simulated, self._kernel_gain * self.healthy_errors[:, 1]) if self.twin else simulated
 
     @property
     def targets(self) -> list[ObservedLogits]:
@@ -77,10 +79,14 @@ class WholeRun:
 
     def noise_around(self, mistake: FaultyHost | Patch, logits: Array) -> Array:
         """[n]: how far rounding moves the `logits` of that mistake. A run that has gone wrong can be far noisier."""
-        steps = [graph.entry.encoding.scale for graph in self.sequence.bundle.graphs if graph.entry.encoding]
-        precision = replace(self.precision, weights_given=bool(self.weights), hidden_step=max(steps, default=0))
+        precision = replace(self.precision, weights_given=bool(self.weights))
         noisy = self.logits(mistake, noise=chain_noise(self.reference, self.sequence.bundle, precision))
-        return self.observed.replaced_by(noisy).errors(logits)
+        return self._kernel_gain * self.observed.replaced_by(noisy).errors(logits)
+
+    @property
+    def _kernel_gain(self) -> float:
+        """The rounding of the weights is the same on every backend."""
+        return self.precision.kernel_gain if self.weights else 1
 
     def _in_one_pass(self, patches: Sequence[Patch], count: int) -> Array:
         reference, tokens = self.reference, self.observed.tokens[:count]

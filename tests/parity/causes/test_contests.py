@@ -124,3 +124,20 @@ def test_heats_change_no_result(judged, monkeypatch):
     monkeypatch.setattr(race, "memory_budget", lambda: 20_000_000)
     [in_heats] = judged(on_positions=stuck).findings
     assert (in_heats.message, in_heats.confirmed) == (at_once.message, True)
+
+
+def swap_bytes(call):
+    before = dict(call.native)
+    for name in (name for name in before if name.startswith("past_key")):
+        twin = name.replace("key", "value")
+        call.native[name], call.native[twin] = (before[each].swapaxes(2, 3).copy() for each in (twin, name))
+
+
+def write_no_bytes(call):
+    call.native |= {name: codes * 0 for name, codes in call.native.items() if name.startswith("past_")}
+
+
+@pytest.mark.parametrize(("mistake", "cause"), [(swap_bytes, "kv-swapped"), (write_no_bytes, "kv-stale")])
+def test_a_host_that_copies_bytes_and_not_values(judged, mistake, cause):
+    [found] = judged("w8a16", count=12, on_native=mistake).findings
+    assert (found.cause, found.confirmed) == (cause, True)
