@@ -29,11 +29,11 @@ def unlocated_findings(checked: ConversationResult, contests: Contests) -> tuple
     findings = [_against_the_graph(failing[0], checked.targets)] if failing else []
     chain = checked.chain
     contest = contests.get(chain) if chain else None
-    if chain is None or (chain.passes and not (contest and contest.shows_a_fault)):
+    if chain is None or not (chain.accuses or (contest and contest.shows_a_fault)):
         return findings, []
     if contest is None:
         return [*findings, _against_the_whole_model(chain)], []
-    place = _within_the_floor(contest) if chain.passes else _against_the_whole_model(chain)
+    place = _against_the_whole_model(chain) if chain.accuses else _within_the_floor(contest)
     if contest.run.twin and chain.twin_fails_at is None:
         place = replace(place, evidence=(*place.evidence, _TWIN_IS_RIGHT))
     finding, notes = explain_whole_run(contest, place)

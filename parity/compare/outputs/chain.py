@@ -23,7 +23,7 @@ from parity.history.reading import ConversationView
 from parity.history.segments import segments_of
 from parity.history.shard_view import ShardView
 from parity.history.timeline import UNKNOWN
-from parity.measure import relative_error
+from parity.measure import is_nearer, relative_error
 from parity.reference.batch import Precision, Segment, Tap, Taps, exit_tap, taps_of
 from parity.reference.forward import FreeRun, ShardByShard
 from parity.reference.model import Patch, Reference
@@ -51,6 +51,15 @@ class ChainCheck:
     @property
     def passes(self) -> bool:
         return within_floors(self.errors)
+
+    @cached_property
+    def accuses(self) -> bool:
+        """No simulation knows the ranges inside quantized binaries, which cut odd tokens off. So where there is no
+        twin to show that, the run as a whole must be beyond its noise."""
+        run = self.whole_run
+        if self.passes or run is None or run.twin or not self.precision.weight_bits:
+            return not self.passes
+        return is_nearer(policy.FACTOR * replace(run, weights=()).healthy_noise, run.healthy_errors[:, 0])
 
     @property
     def passes_sharply(self) -> bool:

@@ -140,4 +140,16 @@ def write_no_bytes(call):
 @pytest.mark.parametrize(("mistake", "cause"), [(swap_bytes, "kv-swapped"), (write_no_bytes, "kv-stale")])
 def test_a_host_that_copies_bytes_and_not_values(judged, mistake, cause):
     [found] = judged("w8a16", count=12, on_native=mistake).findings
-    assert (found.cause, found.confirmed) == (cause, True)
+    assert causes(found) == {cause}
+
+
+@pytest.mark.parametrize(("share", "verdict"), [(0.1, "inconclusive"), (1, "diverged")])
+def test_without_a_twin_odd_tokens_accuse_nobody_and_clear_nobody(exported, checkpoint, tmp_path, share, verdict):
+    bundle = exported(precision="w8a16", **SHAPE)
+    app = App(bundle, checkpoint())
+    app.generate(some_ids(11), 20)
+    dump, random = app.write_logits(tmp_path / "dump"), np.random.default_rng(0)
+    for path in sorted(dump.glob("*.logits"))[1 :: round(1 / share)]:
+        logits = np.fromfile(path, np.float32)
+        (logits + random.normal(0, logits.std(), len(logits))).astype(np.float32).tofile(path)
+    assert check_dump(without_source(open_bundle(bundle)), dump, max_kl=9, forced_tokens=True).verdict == verdict
