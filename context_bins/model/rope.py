@@ -51,7 +51,7 @@ class Rope:
 
     @property
     def amplitude(self) -> float:
-        if self.rope_type not in ("longrope", "yarn"):
+        if self.rope_type not in WITH_AN_AMPLITUDE:
             return 1.0
         if self.attention_factor:
             return self.attention_factor
@@ -125,3 +125,4 @@ _SCALINGS: dict[str, Callable[[Rope, Array, int], Array]] = {
     "yarn": _yarn,
 }
 ROPE_TYPES = tuple(_SCALINGS)
+WITH_AN_AMPLITUDE = ("longrope", "yarn")  # these multiply both tables too

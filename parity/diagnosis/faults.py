@@ -52,6 +52,12 @@ class Fault:
             return True
         return old.shard == new.shard and _may_overlap(old.layers, new.layers)
 
+    def casts_doubt_on(self, other: "Fault") -> bool:
+        """This one is unexplained. A cause that fits its like in one shard alone may only mimic it there. A weight
+        that was read is no guess."""
+        is_a_guess = other.finding.confirmed and "weight" not in other.finding.values
+        return is_a_guess and bool(self.finding.module) and self._place_in_its_shard == other._place_in_its_shard
+
     @property
     def _place_in_its_shard(self) -> object:
         """What an unexplained fault that layers repeat has in common in all shards. The search of each ends there."""

@@ -172,7 +172,7 @@ def _what_is_missing(divergence: Divergence) -> str:
 
 
 def _with_later_cause(found: SearchState, fault: Fault) -> SearchState:
-    """A cause that showed only in a later call may explain an earlier fault too."""
+    """A cause that showed only in a later call may explain an earlier fault too, or be refuted by it."""
     check = fault.check
     for later in found.faults:
         for explanation in later.explanations:
@@ -181,6 +181,10 @@ def _with_later_cause(found: SearchState, fault: Fault) -> SearchState:
                 for graph in fault.graphs:
                     moved = moved.also_in(graph)
                 return found.without(fault).replacing(later, moved)
+    for later in filter(fault.casts_doubt_on, found.faults):
+        doubt = f"But shard {fault.finding.shard} is wrong in the same module, and this does not reproduce that."
+        in_doubt = replace(later.finding, confirmed=False, evidence=(*later.finding.evidence, doubt))
+        found = found.replacing(later, replace(later, finding=in_doubt))
     return found
 
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from itertools import combinations
+from itertools import chain, combinations
 
 import numpy as np
 import torch
@@ -48,9 +48,11 @@ def read_from_the_source(symptom: WrongOutputs) -> Iterator[Explanation]:
     if symptom.found.graph.source is None:
         return
     weights = GraphWeights(symptom.reference, symptom.found.graph)
-    for alike in _suspect_weights(symptom, weights):
-        patch = with_weights({each.parameter: each.values for each in alike})
-        if proof := _proof(symptom, alike, patch):
+    near = _near_the_fault(symptom, weights)
+    trials = chain(((alike, []) for alike in _suspect_weights(symptom, weights, near)), _with_the_others(weights, near))
+    for alike, others in trials:
+        patch = _holding(alike)
+        if proof := _proof(symptom, alike, _holding([*alike, *others])):
             explanation = _described(symptom, alike, weights, proof, patch)
             module = alike[0].module
             if _rests_on_a_fit(symptom, module):
@@ -61,8 +63,11 @@ def read_from_the_source(symptom: WrongOutputs) -> Iterator[Explanation]:
             return
 
 
-def _suspect_weights(symptom: WrongOutputs, weights: GraphWeights) -> Iterator[list[Difference]]:
-    """All that one map holds for; then those of the first wrong module, and those near the fault, each alone."""
+def _holding(differences: Sequence[Difference]) -> Patch:
+    return with_weights({each.parameter: each.values for each in differences})
+
+
+def _near_the_fault(symptom: WrongOutputs, weights: GraphWeights) -> Sequence[Difference]:
     reference, found, layers = symptom.reference, symptom.found, symptom.suspects.layers
     last = reference.final_norm, reference.head
 
@@ -72,7 +77,14 @@ def _suspect_weights(symptom: WrongOutputs, weights: GraphWeights) -> Iterator[l
             return found.tap.layer <= 1
         return symptom.suspects.includes_the_head if module in last else reference.layer_of(module) in layers
 
-    near = weights.differences(may_be_behind_it)
+    return weights.differences(may_be_behind_it)
+
+
+def _suspect_weights(
+    symptom: WrongOutputs, weights: GraphWeights, near: Sequence[Difference]
+) -> Iterator[list[Difference]]:
+    """All that one map holds for; then those of the first wrong module, and those near the fault, each alone."""
+    found = symptom.found
     for index, difference in enumerate(near):
         is_new = not any(difference.damage.is_like(earlier.damage) for earlier in near[:index])
         if is_new and len(alike := weights.like(difference.damage)) > 1:
@@ -81,6 +93,14 @@ def _suspect_weights(symptom: WrongOutputs, weights: GraphWeights) -> Iterator[l
         inside = differing_weights(found.inside, found.culprit.point.module)
         yield from ([Difference.of(held)] for held in inside if not weights.map.has_moved_factors(held.parameter))
     yield from ([difference] for difference in near)
+
+
+def _with_the_others(
+    weights: GraphWeights, near: Sequence[Difference]
+) -> Iterator[tuple[list[Difference], Sequence[Difference]]]:
+    """A mistake may change several weights so that none reproduces anything alone, as moving heads does."""
+    if len(near) > 1 and all(each.damage.map for each in near):
+        yield weights.like(near[0].damage), near
 
 
 def _proof(symptom: WrongOutputs, alike: Sequence[Difference], patch: Patch) -> Proof | None:
@@ -135,7 +155,7 @@ def _described(
         message_of_one = _slip_message(symptom, first.module, first.parameter.rpartition(".")[2], damage.words)
         return replace(alone, message=message_of_one, values=values, layers=layers)
     of_many = _of_many(reference, names, _whole_class(group, shards), damage.words)
-    patch = with_weights({each.parameter: each.values for each in group})
+    patch = _holding(group)
     return replace(alone, message=of_many, values=values | {"weights": names}, layers=layers, patch=patch)
 
 

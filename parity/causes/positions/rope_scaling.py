@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from context_bins.contract.tensors import Array
-from context_bins.model.rope import ROPE_TYPES, Rope
+from context_bins.model.rope import ROPE_TYPES, WITH_AN_AMPLITUDE, Rope
 from parity import policy
 from parity.causes.explanation import Explanation
 from parity.causes.fitting import fit_positive, tidiest
@@ -53,10 +53,17 @@ def _parts_left_out(wanted: Rope) -> Iterator[_Variant]:
         yield _Variant(replace(wanted, attention_factor=wanted.amplitude**2), f"{amplitude} twice")
 
 
-def _with_a_factor(wanted: Rope) -> Rope:
-    """The scaling whose factor a host would get wrong."""
-    has_one = wanted.rope_type in ("linear", "llama3", "yarn")
-    return wanted if has_one else Rope(wanted.rope_theta, "linear")
+def _numbers(wanted: Rope) -> Iterator[tuple[float, Callable[[float], _Variant]]]:
+    """Each number of a scaling that a host may get wrong: its right value, and the scaling with another."""
+    varied = wanted if wanted.rope_type in ("linear", "llama3", "yarn") else Rope(wanted.rope_theta, "linear")
+    yield varied.factor, lambda factor: _Variant(replace(varied, factor=factor))
+    if wanted.rope_type in WITH_AN_AMPLITUDE:
+        yield wanted.amplitude, partial(_with_amplitude, wanted)
+
+
+def _with_amplitude(wanted: Rope, amplitude: float) -> _Variant:
+    words = f"an amplitude of {amplitude:.4g} in place of {wanted.amplitude:.4g}"
+    return _Variant(replace(wanted, attention_factor=amplitude), words)
 
 
 @explains(WrongPositions, "rope-scaling", "host")
@@ -72,6 +79,8 @@ def _fitted_variants(symptom: WrongPositions) -> Iterator[_Variant]:
     wanted, plain = symptom.rope, Rope(symptom.rope.rope_theta)
     if wanted.rope_type in ("llama3", "yarn"):
         yield _Variant(_with_fitted_factor(symptom, wanted))
+    if wanted.rope_type in WITH_AN_AMPLITUDE:
+        yield _with_amplitude(wanted, float(np.hypot(*symptom.fed).mean(dtype=np.float64)))
     yield _Variant(_with_fitted_factor(symptom, replace(plain, rope_type="linear")))
     # With its length free as well, llama3 scaling can mimic other mistakes, so it counts as two.
     llama3 = wanted if wanted.rope_type == "llama3" else replace(plain, rope_type="llama3")
@@ -109,14 +118,19 @@ def _behind_the_keys(symptom: WrongOutputs) -> Iterator[Explanation]:
 
 
 def _other_scaling(symptom: WrongOutputs, patch: Callable[[Rope], Patch]) -> tuple[_Variant, Proof] | None:
-    """A part of it left out, or another factor."""
+    """A part of it left out, or another number."""
     for variant in _parts_left_out(symptom.rope):
         if proof := symptom.prove(patch(variant.rope)):
             return variant, proof
-    varied = _with_a_factor(symptom.rope)
-    starts = varied.factor * np.geomspace(1 / 8, 16, 8)
-    fitted = symptom.fit(lambda factor: patch(replace(varied, factor=factor)), starts)
-    return (_Variant(replace(varied, factor=fitted.value)), fitted.proof) if fitted else None
+    fits = (_fitted(symptom, patch, *number) for number in _numbers(symptom.rope))
+    return next(filter(None, fits), None)
+
+
+def _fitted(
+    symptom: WrongOutputs, patch: Callable[[Rope], Patch], right: float, variant_at: Callable[[float], _Variant]
+) -> tuple[_Variant, Proof] | None:
+    fitted = symptom.fit(lambda value: patch(variant_at(value).rope), right * np.geomspace(1 / 8, 16, 8))
+    return (variant_at(fitted.value), fitted.proof) if fitted else None
 
 
 @explains(UnseenHost, "rope-scaling", "host")
@@ -128,11 +142,12 @@ def behind_the_logits(host: UnseenHost) -> Iterator[Explanation]:
     def with_variant(variant: _Variant) -> Explanation:
         return supposing_rope(host, variant.rope, variant.message(wanted), _FIX, variant.values(wanted))
 
-    varied = _with_a_factor(wanted)
+    def with_value(variant_at: Callable[[float], _Variant], value: float) -> Explanation:
+        return with_variant(variant_at(value))
+
     yield from map(with_variant, _parts_left_out(wanted))
-    yield from suppose_values(
-        lambda factor: with_variant(_Variant(replace(varied, factor=factor))), varied.factor * _USUAL_RATIOS
-    )
+    for right, variant_at in _numbers(wanted):
+        yield from suppose_values(partial(with_value, variant_at), right * _USUAL_RATIOS)
 
 
 def supposing_rope(host: UnseenHost, rope: Rope, message: str, fix: str, values: Mapping[str, object]) -> Explanation:

@@ -142,6 +142,8 @@ class AttentionInputs:
             if np.array_equal(past, self.sent) or not self._wrong(past).any():
                 return slots, past
         likely = self.alignments() if by_mask is None else [by_mask, *self._found_among(by_mask)]
+        if self.in_sight.max() >= self.graph.slots:  # a ring has come round
+            likely.append(self.in_sight % self.graph.slots)
         return min(likely, key=lambda slots: self.wrong_rows(slots).sum()), None
 
     def _slots_nearest_the_mask(self) -> Array:
