@@ -129,7 +129,7 @@ def _check(
             mistake = explanation.values.get("mistake")
             if mistake is None:
                 notes.append(explanation.at(Finding("")))
-            elif mistake not in told:
+            elif mistake not in told and turn.shows_the_apps_hand(explanation.values["tokens"][0]):
                 told.add(mistake)
                 findings.append(_with_cost(placed(explanation), turn, reference))
     # Of several failures of one subject the table keeps one.

@@ -96,6 +96,10 @@ class Transcript:
             yield range(bisect_right(self._offsets, at) - 1, bisect_right(self._offsets, at + len(text) - 1))
             at += len(text)
 
+    def was_put_in(self, tokens: slice) -> bool:
+        """Whether any of them came from the app, and not from its sampler."""
+        return any(self.is_batched[tokens]) or any(self.is_unlikely[tokens])
+
     def is_stop(self, token: int) -> bool:
         return self.ids[token] in self.tokenizer.stop_ids
 
@@ -183,8 +187,12 @@ class Turn:
         starts = (marks.user.rstrip(), *marks.other_roles, transcript.opening)
         found = (each for start in starts for each in transcript.find(start, self.tokens))
         first = min(found, key=lambda each: each.start, default=None)
-        rest = slice(first.start if first else 0, self.next_header.stop)
-        return first if any(transcript.is_batched[rest]) or any(transcript.is_unlikely[rest]) else None
+        return first if first and transcript.was_put_in(slice(first.start, self.next_header.stop)) else None
+
+    def shows_the_apps_hand(self, token: int) -> bool:
+        """From there to the end of the next mark. A model that runs on writes marks too, and may get them wrong."""
+        mark = self.role if self.role and token < self.role.stop else self.next_header
+        return self.transcript.was_put_in(slice(token, mark.stop))
 
     @cached_property
     def closing(self) -> range | None:

@@ -7,6 +7,7 @@ import numpy as np
 
 from context_bins.contract.tensors import Array
 from context_bins.system.progress import track
+from parity import policy
 from parity.basis.unknown import early_taps, logits_agree, looks_unrelated
 from parity.compare.outputs.errors import TapError
 from parity.compare.outputs.local import LocalCheck
@@ -57,7 +58,7 @@ def measure_drift(reference: Reference, sequence: ConversationView) -> Drift:
     rotated = any(map(looks_unrelated, early)) and logits_agree(expected, observed, last.graph.exit)
     kl = kl_divergence(expected, observed)
     kl_by_token = dict(zip(np.flatnonzero(known).tolist(), kl.tolist(), strict=True))
-    filled_logits = None if last is view else last.exit
+    filled_logits = None if last is view else _favouring_the_chosen(view, last.exit, entry)
     return Drift(errors, score_logits(expected, observed, kl), best_next, rotated, filled_logits, kl_by_token)
 
 
@@ -69,6 +70,18 @@ def _with_all_logits(view: ShardView, expected: Array) -> ShardView:
         is_left_out = np.isneginf(row)
         row[is_left_out] = np.minimum(theirs[is_left_out], row[~is_left_out].min(initial=np.inf))
     return replace(view, exit=logits)
+
+
+def _favouring_the_chosen(view: ShardView, filled: Array, expected: Array) -> Array:
+    """A logit that the dump leaves out may be as far above PyTorch's as those that it gives."""
+    logits, conversation = filled.copy(), view.conversation
+    for token, parent in enumerate(conversation.lineage.parents[: len(expected)].tolist()):
+        is_given, chosen = ~np.isneginf(view.exit[parent]), conversation.ids[token]
+        if parent >= 0 and is_given.any() and 0 <= chosen < len(is_given) and not is_given[chosen]:
+            given = view.exit[parent, is_given]
+            spread = np.sqrt(np.mean((given - expected[parent, is_given]) ** 2))
+            logits[parent, chosen] = min(filled[parent, chosen] + policy.FACTOR * spread, given.min())
+    return logits
 
 
 def _accumulated(view: ShardView, free: Taps) -> dict[tuple[int, Tap], Array]:

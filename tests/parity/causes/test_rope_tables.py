@@ -37,6 +37,17 @@ def test_yarn_without_its_amplitude(exported, checkpoint, tmp_path, options):
     assert "amplitude of 1.139" in found.message
 
 
+@pytest.mark.parametrize("write", [App.write, App.write_logits])
+def test_any_other_amplitude_is_fitted(exported, checkpoint, tmp_path, write):
+    def enlarge(call):
+        call.cos, call.sin = 1.3 * call.cos, 1.3 * call.sin
+
+    bundle, model = exported("yarn"), checkpoint("yarn")
+    [found] = check_dump(open_bundle(bundle), dumped(bundle, model, tmp_path / "d", write, on_real=enlarge)).findings
+    assert (found.origin, found.cause, found.confirmed) == ("host", "rope-scaling", True)
+    assert "amplitude of 1.48 in place of 1.139" in found.message
+
+
 @pytest.mark.slow
 def test_only_the_twin_parts_that_amplitude_from_an_attention_scale(exported, checkpoint, tmp_path):
     bundle, model = exported("yarn"), checkpoint("yarn")

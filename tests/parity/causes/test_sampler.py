@@ -57,6 +57,20 @@ def test_ordinary_sampling_is_not_accused(judge, seed):
     assert judge(samplers.ordinary(seed, **samplers.usual_settings(seed))).verdict == "match"
 
 
+def test_logits_that_a_dump_leaves_out_may_be_as_noisy_as_those_that_it_gives(sure, tmp_path):
+    """Shards whose every logit is some nats off: the app samples from its own, and dumps the best two."""
+    random = np.random.default_rng(0)
+
+    def blur(name, old):
+        return old * torch.from_numpy(random.normal(1, 2, old.shape)).float() if "lm_head" in name else old
+
+    blurred = altered_checkpoint(sure[1], tmp_path / "m", blur)
+    app = App(export(blurred, tmp_path / "b", shards=2, chunk=8, context=64), blurred, choose=samplers.ordinary(0, 1.4))
+    app.generate(some_ids(7), 48)
+    report = check_dump(open_bundle(sure[0]), app.write_logits(tmp_path / "dump", 2))
+    assert "sampler" not in [found.cause for found in report.findings]
+
+
 def test_ordinary_sampling_is_a_note_with_its_settings(judge):
     [note] = [note for note in judge(samplers.ordinary(0, 1.0, top_k=40)).notes if "temperature" in note.values]
     assert (note.values["temperature"], note.values["top_k"] <= 40) == (pytest.approx(1, abs=0.45), True)

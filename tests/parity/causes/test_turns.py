@@ -123,6 +123,17 @@ def test_marks_that_are_fed_one_at_a_time_are_not_the_samplers(chat, singly, lat
     assert "stop-token" not in [note.cause for note in report.notes]
 
 
+@pytest.mark.parametrize(("odd_token", "is_the_apps"), [("?", False), ("<|im_start|>", True)])
+def test_a_model_that_runs_on_may_get_the_marks_wrong_by_itself(odd_token, is_the_apps):
+    tokenizer = TrueTokenizer(CODEC, CHATML, tuple(CODEC.encode("</s><|im_end|>")))
+    prompt, later = CODEC.encode(FIRST), CODEC.encode(f"So<|im_end|>{SECOND}")
+    is_batched = [True] * len(prompt) + [False] * len(later)
+    is_unlikely = [False] * len(prompt) + [odd_token in piece for piece in tokenizer.pieces(later)]
+    turn = Transcript(tokenizer, template_marks(tokenizer), prompt + later, is_batched, is_unlikely).turns[0]
+    [explanation] = all_that_fit(turn)
+    assert turn.shows_the_apps_hand(explanation.values["tokens"][0]) == is_the_apps
+
+
 def test_a_bare_second_message_is_a_note(chat):
     assert "template-missing" in [note.cause for note in chat("Why not?", "<|im_end|>").notes]
 
