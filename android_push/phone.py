@@ -13,6 +13,7 @@ from android_push.sdk import find_sdk
 from context_bins.bundles.bundle import Bundle
 from context_bins.bundles.socs import Soc, find_soc, require_soc
 from context_bins.compiling.binaries import compiled_graph
+from context_bins.compiling.qnn import require_file_to_send
 from context_bins.contract.graphs import Binary, Graph
 from context_bins.findings import QnnRunnerError
 from context_bins.system.child import DEFAULT_TIMEOUT
@@ -100,7 +101,7 @@ class Phone:
         """The graph as compiled, its binary, and the folder on the phone that now holds that."""
         graph, binary = compiled_graph(graph, soc.model, self.adb.timeout)
         folder = folder_for(binary.path.parent)
-        self.push({f"{folder}/{binary.path.name}": binary.path})
+        self.push({f"{folder}/{binary.path.name}": require_file_to_send(binary)})
         return graph, binary, folder
 
     def has(self, remote: str) -> bool:

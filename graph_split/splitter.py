@@ -8,6 +8,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from context_bins.bundles.genai import genai_settings
+from context_bins.bundles.locating import named_model, with_the_configs
 from context_bins.bundles.manifest import GraphEntry, Manifest, check_lengths, write_manifest
 from context_bins.bundles.shaping import USUAL_SIZES
 from context_bins.contract import names, roles
@@ -49,7 +50,8 @@ def split(
     if adapter and not model:
         raise QnnRunnerError("--adapter goes with --model, the checkpoint that it is merged into.")
     given = find_checkpoint(model_ref(model, adapter), weights=False) if model else None
-    stated = genai_settings(path.parent).over(model_settings(path.parent))
+    folder = with_the_configs(path.parent)
+    stated = genai_settings(folder).over(model_settings(folder))
     stated = stated.over(model_settings(given.folder)) if given else stated
     signature, _ = open_with_encodings(path)
     if length_inputs(signature):
@@ -65,9 +67,10 @@ def split(
             name = f"part_{shard}_of_{shards}"
             onnx.save(whole.part(entry, exit, WeightsFile(stage / f"{name}.data")), stage / f"{name}.onnx")
             entries.append(GraphEntry(shard=shard, file=f"{name}.onnx"))
-        copy_text_files([path.parent, *([given.folder] if given else [])], stage)
-        settings = Settings(chunk=chunk, context=context).over(genai_settings(path.parent))
-        write_manifest(stage, Manifest(model=given.ref if given else None, settings=settings, graphs=entries))
+        copy_text_files([folder, *([given.folder] if given else [])], stage)
+        settings = Settings(chunk=chunk, context=context).over(genai_settings(folder))
+        made_from = given.ref if given else named_model(folder)[0]
+        write_manifest(stage, Manifest(model=made_from, settings=settings, graphs=entries))
     return out
 
 

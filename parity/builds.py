@@ -18,7 +18,7 @@ from parity.drive.further_runs import other_graphs, runs_are_cheap
 from parity.drive.tokens import TokenPlan, drive
 from parity.history.fed import KINDS
 from parity.measure import LogitsScore, error_of, score_logits
-from parity.reference.batch import Tap
+from parity.reference.batch import Precision, Tap
 from qnn_runner import Backend, Chat
 from qnn_runner.templates import DEFAULT_PROMPT
 from qnn_runner.trace import Trace
@@ -144,7 +144,8 @@ def _require_one_model(first: Bundle, second: Bundle) -> None:
 def _usual_tolerance(bundles: Sequence[Bundle], backends: Sequence[Backend]) -> float:
     has_coarse_edges = any(graph.exit.dtype != "float32" for bundle in bundles for graph in bundle.graphs)
     is_quantized = any(bundle.weight_bits or hides_its_weights(bundle) for bundle in bundles)
-    is_float32 = all(backend.precision == "float32" for backend in backends) and not (has_coarse_edges or is_quantized)
+    precisions = (Precision.of(bundle, backend.precision) for bundle, backend in zip(bundles, backends, strict=True))
+    is_float32 = all(each.floats == "float32" for each in precisions) and not (has_coarse_edges or is_quantized)
     return policy.SAME_DECIBELS["float32" if is_float32 else "float16"]
 
 

@@ -30,6 +30,7 @@ from parity.history.omissions import omissions
 from parity.history.shard_view import ShardView, any_rotary, view_shards
 from parity.history.timeline import UNKNOWN, Timeline, read_timeline
 from parity.measure import decibels, error_of
+from parity.reference.batch import Precision
 from parity.report.words import difference
 from qnn_runner.dump_reader import Dump, read_dump
 
@@ -105,7 +106,7 @@ def _tolerances(bundle: Bundle, dumps: Sequence[Dump]) -> tuple[float, float]:
     """The dB from which outputs are the same, and the dB below which they differ."""
     if bundle.weight_bits or hides_its_weights(bundle):
         return policy.SAME_DECIBELS["float16"], policy.QUANTIZED_DECIBELS
-    floats = "float32" if all(ran_in_float32(dump.trace) for dump in dumps) else "float16"
+    floats = Precision.of(bundle, "float32" if all(ran_in_float32(dump.trace) for dump in dumps) else "float16").floats
     return policy.SAME_DECIBELS[floats], policy.SAME_DECIBELS[floats]
 
 

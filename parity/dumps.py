@@ -7,6 +7,7 @@ from pathlib import Path
 from context_bins.bundles.bundle import Bundle
 from context_bins.results.bundle_rows import graphs_left_out
 from context_bins.results.table import Row, Table
+from context_bins.system.files import only_folder_below
 from parity import policy
 from parity.checks.prompt import check_given_ids, judging_tokenizer
 from parity.checks.result import CheckResult
@@ -27,7 +28,7 @@ from parity.report.data import RepairTrial, Report
 from parity.summary.header_words import with_the_headers_function
 from parity.summary.notes import notes_on_the_dump
 from qnn_runner.backends.ort import OrtBackend
-from qnn_runner.dump_reader import read_dump
+from qnn_runner.dump_reader import is_a_dump, read_dump
 from qnn_runner.genie.state import is_genie_state
 
 
@@ -45,9 +46,10 @@ def check_dump(
     With `forced_tokens`, the app did not choose its tokens from the logits alone, and that choice is not judged.
     A state holds no logits and no inner tensors, so it has no KL to limit and no intermediates. Its scope says so.
     """
-    if is_genie_state(Path(folder)):
-        return judge(GenieEvidence(bundle, Path(folder), reference_device, forced_tokens=forced_tokens), max_kl=None)
-    return judge(DumpEvidence(bundle, Path(folder), reference_device, forced_tokens), max_kl, intermediates)
+    found = only_folder_below(Path(folder), lambda each: is_genie_state(each) or is_a_dump(each))
+    if is_genie_state(found):
+        return judge(GenieEvidence(bundle, found, reference_device, forced_tokens=forced_tokens), max_kl=None)
+    return judge(DumpEvidence(bundle, found, reference_device, forced_tokens), max_kl, intermediates)
 
 
 class DumpEvidence(Evidence):

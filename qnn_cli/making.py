@@ -78,7 +78,7 @@ def export(
         template=template,
         adapter=adapter,
         calibration=read_typed(calibration) if calibration else None,
-        keep_8bit=[name for names in keep_8bit or () for name in names.split(",")],
+        keep_8bit=[name for names in keep_8bit or () for name in _module_names(names)],
     )
     say(f"Wrote {out}")
 
@@ -128,3 +128,7 @@ def compile(
     else:
         raise usage_error("--via hub goes with exactly one --device.")
     say(f"Wrote {out}")
+
+
+def _module_names(argument: str) -> list[str]:
+    return (read_typed(Path(argument[1:])) if argument.startswith("@") else argument).replace(",", " ").split()

@@ -72,7 +72,7 @@ class Precision(StrEnum):
 
 @dataclass(frozen=True)
 class BundleFlags:
-    path: Annotated[Path, Argument(metavar="BUNDLE", help="Folder of shards.")]
+    path: Annotated[Path, Argument(metavar="BUNDLE", help="Folder of shards, an .onnx file or a Hugging Face id.")]
     model: Annotated[
         str | None, Option(help="Hugging Face id or folder: the reference, and what the bundle lacks.")
     ] = None
@@ -88,6 +88,7 @@ class BundleFlags:
     template: Template = None
     adapter: Adapter = None
     sdk: Sdk = None
+    variant: Annotated[str | None, Option(help="Which export, where there are several: fp16, q4, ...")] = None
     no_verify: Annotated[bool, Option("--no-verify", help="Accept files that were edited on purpose.")] = False
 
     @property
@@ -113,6 +114,7 @@ class BundleFlags:
             self.template,
             adapter=self.adapter,
             sdk=self.sdk,
+            variant=self.variant,
         )
 
     def open(self) -> "Bundle":

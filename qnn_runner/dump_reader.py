@@ -15,7 +15,7 @@ from context_bins.bundles.bundle import Bundle
 from context_bins.contract.graphs import Graph, Pipeline
 from context_bins.contract.tensors import TensorSpec, plain_name
 from context_bins.findings import Finding, QnnRunnerError
-from context_bins.system.files import read_json
+from context_bins.system.files import only_folder_below, read_json
 from context_bins.system.output import is_unfinished
 from context_bins.system.progress import track
 from qnn_runner.dump_files import CutFile, TensorFiles, file_stem, fits_natively, is_npy, read_native, require_size
@@ -53,8 +53,18 @@ class _Listing:
     sizes: Mapping[str, int]  # by file name
 
 
+def is_a_dump(folder: Path) -> bool:
+    names = (path.name.lower() for path in folder.iterdir())
+    return any(_numbered("step", name) or FILE_NAME.fullmatch(name) for name in names)
+
+
+def _numbered(word: str, name: str) -> re.Match[str] | None:
+    return re.fullmatch(rf"{word}[_-]?(\d{{1,9}})", name)
+
+
 def read_dump(folder: Path, bundle: Bundle) -> Dump:
     """Every file's size is checked now; its values are read when they are asked for."""
+    folder = only_folder_below(folder, is_a_dump)
     if not folder.is_dir() or is_unfinished(folder):
         raise QnnRunnerError(f"{folder} is not a dump. Give the folder that holds step_0000, step_0001, ...")
     bundle.require_tables()
@@ -100,7 +110,7 @@ class _Scan:
     def numbered(self, folder: Path, word: str) -> dict[int, Path]:
         found: dict[int, Path] = {}
         for path in sorted(folder.iterdir()):
-            match = re.fullmatch(rf"{word}[_-]?(\d{{1,9}})", path.name.lower())
+            match = _numbered(word, path.name.lower())
             if word == "step" and FILE_NAME.fullmatch(path.name.lower()):
                 continue
             if not (match and path.is_dir()):

@@ -29,6 +29,7 @@ class Options:
     assume_shapes: bool = False  # for looking only: dynamic shapes get any size that fits
     adapter: str | Path | None = None
     sdk: Path | None = None
+    variant: str | None = None  # such as q4f16, or a file's name
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,12 @@ class Bundle:
         """The fewest bits of any weight, if the bundle says that it is quantized."""
         found = re.match(r"w(\d+)", self.precision or "")
         return int(found[1]) if found else None
+
+    @property
+    def activation_bits(self) -> int | None:
+        """None if they are floats. NPU toolchains use 16 where nothing says otherwise."""
+        found = re.fullmatch(r"w\d+(?:a(\d+)|fp\d+)", self.precision or "")
+        return 16 if found is None else int(found[1]) if found[1] else None
 
     @property
     def rope(self) -> Rope:

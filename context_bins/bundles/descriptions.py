@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper
 from pydantic import AliasPath, BaseModel, ConfigDict, Field, PositiveInt, model_validator
 from pydantic.alias_generators import to_camel
 
@@ -20,6 +19,7 @@ from context_bins.bundles.sdk import sdk_folder
 from context_bins.contract.graphs import Binary, Graph, Signature
 from context_bins.contract.tensors import TensorSpec, checked_encoding
 from context_bins.findings import QnnRunnerError
+from context_bins.graph_files.nodes import attributes_of
 from context_bins.system.files import inside, read_json, require_file
 
 UTILITY = "qnn-context-binary-utility"
@@ -82,18 +82,18 @@ def undescribed(path: Path) -> QnnRunnerError:
     )
 
 
+def is_a_plain_wrapper(model: onnx.ModelProto) -> bool:
+    """One EPContext node that stands for a graph of a binary beside it, and nothing else."""
+    nodes = [node for node in model.graph.node if node.op_type not in ("QuantizeLinear", "DequantizeLinear")]
+    if [node.op_type for node in nodes] != ["EPContext"]:
+        return False
+    return "ep_cache_context" in attributes_of(nodes[0]) and not attributes_of(nodes[0]).get("embed_mode", 1)
+
+
 def wrapped_binaries(wrapper: Signature, model: onnx.ModelProto) -> list[Signature]:
-    """The graph behind an ONNX Runtime EPContext wrapper."""
+    """The graph behind a plain wrapper."""
     nodes = [node for node in model.graph.node if node.op_type == "EPContext"]
-    if not nodes:
-        return []
-    attributes = {attribute.name: helper.get_attribute_value(attribute) for attribute in nodes[0].attribute}
-    on_cpu = {node.op_type for node in model.graph.node} - {"EPContext", "QuantizeLinear", "DequantizeLinear"}
-    if attributes.get("embed_mode", 1) or len(nodes) > 1 or on_cpu or "ep_cache_context" not in attributes:
-        raise QnnRunnerError(
-            f"{wrapper.path} embeds its context or runs in part on the CPU. Compile it with "
-            "ep.context_embed_mode 0 and session.disable_cpu_ep_fallback 1."
-        )
+    attributes = attributes_of(nodes[0])
     path = require_file(inside(wrapper.path.parent, attributes["ep_cache_context"].decode(), wrapper.path))
     # A wrapper with native edges does not hold their encodings, so only a description can supply them.
     if len(model.graph.node) > 1 or any(spec.dtype.startswith("uint") for spec in (*wrapper.inputs, *wrapper.outputs)):

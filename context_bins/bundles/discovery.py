@@ -5,14 +5,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from context_bins.bundles.descriptions import describe_binary, undescribed, wrapped_binaries
-from context_bins.bundles.manifest import MAX_SHARDS
+from context_bins.bundles.bundle import Options
+from context_bins.bundles.composed import calls_binaries, run_as_they_are
+from context_bins.bundles.descriptions import describe_binary, is_a_plain_wrapper, undescribed, wrapped_binaries
+from context_bins.bundles.manifest import MANIFEST, MAX_SHARDS
 from context_bins.contract.graphs import Signature
-from context_bins.contract.names import shard_number
+from context_bins.contract.names import shard_number, variant_of, without_variant
 from context_bins.findings import Finding, QnnRunnerError
 from context_bins.graph_files.aimet_qdq import open_with_encodings
+from context_bins.system.output import is_unfinished
 
-_NOT_A_SHARD = re.compile(r"\..*|.*_lut\.bin|pytorch_model.*|training_args.*")
+GRAPHS_BELOW = "onnx"
+
+_ONNX_SUFFIXES = (".onnx", ".aimet")
+_NOT_A_SHARD = re.compile(r"\..*|.*_lut\.bin|(pytorch|openvino)_.*|training_args.*")
 
 
 @dataclass(frozen=True)
@@ -23,14 +29,45 @@ class Found:
     undescribed: Sequence[Path] = ()  # binaries that were passed over for the ONNX graphs
 
 
-def discover(folder: Path, only: Path | None = None, strict: bool = True, sdk: Path | None = None) -> Found:
+def holds_graphs(folder: Path) -> bool:
+    return (folder / MANIFEST).exists() or is_unfinished(folder) or bool(_entries(folder))
+
+
+def may_be_a_shard(path: Path) -> bool:
+    return path.suffix.lower() in (*_ONNX_SUFFIXES, ".bin") and not _NOT_A_SHARD.fullmatch(path.name)
+
+
+def _entries(folder: Path) -> list[Path]:
+    """The ONNX graphs and binaries, which a repository keeps one folder down."""
+    for place in filter(Path.is_dir, (folder, folder / GRAPHS_BELOW)):
+        if found := sorted(filter(may_be_a_shard, place.iterdir())):
+            return found
+    return []
+
+
+def chosen_variant(graphs: Sequence[Path], wanted: str | None, holder: object) -> list[Path]:
+    """`wanted` is a variant's name or its file's. It is needed if some graphs differ in nothing else."""
+    variants = {graph: variant_of(graph.stem) for graph in graphs}
+    has_several = len({without_variant(graph.stem) for graph in graphs}) < len({graph.stem for graph in graphs})
+    if not (wanted or has_several):
+        return list(graphs)
+    if chosen := [graph for graph in graphs if wanted and (wanted == graph.name or wanted.lower() == variants[graph])]:
+        return chosen
+    problem = f"has no variant {wanted!r}" if wanted else "holds several variants of the model"
+    offer = f"Choose with --variant: {', '.join(sorted(set(variants.values())))}." if graphs else "Drop --variant."
+    raise QnnRunnerError(f"{holder} {problem}. {offer}")
+
+
+def discover(folder: Path, options: Options, only: Path | None = None) -> Found:
     """All the graphs of a folder, or those of one file in it."""
-    entries = [path for path in sorted(folder.iterdir()) if not _NOT_A_SHARD.fullmatch(path.name)]
-    opened = {entry: open_with_encodings(file, strict) for entry in entries if (file := _onnx_file(entry))}
-    wrapped = [each for signature, model in opened.values() for each in wrapped_binaries(signature, model)]
-    wrappers = {
-        entry for entry, (_, model) in opened.items() if any(n.op_type == "EPContext" for n in model.graph.node)
-    }
+    entries, strict, sdk = _entries(folder), options.verify != "nothing", options.sdk
+    onnx_entries = [entry for entry in entries if entry.suffix.lower() in _ONNX_SUFFIXES]
+    chosen = [only] if only in onnx_entries else chosen_variant(onnx_entries, options.variant, folder)
+    opened = {entry: open_with_encodings(_onnx_file(entry), strict) for entry in chosen}
+    wrappers = {entry for entry, (_, model) in opened.items() if is_a_plain_wrapper(model)}
+    if any(calls_binaries(signature) for entry, (signature, _) in opened.items() if entry not in wrappers):
+        return Found(_numbered({entry: [each] for entry, each in run_as_they_are(opened).items()}), [], [])
+    wrapped = [each for entry in opened if entry in wrappers for each in wrapped_binaries(*opened[entry])]
     graphs = {entry: [signature] for entry, (signature, _) in opened.items() if entry not in wrappers}
     wrapped = [_counted(each, wrapped) for each in wrapped]
     files = [entry for entry in entries if entry.suffix.lower() == ".bin" and entry.is_file()]
@@ -57,10 +94,8 @@ def discover(folder: Path, only: Path | None = None, strict: bool = True, sdk: P
     return Found(_numbered(binaries or graphs), _numbered(graphs) if binaries else [], notes)
 
 
-def _onnx_file(entry: Path) -> Path | None:
+def _onnx_file(entry: Path) -> Path:
     """A model file, or the one inside an `X.onnx` or `X.aimet` folder."""
-    if entry.suffix.lower() not in (".onnx", ".aimet"):
-        return None
     if not entry.is_dir():
         return entry
     files = [path for path in entry.iterdir() if path.suffix.lower() == ".onnx" and not path.name.startswith(".")]

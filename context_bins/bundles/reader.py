@@ -7,9 +7,11 @@ from itertools import combinations
 from pathlib import Path, PureWindowsPath
 
 from context_bins.bundles.bundle import Bundle, Options
+from context_bins.bundles.composed import calls_binaries
 from context_bins.bundles.discovery import Found, discover
 from context_bins.bundles.genai import genai_settings
 from context_bins.bundles.genie import find_genie_config
+from context_bins.bundles.locating import locate, named_model
 from context_bins.bundles.manifest import (
     MANIFEST,
     Compiled,
@@ -20,7 +22,7 @@ from context_bins.bundles.manifest import (
 from context_bins.bundles.metadata import read_metadata
 from context_bins.bundles.shaping import CannotRun, shaped_graphs
 from context_bins.contract import chain
-from context_bins.contract.graphs import Binary, Graph, Pipeline, Signature
+from context_bins.contract.graphs import Binary, Graph, Pipeline, Signature, precision_name
 from context_bins.contract.names import shard_number
 from context_bins.findings import Finding, QnnRunnerError
 from context_bins.graph_files.onnx_files import open_onnx
@@ -44,19 +46,21 @@ def open_bundle(
     verify: bool = True,
     adapter: str | Path | None = None,
     sdk: str | Path | None = None,
+    variant: str | None = None,
 ) -> Bundle:
-    """Read a folder of shards and work out what each tensor means.
+    """Read a folder of shards, an .onnx file or a Hugging Face repository, and work out what each tensor means.
 
     `model` supplies the reference and whatever the folder lacks. `chunk` and `context` fix dynamic shapes or
     choose among static ones. `rename` says what a tensor is whose name is not recognised. `precision`
     (float, w8a16 or w4a16) says what is inside binaries that do not say. `template` is a built-in chat
     template's name or a Jinja file. `adapter` is a PEFT adapter to merge into the model. `sdk` is the QAIRT SDK,
-    whose utility describes binaries.
+    whose utility describes binaries. `variant`, such as q4f16, chooses among several exports of one model.
     """
     options = Options(
         model, chunk, context, rope_theta, rename or {}, "hashes" if verify else "nothing", precision, template
     )
-    return whole_bundle(Path(folder), replace(options, adapter=adapter, sdk=Path(sdk) if sdk else None))
+    options = replace(options, adapter=adapter, sdk=Path(sdk) if sdk else None, variant=variant)
+    return whole_bundle(Path(folder), options)
 
 
 def whole_bundle(folder: Path, options: Options) -> Bundle:
@@ -69,22 +73,17 @@ def whole_bundle(folder: Path, options: Options) -> Bundle:
 def read_bundle(folder: Path, options: Options) -> Bundle:
     """The bundle as it is, gaps included."""
     bundle = read_every_shape(folder, options)
-    chosen = _chosen(folder, bundle.pipelines, options)
+    chosen = _chosen(bundle.folder, bundle.pipelines, options)
     return replace(bundle, pipelines=chosen, unchosen=tuple(each for each in bundle.pipelines if each not in chosen))
 
 
 def read_every_shape(folder: Path, options: Options) -> Bundle:
     """With the static graphs that --chunk and --context do not choose, too."""
-    if not folder.is_dir():
-        raise QnnRunnerError(f"{folder} is not a folder. Give the folder that holds the shards.")
+    folder, options = locate(folder, options)
     if is_unfinished(folder):
         raise QnnRunnerError(f"{folder} is what an interrupted command left. Delete it and run that again.")
     manifest = read_manifest(folder, options.verify) if (folder / MANIFEST).exists() else None
-    found = (
-        Found(_listed(folder, manifest), [], [])
-        if manifest
-        else discover(folder, strict=options.verify != "nothing", sdk=options.sdk)
-    )
+    found = Found(_listed(folder, manifest), [], []) if manifest else discover(folder, options)
     if not found.signatures:
         raise QnnRunnerError(f"{folder} holds no .onnx or .bin shards. If it is a checkpoint, `export` it first.")
     given = find_checkpoint(model_ref(options.model, options.adapter), weights=False) if options.model else None
@@ -92,7 +91,8 @@ def read_every_shape(folder: Path, options: Options) -> Bundle:
     settings = _settings(text_folders, manifest, options)
     shaped = shaped_graphs(found.signatures, options, settings, folder)
     named = manifest.model_from(folder) if manifest else None
-    remembered = model_ref(named, options.adapter) if named else None
+    implied, on_the_model = (named, []) if given or manifest else named_model(folder)
+    remembered = model_ref(implied, options.adapter) if implied else None
     if options.adapter and not (given or remembered):
         raise QnnRunnerError(f"{folder} does not say which model it came from, so --adapter needs --model too.")
     bundle = Bundle(
@@ -103,7 +103,7 @@ def read_every_shape(folder: Path, options: Options) -> Bundle:
         text_folders=text_folders,
         options=options,
         precision=options.precision or _precision(folder, manifest, found),
-        notes=(*found.notes, *shaped.notes),
+        notes=(*found.notes, *shaped.notes, *_unread_operators(shaped.graphs), *on_the_model),
         exported_from=named,
         unopened_binaries=_unopened_binaries(folder, found),
     )
@@ -121,7 +121,7 @@ def read_source(bundle: Bundle) -> Bundle:
     if manifest and manifest.compiled:
         graphs = _compiled_from(folder / manifest.compiled.source, manifest.compiled).graphs
     else:
-        sources = discover(folder, strict=False, sdk=options.sdk).sources
+        sources = discover(folder, options).sources
         graphs = shaped_graphs(sources, _shapes_of(bundle), bundle.settings, folder).graphs
     return replace(bundle, pipelines=chain.link(graphs, bundle.settings.shared_layers or 0))
 
@@ -140,17 +140,26 @@ def read_file(path: Path, options: Options) -> list[Graph]:
     folder = path.parent
     if (folder / MANIFEST).exists():
         return [graph for graph in read_bundle(folder, options).graphs if _file_of(graph) == path]
-    signatures = discover(folder, path, sdk=options.sdk).signatures if path.exists() else []
+    signatures = discover(folder, replace(options, verify="hashes"), path).signatures if path.exists() else []
     if not signatures:
         raise QnnRunnerError(f"{path} is not a shard. Give a bundle's folder, a .bin or .onnx file, or a Genie config.")
     return shaped_graphs(signatures, options, genai_settings(folder), folder).graphs
 
 
 def _precision(folder: Path, manifest: Manifest | None, found: Found) -> str | None:
-    sources = [each.source for _, each in (*found.signatures, *found.sources) if each.source]
-    if bits := min((source.weight_bits for source in sources if source.weight_bits), default=None):
-        return f"w{bits}a16"
+    signatures = [each for _, each in found.sources or found.signatures]
+    read = [each.source.arithmetic for each in signatures if each.source and not calls_binaries(each)]
+    bits = min((each.weight_bits for each in read if each.weight_bits), default=None)
+    if bits and len(read) == len(signatures):
+        activation_bits = max((each.activation_bits or 0 for each in read), default=0)
+        return precision_name(bits, activation_bits, min(each.floats for each in read))
     return manifest.precision if manifest else read_metadata(folder)[1].precision
+
+
+def _unread_operators(graphs: Sequence[Graph]) -> list[Finding]:
+    unread = sorted({name for graph in graphs if graph.source for name in graph.source.arithmetic.unread})
+    message = "How {} packs its weights is not known here. They are taken to have 4 bits, so only gross faults show."
+    return [Finding(message.format(name)) for name in unread]
 
 
 def _unopened_binaries(folder: Path, found: Found) -> tuple[Path, ...]:

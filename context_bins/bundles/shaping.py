@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from context_bins.bundles.bundle import Options
+from context_bins.bundles.composed import with_its_wrapper
 from context_bins.bundles.manifest import MAX_CONTEXT, check_lengths
 from context_bins.contract import chain, names, roles
 from context_bins.contract.graphs import Graph, Signature
@@ -67,7 +68,9 @@ def _graph(signature: Signature, shard: int, found: Numbered, is_resized: bool =
         raise CannotRun(str(error), found) from error
     if not graph.groups:  # a file may hold one such graph for each context, and only their names differ
         graph = replace(graph, context=names.graph_sizes(_graph_name(signature))[1] or graph.context)
-    return edited(graph, partial(set_edges, graph.inputs, graph.outputs)) if is_resized and graph.source else graph
+    if is_resized and graph.source:
+        graph = edited(graph, partial(set_edges, graph.inputs, graph.outputs))
+    return with_its_wrapper(graph, signature.binary) if signature.binary and signature.binary.wrapper else graph
 
 
 def _with_each_width(

@@ -13,7 +13,7 @@ from filelock import FileLock
 from context_bins.compiling import qnn
 from context_bins.contract.graphs import Binary, Graph, Source
 from context_bins.findings import QnnRunnerError
-from context_bins.graph_files.onnx_files import load_model, weight_files
+from context_bins.graph_files.onnx_files import follow_links, load_model, weight_files
 from context_bins.system import cache
 from context_bins.system.child import Child, python_module
 from context_bins.system.files import read_json, sha256, write_json
@@ -65,8 +65,9 @@ def graph_name(graph: Graph, shards: int) -> str:
 
 def _compile(child: Child, graph: Graph, wrapper: Path, soc_model: int, entries: dict[str, str]) -> Built:
     source, model = _source(graph), wrapper.with_suffix(".source")
-    model.write_bytes(load_model(source).SerializeToString())
-    entries = entries | {qnn.DATA_FOLDER: str(source.path.parent.resolve())}
+    loaded = load_model(source)
+    entries = entries | {qnn.DATA_FOLDER: str(follow_links(loaded, source.path))}
+    model.write_bytes(loaded.SerializeToString())
     job = {"model": str(model), "entries": entries, "soc": soc_model, "name": wrapper.stem}
     log.debug("Compiling %s for HTP", graph.label)
     with child.exchange(f"compiling {source.path}"):

@@ -15,10 +15,11 @@ from typing import Any
 import onnx
 from onnx.external_data_helper import load_external_data_for_model
 
+from context_bins.compiling.qnn import require_file_to_send
 from context_bins.contract.graphs import Binary, Graph, Source
 from context_bins.contract.tensors import Array
 from context_bins.findings import QnnRunnerError
-from context_bins.graph_files.onnx_files import load_model, weight_files
+from context_bins.graph_files.onnx_files import follow_links, load_model, weight_files
 from context_bins.system.cache import entry_path
 from context_bins.system.files import sha256
 from context_bins.system.progress import log
@@ -44,7 +45,7 @@ class Linking:
 
 
 def binary_upload(binary: Binary) -> Upload:
-    path = binary.path
+    path = require_file_to_send(binary)
     return Upload(path.name, path.stat().st_size, sha256(path), "model", lambda client: client.upload_model(str(path)))
 
 
@@ -54,7 +55,7 @@ def source_upload(source: Source, name: str) -> Upload:
     weights = weight_files(model, source.path)
 
     def send(client: Any) -> Any:
-        load_external_data_for_model(model, str(source.path.parent))
+        load_external_data_for_model(model, str(follow_links(model, source.path)))
         with tempfile.TemporaryDirectory() as scratch:
             (folder := Path(scratch) / f"{name}.onnx").mkdir()
             onnx.save(model, folder / f"{name}.onnx", save_as_external_data=True, location=f"{name}.data")

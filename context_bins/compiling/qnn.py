@@ -10,11 +10,12 @@ from typing import Any
 
 import onnx
 from onnx import helper
+from onnx.external_data_helper import load_external_data_for_model
 
-from context_bins.contract.graphs import Binary, Graph
+from context_bins.contract.graphs import Binary, Graph, Source
 from context_bins.findings import QnnRunnerError
 from context_bins.graph_files.nodes import new_node
-from context_bins.graph_files.onnx_files import value_info
+from context_bins.graph_files.onnx_files import follow_links, load_model, value_info
 
 PROVIDER = "QNNExecutionProvider"
 DATA_FOLDER = "session.model_external_initializers_file_folder_path"
@@ -29,11 +30,22 @@ def is_emulated() -> bool:
 
 
 def require_runnable(binary: Binary) -> None:
+    elsewhere = (
+        "Run this command on Windows on Snapdragon, or give your app's ids and logits"
+        if binary.wrapper
+        else "Run it on the phone with --backend adb, or give Genie's saved state or your app's tensors"
+    )
     if binary.shares_weights and is_emulated():
         raise QnnRunnerError(
-            f"{binary.path} shares weights between its graphs, and the x86 emulator crashes on such files. Run it on "
-            "the phone with --backend adb, or give Genie's saved state or your app's tensors to `parity --dump`."
+            f"{binary.path} shares weights between its graphs, and the x86 emulator crashes on such files. "
+            f"{elsewhere} to `parity --dump`."
         )
+
+
+def require_file_to_send(binary: Binary) -> Path:
+    if binary.wrapper:
+        raise QnnRunnerError(f"{binary.path} runs in part on the CPU, under ONNX Runtime. Use --backend htp.")
+    return binary.path
 
 
 def require_name(binary: Binary) -> str:
@@ -94,7 +106,16 @@ def htp_session(model: bytes, entries: dict[str, str], soc_model: int = 0, name:
 
 
 def wrapper(graph: Graph, binary: Binary) -> onnx.ModelProto:
-    """The one-node model through which ONNX Runtime runs a context binary that lies beside it."""
+    """The model through which ONNX Runtime runs a context binary that lies beside it: its own, or one of one node."""
+    if binary.wrapper:
+        model = load_model(binary.wrapper)
+        # Only the file knows the types that a binary gives, and edits drop them.
+        given = {name for node in model.graph.node if node.op_type == "EPContext" for name in node.output}
+        as_written = load_model(Source(binary.wrapper.path)).graph.value_info
+        del model.graph.value_info[:]
+        model.graph.value_info.extend(value for value in as_written if value.name in given)
+        load_external_data_for_model(model, str(follow_links(model, binary.wrapper.path)))
+        return model
     node = new_node(
         "EPContext",
         [spec.name for spec in graph.inputs],

@@ -27,17 +27,36 @@ Edit = Callable[[onnx.ModelProto], None]
 
 
 @dataclass(frozen=True)
+class Arithmetic:
+    """What a graph computes with. None stands for floats."""
+
+    floats: Literal["float32", "float16"] = "float32"
+    weight_bits: int | None = None  # the fewest of any matrix or table
+    activation_bits: int | None = None  # the most of any tensor that is quantized
+    unread: frozenset[str] = frozenset()  # operators whose weights are packed in a way that is not known
+
+
+def precision_name(weight_bits: int, activation_bits: int | None, floats: str) -> str:
+    """Such as w4a16, or w4fp32 where only the weights are quantized."""
+    return f"w{weight_bits}a{activation_bits}" if activation_bits else f"w{weight_bits}fp{floats[-2:]}"
+
+
+@dataclass(frozen=True)
 class Source:
     """An ONNX file, and the edits that are made to it each time it is loaded."""
 
     path: Path
     edits: tuple[Edit, ...] = ()
     encodings: Path | None = None  # AIMET's, if one of the edits applies them
-    weight_bits: int | None = None  # the fewest of any matrix, if they are quantized
+    arithmetic: Arithmetic = Arithmetic()
     weights: int = 0  # how many numbers its constants hold
     weight_files: tuple[Path, ...] = ()  # that hold those which are not in the file itself
     operators: frozenset[str] = frozenset()
     depth: int = 0  # how many attentions follow one another in it
+
+    @property
+    def weight_bits(self) -> int | None:
+        return self.arithmetic.weight_bits
 
     def edited(self, edit: Edit) -> "Source":
         return replace(self, edits=(*self.edits, edit))
@@ -54,6 +73,7 @@ class Binary:
     shares_weights: bool = False
     soc_model: int | None = None
     compiler: str | None = None
+    wrapper: Source | None = None  # an ONNX graph that is run as it is: it calls binaries, or is meant for the CPU
 
 
 @dataclass(frozen=True)

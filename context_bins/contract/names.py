@@ -40,6 +40,7 @@ _SHARD_NUMBERS = (
     r"(\d+)[_\- ]?of[_\- ]?\d+",
     r"(?:part|shard|split|sha|processor|generator|prompt|token|(?<![a-z])pp|(?<![a-z])tg)[_\- ]?(\d+)(?![\db])",
 )
+_VARIANT = re.compile(r"[_.-](b?fp?(?:16|32)|q?u?int\d+\w*|q\d\w*|bnb4|quantized|o\d)$")
 
 
 @dataclass(frozen=True, order=True)
@@ -87,6 +88,16 @@ def is_a_sum(name: str) -> bool:
 def shard_number(name: str) -> int | None:
     numbers = next((found for pattern in _SHARD_NUMBERS if (found := re.findall(pattern, name.lower()))), None)
     return int(numbers[-1]) if numbers else None
+
+
+def variant_of(stem: str) -> str:
+    """Of a file such as model_q4f16.onnx. The plain one is the float export."""
+    found = _VARIANT.search(stem.lower())
+    return found[1] if found else "fp32"
+
+
+def without_variant(stem: str) -> str:
+    return _VARIANT.sub("", stem.lower())
 
 
 def graph_kind(name: str) -> str | None:

@@ -8,7 +8,7 @@ import onnx
 from context_bins.editing.model_file import ModelFile
 from context_bins.editing.scalars import scalars_of
 from context_bins.editing.stored import set_attribute, weights_of
-from context_bins.graph_files.onnx_files import attributes_of
+from context_bins.graph_files.nodes import attributes_of
 from context_bins.graph_files.topology import ATTENTION, attention_depths, upstream
 
 # A number in a graph is the one that was fitted if they differ by no more than this, in the logarithm.

@@ -13,8 +13,8 @@ from context_bins.editing.model_file import ModelFile
 from context_bins.editing.scalars import scalars_of
 from context_bins.editing.stored import Weight, set_attribute
 from context_bins.editing.workspace import CannotEdit
+from context_bins.graph_files.nodes import attributes_of
 from context_bins.graph_files.norms import rms_norm_operator, write_norms_as_one_node
-from context_bins.graph_files.onnx_files import attributes_of
 from context_bins.graph_files.qdq import DEQUANTIZE, QUANTIZE
 from context_bins.graph_files.topology import producers
 

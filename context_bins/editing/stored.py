@@ -13,8 +13,10 @@ from onnx import helper
 from context_bins.contract.tensors import Array
 from context_bins.editing.model_file import ModelFile
 from context_bins.editing.quant_params import QuantParams
+from context_bins.editing.workspace import CannotEdit
 from context_bins.graph_files.aimet_qdq import shaped_for_weight
-from context_bins.graph_files.onnx_files import attributes_of
+from context_bins.graph_files.integer_weights import is_plainly_packed, plain_forms
+from context_bins.graph_files.nodes import attributes_of
 from context_bins.graph_files.qdq import DEQUANTIZE, QUANTIZE
 from context_bins.graph_files.topology import downstream, node_label, producers
 
@@ -94,12 +96,15 @@ def weights_of(file: ModelFile) -> Iterator[Weight]:
     """In the order in which the graph first reads them."""
     inputs = [value.name for value in file.graph.input if value.name not in file.constants]
     varying, made_by, seen = {*inputs, *downstream(file.graph, inputs)}, producers(file.graph), set()
+    plain = plain_forms(file.graph, file.constants)
     for node in (node for node in file.graph.node if not varying.isdisjoint(node.input)):
-        if node.op_type == "MatMulNBits":
-            yield Weight(_packed_matrix(file, node), "matrix", node, False)
+        if form := plain.get(node.output[0]):
+            is_a_product = form.reader.op_type == "MatMul"
+            codes = _Codes(file, form.dequantize, None)
+            yield Weight(codes, "matrix" if is_a_product else "table", form.reader, is_a_product)
             continue
-        if node.op_type == "GatherBlockQuantized" and (table := _packed_table(file, made_by, node)):
-            yield Weight(table, "table", node, False)
+        if node.op_type in ("MatMulNBits", "GatherBlockQuantized"):
+            yield from _packed_weight(file, made_by, node) if is_plainly_packed(node, file.constants) else ()
             continue
         for index, name in enumerate(node.input if node.op_type not in (QUANTIZE, DEQUANTIZE) else ()):
             weight = None if name in varying else _weight(file, made_by, node, index)
@@ -128,6 +133,8 @@ def _weight(file: ModelFile, made_by: dict[str, onnx.NodeProto], node: onnx.Node
         flips += made_by[name].op_type == "Transpose"
         name = made_by[name].input[0]
     storage = storage_of(file, made_by, name, node)
+    if storage is None and (codes := _transposed_codes(file, made_by, name)):
+        storage, flips = codes, flips + 1
     rank = sum(size > 1 for size in storage.shape) if storage else 0
     if storage and rank == 1:
         return Weight(storage, "vector", node, False)
@@ -135,6 +142,17 @@ def _weight(file: ModelFile, made_by: dict[str, onnx.NodeProto], node: onnx.Node
         is_by_output = node.op_type == "Conv" or bool(attributes_of(node).get("transB"))
         return Weight(storage, "matrix", node, is_by_output == bool(flips % 2))
     return Weight(storage, "table", node, bool(flips % 2)) if storage and rank == 2 else None
+
+
+def _transposed_codes(file: ModelFile, made_by: dict[str, onnx.NodeProto], name: str) -> Storage | None:
+    """A tied head may take the table's codes, transposed, with their one scale."""
+    node = made_by.get(name)
+    before = made_by.get(node.input[0]) if node and node.op_type == DEQUANTIZE else None
+    if not (node and before and before.op_type == "Transpose"):
+        return None
+    operands = [before.input[0], *node.input[1:]]
+    is_plain = set(operands) <= file.constants.keys() and math.prod(file.constants[operands[1]].dims) == 1
+    return _Codes(file, helper.make_node(DEQUANTIZE, operands, node.output), None) if is_plain else None
 
 
 class _Float(Storage):
@@ -210,9 +228,13 @@ class _Codes(Storage):
     def _set(self, index: int, values: Array) -> None:
         """A scale or zero point that other weights share is left to them."""
         own, old = [*filter(None, (self._node, self._quantize))], "".join(self._node.input[index : index + 1])
-        if old and sum(old in node.input for node in self._file.graph.node) == len(own):
+        readers = [node for node in self._file.graph.node if old in node.input]
+        is_implied = self._node not in self._file.graph.node  # it stands for every reader of these codes
+        if old and (is_implied or len(readers) == len(own)):
             self._file.set_value(old, values)
             return
+        if is_implied:
+            raise CannotEdit(f"{self.name} has no zero point to change. Export it again.")
         new = self._file.constant(values, values.dtype)
         for node in own:
             node.input[index : index + 1] = [new]
@@ -251,19 +273,16 @@ class _Packed(Storage):
         return packed if self._bits == 8 else np.stack((packed & 15, packed >> 4), axis=-1).reshape(len(packed), -1)
 
 
-def _packed_matrix(file: ModelFile, node: onnx.NodeProto) -> _Packed:
-    sizes = attributes_of(node)
-    return _Packed(file, node, node.input[1], (sizes["N"], sizes["K"]))
-
-
-def _packed_table(file: ModelFile, made_by: dict[str, onnx.NodeProto], node: onnx.NodeProto) -> _Packed | None:
+def _packed_weight(file: ModelFile, made_by: dict[str, onnx.NodeProto], node: onnx.NodeProto) -> Iterator[Weight]:
     """A tied model looks its tokens up in the head's own bytes, reshaped."""
-    before, bits = made_by.get(node.input[0]), attributes_of(node).get("bits", 4)
+    sizes, before = attributes_of(node), made_by.get(node.input[0])
     name = before.input[0] if before and before.op_type == "Reshape" else node.input[0]
-    if name not in file.constants or file.constants[name].data_type != onnx.TensorProto.UINT8:
-        return None
-    rows, *others = file.constants[name].dims
-    return _Packed(file, node, name, (rows, math.prod(others) * 8 // bits))
+    if node.op_type == "MatMulNBits":
+        yield Weight(_Packed(file, node, node.input[1], (sizes["N"], sizes["K"])), "matrix", node, False)
+    elif name in file.constants:
+        rows, *others = file.constants[name].dims
+        shape = rows, math.prod(others) * 8 // sizes.get("bits", 4)
+        yield Weight(_Packed(file, node, name, shape), "table", node, False)
 
 
 def _packed(codes: Array, bits: int) -> Array:

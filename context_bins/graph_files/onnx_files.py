@@ -1,10 +1,10 @@
 """Reading ONNX files without their weights, and the edits that are made to them at load time."""
 
 import math
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
@@ -15,6 +15,7 @@ from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 from context_bins.contract.graphs import Edit, Graph, Signature, Source
 from context_bins.contract.tensors import DYNAMIC, Array, Encoding, TensorSpec, checked_encoding
 from context_bins.findings import QnnRunnerError
+from context_bins.graph_files.arithmetic import read_arithmetic
 from context_bins.graph_files.topology import attention_depth, upstream
 from context_bins.system.files import inside, require_file
 
@@ -43,6 +44,18 @@ def weight_files(model: onnx.ModelProto, path: Path) -> list[Path]:
         if (size := file.stat().st_size) < end:
             raise QnnRunnerError(f"{file} is cut: {path.name} needs {end} bytes and it has {size}. Copy it again.")
     return files
+
+
+def follow_links(model: onnx.ModelProto, path: Path) -> Path:
+    """Name the weights' files as they really lie, and give their folder. In Hugging Face's cache they are links that
+    lead out of the model's folder, which ONNX Runtime refuses."""
+    tensors = [*filter(uses_external_data, model.graph.initializer)]
+    places = [entry for tensor in tensors for entry in tensor.external_data if entry.key == "location"]
+    real = {name: inside(path.parent, name, path).resolve() for name in {entry.value for entry in places}}
+    folder = Path(os.path.commonpath([file.parent for file in real.values()] or [path.parent.resolve()]))
+    for entry in places:
+        entry.value = real[entry.value].relative_to(folder).as_posix()
+    return folder
 
 
 def raw_bytes(tensor: onnx.TensorProto, folder: Path) -> bytes:
@@ -79,30 +92,9 @@ def open_onnx(path: Path, source: Source | None = None) -> tuple[Signature, onnx
 
     weights = sum(math.prod(tensor.dims) for tensor in known.values())
     operators = frozenset(node.op_type for node in graph.node)
-    source = replace(
-        source, weight_bits=_weight_bits(graph), weights=weights, operators=operators, depth=attention_depth(graph)
-    )
+    arithmetic, depth = read_arithmetic(graph, known), attention_depth(graph)
+    source = replace(source, arithmetic=arithmetic, weights=weights, operators=operators, depth=depth)
     return Signature(path, specs(graph.input), specs(graph.output), source), model
-
-
-def _weight_bits(graph: onnx.GraphProto) -> int | None:
-    known = constants(graph)
-    weights = {node.input[1] for node in graph.node if node.op_type in ("MatMul", "Gemm", "Conv")}
-    nodes = [node for node in graph.node if node.op_type == "DequantizeLinear" and node.output[0] in weights]
-    folded = {node.output[0] for node in graph.node if node.op_type == "QuantizeLinear" and node.input[0] in known}
-    stored = [
-        known.get(node.input[0]) or known.get(node.input[-1])
-        for node in nodes
-        if node.input[0] in known or node.input[0] in folded
-    ]
-    types = (onnx.TensorProto.DataType.Name(tensor.data_type) for tensor in stored if tensor)
-    bits = [int(name.partition("INT")[2]) for name in types if "INT" in name]
-    packed = (attributes_of(node).get("bits", 4) for node in graph.node if node.op_type == "MatMulNBits")
-    return min([*bits, *packed], default=None)
-
-
-def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
-    return {each.name: helper.get_attribute_value(each) for each in node.attribute}
 
 
 def _spec(value: onnx.ValueInfoProto, encoding: Encoding | None) -> TensorSpec:

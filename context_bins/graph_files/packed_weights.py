@@ -6,9 +6,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from context_bins.findings import QnnRunnerError
-from context_bins.graph_files.nodes import NodeTape
-from context_bins.graph_files.onnx_files import attributes_of
+from context_bins.graph_files.integer_weights import is_plainly_packed
+from context_bins.graph_files.nodes import NodeTape, attributes_of
 
 _BLOCKS_OPSET = 21
 
@@ -21,7 +20,8 @@ def unpack_products(model: onnx.ModelProto) -> None:
     stored = {tensor.name: tensor for tensor in graph.initializer}
     nodes = []
     for node in graph.node:
-        nodes += _unpacked(node, graph, stored) if node.op_type == "MatMulNBits" else [node]
+        is_readable = node.op_type == "MatMulNBits" and is_plainly_packed(node, stored)
+        nodes += _unpacked(node, graph, stored) if is_readable else [node]
     graph.CopyFrom(helper.make_graph(nodes, graph.name, graph.input, graph.output, graph.initializer))
     for opset in (each for each in model.opset_import if each.domain in ("", "ai.onnx")):
         opset.version = max(opset.version, _BLOCKS_OPSET)
@@ -31,14 +31,8 @@ def _unpacked(
     node: onnx.NodeProto, graph: onnx.GraphProto, stored: dict[str, onnx.TensorProto]
 ) -> list[onnx.NodeProto]:
     sizes, name = attributes_of(node), node.output[0]
-    rows, codes, scales, zeros, groups, bias = [*node.input, "", "", ""][:6]
+    rows, codes, scales, zeros, _, bias = [*node.input, "", "", ""][:6]
     bits, block, outputs = sizes.get("bits", 4), sizes["block_size"], sizes["N"]
-    whole_zeros = not zeros or (zeros in stored and stored[zeros].data_type == onnx.TensorProto.UINT8)
-    if bits not in (4, 8) or groups or codes not in stored or not whole_zeros:
-        raise QnnRunnerError(
-            f"`{node.name or name}` packs its weights in a way that is not supported. Export it with 4 or 8 bits, "
-            "whole zero points and no g_idx."
-        )
     blocks, kind = math.ceil(sizes["K"] / block), getattr(onnx.TensorProto, f"UINT{bits}")
     add = NodeTape(graph, lambda op, place: f"{name}/{op}_{place}", lambda place: f"{name}/constant_{place}")
 

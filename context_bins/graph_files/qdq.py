@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from context_bins.graph_files.integer_weights import with_float_products
 from context_bins.graph_files.nodes import new_node
 from context_bins.graph_files.onnx_files import constants, tensor_value
 from context_bins.graph_files.packed_weights import unpack_products
@@ -60,6 +61,7 @@ def make_edges_native(model: onnx.ModelProto) -> None:
 def with_float_activations(model: onnx.ModelProto, clipped: Collection[Quantizer] = ()) -> None:
     """Keep the quantized weights and edges, and compute all between in float. `clipped` keep their limits."""
     unpack_products(model)
+    with_float_products(model, constants(model.graph))
     graph, made_by, limits = model.graph, producers(model.graph), {each.codes: each for each in clipped}
     varying = {*(value.name for value in graph.input), *downstream(graph, [value.name for value in graph.input])}
     for node in graph.node:

@@ -1,6 +1,6 @@
 """Cuts that fall just before a residual addition, so that the hidden state crosses them as two addends."""
 
-from collections.abc import Sequence
+from collections.abc import MutableSequence, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -10,10 +10,11 @@ from onnx import helper, numpy_helper
 
 from context_bins.contract.graphs import Signature
 from context_bins.contract.roles import stream_tensors
+from context_bins.contract.tensors import TensorSpec
 from context_bins.graph_files.nodes import new_node
 from context_bins.graph_files.onnx_files import load_model
-from context_bins.graph_files.qdq import DEQUANTIZE, QUANTIZE
-from context_bins.graph_files.topology import rename
+from context_bins.graph_files.qdq import DEQUANTIZE
+from context_bins.graph_files.topology import producers, rename
 
 _ADDING_NORMS = {
     "SkipSimplifiedLayerNormalization": "SimplifiedLayerNormalization",
@@ -34,44 +35,58 @@ def with_addends_joined(signatures: Sequence[Signature]) -> list[Signature]:
 
 def _addends(signature: Signature) -> tuple[str, str] | None:
     stream = stream_tensors(signature, signature.inputs)
-    if signature.source is None or len(stream) != 2 or any(spec.encoding for spec in stream):
+    if signature.source is None or len(stream) != 2:
         return None
-    carrying = {spec.name for spec in stream}
-    readers = []
-    for node in load_model(signature.source).graph.node:
-        if node.op_type in (QUANTIZE, DEQUANTIZE) and node.input[0] in carrying:
-            return None  # each has a range of its own, which the sum may not fit
-        if carrying.intersection(node.input):
-            readers.append(node)
+    nodes, carrying = load_model(signature.source).graph.node, {spec.name for spec in stream}
+    if all(spec.encoding for spec in stream):
+        carrying = {node.output[0] for node in nodes if node.op_type == DEQUANTIZE and node.input[0] in carrying}
+    readers = [node for node in nodes if carrying.intersection(node.input)]
     are_added = len(readers) == 1 and readers[0].op_type in ("Add", *_ADDING_NORMS)
     return (stream[0].name, stream[1].name) if are_added and carrying == set(readers[0].input[:2]) else None
 
 
 def _joined(signature: Signature, first: str, second: str) -> Signature:
-    if signature.source is None:
-        return signature
-    if taken := next((spec for spec in signature.inputs if spec.name == second), None):
-        inputs = tuple(spec for spec in signature.inputs if spec != taken)
-        edit = partial(_take_sum, first, second, taken.dtype)
-        return replace(signature, inputs=inputs, source=signature.source.edited(edit))
-    if any(spec.name == second for spec in signature.outputs):
-        outputs = tuple(spec for spec in signature.outputs if spec.name != second)
-        return replace(signature, outputs=outputs, source=signature.source.edited(partial(_give_sum, first, second)))
+    """Each of two quantized addends has a range of its own, which the sum may not fit. So that crosses in float."""
+    for side, edit in (("inputs", _take_sum), ("outputs", _give_sum)):
+        specs = {spec.name: spec for spec in getattr(signature, side)}
+        if signature.source and second in specs:
+            addends = specs[first], specs.pop(second)
+            specs[first] = replace(specs[first], dtype="float32", encoding=None) if addends[0].encoding else addends[0]
+            source = signature.source.edited(partial(edit, *addends))
+            return replace(signature, source=source, **{side: tuple(specs.values())})  # type: ignore[arg-type]
     return signature
 
 
-def _give_sum(first: str, second: str, model: onnx.ModelProto) -> None:
-    graph = model.graph
-    rename(graph.node, {first: f"{first}/addend"})
-    graph.node.append(new_node("Add", [f"{first}/addend", second], [first]))
-    graph.output.remove(next(value for value in graph.output if value.name == second))
+def _give_sum(first: TensorSpec, second: TensorSpec, model: onnx.ModelProto) -> None:
+    graph, addends = model.graph, [f"{first.name}/addend", second.name]
+    rename(graph.node, {first.name: addends[0]})
+    if first.encoding:
+        made_by = producers(graph)
+        graph.node.extend(new_node(DEQUANTIZE, [each, *made_by[each].input[1:]], [f"{each}/real"]) for each in addends)
+        addends = [f"{each}/real" for each in addends]
+    graph.node.append(new_node("Add", addends, [first.name]))
+    _keep_the_first(graph, graph.output, first, second)
 
 
-def _take_sum(first: str, second: str, dtype: str, model: onnx.ModelProto) -> None:
+def _take_sum(first: TensorSpec, second: TensorSpec, model: onnx.ModelProto) -> None:
     graph = model.graph
-    graph.input.remove(next(value for value in graph.input if value.name == second))
-    graph.initializer.append(numpy_helper.from_array(np.zeros((), dtype), f"{second}/zero"))
-    graph.node.insert(0, new_node("Mul", [first, f"{second}/zero"], [second]))
+    for node in graph.node:
+        if node.op_type == DEQUANTIZE and node.input[0] in (first.name, second.name):
+            node.CopyFrom(new_node("Identity", node.input[:1], node.output, node.name))
+    zero = np.zeros((), "float32" if first.encoding else first.dtype)
+    graph.initializer.append(numpy_helper.from_array(zero, f"{second.name}/zero"))
+    graph.node.insert(0, new_node("Mul", [first.name, f"{second.name}/zero"], [second.name]))
+    _keep_the_first(graph, graph.input, first, second)
+
+
+def _keep_the_first(
+    graph: onnx.GraphProto, edges: MutableSequence[onnx.ValueInfoProto], first: TensorSpec, second: TensorSpec
+) -> None:
+    by_name = {value.name: value for value in edges}
+    edges.remove(by_name[second.name])
+    if first.encoding:
+        by_name[first.name].type.tensor_type.elem_type = onnx.TensorProto.FLOAT
+        del graph.value_info[:]
 
 
 def unfuse_additions(model: onnx.ModelProto) -> None:

@@ -1,7 +1,8 @@
 """Finding a Hugging Face checkpoint, and reading its tensors one at a time."""
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -152,7 +153,7 @@ def _located(ref: ModelRef, patterns: list[str]) -> tuple[ModelRef, Path]:
         raise QnnRunnerError(f"{ref.name} is in the GGUF format, which is not read. {_GIVE_FLOAT}")
     if path.exists() or path.is_absolute() or ref.name.startswith("."):
         raise QnnRunnerError(f"The model {ref.name} is not a folder. Give the checkpoint's folder or its id.")
-    folder = _download(ref, patterns)
+    folder = download(ref, patterns)
     return ModelRef(ref.name, folder.name), folder
 
 
@@ -167,18 +168,33 @@ def _base_of(adapter: Path) -> str:
     return str(base)
 
 
-def _download(ref: ModelRef, patterns: list[str]) -> Path:
-    from huggingface_hub import errors, snapshot_download
+def download(ref: ModelRef, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    with _fetching(ref):
+        return Path(snapshot_download(ref.name, revision=ref.revision, allow_patterns=patterns))
+
+
+def files_of(ref: ModelRef) -> list[str]:
+    from huggingface_hub import list_repo_files
+
+    with _fetching(ref):
+        return list_repo_files(ref.name, revision=ref.revision)
+
+
+@contextmanager
+def _fetching(ref: ModelRef) -> Iterator[None]:
+    from huggingface_hub import errors
 
     log.debug("Fetching %s", ref.name)
     try:
-        return Path(snapshot_download(ref.name, revision=ref.revision, allow_patterns=patterns))
+        yield
     except errors.GatedRepoError as error:
         raise QnnRunnerError(
             f"The model {ref.name} is gated. Accept its licence on huggingface.co and run `hf auth login`, "
             "or give a local folder."
         ) from error
-    except (OSError, ValueError, errors.HfHubHTTPError) as error:
+    except Exception as error:  # Those of its HTTP library come through as they are.
         raise QnnRunnerError(
             f"The model {ref.name} is not a folder and could not be fetched from Hugging Face "
             f"({type(error).__name__}). Check the name and the network; "

@@ -4,6 +4,8 @@ import errno
 import hashlib
 import io
 import json
+import os
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path, PureWindowsPath
 from typing import Any, BinaryIO, TypeVar
@@ -12,12 +14,14 @@ from pydantic import TypeAdapter, ValidationError
 
 from context_bins.findings import QnnRunnerError
 from context_bins.system.cache import entry_path
+from context_bins.system.words import some_of
 
 T = TypeVar("T")
 
 MAX_JSON_BYTES = 64 << 20
 MAX_JSON_DEPTH = 100
 TEXT_SUFFIXES = (".json", ".jinja", ".txt", ".yaml", ".encodings")
+_MOST_LEVELS, _MOST_FOLDERS = 4, 100  # that are searched; the latter at each level
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -38,6 +42,24 @@ def inside(folder: Path, name: str, named_by: Path) -> Path:
     if either_platform.anchor or ".." in either_platform.parts:
         raise QnnRunnerError(f"{named_by} names {name!r}, which is outside its folder. Use a path inside it.")
     return folder / name
+
+
+def only_folder_below(folder: Path, is_wanted: Callable[[Path], bool]) -> Path:
+    """Unzipping and `adb pull` leave a folder inside another. This is `folder` itself if none below it is wanted."""
+    level = [folder] if folder.is_dir() else []
+    for _ in range(_MOST_LEVELS):
+        wanted = [*filter(is_wanted, level)]
+        if len(wanted) > 1:
+            names = [path.relative_to(folder).as_posix() for path in wanted]
+            raise QnnRunnerError(f"{folder} holds several that could be meant: {some_of(names)}. Give one of them.")
+        if wanted:
+            return wanted[0]
+        level = [path for parent in level for path in sorted(parent.iterdir()) if _may_be_meant(path)][:_MOST_FOLDERS]
+    return folder
+
+
+def _may_be_meant(path: Path) -> bool:
+    return path.is_dir() and os.access(path, os.R_OK | os.X_OK) and not path.name.startswith((".", "__MACOSX"))
 
 
 def read_text(path: Path, errors: str = "strict") -> str:

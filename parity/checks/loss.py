@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+from context_bins.bundles.makers import maker_of
 from context_bins.findings import Finding
 from context_bins.results.table import Row, Subject
 from parity import policy
@@ -33,6 +34,7 @@ def measure_loss(comparison: Comparison) -> Loss | None:
         precision=precision,
         is_too_large_for_it=is_exact and checked.kl > policy.FLOAT32_KL,
         every_shard_is_cleared=len(checked.checks) == len(checked.shards),
+        maker=maker_of(comparison.history.bundle),
         simulation=_simulation(comparison, checked, precision.weight_bits or 8),
     )
 
@@ -82,4 +84,6 @@ def _simulation(comparison: Comparison, checked: ConversationResult, bits: int) 
     fed = conversation.ids[conversation.main_line[: _RANKING_TOKENS // 2]].tolist()
     prose = tokenizer.encode(sample_prose(), add_special=False) if tokenizer else []
     ids = [*fed, *prose][:_RANKING_TOKENS]
-    return Simulation(reference, bundle.pipelines[0].graphs, own or [RoundedWeights(reference, bits)], ids)
+    weights = own if all(graph.source and not graph.source.arithmetic.unread for graph in bundle.graphs) else []
+    weights = weights or [RoundedWeights(reference, bits), *own]
+    return Simulation(reference, bundle.pipelines[0].graphs, weights, ids, bundle.activation_bits)

@@ -23,6 +23,7 @@ from parity.compare.outputs.errors import worst_excess
 from parity.compare.outputs.loaded import check_loaded
 from parity.compare.outputs.local import LocalCheck
 from parity.compare.outputs.quantized import BackendCheck, estimated_check, graph_check, measured_weight_bits
+from parity.compare.outputs.quantized_weights import own_weights
 from parity.compare.outputs.targets import ExecutionTargets, hides_its_weights
 from parity.history.reading import ConversationView, History
 from parity.history.timeline import Placing
@@ -254,7 +255,8 @@ def _local_checks(
             check = graph_check(reference, shard, targets)
             backend_checks.append(BackendCheck(check, shard, targets.precision))
         elif precision.weight_bits:
-            check = estimated_check(reference, shard, precision)
+            read = [own_weights(reference, shard.view.graph)] if shard.view.graph.source else []
+            check = estimated_check(reference, shard, precision, read)
         else:
             check = LocalCheck(reference, shard, shard.batches, precision)
         checks.append(check)

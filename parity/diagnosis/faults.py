@@ -55,7 +55,7 @@ class Fault:
     def casts_doubt_on(self, other: "Fault") -> bool:
         """This one is unexplained. A cause that fits its like in one shard alone may only mimic it there. A weight
         that was read is no guess."""
-        is_a_guess = other.finding.confirmed and "weight" not in other.finding.values
+        is_a_guess = bool(other.explanations) and other.finding.confirmed and "weight" not in other.finding.values
         return is_a_guess and bool(self.finding.module) and self._place_in_its_shard == other._place_in_its_shard
 
     @property

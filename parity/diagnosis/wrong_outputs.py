@@ -183,7 +183,8 @@ def _with_later_cause(found: SearchState, fault: Fault) -> SearchState:
                 return found.without(fault).replacing(later, moved)
     for later in filter(fault.casts_doubt_on, found.faults):
         doubt = f"But shard {fault.finding.shard} is wrong in the same module, and this does not reproduce that."
-        in_doubt = replace(later.finding, confirmed=False, evidence=(*later.finding.evidence, doubt))
+        place = replace(later.finding, evidence=later.finding.evidence[:-1])
+        in_doubt = later.explanations[0].in_doubt(doubt).at(place)
         found = found.replacing(later, replace(later, finding=in_doubt))
     return found
 

@@ -37,6 +37,7 @@ class Simulation:
     graphs: Sequence[Graph]
     weights: Sequence[Patch]  # that quantize the reference's
     ids: Sequence[int]
+    activation_bits: int | None
 
     @cached_property
     def exact(self) -> Array:
@@ -64,7 +65,7 @@ class Simulation:
     def ranking(self) -> list[Recovery]:
         """Classes of tensors first, then modules and shards, each from the costliest down."""
         trials: dict[tuple[str, str], Callable[[], float]] = {}
-        for kind in _CLASSES:
+        for kind in filter(self._is_quantized, _CLASSES):
             trials["class", kind] = partial(self.kl, float_class=kind)
         for graph in self.graphs:
             stages = set(self.reference.stages_of(graph)) - {self.reference.embedding}
@@ -75,6 +76,10 @@ class Simulation:
             Recovery(*key, self.whole_kl - trials[key]()) for key in track(trials, "Ranking the sources of loss")
         ]
         return sorted(ranking, key=lambda each: (each.kind, -each.recovered))
+
+    def _is_quantized(self, kind: str) -> bool:
+        has_coarse_cache = any(port.new.dtype != "float32" for graph in self.graphs for port in graph.cache)
+        return {"activations": bool(self.activation_bits), "cache": has_coarse_cache}.get(kind, True)
 
     def worth_eight_bits(self) -> list[str]:
         """The matrices that give most back for their size, within the budget."""
@@ -99,7 +104,7 @@ class Simulation:
     ) -> None:
         by_class = {
             "head" if name == self.reference.head else "weights": self.weights,
-            "activations": [quantized_activations()],
+            "activations": [quantized_activations(self.activation_bits)],
             "cache": [self._cache],
         }
         for kind, patches in by_class.items():

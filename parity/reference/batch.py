@@ -6,7 +6,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from context_bins.contract.graphs import Graph, GroupName
+from context_bins.bundles.bundle import Bundle
+from context_bins.contract.graphs import Graph, GroupName, precision_name
 from context_bins.contract.tensors import Array
 from parity import policy
 
@@ -65,20 +66,32 @@ class Segment:
 
 @dataclass(frozen=True)
 class Precision:
-    """The arithmetic inside a graph. With `weight_bits`, activations are 16-bit integers."""
+    """The arithmetic inside a graph."""
 
     floats: str = "float32"
     weight_bits: int | None = None
     weights_given: bool = False  # the reference has the quantized weights already, so they add no noise
     hidden_step: float = 0.0  # the residual stream is at least this coarse
+    activation_bits: int | None = 16  # beside quantized weights. None for floats
+
+    @classmethod
+    def of(cls, bundle: Bundle, backends_floats: str) -> "Precision":
+        floats = "float16" if "float16" in (backends_floats, *map(own_floats, bundle.graphs)) else "float32"
+        return cls(floats, bundle.weight_bits, activation_bits=bundle.activation_bits)
 
     @property
     def kernel_gain(self) -> float:
         """How much noisier than ONNX Runtime a backend may be."""
-        return policy.INT4_KERNEL_NOISE if self.floats == "float16" and self.weight_bits == 4 else 1
+        is_htps_product = (self.floats, self.weight_bits, self.activation_bits) == ("float16", 4, 16)
+        return policy.INT4_KERNEL_NOISE if is_htps_product else 1
 
     def __str__(self) -> str:
-        return f"w{self.weight_bits}a16" if self.weight_bits else self.floats
+        return precision_name(self.weight_bits, self.activation_bits, self.floats) if self.weight_bits else self.floats
+
+
+def own_floats(graph: Graph) -> str:
+    """Those that it computes in on the host."""
+    return graph.source.arithmetic.floats if graph.source else "float32"
 
 
 def causal_mask(tokens: range, starts: Array, slots: int, window: int | None) -> Array:

@@ -54,7 +54,7 @@ def _run_layer(reference: Decoder, layer: int, flows: Sequence[_Flow], patches: 
     return results
 
 
-def windowed(mask: Array, window: int | None) -> Array:
+def windowed(mask: Array, window: float | None) -> Array:
     """A layer with a window of its own keeps only the last so many of the columns that the host opened."""
     if window is None:
         return mask

@@ -67,8 +67,8 @@ def rounding(precision: Precision, seed: int = 0) -> Patch:
             if isinstance(module, nn.Linear) and precision.weight_bits and not precision.weights_given:
                 set_parameter(module, "weight", round_weights(module.weight, precision.weight_bits))
         if precision.weight_bits:
-            activations = quantized_activations(policy.CALIBRATION_HEADROOM * segment, precision.hidden_step * segment)
-            activations(name, stage, stack)
+            headroom, hidden_step = policy.CALIBRATION_HEADROOM * segment, precision.hidden_step * segment
+            quantized_activations(precision.activation_bits, headroom, hidden_step)(name, stage, stack)
         stack.enter_context(EveryResult(to_grid))
 
     return patch
@@ -168,18 +168,22 @@ def _round_mantissa(tensor: Tensor, bits: int) -> Tensor:
     return rounded
 
 
-def quantized_activations(headroom: float = 1.0, hidden_step: float = 0.0) -> Patch:
-    """One 16-bit range for each tensor, which has to hold the largest value seen: often the first token's."""
+def quantized_activations(bits: int | None, headroom: float = 1.0, hidden_step: float = 0.0) -> Patch:
+    """One range for each tensor, which has to hold the largest value seen: often the first token's.
+
+    With 8 bits only the inputs of matrices are quantized, since no model survives more.
+    """
 
     def patch(_: str, stage: nn.Module, __: ExitStack) -> None:
         peaks: dict[tuple[nn.Module, str], float] = {}
 
         def quantized(module: nn.Module, side: str, tensor: Any) -> Any:
-            if not (isinstance(tensor, Tensor) and tensor.is_floating_point()):
+            is_spared = bits == 8 and not (side == "in" and isinstance(module, nn.Linear))
+            if not bits or is_spared or not (isinstance(tensor, Tensor) and tensor.is_floating_point()):
                 return tensor
             peak = max(peaks.get((module, side), 1e-30), float(tensor.abs().max()))
             peaks[module, side] = peak
-            step = 2 * peak * headroom / 65535
+            step = 2 * peak * headroom / (2**bits - 1)
             is_residual = side == "in" and is_norm("", module) and tensor.ndim == 3
             if is_residual:
                 step = max(step, hidden_step)

@@ -16,6 +16,8 @@ REPRODUCTION = "reproduction"  # the folder beside report.json
 
 _LIBRARIES = ("qnn-runner", "torch", "transformers", "onnxruntime", "onnxruntime-qnn")
 
+KEEP_8BIT = "keep-8bit.txt"  # beside a report: the modules that lose most at 4 bits
+
 
 @dataclass(frozen=True)
 class TapSummary:

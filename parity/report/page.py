@@ -13,7 +13,7 @@ from markupsafe import Markup, escape
 from context_bins.system.files import write_json
 from context_bins.system.text import spelled_out
 from parity import policy
-from parity.report.data import REPRODUCTION, Report, TapSummary
+from parity.report.data import KEEP_8BIT, REPRODUCTION, Report, TapSummary
 from parity.report.failures import TRACEBACKS, tracebacks_in
 from parity.report.words import COLUMNS, ORIGINS, cost_in_words, unaccounted_in_words
 
@@ -101,11 +101,13 @@ def _heat(
 
 
 def write_report(report: Report, folder: str | Path) -> None:
-    """report.json, report.html, and any reproduction and tracebacks, into an existing folder."""
+    """report.json, report.html, and any reproduction, list of modules and tracebacks, into an existing folder."""
     folder = Path(folder)
     write_json(folder / "report.json", report.to_json())
     (folder / "report.html").write_text(render_page(report), encoding="utf-8", errors="backslashreplace")
     if tracebacks := tracebacks_in(report.notes):
         (folder / TRACEBACKS).write_text(tracebacks, encoding="utf-8", errors="backslashreplace")
+    if kept := [name for finding in report.findings for name in finding.values.get("keep_8bit", ())]:
+        (folder / KEEP_8BIT).write_text("\n".join([*kept, ""]), encoding="utf-8")
     if report.reproduction:
         report.reproduction.write(folder / REPRODUCTION, report.versions, report.backend)

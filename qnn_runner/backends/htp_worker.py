@@ -5,6 +5,8 @@ import time
 from typing import Any
 
 import numpy as np
+import onnx
+import onnxruntime
 from onnx import helper
 
 from context_bins.compiling.qnn import htp_session
@@ -42,7 +44,7 @@ class _Worker:
     def load(self, fields: Fields) -> bytes:
         number, model, path = fields.number(), fields.string(), fields.string().decode()
         entries = {"ep.context_file_path": path, "ep.share_ep_contexts": str(fields.number())}
-        self._sessions[number] = htp_session(model, entries)
+        self._sessions[number] = _session(model, entries)
         return b""
 
     def run(self, fields: Fields) -> bytes:
@@ -64,6 +66,14 @@ class _Worker:
         name, buffer = fields.string().decode(), self._buffers[fields.number()]
         dtype = helper.tensor_dtype_to_np_dtype(fields.number())
         return name, buffer.view(dtype).reshape([fields.number() for _ in range(fields.number())])
+
+
+def _session(model: bytes, entries: dict[str, str]) -> Any:
+    """Whatever is in no binary was left to the CPU on purpose."""
+    operators = {node.op_type for node in onnx.load_from_string(model).graph.node}
+    if "EPContext" not in operators:
+        return onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
+    return htp_session(model, entries | {"session.disable_cpu_ep_fallback": str(int(len(operators) == 1))})
 
 
 def main() -> None:

@@ -9,7 +9,7 @@ from context_bins.compiling.qnn import DATA_FOLDER
 from context_bins.contract.graphs import Graph, Source
 from context_bins.contract.tensors import TensorSpec
 from context_bins.findings import QnnRunnerError
-from context_bins.graph_files.onnx_files import load_model
+from context_bins.graph_files.onnx_files import follow_links, load_model
 from context_bins.system.limits import memory_budget
 from context_bins.system.progress import log
 from qnn_runner.backends.fit import Fit, fit_here
@@ -29,7 +29,7 @@ def _session_of(model: onnx.ModelProto, source: Source, threads: int, as_written
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 4
-    options.add_session_config_entry(DATA_FOLDER, str(source.path.parent.resolve()))
+    options.add_session_config_entry(DATA_FOLDER, str(follow_links(model, source.path)))
     # Each graph has a thread pool, and an idle one that spins starves the one at work.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     # Fusing Q/DQ into integer kernels would add errors that the graph does not ask for.
@@ -98,7 +98,9 @@ class OrtBackend(HostBackend):
             log.debug("Loading %s", graph.label)
             has_room = self._fit is Fit.TOGETHER if self._fit else _packed_bytes(graph) < memory_budget() / 16
             model = self._model(graph, graph.source)
-            self._sessions[graph] = _session_of(model, graph.source, self._threads, not has_room, self._packs_weights)
+            # MatMulNBits rounds its input to 8 bits, as in an app, only once its weights are packed.
+            packs = self._packs_weights or "MatMulNBits" in graph.source.operators
+            self._sessions[graph] = _session_of(model, graph.source, self._threads, not has_room, packs)
         return self._sessions[graph]
 
     def _model(self, graph: Graph, source: Source) -> onnx.ModelProto:

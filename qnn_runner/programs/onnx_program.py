@@ -17,7 +17,7 @@ from context_bins.editing.stored import Weight, weights_of
 from context_bins.findings import QnnRunnerError
 from context_bins.graph_files import qdq
 from context_bins.graph_files.norms import fuse_norms
-from context_bins.graph_files.onnx_files import keep_only, load_model, set_edges
+from context_bins.graph_files.onnx_files import follow_links, keep_only, load_model, set_edges
 from context_bins.graph_files.qdq import DEQUANTIZE, QUANTIZE, Quantizer
 from context_bins.graph_files.topology import downstream, node_label, upstream
 from qnn_runner.backends.ort import cpu_session
@@ -96,7 +96,7 @@ class OnnxProgram(Program):
 
     def save(self, folder: Path) -> None:
         model = load_model(self._source)
-        load_external_data_for_model(model, str(self._source.path.parent))
+        load_external_data_for_model(model, str(follow_links(model, self._source.path)))
         onnx.save(model, folder / "model.onnx")
 
     def _edited(self, *edits: Edit) -> Graph:

@@ -12,9 +12,18 @@ from parity import check_run
 from qnn_runner import OrtBackend, open_bundle
 from tests.support.download import METADATA
 from tests.support.every_type import make_tiny, tiny_keys
-from tests.support.exporters import ROOT, by_genai, run_python, with_shuffled_matrix
+from tests.support.exporters import (
+    ROOT,
+    by_genai,
+    by_olive,
+    by_optimum,
+    edit_json,
+    for_transformers_4,
+    run_python,
+    with_shuffled_matrix,
+)
 from tests.support.layout_app import check_app, place_of
-from tests.support.models import altered_checkpoint, make_tokenizer, some_ids
+from tests.support.models import make_tokenizer, some_ids
 
 pytestmark = pytest.mark.exporters
 
@@ -22,22 +31,6 @@ pytestmark = pytest.mark.exporters
 def check(folder, model):
     with OrtBackend() as backend:
         return check_run(open_bundle(folder, model=model, chunk=8, context=32, verify=False), backend, some_ids(19), 4)
-
-
-def edit_json(path, change):
-    path.write_text(json.dumps(change(json.loads(path.read_text()))))
-
-
-def for_transformers_4(checkpoint, out, **settings):
-    altered_checkpoint(checkpoint, out, **settings)
-    edit_json(out / "tokenizer_config.json", lambda keys: keys | {"tokenizer_class": "PreTrainedTokenizerFast"})
-    return out
-
-
-def by_optimum(checkpoint, out):
-    task = ["--task", "text-generation-with-past"]
-    run_python("-m", "optimum.exporters.onnx", "--model", checkpoint, *task, out, packages="optimum")
-    return out
 
 
 def by_qai_hub_models(layout, checkpoint, out):
@@ -48,8 +41,7 @@ def by_qai_hub_models(layout, checkpoint, out):
 
 
 def test_olive(checkpoint, tmp_path):
-    whole, out = by_genai(checkpoint(), tmp_path / "whole", "fp32"), tmp_path / "olive"
-    run_python(ROOT / "tests/interop/export_with_olive.py", whole / "model.onnx", out, 4, 8, packages="olive")
+    out = by_olive(by_genai(checkpoint(), tmp_path / "whole", "fp32"), tmp_path / "olive", 8) / "static"
     assert check(out, checkpoint()).verdict == "match"
     [found] = check(with_shuffled_matrix(out, tmp_path / "b", "layers.3.", "o_proj"), checkpoint()).findings
     assert found.module == "model.layers.3.self_attn.o_proj"

@@ -1,5 +1,6 @@
 """Other people's exporters, each run for real in a process of its own, and damage to what they write."""
 
+import json
 import os
 import subprocess
 import sys
@@ -8,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from tests.support.graph_faults import edited_copy, set_value, value_of
+from tests.support.models import altered_checkpoint
 
 ROOT = Path(__file__).parents[2]
 
@@ -20,9 +22,38 @@ def run_python(*arguments, packages=None, python=sys.executable, **environment):
     assert result.returncode == 0, result.stdout[-1500:] + result.stderr[-3000:]
 
 
-def by_genai(checkpoint, out, precision):
+def by_genai(checkpoint, out, precision, *options):
+    """Its fp16 is meant for a GPU, and ONNX Runtime runs that on the CPU too."""
     places = ["-i", checkpoint, "-o", out, "-c", out.with_name("scratch")]
-    run_python("-m", "onnxruntime_genai.models.builder", "-p", precision, "-e", "cpu", *places)
+    target = ["-p", precision, "-e", "cuda" if precision == "fp16" else "cpu"]
+    extra = ["--extra_options", *options] if options else []
+    run_python("-m", "onnxruntime_genai.models.builder", *target, *places, *extra)
+    return out
+
+
+def for_transformers_4(checkpoint, out, **settings):
+    altered_checkpoint(checkpoint, out, **settings)
+    edit_json(out / "tokenizer_config.json", lambda keys: keys | {"tokenizer_class": "PreTrainedTokenizerFast"})
+    return out
+
+
+def edit_json(path, change):
+    path.write_text(json.dumps(change(json.loads(path.read_text()))))
+
+
+def by_optimum(checkpoint, out):
+    task = ["--task", "text-generation-with-past"]
+    run_python("-m", "optimum.exporters.onnx", "--model", checkpoint, *task, out, packages="optimum")
+    return out
+
+
+def by_olive(whole, out, chunk, calibration=None):
+    """`whole` is a folder of genai's, and `calibration` has lists of ids."""
+    out.mkdir()
+    if calibration:
+        (out / "ids.json").write_text(json.dumps(calibration))
+    script, ids = ROOT / "tests/interop/export_with_olive.py", [out / "ids.json"] if calibration else []
+    run_python(script, whole / "model.onnx", out, chunk, *ids, packages="olive")
     return out
 
 

@@ -3,11 +3,33 @@
 from collections.abc import Iterator
 from typing import Any
 
+from context_bins.bundles.makers import Maker
+from context_bins.system.words import counted
 from parity import policy
 from parity.causes.explanation import Explanation
 from parity.causes.proof import prove
 from parity.causes.registry import explains
 from parity.causes.symptoms.loss import Loss
+from parity.report.data import KEEP_8BIT
+
+# By the tool that quantized the graphs, and what loses most.
+_ADVICE: dict[tuple[Maker, str], str] = {
+    ("qnn-runner", "4-bit weights"): "Use --precision w8a16.",
+    ("genai", "4-bit weights"): "Build it with `--extra_options algo_config=k_quant_mixed`, or with `-p int8`.",
+    ("genai", "head"): "Build it with `--extra_options algo_config=k_quant_last`, which gives the head 8 bits.",
+    ("olive", "4-bit weights"): "Run Olive's QuaRot and Gptq passes before ModelBuilder, or use 8 bits.",
+    ("aimet", "4-bit weights"): "Apply SeqMSE or AdaScale before computing the encodings, or use `param_type=int8`.",
+    ("onnxruntime", "4-bit weights"): "Take the fp16 variant, or run MatMulNBitsQuantizer with `bits=8`.",
+    ("onnxruntime", "weights"): "Take the fp16 variant, or run `quantize_dynamic` with `per_channel=True`.",
+    ("onnxruntime", "activations"): (
+        "`quantize_dynamic` gives each matrix's input one 8-bit range. Take a variant that leaves them in float: fp16, "
+        "or MatMulNBitsQuantizer's with `bits=8`."
+    ),
+}
+
+
+def _advice(maker: Maker, costliest: str) -> str:
+    return _ADVICE.get((maker, costliest), f"Quantize it again, with more bits or narrower ranges for the {costliest}.")
 
 
 @explains(Loss, "resolution", "quantization")
@@ -22,13 +44,14 @@ def too_coarse(loss: Loss) -> Iterator[Explanation]:
         return
     costliest = simulation.ranking[0].name
     values: dict[str, Any] = {"kl": loss.kl}
-    fix = f"Give the {costliest} more bits or narrower ranges."
     weights_can_grow = costliest == "weights" and (loss.precision.weight_bits or 8) < 8
+    fix = _advice(loss.maker, "4-bit weights" if weights_can_grow else costliest)
     if weights_can_grow and (kept := simulation.worth_eight_bits()):
         after = simulation.kl(kept=dict.fromkeys(kept, 8))
         values |= {"keep_8bit": kept, "simulated_kl": simulation.whole_kl, "simulated_kl_after": after}
-        fix = (
-            f"Use --precision w8a16, or, for a simulated KL of {after:.3g} with at most a quarter of the weights "
-            f"at 8 bits: --keep-8bit {' '.join(kept)}"
+        fix += (
+            f" With only the {counted(len(kept), 'module')} in the report's {KEEP_8BIT} at 8 bits, at most a quarter "
+            f"of the weights, the simulated KL falls from {simulation.whole_kl:.3g} to {after:.3g}."
         )
+        fix += f" Give that list as --keep-8bit @{KEEP_8BIT}." if loss.maker == "qnn-runner" else ""
     yield Explanation(f"Most of it comes from too few bits for the {costliest}.", fix, proof, values)

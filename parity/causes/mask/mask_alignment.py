@@ -26,6 +26,11 @@ _FIX = (
     "Open exactly the filled cache slots, on the side where the cache is filled, and this call's real tokens up "
     "to the row itself. Update the mask for every step."
 )
+_WRONG_WINDOWS = {
+    "ignores the sliding window": np.inf,
+    "has a window that is one token too long": 1,
+    "has a window that is one token too short": -1,
+}
 
 
 @explains(WrongMask, "mask-alignment", "host", order=2)
@@ -69,11 +74,19 @@ def behind_the_logits(host: UnseenHost) -> Iterator[Explanation]:
             _opening, lambda call: call.graph.slots - 1 - call.filled
         ),
     }
+    windows = [*filter(None, host.reference.windows)]
+    for words, excess in _WRONG_WINDOWS.items() if windows and not host.reference.graphs_apply_windows else ():
+        mistakes[words] = partial(_with_another_window, min(windows), excess)
     for words, mistake in () if host.shows("mask") else mistakes.items():
         for timed in (mistake, when_decoding(mistake)):
             yield from suppose(timed, f"The mask {words}.", _FIX)
     if not host.shows("mask"):
         yield from suppose(with_levels(0, 0), "The mask opens every column.", _FIX, ANY_PADS)
+
+
+def _with_another_window(window: int, excess: float, call: HostCall) -> HostCall:
+    is_reached = len(call.filled) + len(call.real) > window + min(excess, 0)
+    return replace(call, window_excess=excess) if is_reached else call
 
 
 def _not_causal(call: HostCall) -> HostCall:

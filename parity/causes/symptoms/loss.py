@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from context_bins.bundles.makers import Maker
 from parity import policy
 from parity.locate.loss_ranking import Simulation
 from parity.reference.batch import Precision
@@ -13,6 +14,7 @@ class Loss:
     precision: Precision
     is_too_large_for_it: bool  # that precision cannot give such a KL
     every_shard_is_cleared: bool
+    maker: Maker
     simulation: Simulation  # of quantized weights. It runs only when it is asked something
 
     @property

@@ -51,8 +51,10 @@ class WrongRun(Reproducible):
 
     def test(self, mistake: FaultyHost | Patch) -> Support | None:
         """On the tokens that no fit has seen. A single token has to serve for both."""
-        errors = self.run.errors(self.run.logits(mistake))
-        return self.support(mistake, errors[min(self._tokens_to_fit, len(errors) - 1) :])
+        run, logits = self.run, self.run.logits(mistake)
+        # Shrinking the logits brings them nearer to any garbage. It shrinks their noise too.
+        shrinking = np.minimum(run.size_of(logits) / run.size_of(run.healthy_logits), 1)
+        return self.support(mistake, run.errors(logits)[min(self._tokens_to_fit, len(logits) - 1) :], shrinking)
 
     def lead_of(self, errors: Array) -> float:
         """Over the healthy explanation, on the last so many tokens. What a mistake also gains on the twin is a trait
@@ -63,10 +65,10 @@ class WrongRun(Reproducible):
             return on_the_app
         return min(on_the_app, lead(errors[:, 0] * healthy[:, 1], healthy[:, 0] * errors[:, 1]))
 
-    def support(self, mistake: FaultyHost | Patch, errors: Array) -> Support | None:
+    def support(self, mistake: FaultyHost | Patch, errors: Array, shrinking: Array | float = 1) -> Support | None:
         """A proof if it leaves only noise. A lead if it leaves little more, or less than it explains."""
         ours, last = errors[:, 0], slice(-len(errors), None)
-        healthy, noise = self.run.healthy_errors[last, 0], self.run.healthy_noise[last]
+        healthy, noise = self.run.healthy_errors[last, 0], (shrinking * self.run.healthy_noise)[last]
         explains_most = is_nearer(math.sqrt(2) * ours, healthy)
         leaves_little = not is_nearer(policy.FACTOR * noise, ours)
         if not (self.lead_of(errors) > policy.DECISIVE_LEAD and (explains_most or leaves_little)):

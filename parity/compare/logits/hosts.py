@@ -44,6 +44,7 @@ class HostCall:
     opened: Array  # [rows, slots + rows]
     past: Callable[[int, Array], Array]  # a layer and some slots -> their rows, [2, H, those slots, D]
     levels: tuple[float, float] | None = None  # of the mask's open and blocked columns; None blocks perfectly
+    window_excess: float = 0  # by which a sliding window is too long
     dead_layer: int | None = None  # that passes its input on
 
 

@@ -157,7 +157,7 @@ class Replay:
                 reference.feed(layer, cos[0], sin[0], mask[0], None, ids),
                 cos=cos[..., columns],
                 sin=sin[..., columns],
-                mask=windowed(mask, reference.windows[layer]),
+                mask=_within_the_window(calls, mask, reference.windows[layer]),
                 past=_compact_pasts(calls, layer),
             )
             with self._layer(layer) as stage:
@@ -194,6 +194,12 @@ def _compact_mask(call: HostCall) -> Array:
     mask, slots = np.where(call.opened, np.float32(opened), np.float32(blocked)), call.graph.slots
     empty = np.logaddexp.reduce(np.delete(mask[:, :slots], call.filled, axis=1), axis=1, initial=HARD)
     return np.hstack((empty[:, None], mask[:, call.filled], mask[:, slots:]))
+
+
+def _within_the_window(calls: Sequence[HostCall], masks: Array, window: int | None) -> Array:
+    if window is None:
+        return masks
+    return np.stack([windowed(mask, window + call.window_excess) for call, mask in zip(calls, masks, strict=True)])
 
 
 def _compact_pasts(calls: Sequence[HostCall], layer: int) -> Array:

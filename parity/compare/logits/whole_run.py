@@ -83,6 +83,10 @@ class WholeRun:
         noisy = self.logits(mistake, noise=chain_noise(self.reference, self.sequence.bundle, precision))
         return self._kernel_gain * self.observed.replaced_by(noisy).errors(logits)
 
+    def size_of(self, logits: Array) -> Array:
+        """[n]: as errors are measured."""
+        return self.observed.replaced_by(logits).errors(np.zeros_like(logits))
+
     @property
     def _kernel_gain(self) -> float:
         """The rounding of the weights is the same on every backend."""

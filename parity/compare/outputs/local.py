@@ -15,7 +15,7 @@ from parity.compare.outputs.errors import Errors, TapError, Tolerances, beyond, 
 from parity.compare.rows import OutputErrors
 from parity.history.fed import has_past, tap_specs
 from parity.measure import relative_error, scale_of, take
-from parity.reference.batch import Batch, Precision, Tap, Taps
+from parity.reference.batch import Batch, Precision, Tap, Taps, own_floats
 from parity.reference.forward import as_fed
 from parity.reference.model import Patch, Reference
 from parity.reference.noise import CacheSteps, disturbed_entry, quantized_cache, rounding, unseen_past
@@ -61,7 +61,7 @@ class LocalCheck:
 
     def on_host(self) -> "LocalCheck":
         """The same question at the precision of ONNX Runtime on the CPU."""
-        precision = Precision(floats_for(self.reference, "float32"))
+        precision = Precision(floats_for(self.reference, own_floats(self.view.graph)))
         if precision == self.precision:
             return self
         return LocalCheck(self.reference, self.batching, self.batches, precision, self.base)

@@ -23,7 +23,7 @@ from parity.compare.outputs.targets import ExecutionTargets
 from parity.history.fed import output_taps
 from parity.history.timeline import UNKNOWN
 from parity.measure import is_nearer, relative_error
-from parity.reference.batch import BATCH_ROWS, Precision, Tap, Taps, batch_with_no_past
+from parity.reference.batch import BATCH_ROWS, Precision, Tap, Taps, batch_with_no_past, own_floats
 from parity.reference.forward import as_fed
 from parity.reference.model import Reference
 from parity.reference.noise import USUAL_SLACKS, rounding
@@ -65,9 +65,10 @@ def graph_check(reference: Reference, shard: Batching, targets: ExecutionTargets
     first, *others = [own_weights(reference, graph) for graph in graphs.values()]
     # A shard's graphs share their weights, unless one of them is damaged.
     weights = {name: held for found in (*others, first) for name, held in found.weights.items()}
-    if first.is_another_recipe or basis_of(reference).rests_on_the_rows:
+    has_unread_weights = any(source.arithmetic.unread for source in graphs)
+    if has_unread_weights or first.is_another_recipe or basis_of(reference).rests_on_the_rows:
         return estimated_check(reference, twin, targets.precision, [GraphsOwnWeights(_unmapped(reference, weights))])
-    exact = Precision(floats_for(reference, "float32"))
+    exact = Precision(floats_for(reference, own_floats(shard.view.graph)))
     return LocalCheck(reference, twin, shard.batches, exact, [GraphsOwnWeights(weights)])
 
 

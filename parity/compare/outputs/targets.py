@@ -45,12 +45,12 @@ class ExecutionTargets:
 
 
 def targets_for_run(bundle: Bundle, backend: Backend) -> ExecutionTargets:
-    return ExecutionTargets(backend.name, Precision(backend.precision, bundle.weight_bits), bundle.graphs, backend)
+    return ExecutionTargets(backend.name, Precision.of(bundle, backend.precision), bundle.graphs, backend)
 
 
 def targets_for_dump(bundle: Bundle, trace: Trace) -> ExecutionTargets:
     floats = "float32" if ran_in_float32(trace) or _ran_on_host(trace) else "float16"
-    return ExecutionTargets("dump", Precision(floats, bundle.weight_bits), bundle.graphs)
+    return ExecutionTargets("dump", Precision.of(bundle, floats), bundle.graphs)
 
 
 def hides_its_weights(bundle: Bundle) -> bool:

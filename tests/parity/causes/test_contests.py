@@ -119,6 +119,25 @@ def test_the_twin_parts_the_graphs_faults_from_the_apps(exported, checkpoint, tm
     assert {each.cause for each in findings if each.confirmed} <= {"weights-differ", "position-offset"}
 
 
+def test_a_host_that_ignores_the_sliding_window(exported, checkpoint, tmp_path):
+    bundle = exported("mistral", precision="w8a16", **SHAPE)
+    app = App(bundle, checkpoint("mistral"))
+    app.generate(some_ids(11), 12)
+    [found] = check_dump(open_bundle(bundle), app.write_logits(tmp_path / "dump")).findings
+    assert (found.cause, found.confirmed) == ("mask-alignment", True)
+    assert found.message == "The mask ignores the sliding window."
+
+
+@pytest.mark.slow
+def test_garbage_is_not_explained_by_smaller_logits(judged):
+    random = np.random.default_rng(0)
+
+    def scramble(call):
+        call.entry = call.entry if call.shard < 4 else random.permutation(call.entry, axis=1)
+
+    assert not any(found.confirmed for found in judged("w4a16", top=20, on_real=scramble).findings)
+
+
 def test_heats_change_no_result(judged, monkeypatch):
     [at_once] = judged(on_positions=stuck).findings
     monkeypatch.setattr(race, "memory_budget", lambda: 20_000_000)
