@@ -73,3 +73,9 @@ test-phone: $(READY) .phone/.ready
 
 bench-phone: $(READY) .phone/.ready
 	tests/android_push/rig/isolated.sh .phone $(BIN)/python -m benchmarks.adb_overhead
+
+# Genie of two releases, with configs by qai-hub-models. `interop-exporters` runs these tests too.
+.PHONY: interop-genie
+interop-exporters interop-genie: .exporters/genie/.ready
+interop-genie:
+	$(BIN)/pytest -m exporters tests/interop/test_genie_releases.py

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 
 from android_push.phone import RUNTIME, Phone, bundle_files
-from android_push.sdk import version_of
+from android_push.sdk import Sdk, version_of, version_text
 from context_bins.bundles.bundle import Bundle
-from context_bins.bundles.genie import find_genie_config
+from context_bins.bundles.genie import find_genie_configs
 from context_bins.bundles.socs import find_soc, require_soc
 from context_bins.contract.graphs import Binary
 from context_bins.findings import Finding
@@ -24,7 +24,7 @@ def check_device(phone: Phone, bundle: Bundle) -> tuple[list[Finding], list[Find
     runtime = {remote: path for remote, path in phone.runtime_files(hexagon).items() if path.exists()}
     results = [
         *_chip(phone, binaries),
-        *_versions(phone, binaries),
+        *versions(phone.sdk, binaries),
         *_libraries(phone, hexagon, set(runtime)),
         *_memory(phone, bundle, binaries),
         *_space(phone, sum(path.stat().st_size for path in phone.outdated(files | runtime).values())),
@@ -58,13 +58,13 @@ def _chip(phone: Phone, binaries: list[Binary]) -> Iterator[Result]:
         yield (_note if target.hexagon == chip.hexagon else _problem)(message, f"Compile with --soc {chip.name}.")
 
 
-def _versions(phone: Phone, binaries: list[Binary]) -> Iterator[Result]:
-    runtime = phone.sdk.version if phone.sdk else None
+def versions(sdk: Sdk | None, binaries: list[Binary]) -> Iterator[Result]:
+    runtime = sdk.version if sdk else None
     compiler = max(filter(None, (version_of(binary.compiler) for binary in binaries)), default=None)
     if runtime is None or compiler is None:
         yield _note(f"Not checked: the version of the {'runtime' if runtime is None else 'compiler'} is unknown.")
     elif runtime < compiler:
-        old, new = (".".join(map(str, version)) for version in (runtime, compiler))
+        old, new = version_text(runtime), version_text(compiler)
         yield _problem(
             f"The runtime, QAIRT {old}, is older than the compiler, {new}. Loading fails with error 5000.",
             f"Use QAIRT {new} or later.",
@@ -110,9 +110,8 @@ def _space(phone: Phone, needed: int) -> Iterator[Result]:
 
 
 def _storage(phone: Phone, bundle: Bundle) -> Iterator[Result]:
-    genie = find_genie_config(bundle.folder)
     paths = [
-        *(genie.dialog.files or () if genie else ()),
+        *(name for genie in find_genie_configs(bundle.folder).own for name in genie.dialog.files or ()),
         phone.adb.script("realpath /data/local/tmp")[1].strip() + "/",
     ]
     if shared := next((path for path in paths if _SHARED_STORAGE.match(path)), None):

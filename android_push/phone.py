@@ -3,7 +3,7 @@
 import hashlib
 import os
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
 
@@ -11,6 +11,7 @@ from android_push.adb import Adb
 from android_push.device import SCRATCH, Device, free_space, read_device
 from android_push.sdk import find_sdk
 from context_bins.bundles.bundle import Bundle
+from context_bins.bundles.genie import find_genie_configs
 from context_bins.bundles.socs import Soc, find_soc, require_soc
 from context_bins.compiling.binaries import compiled_graph
 from context_bins.compiling.qnn import require_file_to_send
@@ -134,13 +135,17 @@ def folder_for(local: Path) -> str:
 
 
 def bundle_files(bundle: Bundle) -> dict[str, Path]:
-    """The binaries, and the small files that Genie needs beside them."""
+    """The binaries, the JSON files beside them, and all that Genie's configs name."""
     if not (binaries := {graph.binary.path for graph in bundle.graphs if graph.binary}):
         raise QnnRunnerError(f"{bundle.folder} holds no context binaries. `compile` it for the phone's chip first.")
-    return {
-        f"{folder_for(path.parent)}/{path.name}": path
-        for path in sorted({*binaries, *bundle.folder.glob("[!.]*.json")})
-    }
+    beside = sorted({*binaries, *bundle.folder.glob("[!.]*.json")})
+    named = [path for genie in find_genie_configs(bundle.folder).own for path in genie.files()]
+    return {f"{folder_for(path.parent)}/{path.name}": path for path in beside} | files_below(bundle.folder, named)
+
+
+def files_below(folder: Path, paths: Iterable[Path]) -> dict[str, Path]:
+    """In the same places below the phone's copy of that folder."""
+    return {f"{folder_for(folder)}/{path.relative_to(folder).as_posix()}": path for path in paths}
 
 
 def with_runtime(command: list[str]) -> str:

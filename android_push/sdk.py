@@ -48,6 +48,10 @@ def find_sdk(root: str | Path | None) -> Sdk | None:
     return Sdk(Path(root))
 
 
+def version_text(version: tuple[int, ...]) -> str:
+    return ".".join(map(str, version))
+
+
 def version_of(text: str | None) -> tuple[int, ...] | None:
     found = re.search(r"(\d+)\.(\d+)", text or "")
     return (int(found[1]), int(found[2])) if found else None

@@ -3,28 +3,29 @@
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from android_push import Phone
-from android_push.genie import run_on_phone
+from android_push.genie import require_sdk, run_on_phone
 from context_bins.bundles.bundle import Bundle
-from context_bins.bundles.genie import find_genie_config
+from context_bins.bundles.genie import GenieConfig, find_genie_configs
 from context_bins.compiling import qnn
 from context_bins.findings import Finding, QnnRunnerError
 from context_bins.inspection.inspector import inspect_bundle
 from context_bins.results.bundle_rows import graphs_left_out
 from context_bins.results.table import Row, Subject, Table
 from context_bins.system.child import DEFAULT_TIMEOUT
-from parity.checks.genie import check_choices, check_config, check_state_prompt, missing_shards
+from context_bins.system.words import listed
+from parity.checks.genie import check_choices, check_configs, check_state_prompt, missing_shards
 from parity.checks.result import CheckResult
 from parity.checks.sampling import CHOICES
 from parity.compare.comparison import Comparison, ConversationResult
 from parity.compare.outputs.local import LocalCheck
 from parity.compare.outputs.targets import ExecutionTargets
 from parity.evidence import MAIN_RUN, Evidence, Recording
-from parity.history.genie_state import cache_type, trace_of
+from parity.history.genie_state import cache_form, trace_of
 from parity.pipeline import judge
 from parity.reference.batch import Precision
 from parity.reference.opening import open_reference
@@ -32,20 +33,30 @@ from parity.repair.remedies import remedies_for
 from parity.report.data import Report
 from parity.summary.by_shard import for_the_real_shards
 from parity.summary.genie_words import in_the_configs_words
-from qnn_runner.genie.job import make_job
+from qnn_runner.genie.job import config_to_run, make_job
 from qnn_runner.genie.local import run_here
 from qnn_runner.genie.state import read_state
 from qnn_runner.templates import DEFAULT_PROMPT
-from qnn_runner.tokenizer import load_tokenizer, require_unicode
+from qnn_runner.tokenizer import Tokenizer, load_tokenizer, require_unicode
 
 _UNSEEN = Row.left_out(
     Subject("output", "logits"),
     "cached keys and values only, so the last layer and the logits were not checked directly",
 )
+_SPECULATION = Row.left_out(Subject("run", "of speculative decoding"), "the prompt only, and no speculative decoding")
 _EARLIER_TURNS = Finding(
     "The state holds several turns. All their keys and values were judged, and the last turn's chosen tokens. Steps "
     "are counted as if all before its answer were one prompt."
 )
+
+
+@dataclass(frozen=True)
+class _Question:
+    """What we had Genie answer."""
+
+    text: str
+    message: str | None = None  # the user's, if the ids are meant to be the template's for it
+    notes: tuple[Finding, ...] = ()
 
 
 def check_genie(
@@ -59,15 +70,21 @@ def check_genie(
     reference_device: str = "cpu",
 ) -> Report:
     """Run the bundle under Genie with its own config, here or on a phone, and check the state that Genie saves."""
-    tokenizer = load_tokenizer(bundle)
-    if not isinstance(prompt, str) or tokenizer is None:
-        raise QnnRunnerError("Genie takes text, and a tokenizer.json to read it with. Give -p or --prompt-file.")
+    if not isinstance(prompt, str):
+        raise QnnRunnerError("Genie takes text, and no ids. Give -p or --prompt-file.")
+    cache_form(bundle)  # all that can be refused comes first, since Genie takes long
+    genie, tokenizer = config_to_run(bundle), load_tokenizer(bundle)
+    if tokenizer is None:
+        raise QnnRunnerError(f"Genie takes text, and {bundle.folder} has no tokenizer.json. Copy the model's there.")
     is_templated = bool(tokenizer.template) and not raw
-    text = tokenizer.chat_text([{"role": "user", "content": prompt}]) if is_templated else prompt
-    job = make_job(bundle, require_unicode(text), limit)
-    if not 0 < len(tokenizer.encode(text)) < bundle.context:
+    question = _in_the_template(prompt, tokenizer, genie) if is_templated else _Question(prompt)
+    job = make_job(genie, require_unicode(question.text), limit)
+    length = len(tokenizer.encode(question.text, add_special=False)) + (genie.settings.bos_id is not None)
+    if not (question.text and length < bundle.context):
         raise QnnRunnerError(f"The prompt must have from 1 to {bundle.context - 1} tokens, which this context holds.")
-    bundle.checkpoint()  # which may be missing, and Genie takes long
+    if phone:
+        require_sdk(phone.sdk, bundle)
+    bundle.checkpoint()
     for binary in (graph.binary for graph in bundle.graphs if graph.binary and not phone):
         qnn.require_runnable(binary)
     with tempfile.TemporaryDirectory() as folder:
@@ -76,8 +93,30 @@ def check_genie(
                 run_on_phone(phone, bundle, job, Path(folder))
             else:
                 run_here(job, Path(folder), timeout)
-        message = prompt if is_templated else None
-        return judge(GenieEvidence(bundle, Path(folder), reference_device, ran_here=True, message=message), max_kl=None)
+        return judge(GenieEvidence(bundle, Path(folder), reference_device, question=question), max_kl=None)
+
+
+def _in_the_template(message: str, tokenizer: Tokenizer, genie: GenieConfig) -> _Question:
+    """Genie adds the config's BOS to any text, so the template's own is left out."""
+    text, added = tokenizer.chat_text([{"role": "user", "content": message}]), genie.settings.bos_id
+    if added is None:
+        return _Question(text, message)
+    if tokenizer.encode(text, add_special=False)[:1] != [added]:  # a BOS before a template without one may be meant
+        return _Question(text)
+    bos = tokenizer.decode([added], special=True)
+    note = Finding(
+        f"{genie.path.name} has Genie add {bos}, so the chat template's own was left out of the prompt.",
+        fix=f"Leave it out of your app's prompts too, or set `{genie.keys['bos-token']}` to -1.",
+    )
+    return _Question(text.removeprefix(bos), message, (note,))
+
+
+def _which_config_ran(bundle: Bundle) -> list[Finding]:
+    first, *others = find_genie_configs(bundle.folder).own
+    if not (rivals := [each.path.name for each in others if each.root == first.root]):
+        return []
+    message = f"Genie ran with {first.path.name}, and not with {listed(rivals)}."
+    return [Finding(message, fix="To run another, give it the name genie_config.json.")]
 
 
 @contextmanager
@@ -93,7 +132,7 @@ def _saying_what_the_files_show(bundle: Bundle) -> Iterator[None]:
 
 
 class GenieEvidence(Evidence):
-    """If it `ran_here`, the bundle's config is known to be the one that Genie used. `message` is the user's."""
+    """With a `question` we ran Genie ourselves, and so know which config it used."""
 
     def __init__(
         self,
@@ -102,11 +141,10 @@ class GenieEvidence(Evidence):
         reference_device: str,
         *,
         forced_tokens: bool = False,
-        ran_here: bool = False,
-        message: str | None = None,
+        question: _Question | None = None,
     ) -> None:
-        self.bundle, self._forced_tokens, self._ran_here, self._message = bundle, forced_tokens, ran_here, message
-        self._trace = trace_of(read_state(folder, cache_type(bundle)), bundle)
+        self.bundle, self._forced_tokens, self._question = bundle, forced_tokens, question
+        self._trace = trace_of(read_state(folder, cache_form(bundle)), bundle)
         self._reference = open_reference(bundle, reference_device)
         self._missing: list[Finding] = []  # shards that Genie did not run
 
@@ -121,27 +159,31 @@ class GenieEvidence(Evidence):
         return self._first_layers(max(self._missing[0].layer or 0, 1))
 
     def check(self, comparisons: Mapping[str, Comparison], table: Table) -> CheckResult:
-        trace, check = self._trace, _check_of(comparisons[MAIN_RUN])
+        trace, question, check = self._trace, self._question, _check_of(comparisons[MAIN_RUN])
         rows = [
             *graphs_left_out(self.bundle.graphs),
             _UNSEEN,
             Row.with_findings(Subject("file", "of each shard"), self._missing),
         ]
         results = CheckResult(rows, [_EARLIER_TURNS] if trace.state.turns > 1 else [])
-        results += check_state_prompt(trace, self.bundle, self._reference, self._message)
+        if trace.state.is_speculative:
+            results += CheckResult([_SPECULATION])
+        if question:
+            results += CheckResult(notes=[*_which_config_ran(self.bundle), *question.notes])
+        results += check_state_prompt(trace, self.bundle, self._reference, question.message if question else None)
         if table.faults or self._missing:  # which explain whatever else is wrong
             return results
-        results += check_config(self.bundle, check)
+        results += check_configs(self.bundle, check)
         if self._forced_tokens:
             return results + CheckResult([Row.left_out(CHOICES, "not the choice of tokens")])
-        return results + CheckResult([check_choices(trace, check, self._ran_here)])
+        return results + CheckResult([check_choices(trace, check, ran_here=question is not None)])
 
     def prompt_and_answer(self, shown: ConversationResult | None) -> tuple[Sequence[int], Sequence[int]]:
         return self._trace.ids[: self._trace.prompt_length], self._trace.ids[self._trace.prompt_length :]
 
     def reworded(self, report: Report, comparisons: Mapping[str, Comparison]) -> Report:
         report = for_the_real_shards(report, self.bundle, _check_of(comparisons[MAIN_RUN]))
-        worded = partial(in_the_configs_words, genie=find_genie_config(self.bundle.folder), bundle=self.bundle)
+        worded = partial(in_the_configs_words, bundle=self.bundle)
         return replace(report, findings=[*map(worded, report.findings)], notes=[*map(worded, report.notes)])
 
     def _first_layers(self, count: int) -> Recording:

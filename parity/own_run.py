@@ -107,7 +107,7 @@ class OwnRun(Evidence):
     def reworded(self, report: Report, comparisons: Mapping[str, Comparison]) -> Report:
         genie = find_genie_config(self.bundle.folder)
         if genie and genie.settings.rope == self.bundle.settings.rope:  # our own host took RoPE from there
-            findings = [in_the_configs_words(each, genie, self.bundle) for each in report.findings]
+            findings = [in_the_configs_words(each, self.bundle) for each in report.findings]
             report = replace(report, findings=findings)
         return replace(report, checks=extra_checks(comparisons, report.table)) if self._options.thorough else report
 

@@ -20,6 +20,7 @@ from context_bins.contract.graphs import Binary, Graph, Signature
 from context_bins.contract.tensors import TensorSpec, checked_encoding
 from context_bins.findings import QnnRunnerError
 from context_bins.graph_files.nodes import attributes_of
+from context_bins.model.config import is_genie_config
 from context_bins.system.files import inside, read_json, require_file
 
 UTILITY = "qnn-context-binary-utility"
@@ -50,7 +51,7 @@ def describe_binary(path: Path, sdk: Path | None = None) -> list[Signature]:
 
 def description_file(binary: Path) -> Path | None:
     names = binary.with_suffix(".json"), binary.with_name(f"{binary.name}.json")
-    return next((path for path in names if path.exists()), None)
+    return next((path for path in names if path.exists() and not is_genie_config(path)), None)
 
 
 def description_of(graphs: Sequence[Graph], compiler: str) -> dict[str, Any]:

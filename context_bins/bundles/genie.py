@@ -1,24 +1,30 @@
 """Genie's configuration files."""
 
+import json
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any, Literal
 
-from pydantic import AliasChoices, AliasPath, BaseModel, Field, PositiveFloat, model_validator
+from pydantic import AliasChoices, AliasPath, BaseModel, Field, NonNegativeInt, PositiveFloat, model_validator
 
 from context_bins.bundles.socs import Soc
 from context_bins.contract.tables import TableFile, TableRole
 from context_bins.contract.tensors import Encoding
+from context_bins.findings import Finding
+from context_bins.model.config import GENIE_ROOTS, is_genie_config
 from context_bins.model.rope import Rope
 from context_bins.model.settings import Settings, id_list
 from context_bins.system.files import read_json, validate, write_json
+from context_bins.system.words import listed
 
 GENIE_CONFIG = "genie_config.json"
 HTP_CONFIG = "htp_backend_ext_config.json"
 
 _HTP = ("engine", "backend", "QnnHtp")
 _ROPE = ("engine", "model", "positional-encoding")
+_PATH_KEYS = ("ctx-bins", "path", "extensions", "lut-path", "forecast-prefix-name", "bin-sections")
 _LUT_TYPES: dict[str, Any] = {"float32": "float32", "float16": "float16", "ufixed8": "uint8", "ufixed16": "uint16"}
 _SCALING_KEYS = {
     "linear": ("factor",),
@@ -44,7 +50,7 @@ class _Lut(BaseModel):
 
 
 class Sampler(BaseModel):
-    greedy: bool = False
+    greedy: bool = False  # Genie takes this key, and ignores it
     temp: float = 1.0
     top_k: int = Field(0, alias="top-k")
     penalty: dict[str, Any] | None = Field(None, alias="token-penalty")
@@ -54,7 +60,7 @@ class Sampler(BaseModel):
         """How many of the best tokens it chooses among. None for any."""
         if self.penalty:
             return None
-        return 1 if self.greedy or self.temp <= 0 else max(self.top_k, 0) or None
+        return 1 if self.temp <= 0 else max(self.top_k, 0) or None
 
 
 class Dialog(BaseModel):
@@ -73,7 +79,9 @@ class Dialog(BaseModel):
     sampler: Sampler | None = None
     embedding: _Lut | None = None
     per_layer: _Lut | None = _at(("perlayer-embedding",))
-
+    forecast_rows: NonNegativeInt | None = _at(("ssd-q1", "forecast-prefix"))  # in the cache, before the first token
+    engine: Any = None
+    backend: str | None = _at(("engine", "backend", "type"))
     sliding: dict[str, Any] | None = _at(("engine", "model", "local-positional-encoding"))
 
     @model_validator(mode="before")
@@ -82,11 +90,16 @@ class Dialog(BaseModel):
         """With several cache groups, `positional-encoding` lists one for each."""
         with suppress(KeyError, TypeError):
             model = data["engine"]["model"]
-            if isinstance(listed := model[_ROPE[-1]], list):
-                by_group = {"prefix" in each: each for each in listed}
+            if isinstance(encodings := model[_ROPE[-1]], list):
+                by_group = {"prefix" in each: each for each in encodings}
                 model = model | {_ROPE[-1]: by_group.get(False), "local-positional-encoding": by_group.get(True)}
                 return data | {"engine": data["engine"] | {"model": model}}
         return data
+
+    @property
+    def is_one_htp_engine(self) -> bool:
+        """Or else its keys are not those that are read here."""
+        return not isinstance(self.engine, list) and self.backend in (None, "QnnHtp")
 
     @property
     def tables(self) -> tuple[TableFile, ...]:
@@ -95,7 +108,7 @@ class Dialog(BaseModel):
 
 
 class _File(BaseModel):
-    dialog: Dialog = Field(validation_alias=AliasChoices("dialog", "text-generator"))
+    dialog: Dialog = Field(validation_alias=AliasChoices(*GENIE_ROOTS))
 
 
 @dataclass(frozen=True)
@@ -119,6 +132,41 @@ class GenieConfig:
             "rope-scaling": f"{rope}.rope-scaling",
         }
 
+    @property
+    def reach(self) -> int | None:
+        return self.dialog.sampler.reach if self.dialog.sampler else None
+
+    def section(self, renamed: Callable[[str], str]) -> dict[str, Any]:
+        """All that its root holds, with each name of a file or folder changed."""
+
+        def changed(value: Any, key: str) -> Any:
+            if isinstance(value, dict):
+                return {name: changed(each, name) for name, each in value.items()}
+            if isinstance(value, list):
+                return [changed(each, key) for each in value]
+            return renamed(value) if key in _PATH_KEYS and isinstance(value, str) and value else value
+
+        return dict(changed(read_json(self.path, dict[str, Any])[self.root], self.root))
+
+    def locate(self, named: str) -> Path | None:
+        """In the config's own folder. Its paths are often the phone's."""
+        folder, path = self.path.parent, PureWindowsPath(named)  # which reads either kind of slash
+        within = [] if path.anchor or ".." in path.parts else [folder.joinpath(*path.parts)]
+        is_a_name = path.name not in ("", "..")
+        return next((each for each in (*within, folder / path.name) if is_a_name and each.exists()), None)
+
+    def files(self) -> list[Path]:
+        """Those that it names and that are there. A folder stands for all in it."""
+        named: list[str] = []
+
+        def noted(name: str) -> str:
+            named.append(name)
+            return name
+
+        self.section(noted)
+        paths = filter(None, map(self.locate, named))
+        return [each for path in paths for each in (path, *sorted(path.rglob("*"))) if each.is_file()]
+
     def keys_for(self, rope: Rope, pairs: int) -> dict[str, Any]:
         """The changes that give it this RoPE. None removes a key."""
         keys, scaling = self.keys, scaling_keys(rope)
@@ -127,7 +175,14 @@ class GenieConfig:
             return older | {".".join((self.root, *_ROPE)): _positional_encoding(rope, pairs)}
         theta = int(rope.rope_theta) if rope.rope_theta % 1 == 0 else rope.rope_theta
         has_that_scaling = scaling_keys(self.settings.rope or Rope()) == scaling
-        return {keys["rope-theta"]: theta} | ({} if has_that_scaling else {keys["rope-scaling"]: scaling})
+        changes: dict[str, Any] = {} if self.dialog.theta == theta else {keys["rope-theta"]: theta}
+        return changes | ({} if has_that_scaling else {keys["rope-scaling"]: scaling})
+
+    def in_words(self, changes: Mapping[str, Any]) -> str:
+        steps = [
+            f"remove `{key}`" if new is None else f"set `{key}` to {json.dumps(new)}" for key, new in changes.items()
+        ]
+        return f"In {self.path.name}, {listed(steps)}."
 
 
 def scaling_keys(rope: Rope) -> dict[str, Any] | None:
@@ -136,10 +191,31 @@ def scaling_keys(rope: Rope) -> dict[str, Any] | None:
     return {key.replace("_", "-"): asdict(rope)[key] for key in ("rope_type", *keys)} if keys else None
 
 
+@dataclass(frozen=True)
+class GenieConfigs:
+    """Those of a folder. AI Hub ships one for a dialog, and one for a pipeline."""
+
+    own: tuple[GenieConfig, ...]  # the one that is run comes first
+    foreign: tuple[GenieConfig, ...]  # for other binaries, or not for one engine on the HTP
+
+    def behind(self, finding: Finding) -> list[GenieConfig]:
+        """The one that it was found in, or else all."""
+        return [each for each in self.own if finding.values.get("config_file") in (None, each.path.name)]
+
+
+def find_genie_configs(folder: Path) -> GenieConfigs:
+    paths = [path for path in sorted(folder.iterdir()) if path.suffix.lower() == ".json" and path.name[0] != "."]
+    found = [read_genie_config(path) for path in paths if path.name.lower() == GENIE_CONFIG or is_genie_config(path)]
+    found.sort(key=lambda each: (each.root != "dialog", each.path.name.lower() != GENIE_CONFIG))
+    own = [each for each in found if each.dialog.is_one_htp_engine]
+    if with_binaries := [each for each in own if any(map(each.locate, each.dialog.files or ()))]:
+        own = [each for each in own if each in with_binaries or not each.dialog.files]
+    return GenieConfigs(tuple(own), tuple(each for each in found if each not in own))
+
+
 def find_genie_config(folder: Path) -> GenieConfig | None:
-    named = [path for path in folder.iterdir() if path.name.lower() == GENIE_CONFIG]
-    found = named or [path for path in folder.glob("[!.]*.json") if "genie" in path.name.lower()]
-    return read_genie_config(found[0]) if len(found) == 1 else None
+    """The one that is run, and that gives the bundle its settings."""
+    return next(iter(find_genie_configs(folder).own), None)
 
 
 def read_genie_config(path: Path) -> GenieConfig:

@@ -26,6 +26,9 @@ def available() -> bool:
 
 
 def is_emulated() -> bool:
+    """x64 Python also runs on Windows on Snapdragon, so there the wheel's choice of libraries tells."""
+    if sys.platform == "win32" and available():
+        return not any(library_folder().glob("QnnHtpV*Stub.dll"))
     return platform.machine().lower() in ("x86_64", "amd64")
 
 
@@ -61,7 +64,7 @@ def require_qnn() -> None:
     if not available():
         raise QnnRunnerError(
             f"onnxruntime-qnn is not installed ({sys.platform} {platform.machine()}). It has wheels for Linux and "
-            "for Windows on Snapdragon: `pip install onnxruntime-qnn` there, or use --backend ort."
+            "Windows, on x64 and Arm: `pip install onnxruntime-qnn` there, or use --backend ort."
         )
 
 

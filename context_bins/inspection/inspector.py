@@ -7,7 +7,7 @@ from typing import Any
 
 from context_bins.bundles.bundle import Bundle, Options
 from context_bins.bundles.genai import GENAI_CONFIG
-from context_bins.bundles.genie import GenieConfig, find_genie_config, read_genie_config
+from context_bins.bundles.genie import GenieConfig, find_genie_configs, read_genie_config
 from context_bins.bundles.manifest import MANIFEST
 from context_bins.bundles.reader import read_bundle, read_file
 from context_bins.bundles.shaping import CannotRun, Numbered
@@ -18,9 +18,9 @@ from context_bins.findings import Finding, QnnRunnerError
 from context_bins.inspection import static_checks
 from context_bins.inspection.config_fields import against_the_model
 from context_bins.model.checkpoint import find_checkpoint
-from context_bins.model.config import read_config
+from context_bins.model.config import model_config_in, read_config
 from context_bins.model.settings import model_settings
-from context_bins.results.bundle_rows import GENIE_CONFIG, OWN_CONFIG, bundle_rows, graphs_left_out
+from context_bins.results.bundle_rows import OWN_CONFIG, bundle_rows, genie_subject, graphs_left_out
 from context_bins.results.table import Row, Subject, Table
 
 _NOT_RUN = Row.left_out(Subject("run"), "the files alone")
@@ -78,12 +78,14 @@ def _inspect_config(genie: GenieConfig, options: Options) -> Inspection:
     folder = _model_folder(genie.path.parent, options)
     if not model_settings(folder).rope:
         raise QnnRunnerError("There is nothing to check that file against. Pass --model MODEL, or give its bundle.")
-    row = Row.with_findings(GENIE_CONFIG, static_checks.genie_config(genie, [], folder))
-    return Inspection([], Table().with_rows([row, _NOT_RUN]), [])
+    if not genie.dialog.is_one_htp_engine:
+        raise QnnRunnerError(f"{genie.path} is not for one QnnHtp engine, and only such configs can be checked.")
+    row = Row.with_findings(genie_subject(genie), static_checks.genie_config(genie, [], folder))
+    return Inspection([], Table().with_rows([row, _NOT_RUN]), [*static_checks.sampler_notes([genie])])
 
 
 def _inspect_folder(bundle: Bundle) -> Inspection:
-    config = bundle.text_file("config.json")
+    config = next(filter(None, map(model_config_in, bundle.text_folders)), None)
     gaps = chain.gaps(bundle.pipelines, read_config(config).num_hidden_layers if config else None)
     masks, notes = _masks(bundle.graphs)
     own_config, on_its_type = _own_config(bundle)
@@ -102,6 +104,7 @@ def _inspect_folder(bundle: Bundle) -> Inspection:
         *_shared_weights(bundle.graphs),
         *static_checks.encoding_notes(bundle),
         *static_checks.genie_notes(bundle),
+        *static_checks.config_notes(find_genie_configs(bundle.folder)),
         *_missing_tables(bundle),
     ]
     return Inspection(bundle.graphs, Table().with_rows(rows), notes, bundle)
@@ -113,14 +116,14 @@ def _masks(graphs: list[Graph]) -> tuple[Row, list[Finding]]:
 
 
 def _settings(bundle: Bundle) -> Iterator[Row]:
-    """Genie's config, and the RoPE that `run` would use, against the graphs and config.json."""
-    folder, genie = _model_folder(bundle.folder, bundle.options), find_genie_config(bundle.folder)
+    """Genie's configs, and the RoPE that `run` would use, against the graphs and config.json."""
+    folder, configs = _model_folder(bundle.folder, bundle.options), find_genie_configs(bundle.folder).own
     model, rope = model_settings(folder), bundle.settings.rope
-    if genie:
-        yield Row.with_findings(GENIE_CONFIG, static_checks.genie_config(genie, bundle.graphs, folder))
+    for genie in configs:
+        yield Row.with_findings(genie_subject(genie), static_checks.genie_config(genie, bundle.graphs, folder))
     if not model.rope:
         yield _NO_MODEL
-    elif not (genie and rope == genie.settings.rope):
+    elif all(rope != genie.settings.rope for genie in configs):
         where, pairs = (
             "--rope-theta" if bundle.options.rope_theta else MANIFEST,
             static_checks.rope_pairs(bundle.graphs),
@@ -132,8 +135,8 @@ def _settings(bundle: Bundle) -> Iterator[Row]:
 
 
 def _own_config(bundle: Bundle) -> tuple[list[Row], list[Finding]]:
-    own, model = (folder / "config.json" for folder in (bundle.folder, _model_folder(bundle.folder, bundle.options)))
-    if own == model or not own.exists():
+    own, model = model_config_in(bundle.folder), _model_folder(bundle.folder, bundle.options) / "config.json"
+    if own is None or own == model:
         return [], []
     findings, notes = against_the_model(own, model, bundle.graphs)
     limit = "not config.json, which is of another type"

@@ -8,7 +8,7 @@ from pathlib import Path, PureWindowsPath
 import numpy as np
 
 from context_bins.bundles.bundle import Bundle
-from context_bins.bundles.genie import GenieConfig
+from context_bins.bundles.genie import GENIE_ROPE_TYPES, GenieConfig, GenieConfigs
 from context_bins.contract.graphs import GLOBAL, SLIDING, Graph
 from context_bins.findings import Finding
 from context_bins.model.config import ModelConfig, read_config
@@ -82,13 +82,28 @@ def genie_config(genie: GenieConfig, graphs: Sequence[Graph], model_folder: Path
     config = read_config(model_folder / "config.json") if model.rope else None
     pairs = rope_pairs(graphs) if graphs else genie.dialog.rope_pairs or _GENIES_ROPE_PAIRS
     context = max((graph.context for graph in graphs), default=genie.dialog.size or 1)
-    return [
-        *rope_against_model(genie.settings.rope, genie.path.name, model, pairs, context),
+    findings = [
+        *_genie_rope(genie, model, pairs, context),
         *_genie_sizes(genie, graphs, config),
         *_genie_stop_ids(genie, model),
         *_genie_files(genie, graphs),
         *_genie_bos(genie, model),
     ]
+    return [replace(each, values={**each.values, "config_file": genie.path.name}) for each in findings]
+
+
+def config_notes(configs: GenieConfigs) -> Iterator[Finding]:
+    for genie in configs.foreign:
+        reason = "names none of these binaries" if genie.dialog.is_one_htp_engine else "is not for one QnnHtp engine"
+        yield Finding(f"{genie.path.name} {reason}, so it was not checked.")
+    yield from sampler_notes(configs.own)
+
+
+def sampler_notes(configs: Sequence[GenieConfig]) -> Iterator[Finding]:
+    for genie in configs:
+        if (sampler := genie.dialog.sampler) and sampler.greedy and sampler.temp > 0 and sampler.top_k != 1:
+            message = f'{genie.path.name} has "greedy": true, which Genie ignores: it samples all the same.'
+            yield Finding(message, fix=f"For greedy decoding, set `{genie.root}.sampler.top-k` to 1.")
 
 
 def rope_pairs(graphs: Sequence[Graph]) -> int:
@@ -109,6 +124,19 @@ def rope_against_model(rope: Rope | None, where: str, model: Settings, pairs: in
         yield Finding(
             message, "host", "rope-scaling", True, fix=f"Copy rope_scaling from the model's config.json to {where}."
         )
+
+
+def _genie_rope(genie: GenieConfig, model: Settings, pairs: int, context: int) -> Iterator[Finding]:
+    """Genie refuses config.json's spelling of a scaling, and has no keys for some types."""
+    wanted = model.rope or Rope()
+    for finding in rope_against_model(genie.settings.rope, genie.path.name, model, pairs, context):
+        if finding.cause == "rope-theta":
+            yield finding
+        elif wanted.rope_type in GENIE_ROPE_TYPES:
+            yield replace(finding, fix=genie.in_words(genie.keys_for(wanted, pairs)))
+        else:
+            fix = f"No keys of Genie's are known for {wanted.rope_type} scaling. See your release's manual for them."
+            yield replace(finding, fix=fix)
 
 
 def _genie_sizes(genie: GenieConfig, graphs: Sequence[Graph], config: ModelConfig | None) -> Iterator[Finding]:

@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 
 from context_bins.contract.tensors import Array
 from context_bins.findings import QnnRunnerError
-from context_bins.model.config import ModelConfig, read_config
+from context_bins.model.config import ModelConfig, is_genie_config, read_config
 from context_bins.system.files import file_identity, inside, read_json, require_file
 from context_bins.system.progress import log
 
@@ -205,5 +205,6 @@ def _fetching(ref: ModelRef) -> Iterator[None]:
 def copy_text_files(folders: Sequence[Path], out: Path) -> None:
     """Copy config and tokenizer files, each from the first folder that has it."""
     for name in TEXT_FILES:
-        if found := next((folder / name for folder in folders if (folder / name).exists()), None):
+        paths = (folder / name for folder in folders)
+        if found := next((path for path in paths if path.exists() and not is_genie_config(path)), None):
             shutil.copyfile(require_file(found), out / name)

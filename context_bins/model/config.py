@@ -2,19 +2,24 @@
 
 import copy
 import json
+import re
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
 
+from context_bins.findings import QnnRunnerError
 from context_bins.model.rope import Rope
-from context_bins.system.files import read_json, validate
+from context_bins.system.files import read_json, read_text, validate
 
 SLIDING, GLOBAL = "sliding_attention", "full_attention"
 # These are read as they stand. Other types have defaults that only transformers knows, which is slow to import.
 _PLAIN_TYPES = ("", "llama", "mistral", "qwen2", "qwen3", "phi", "phi3", "starcoder2", "gpt_neox")
 _LANGUAGE_PARTS = ("text_config", "llm_config")
+GENIE_ROOTS = ("dialog", "text-generator")
+_GENIE_SECTION = re.compile(rf'"({"|".join(GENIE_ROOTS)})"\s*:\s*{{')
+_MAX_GENIE_BYTES = 1 << 20  # so that no tokenizer is read for the question
 
 
 class Tokens(BaseModel):
@@ -103,6 +108,28 @@ class ModelConfig(Tokens):
             kinds = self.layer_types or [SLIDING if layer >= first else GLOBAL for layer in layers]
             window = window if self.use_sliding_window else None
         return [window if kind == SLIDING else None for kind in kinds]
+
+
+def is_genie_config(path: Path) -> bool:
+    """By its root key, whatever its name. One that is broken counts too, so that reading it says what is wrong."""
+    if not path.is_file() or path.stat().st_size > _MAX_GENIE_BYTES:
+        return False
+    try:
+        if not _GENIE_SECTION.search(read_text(path, errors="replace")):
+            return False
+    except QnnRunnerError:  # a Git LFS pointer
+        return False
+    try:
+        keys = read_json(path, object)
+    except QnnRunnerError:
+        return True
+    return isinstance(keys, dict) and any(isinstance(keys.get(root), dict) for root in GENIE_ROOTS)
+
+
+def model_config_in(folder: Path) -> Path | None:
+    """Its config.json, unless that is Genie's."""
+    path = folder / "config.json"
+    return path if path.exists() and not is_genie_config(path) else None
 
 
 def read_config_keys(path: Path) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from pydantic import NonNegativeInt, PositiveInt
 
 from context_bins.contract.tables import TableFile
-from context_bins.model.config import SLIDING, Tokens, read_config
+from context_bins.model.config import SLIDING, Tokens, model_config_in, read_config
 from context_bins.model.rope import Rope
 from context_bins.system.files import read_json
 
@@ -35,7 +35,7 @@ class Settings:
 
 def model_settings(folder: Path) -> Settings:
     """The settings that a folder's config.json and generation_config.json give."""
-    if not (path := folder / "config.json").exists():
+    if not (path := model_config_in(folder)):
         return Settings()
     config = read_config(path)
     generation = folder / "generation_config.json"

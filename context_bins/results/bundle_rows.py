@@ -3,12 +3,11 @@
 from collections.abc import Iterable, Iterator
 
 from context_bins.bundles.bundle import Bundle
-from context_bins.bundles.genie import find_genie_config
+from context_bins.bundles.genie import GENIE_CONFIG, GenieConfig, find_genie_configs
 from context_bins.contract.graphs import Graph
 from context_bins.results.table import GraphId, Row, Subject
 from context_bins.system.words import some_of
 
-GENIE_CONFIG = Subject("config", "for Genie")
 OWN_CONFIG = Subject("config", "that the bundle was made from")
 UNOPENED_BINARIES = Subject("file", "of binaries that nothing describes")
 
@@ -20,8 +19,12 @@ def bundle_rows(bundle: Bundle, build: str = "") -> Iterator[Row]:
     if bundle.unopened_binaries:
         names = some_of([path.name for path in bundle.unopened_binaries])
         yield Row.left_out(UNOPENED_BINARIES, f"not the binaries {names}")
-    if genie := find_genie_config(bundle.folder):
-        yield Row.left_out(GENIE_CONFIG, f"not {genie.path.name}")
+    configs = find_genie_configs(bundle.folder)
+    yield from (Row.left_out(genie_subject(each), f"not {each.path.name}") for each in (*configs.own, *configs.foreign))
+
+
+def genie_subject(genie: GenieConfig) -> Subject:
+    return Subject("config", "for Genie" if genie.path.name == GENIE_CONFIG else f"for Genie, {genie.path.name}")
 
 
 def graphs_left_out(graphs: Iterable[Graph], build: str = "") -> list[Row]:

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from context_bins.bundles.bundle import Bundle
-from context_bins.bundles.genie import find_genie_config
+from context_bins.bundles.genie import GenieConfig, find_genie_config, find_genie_configs
 from context_bins.contract.tensors import Array
 from context_bins.findings import Finding, QnnRunnerError
 from context_bins.inspection import static_checks
 from context_bins.model.settings import model_settings
-from context_bins.results.bundle_rows import GENIE_CONFIG
+from context_bins.results.bundle_rows import genie_subject
 from context_bins.results.table import Row, Subject
 from parity import policy
 from parity.causes.registry import all_that_fit, catalogue
@@ -27,10 +27,8 @@ from parity.reference.forward import as_fed
 from parity.reference.model import Reference
 from parity.reference.patches import with_rope
 
-_AFTER_THE_CACHE = (
-    "Check the last shard with `parity --shard`, and the config's `sampler` and `n-vocab`. If your app sets a sampler "
-    "of its own or forces tokens, say so with --forced-tokens."
-)
+_AFTER_THE_CACHE = "Check the last shard with `parity --shard` and no Genie, and the config's `sampler` and `n-vocab`."
+_OR_THE_APP = f"{_AFTER_THE_CACHE} If your app sets a sampler of its own or forces tokens, say so with --forced-tokens."
 
 
 def missing_shards(trace: StateTrace, bundle: Bundle, check: LocalCheck) -> Finding:
@@ -51,16 +49,14 @@ def missing_shards(trace: StateTrace, bundle: Bundle, check: LocalCheck) -> Find
 
 
 def check_state_prompt(trace: StateTrace, bundle: Bundle, reference: Reference, message: str | None) -> CheckResult:
-    """`message` is the user's, where it is known."""
+    """`message` is the user's, where the prompt's ids are meant to be the template's for it."""
     prompt, answer = trace.ids[: trace.prompt_length], trace.ids[trace.prompt_length :]
     genie, checkpoint = find_genie_config(bundle.folder), reference.checkpoint
     added = genie.settings.bos_id if genie else None
     candidates = [bos for bos in dict.fromkeys((added, model_settings(checkpoint.folder).bos_id)) if bos is not None]
     doubled = [each for bos in candidates for each in all_that_fit(AddedBos(prompt, bos))]
     placed = [replace(each, step=0, shard=1, tensor=trace.whole.graphs[0].entry.name) for each in doubled]
-    # A BOS that the config adds to a template without one may be meant.
-    text = message if doubled or added is None else None
-    rest = check_prompt(bundle, reference, prompt[1:] if doubled else prompt, answer, text)
+    rest = check_prompt(bundle, reference, prompt[1:] if doubled else prompt, answer, message)
     if trace.state.turns > 1 and (tokenizer := judging_tokenizer(bundle, checkpoint)):
         rest += check_turns(tokenizer, reference, trace.ids, trace.prompt_length)
     return CheckResult([Row.with_findings(Subject("tokens", "at the start"), placed)]) + rest
@@ -82,25 +78,30 @@ class _Strays:
 
 def check_choices(trace: StateTrace, check: LocalCheck, ran_here: bool) -> Row:
     """An app may set another sampler than its config's, so what only that one rules out is no finding."""
-    genie = find_genie_config(trace.whole.folder)
-    by_the_config = _strays(trace, check, genie.dialog.sampler.reach if genie and genie.dialog.sampler else None)
+    if not trace.state.generated:
+        return Row.left_out(CHOICES, "not the choice of tokens, which a stop sequence took back")
+    configs = find_genie_configs(trace.whole.folder).own
+    reaches = [genie.reach for genie in (configs[:1] if ran_here else configs)]
+    by_the_config = _strays(trace, check, max(reaches, key=lambda reach: reach or np.inf, default=None))
     certain = by_the_config if ran_here else _strays(trace, check, None)
     if certain:
-        return Row.with_findings(CHOICES, [_on_strays(certain, trace, check)])
+        return Row.with_findings(
+            CHOICES, [_on_strays(certain, trace, check, _AFTER_THE_CACHE if ran_here else _OR_THE_APP)]
+        )
     if by_the_config:
         message = f"The config's sampler would not have chosen these tokens. {by_the_config.evidence}"
-        return Row.blocked(CHOICES, message, _AFTER_THE_CACHE)
+        return Row.blocked(CHOICES, message, _OR_THE_APP)
     return Row(CHOICES, "passed")
 
 
-def _on_strays(strays: _Strays, trace: StateTrace, check: LocalCheck) -> Finding:
+def _on_strays(strays: _Strays, trace: StateTrace, check: LocalCheck, fix: str) -> Finding:
     chosen, last_layer = len(trace.ids) - trace.prompt_length, check.view.graph.layers[-1]
     return Finding(
         f"The keys and values are right, but {strays.count} of the {chosen} chosen tokens are not ones that "
         "PyTorch's logits allow. The fault is in the last layer, the head or the sampler.",
         step=check.step_at(strays.token - 1).index,
         layers=(last_layer, last_layer),
-        fix=_AFTER_THE_CACHE,
+        fix=fix,
         evidence=(strays.evidence,),
     )
 
@@ -129,12 +130,15 @@ def _lowest_likely(logits: Array) -> Array:
     return np.asarray(normalizers - policy.WORST_SURPRISE * policy.ORDINARY_TEMPERATURES[-1])
 
 
-def check_config(bundle: Bundle, check: LocalCheck) -> CheckResult:
+def check_configs(bundle: Bundle, check: LocalCheck) -> CheckResult:
+    configs = find_genie_configs(bundle.folder)
+    notes = CheckResult(notes=[*static_checks.config_notes(configs)])
+    return sum((_check_config(genie, bundle, check) for genie in configs.own), notes)
+
+
+def _check_config(genie: GenieConfig, bundle: Bundle, check: LocalCheck) -> CheckResult:
     """As `inspect` does, for a state with no wrong row. That state can show one thing: Genie had another RoPE."""
-    genie, folder = find_genie_config(bundle.folder), check.reference.checkpoint.folder
-    if genie is None:
-        return CheckResult()
-    findings = static_checks.genie_config(genie, bundle.graphs, folder)
+    findings = static_checks.genie_config(genie, bundle.graphs, check.reference.checkpoint.folder)
     of_rope = [each for each in findings if each.cause in ("rope-theta", "rope-scaling")]
     others, rope = [each for each in findings if each not in of_rope], genie.settings.rope
     if (
@@ -145,7 +149,9 @@ def check_config(bundle: Bundle, check: LocalCheck) -> CheckResult:
     ):
         limit = f"not {genie.path.name}, whose RoPE is wrong"
         note = Finding(f"The state is right, so Genie ran with another config than {genie.path.name}.")
-        return CheckResult([Row.left_out(Subject("config", "that Genie did not use"), limit)], [*findings, note])
+        return CheckResult(
+            [Row.left_out(Subject("config", f"that Genie did not use, {genie.path.name}"), limit)], [*findings, note]
+        )
     evidence = ("It does not show in so few tokens, and grows with the length of the text.",)
     of_rope = [replace(each, evidence=evidence) for each in of_rope]
-    return CheckResult([Row.with_findings(GENIE_CONFIG, [*of_rope, *others])])
+    return CheckResult([Row.with_findings(genie_subject(genie), [*of_rope, *others])])

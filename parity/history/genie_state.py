@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from context_bins.bundles.bundle import Bundle
+from context_bins.bundles.genie import find_genie_configs
 from context_bins.contract.graphs import SLIDING, CachePort, Graph, Pipeline
 from context_bins.contract.tensors import Array, Encoding, TensorSpec
 from context_bins.findings import QnnRunnerError
@@ -13,7 +14,7 @@ from parity import policy
 from parity.history.fed import KINDS
 from parity.measure import relative_error
 from qnn_runner.feeds import Step, plan_steps, token_inputs
-from qnn_runner.genie.state import GenieState
+from qnn_runner.genie.state import WITHOUT_GENIE, CacheForm, GenieState
 from qnn_runner.trace import TracedCall
 
 _ANOTHER_BUNDLE = "Give the bundle that Genie ran."
@@ -32,28 +33,44 @@ class StateTrace:
 
     def calls(self, layers: int) -> list[TracedCall]:
         """With the keys and values of the first so many layers."""
-        steps = plan_steps(self.whole.pipelines, 0, 0, self.prompt_length, self.state.generated - 1)
+        prompt = min(self.prompt_length, self.state.tokens)
+        steps = plan_steps(self.whole.pipelines, 0, 0, prompt, self.state.tokens - prompt)
         return [self._call(step, layers) for step in steps]
 
     def _call(self, step: Step, layers: int) -> TracedCall:
         [graph], ids, outputs = step.pipeline.graphs, np.array(self.ids)[step.tokens], {}
         for port in (port for port in graph.cache if port.layer < layers):
-            rows = (self.state.keys if port.kind == "key" else self.state.values)[port.layer][:, step.tokens]
+            rows = _saved_rows(self.state, port)[:, step.tokens]
             outputs[port.new.name] = port.from_rows(step.padded(rows.swapaxes(0, 1)).swapaxes(0, 1))
         inputs = {spec.name: spec.encode(rows).reshape(spec.shape) for spec, rows in token_inputs(graph, step, ids)}
         return TracedCall(step.index, graph, inputs, outputs, step.rows)
 
 
-def cache_type(bundle: Bundle) -> str:
-    return next((port.past or port.new).dtype for graph in bundle.pipelines[-1].graphs for port in graph.cache)
+def cache_form(bundle: Bundle) -> CacheForm:
+    """Refuses a bundle whose states cannot be read, which is known before Genie runs."""
+    graphs = bundle.pipelines[-1].graphs
+    ports = [port for graph in graphs for port in graph.cache]
+    forms = {((port.past or port.new).dtype, len(port.heads), port.head_size) for port in ports}
+    layers = {port.layer for port in ports}
+    keys_a_layer = {sum(port.layer == layer and port.kind == "key" for port in ports) for layer in layers}
+    unreadable = {
+        "a sliding cache": SLIDING in bundle.group_names,
+        "layers without a cache of their own": len(layers) < graphs[-1].layers.stop,
+        "caches of several shapes or types": len(forms) > 1 or len(keys_a_layer) > 1,
+    }
+    for what in (what for what, has_it in unreadable.items() if has_it):
+        raise QnnRunnerError(f"{bundle.folder} has {what}, and Genie's states cannot be read for that. {WITHOUT_GENIE}")
+    forecasts = (genie.dialog.forecast_rows for genie in find_genie_configs(bundle.folder).own)
+    [(dtype, _, _)] = forms
+    return CacheForm(dtype, keys_a_layer.pop(), next(filter(None, forecasts), 0))
 
 
 def trace_of(state: GenieState, bundle: Bundle) -> StateTrace:
     _check_sizes(state, bundle)
     pipelines = [Pipeline((_as_one_graph(pipeline, state),)) for pipeline in bundle.pipelines]
     whole = replace(bundle, pipelines=tuple(pipelines))
-    first_values = next(port.new for port in pipelines[0].graphs[0].cache if port.kind == "value")
-    ids = _without_repeats(state, first_values.decode(state.values[0]))
+    first_values = next(port for port in pipelines[0].graphs[0].cache if port.kind == "value")
+    ids = _without_repeats(state, first_values.new.decode(_saved_rows(state, first_values)))
     if not 0 <= min(ids) <= max(ids) < bundle.vocabulary:
         raise QnnRunnerError(
             f"{state.folder} holds ids outside the vocabulary of {bundle.vocabulary}. {_ANOTHER_BUNDLE}"
@@ -63,10 +80,6 @@ def trace_of(state: GenieState, bundle: Bundle) -> StateTrace:
 
 def _check_sizes(state: GenieState, bundle: Bundle) -> None:
     graphs = bundle.pipelines[0].graphs
-    if SLIDING in bundle.group_names or any(port.heads.start for graph in graphs for port in graph.cache):
-        raise QnnRunnerError(
-            "How Genie saves a sliding cache, or one with a tensor for each head, is not known. Dump the tensors."
-        )
     heads, channels = next(graph.widest_cache for graph in graphs if graph.cache)
     sizes = {"heads": (state.keys.shape[1], heads), "channels a head": (state.keys.shape[3], channels)}
     most = {"layers": (state.layers, graphs[-1].layers.stop), "tokens": (state.tokens, bundle.context)}
@@ -102,18 +115,25 @@ def _as_one_graph(pipeline: Pipeline, state: GenieState) -> Graph:
     )
 
 
+def _saved_rows(state: GenieState, port: CachePort) -> Array:
+    """[its heads, tokens, D]"""
+    return np.asarray((state.keys if port.kind == "key" else state.values)[port.layer, port.heads])
+
+
 def _as_saved(port: CachePort, state: GenieState) -> CachePort:
     """With the scale that the file gives, and a name that is unique across shards."""
     stored = port.past or port.new
     encoding = stored.encoding
     if encoding and port.layer < state.layers:
-        scale = float(state.scales[KINDS.index(port.kind), port.layer])
+        scale = float(state.scales[KINDS.index(port.kind), port.layer, port.heads.start])
         if not 0 < scale < np.inf:
             raise QnnRunnerError(f"{state.folder} gives the scale {scale} for a quantized cache. {_ANOTHER_BUNDLE}")
         encoding = Encoding(scale, encoding.zero_point)
 
+    head = f"_h{port.heads.start}" if len(port.heads) < state.keys.shape[1] else ""
+
     def named(spec: TensorSpec, side: str) -> TensorSpec:
-        return TensorSpec(f"past_{port.kind}_{port.layer}_{side}", spec.shape, state.keys.dtype.name, encoding)
+        return TensorSpec(f"past_{port.kind}_{port.layer}{head}_{side}", spec.shape, state.keys.dtype.name, encoding)
 
     return replace(port, past=port.past and named(port.past, "in"), new=named(port.new, "out"))
 

@@ -4,22 +4,32 @@ import json
 from dataclasses import replace
 
 from context_bins.bundles.bundle import Bundle
-from context_bins.bundles.genie import GenieConfig, scaling_keys
+from context_bins.bundles.genie import GenieConfig, find_genie_configs, scaling_keys
 from context_bins.findings import Finding
 from context_bins.model.rope import Rope
-from context_bins.model.settings import model_settings
+from context_bins.model.settings import Settings, model_settings
 
 
-def in_the_configs_words(finding: Finding, genie: GenieConfig | None, bundle: Bundle) -> Finding:
-    change = _change(finding, genie, bundle) if finding.origin in ("host", "prompt") else None
-    return (
-        replace(finding, fix=f"In {genie.path.name if genie else 'the Genie config'}, {change}.") if change else finding
-    )
+def in_the_configs_words(finding: Finding, bundle: Bundle) -> Finding:
+    if finding.origin not in ("host", "prompt"):
+        return finding
+    model, configs = model_settings(bundle.checkpoint().folder), find_genie_configs(bundle.folder).behind(finding)
+    is_of_rope = finding.cause in ("rope-theta", "rope-scaling")
+    at_fault = [genie for genie in configs if is_of_rope and _has_another_rope(genie, model)] or configs[:1]
+    changes = {genie.path.name: _change(finding, genie, bundle, model) for genie in at_fault}
+    changes = changes or {"the Genie config": _change(finding, None, bundle, model)}
+    fix = " ".join(f"In {name}, {change}." for name, change in changes.items() if change)
+    return replace(finding, fix=fix or finding.fix)
 
 
-def _change(finding: Finding, genie: GenieConfig | None, bundle: Bundle) -> str | None:
-    model = model_settings(bundle.checkpoint().folder)
-    rope, scaling = model.rope or Rope(), "`dialog.engine.model.positional-encoding.rope-scaling`"
+def _has_another_rope(genie: GenieConfig, model: Settings) -> bool:
+    own, wanted = genie.settings.rope or Rope(), model.rope or Rope()
+    return (own.rope_theta, scaling_keys(own)) != (wanted.rope_theta, scaling_keys(wanted))
+
+
+def _change(finding: Finding, genie: GenieConfig | None, bundle: Bundle, model: Settings) -> str | None:
+    rope, root = model.rope or Rope(), genie.root if genie else "dialog"
+    scaling = f"`{root}.engine.model.positional-encoding.rope-scaling`"
     if finding.cause == "rope-theta":
         also = f", and {scaling} to {json.dumps(scaling_keys(rope))}" if finding.values.get("lacks_scaling") else ""
         return f"set `{genie.keys['rope-theta'] if genie else 'rope-theta'}` to {rope.rope_theta:.10g}{also}"
@@ -28,11 +38,12 @@ def _change(finding: Finding, genie: GenieConfig | None, bundle: Bundle) -> str 
     if finding.cause == "rope-scaling" and scaling_keys(rope):
         return f"set {scaling} to {json.dumps(scaling_keys(rope))}"
     if finding.cause == "stop-token":
-        return f"set `dialog.context.eos-token` to {finding.values.get('stop_ids') or list(model.stop_ids or ())}"
+        stop_ids = [*(genie.settings.stop_ids or () if genie else ()), *finding.values.get("stop_ids", ())]
+        return f"set `{root}.context.eos-token` to {list(dict.fromkeys([*stop_ids, *(model.stop_ids or ())]))}"
     if "bos" in finding.values:
-        return "set `dialog.context.bos-token` to -1. Or else leave BOS out of the prompt's text"
+        return f"set `{root}.context.bos-token` to -1. Or else leave BOS out of the prompt's text"
     if "missing" in finding.values:
         lacking = [graph.binary for graph in bundle.graphs if graph.shard in finding.values["missing"]]
         files = ", ".join(dict.fromkeys(binary.path.name for binary in lacking if binary))
-        return f"list every part in `dialog.engine.model.binary.ctx-bins`, {files or 'that one'} too"
+        return f"list every part in `{root}.engine.model.binary.ctx-bins`, {files or 'that one'} too"
     return None

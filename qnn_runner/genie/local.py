@@ -12,6 +12,9 @@ from context_bins.findings import QnnRunnerError
 from context_bins.system.child import Child, python_module
 from context_bins.system.progress import log
 from qnn_runner.genie.job import Job
+from qnn_runner.genie.state import WITHOUT_GENIE
+
+_ADVICE = {"refuses the config": "Correct the key that it names. Another release of Genie may take other keys."}
 
 
 def run_here(job: Job, state: Path, timeout: float) -> None:
@@ -26,7 +29,7 @@ def run_here(job: Job, state: Path, timeout: float) -> None:
         "state": str(state.resolve()),
     }
     command = python_module("qnn_runner.genie.child")
-    child = Child(command, "Genie", timeout, "Check its config with `inspect`", _environment(libraries))
+    child = Child(command, "Genie", timeout, "Check the binaries with `parity` and no --genie", _environment(libraries))
     with closing(child):
         with child.exchange("answering the prompt"):
             child.send(json.dumps(request).encode() + b"\n")
@@ -36,7 +39,7 @@ def run_here(job: Job, state: Path, timeout: float) -> None:
             problem = child.receive(reply[0]).decode()
         if problem:
             said = qnn.first_complaint(child.log()) or "It gave no reason."
-            raise QnnRunnerError(f"Genie {problem}. {said} Check its config with `inspect`.")
+            raise QnnRunnerError(f"Genie {problem}. {said} {_ADVICE.get(problem, WITHOUT_GENIE)}")
 
 
 def _environment(libraries: Path) -> dict[str, str]:

@@ -1,6 +1,6 @@
 """The folder that `genie-t2t-run --save` writes: the ids, and every layer's keys and values.
 
-The layout was worked out from files that QAIRT 2.51 made. Whatever does not add up is refused.
+The layout was worked out from files that QAIRT 2.48 and 2.51 made. Whatever does not add up is refused.
 """
 
 import struct
@@ -15,30 +15,61 @@ from context_bins.contract.tensors import Array
 from context_bins.findings import QnnRunnerError
 from context_bins.system.files import read_json, require_file
 
-DIALOG, _IDS, _CACHE = "dialog.json", "token-history-slot-0", "kv-slot-0.primary.qnn-htp"
+OLDEST_RELEASE, NEWEST_RELEASE = (2, 48), (2, 51)
+WITHOUT_GENIE = "`parity` without --genie and --dump checks the same binaries, and `inspect` the config."
+DIALOG = "dialog.json"
 _HEADER = struct.Struct("<II2xHHH")  # tensors, a mark, heads, channels, tokens
 _MARK = 0xC0DE
 _SCALE = np.dtype("<f8")  # one for each tensor, at the end
 _SAVE_AGAIN = "Save it again with `genie-t2t-run --save FOLDER`, and copy the whole folder."
-_OTHER_RELEASE = "States are read as QAIRT 2.51 writes them. With another release, dump the tensors instead."
+_OTHER_RELEASE = "States are read as QAIRT 2.48 to 2.51 write them, so use one of those."
+
+
+@dataclass(frozen=True)
+class _Layout:
+    ids: str
+    cache: str
+    holds_last_choice: bool  # among the ids. `last-tok` has it in any case
+
+
+_SINCE_2_49 = _Layout("token-history-slot-0", "kv-slot-0.primary.qnn-htp", holds_last_choice=True)
+_OF_2_48 = _Layout("token-history", "kv-cache.primary.qnn-htp", holds_last_choice=False)
 
 
 class _Dialog(BaseModel):
-    cached: PositiveInt = Field(alias="n-past")
+    cached: NonNegativeInt = Field(alias="n-past")
     prompt: NonNegativeInt = Field(alias="n-prompt")
     generated: NonNegativeInt = Field(alias="n-generated")
     turns: PositiveInt = Field(1, alias="n-queries")
+    last_choice: int = Field(alias="last-tok", ge=-(1 << 31), lt=1 << 31)
+
+
+@dataclass(frozen=True)
+class CacheForm:
+    """What the file does not state."""
+
+    dtype: str
+    tensors_a_layer: int  # of keys: one, or one for each head
+    forecast_rows: int = 0  # that the config may have put before the first token
+
+
+@dataclass(frozen=True)
+class _Tokens:
+    history: Array
+    rows: range  # of the cache, that hold them
+    generated: int
 
 
 @dataclass(frozen=True, eq=False)
 class GenieState:
     folder: Path
-    history: Array  # the ids. Each later turn repeats the last one of the turn before
+    history: Array  # the ids of the rows, and one more. A later turn may repeat the last one of the turn before
     turns: int
-    generated: int  # in the last turn. Its last token has no row in the cache
+    generated: int  # in the last turn. 0 if a stop sequence took its whole answer back
     keys: Array  # [layers, H, tokens, D], as stored
     values: Array
-    scales: Array  # [2, layers], 0 for float
+    scales: Array  # [2, layers, H], 0 for float
+    is_speculative: bool  # then it ends with the prompt
 
     @property
     def layers(self) -> int:
@@ -53,22 +84,67 @@ def is_genie_state(folder: Path) -> bool:
     return folder.is_dir() and any(path.name == DIALOG or path.name.startswith("kv-") for path in folder.iterdir())
 
 
-def read_state(folder: Path, dtype: str) -> GenieState:
-    """`dtype` is that of the bundle's cache, which the file does not state."""
-    for name in (name for name in (DIALOG, _IDS, _CACHE) if not (folder / name).is_file()):
+def read_state(folder: Path, form: CacheForm) -> GenieState:
+    is_older = any((folder / name).exists() for name in (_OF_2_48.ids, _OF_2_48.cache))
+    if is_older and any((folder / name).exists() for name in (_SINCE_2_49.ids, _SINCE_2_49.cache)):
+        raise QnnRunnerError(f"{folder} holds states of two releases of Genie. Empty it, and save the state again.")
+    layout = _OF_2_48 if is_older else _SINCE_2_49
+    for name in (name for name in (DIALOG, layout.ids, layout.cache) if not (folder / name).is_file()):
         raise QnnRunnerError(f"{folder} is a Genie state without its file {name}. {_SAVE_AGAIN} {_OTHER_RELEASE}")
     dialog = read_json(folder / DIALOG, _Dialog)
-    keys, values, scales = _read_cache(folder / _CACHE, np.dtype(dtype))
-    if keys.shape[2] != dialog.cached:
+    keys, values, scales = _read_cache(folder / layout.cache, form)
+    ids, rows = _read_ids(folder / layout.ids), keys.shape[2]
+    if rows < dialog.cached:
         raise QnnRunnerError(
-            f"{folder / _CACHE} holds {keys.shape[2]} tokens, and {DIALOG} says {dialog.cached}. {_SAVE_AGAIN} "
-            "End the dialog before its context is full."
+            f"{folder / layout.cache} holds {rows} tokens, and {DIALOG} says {dialog.cached}. Save a state before the "
+            "context is full, and copy the whole folder."
         )
-    history = _read_history(folder / _IDS, dialog)
-    return GenieState(folder, history, dialog.turns, dialog.generated, keys, values, scales)
+    is_speculative = bool(form.forecast_rows) and len(ids) < dialog.cached
+    if is_speculative:
+        tokens = _prompt_after_a_forecast(folder, dialog, ids, range(form.forecast_rows, rows))
+    else:
+        tokens = _all_tokens(folder, dialog, ids, rows, layout)
+    kept = np.s_[:, :, tokens.rows.start : tokens.rows.stop]
+    return GenieState(
+        folder, tokens.history, dialog.turns, tokens.generated, keys[kept], values[kept], scales, is_speculative
+    )
 
 
-def _read_cache(path: Path, dtype: np.dtype[np.generic]) -> tuple[Array, Array, Array]:
+def _all_tokens(folder: Path, dialog: _Dialog, ids: Array, rows: int, layout: _Layout) -> _Tokens:
+    """A stop sequence takes its tokens back from the ids and from `n-past`, and leaves their rows in the cache."""
+    taken_back, generated = rows - dialog.cached, dialog.generated
+    ended_the_last_turn = dialog.turns == 1 or dialog.last_choice not in ids[-1:]
+    if taken_back > 1 and dialog.turns > 1:
+        raise QnnRunnerError(
+            f"In {folder}, a stop-sequence has left rows in the cache whose ids are gone, and the state does not say "
+            "in which turn. Save a state after the first turn, or without `stop-sequence`."
+        )
+    if taken_back > 1:
+        rows, generated = dialog.cached, generated - taken_back
+    elif not layout.holds_last_choice or (taken_back and ended_the_last_turn):
+        ids = np.append(ids, dialog.last_choice)
+    if not rows < len(ids) <= rows + dialog.turns:
+        raise QnnRunnerError(
+            f"{folder / layout.ids} is not the ids of its {rows} cached tokens. {_SAVE_AGAIN} If the dialog's `type` "
+            "is not `basic`, give the config that Genie ran with, or run it as `basic`."
+        )
+    if not (0 < dialog.generated <= rows + taken_back and generated >= 0):
+        raise QnnRunnerError(f"{folder / DIALOG} says that {dialog.generated} tokens were generated. {_SAVE_AGAIN}")
+    return _Tokens(ids, range(rows), generated)
+
+
+def _prompt_after_a_forecast(folder: Path, dialog: _Dialog, ids: Array, rows: range) -> _Tokens:
+    """How Genie saves the guesses that it has accepted is not known, so only the first choice is kept."""
+    if dialog.turns > 1 or not 0 < dialog.prompt <= len(ids) or len(ids) - len(rows) not in (0, 1):
+        raise QnnRunnerError(
+            f"The ids in {folder} cannot be paired with the rows after a forecast prefix of {rows.start}. Save a state "
+            "after the first turn, with `max-num-tokens` 1 and the bundle's config."
+        )
+    return _Tokens(np.append(ids, dialog.last_choice)[: dialog.prompt + 1], rows[: dialog.prompt], generated=1)
+
+
+def _read_cache(path: Path, form: CacheForm) -> tuple[Array, Array, Array]:
+    dtype = np.dtype(form.dtype)
     with require_file(path).open("rb") as file:
         header = file.read(_HEADER.size)
     if len(header) < _HEADER.size:
@@ -78,26 +154,22 @@ def _read_cache(path: Path, dtype: np.dtype[np.generic]) -> tuple[Array, Array, 
         raise QnnRunnerError(f"{path} does not start as a Genie cache does. {_OTHER_RELEASE}")
     count, size = tensors * heads * channels * tokens, path.stat().st_size
     wanted = _HEADER.size + count * dtype.itemsize + tensors * _SCALE.itemsize
+    layers, rest = divmod(tensors // 2, form.tensors_a_layer)
+    if rest:
+        raise QnnRunnerError(f"{path} has no tensor for each head, as this bundle has. Give the bundle that Genie ran.")
     if size != wanted:
         raise QnnRunnerError(
-            f"{path} has {size} bytes, but its {tensors // 2} layers of {tokens} tokens take {wanted} in this bundle's "
+            f"{path} has {size} bytes, but its {layers} layers of {tokens} tokens take {wanted} in this bundle's "
             f"{dtype.name}. It is cut, or from another bundle. {_SAVE_AGAIN} {_OTHER_RELEASE}"
         )
-    keys, values = np.fromfile(path, dtype, count, offset=_HEADER.size).reshape(2, tensors // 2, heads, -1)
-    scales = np.fromfile(path, _SCALE, offset=size - tensors * _SCALE.itemsize).reshape(2, -1)
-    keys = keys.reshape(-1, heads, channels, tokens).swapaxes(2, 3)
+    keys, values = np.fromfile(path, dtype, count, offset=_HEADER.size).reshape(2, layers, -1)
+    scales = np.fromfile(path, _SCALE, offset=size - tensors * _SCALE.itemsize).repeat(heads).reshape(2, layers, -1)
+    keys = keys.reshape(layers, -1, channels, tokens).swapaxes(2, 3)
     return keys, values.reshape(keys.shape), scales
 
 
-def _read_history(path: Path, dialog: _Dialog) -> Array:
+def _read_ids(path: Path) -> Array:
     size, word = require_file(path, 8 * MAX_CONTEXT).stat().st_size, np.dtype("<i4")
-    if size % word.itemsize or not dialog.cached < size // word.itemsize <= dialog.cached + dialog.turns:
-        raise QnnRunnerError(
-            f"{path} has {size} bytes, which are not the ids of {dialog.cached} cached tokens and the one that was "
-            f"chosen last. {_SAVE_AGAIN}"
-        )
-    if not 0 < dialog.generated <= dialog.cached:
-        raise QnnRunnerError(
-            f"{path.with_name(DIALOG)} says that {dialog.generated} tokens were generated. {_SAVE_AGAIN}"
-        )
+    if size % word.itemsize:
+        raise QnnRunnerError(f"{path} is cut: it has {size} bytes. {_SAVE_AGAIN}")
     return np.fromfile(path, word)

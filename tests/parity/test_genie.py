@@ -9,11 +9,12 @@ import pytest
 
 from context_bins import compile_bundle, open_bundle
 from graph_split import export
-from parity import check_dump
+from parity import check_dump, check_genie
 from tests.support import recipes
 from tests.support.exporters import with_shuffled_matrix
-from tests.support.genie import CONFIG_FAULTS, ask_genie, other_theta, rope_of
+from tests.support.genie import CONFIG_FAULTS, added_bos, ask_genie, other_theta, rope_of, with_a_forecast
 from tests.support.graph_faults import change_weight, edited_copy
+from tests.support.layouts import stand_in_bundle, with_a_tensor_for_each_head, with_forecast_embeddings
 
 PROMPT = "<s><|im_start|>u Why is the sky so blue?<|im_end|><|im_start|>a "
 SIZES, PRECISIONS = {"shards": 3, "chunk": 8, "context": 96}, ["float", "w8a16"]
@@ -59,7 +60,7 @@ def with_config(bundle, out, change):
 
 
 def hot(dialog):
-    dialog["sampler"] |= {"greedy": False, "temp": 1.0, "top-k": 40}
+    dialog["sampler"] |= {"greedy": True, "temp": 1.0, "top-k": 40}  # Genie ignores the first
 
 
 @pytest.mark.slow
@@ -176,8 +177,9 @@ def test_genie_is_run_with_the_users_config(bins, cli, tmp_path):
     [
         (CACHE, lambda data: data[:-100], "It is cut"),
         (CACHE, lambda data: data[:9], "is cut"),
-        (CACHE, lambda data: data[:4] + b"\1\2" + data[6:], "QAIRT 2.51"),
+        (CACHE, lambda data: data[:4] + b"\1\2" + data[6:], "QAIRT 2.48 to 2.51"),
         (CACHE, None, "without its file"),
+        ("token-history-slot-0", lambda data: data[:-1], "is cut"),
         ("token-history-slot-0", lambda data: data[:-4], "not the ids"),
         ("token-history-slot-0", lambda data: np.int32(9999).tobytes() + data[4:], "vocabulary"),
         ("dialog.json", lambda data: data.replace(b"n-past", b"past"), "n-past"),
@@ -191,3 +193,138 @@ def test_a_cut_or_unknown_state_is_refused(bins, cli, healthy, tmp_path, file, c
 
 def test_another_bundles_state_is_refused(bins, cli, healthy):
     assert cli("parity", bins("w8a16"), "--dump", healthy).refused("another bundle")
+
+
+def causes(report):
+    return report.verdict, [found.cause for found in report.findings]
+
+
+HEALTHY, WRONG_THETA = ("match", []), ("diverged", ["rope-theta"])
+TWINS = [pytest.param(lambda _: None, HEALTHY, id="healthy"), pytest.param(other_theta, WRONG_THETA, id="wrong theta")]
+
+
+def test_greedy_does_not_make_genie_greedy(bins, tmp_path):
+    report = check_genie(open_bundle(with_config(bins(), tmp_path / "hot", hot)), "Why?", 6)
+    assert report.generated.ids != report.reference.ids
+    assert causes(report) == HEALTHY
+    assert any("which Genie ignores" in note.message for note in report.notes)
+
+
+def test_only_a_bos_that_the_user_doubles_is_a_fault(bins, tmp_path):
+    bundle = open_bundle(with_config(bins(), tmp_path / "b", added_bos))
+    report = check_genie(bundle, "Why?", 2)
+    assert (causes(report), report.prompt_ids[:2]) == (HEALTHY, [1, 3])
+    assert any("own was left out" in note.message for note in report.notes)
+    report = check_genie(bundle, PROMPT, 2, raw=True)
+    assert ["BOS twice" in each.message for each in (*report.findings, *report.notes)].count(True) == 1
+    assert causes(report) == ("diverged", ["tokenizer-mismatch"])
+
+
+def test_a_wrong_template_shows_behind_the_configs_bos(bins, tmp_path):
+    template = with_config(bins(), tmp_path / "b", added_bos) / "chat_template.jinja"
+    template.write_text(template.read_text().replace("<|im_end|>", ""))
+    assert causes(check_genie(open_bundle(template.parent, verify=False), "Why?", 2))[1] == ["template-mismatch"]
+
+
+@pytest.mark.parametrize(("change", "expected"), TWINS)
+@pytest.mark.parametrize("name", ["llama.json", "config.json", "text-generator.json"])
+def test_a_config_of_any_name_is_run(bins, tmp_path, name, change, expected):
+    config = with_config(bins(), tmp_path / "b", change) / "genie_config.json"
+    root = "text-generator" if name == "text-generator.json" else "dialog"
+    config.with_name(name).write_text(config.read_text().replace('"dialog"', f'"{root}"'))
+    config.unlink()
+    report = check_genie(open_bundle(config.parent, verify=False), "Why?", 2)
+    assert causes(report) == expected
+    assert all(found.fix.startswith(f"In {name}, set `{root}.") for found in report.findings)
+
+
+def test_configs_that_are_not_run_are_checked_and_fixed(bins, cli, tmp_path):
+    bundle = shutil.copytree(bins(), tmp_path / "b")
+    text = (bundle / "genie_config.json").read_text()
+    (bundle / "other.json").write_text(text)
+    report = check_genie(open_bundle(bundle), "Why?", 2)
+    assert causes(report) == HEALTHY
+    assert any("not with other.json" in note.message for note in report.notes)
+
+    (bundle / "other.json").write_text(text.replace("50000.0", "10000"))
+    (bundle / "third.json").write_text(text.replace("384", "300"))
+    [found] = check_genie(open_bundle(bundle), "Why?", 2).findings
+    assert "third.json has n-vocab 300" in found.message
+    assert cli("fix", bundle, "-o", "fixed", "--ids", "1,5,9", "-n", 1).status == 0
+    for name in ("genie_config.json", "other.json", "third.json"):
+        assert json.loads((tmp_path / "fixed" / name).read_text()) == json.loads(text)
+
+
+@pytest.mark.parametrize(("change", "expected"), TWINS)
+def test_a_state_in_the_layout_of_2_48(bins, tmp_path, change, expected):
+    """`make interop-genie` has that release write one."""
+    ask_genie(bins(), [PROMPT], 3, state := tmp_path / "state", change)
+    (state / CACHE).rename(state / "kv-cache.primary.qnn-htp")
+    ids = (state / "token-history-slot-0").rename(state / "token-history")
+    ids.write_bytes(ids.read_bytes()[:-4])
+    report = check_dump(open_bundle(bins()), state)
+    assert causes(report) == expected
+    assert report.generated.ids[-1] == json.loads((state / "dialog.json").read_text())["last-tok"]
+
+
+def stopped(bundle, state, tokens, change=lambda _: None, later=()):
+    """By a stop sequence, which is that slice of the answer. Each of these tokens has two letters."""
+    sequence = ask_genie(bundle, [PROMPT], 6, change=change)[2 * tokens.start : 2 * tokens.stop]
+    ask_genie(bundle, [PROMPT, *later], 6, state, lambda d: (change(d), d.update({"stop-sequence": [sequence]})))
+    rows = int(np.fromfile(state / CACHE, "<u2", 8)[-1])
+    assert rows - json.loads((state / "dialog.json").read_text())["n-past"] == len(tokens)
+    return state
+
+
+@pytest.mark.parametrize(("change", "expected"), TWINS)
+@pytest.mark.parametrize("tokens", [range(1), range(2), range(2, 4), range(3, 4)], ids=str)
+def test_a_state_after_a_stop_sequence(bins, tmp_path, tokens, change, expected):
+    report = check_dump(open_bundle(bins()), stopped(bins(), tmp_path / "state", tokens, change))
+    assert causes(report) == expected
+
+
+def test_a_turn_after_a_stop_sequence(bins, cli, tmp_path):
+    state = stopped(bins(), tmp_path / "one", range(3, 4), later=["Oo"])
+    assert check_dump(open_bundle(bins()), state).verdict == "match"
+    state = stopped(bins(), tmp_path / "two", range(2, 4), later=["Oo"])
+    assert cli("parity", bins(), "--dump", state).refused("stop-sequence", "after the first turn")
+
+
+@pytest.fixture(scope="module")
+def per_head(htp, checkpoint, tmp_path_factory):
+    """With so many heads that the names' order is not the numbers'."""
+    sizes = {"num_attention_heads": 12, "num_key_value_heads": 12, "hidden_size": 96, "num_hidden_layers": 2}
+    model, folder = checkpoint("llama3", ascii_only=True, **sizes), tmp_path_factory.mktemp("heads")
+    whole = stand_in_bundle(model, folder / "whole")
+    return compiled(edited_copy(whole, folder / "apart", with_a_tensor_for_each_head), model=model)
+
+
+@pytest.mark.parametrize(("change", "expected"), TWINS)
+def test_a_tensor_for_each_head(per_head, tmp_path, change, expected):
+    assert causes(check_genie(open_bundle(with_config(per_head, tmp_path / "b", change)), "Why?", 3)) == expected
+
+
+@pytest.fixture(scope="module")
+def speculative(model, tmp_path_factory):
+    """Its forecast prefix is the cache of three tokens."""
+    folder = tmp_path_factory.mktemp("speculative")
+    source = edited_copy(stand_in_bundle(model, folder / "plain"), folder / "onnx", with_forecast_embeddings)
+    bundle = compiled(source, model=model)
+    ask_genie(bundle, ["abc"], 1, folder / "state")
+    (bundle / "forecast-prefix").mkdir()
+    shutil.copy(folder / "state" / CACHE, bundle / "forecast-prefix/kv-cache.primary.qnn-htp")
+    return with_config(bundle, folder / "bins", with_a_forecast)
+
+
+@pytest.mark.parametrize(("change", "expected"), TWINS)
+def test_the_prompt_after_a_forecast_prefix(speculative, tmp_path, change, expected):
+    report = check_genie(open_bundle(with_config(speculative, tmp_path / "b", change)), "Why?", 8)
+    assert causes(report) == expected
+    assert "no speculative decoding" in report.coverage.scope
+
+
+def test_a_sliding_cache_is_refused_before_genie_runs(bins, cli, exported, healthy, tmp_path):
+    bundle = compile_bundle(open_bundle(exported("gemma3", shards=1)), tmp_path / "b")
+    assert cli("parity", bundle, "--genie").refused("a sliding cache", "without --genie")
+    assert cli("parity", bundle, "--dump", healthy).refused("a sliding cache")
+    assert cli("parity", bundle, "--ids", "1,5,9", "-n", 1).status == 0

@@ -11,8 +11,11 @@ def genie_text(bundle, prompt, count):
     return ask_genie(bundle, [prompt], count)
 
 
-def ask_genie(bundle, prompts, count, state=None, change=lambda dialog: None):
-    """Its answers to those turns, under the bundle's config with that change. `state` is a folder to save into."""
+def ask_genie(bundle, prompts, count, state=None, change=lambda dialog: None, libraries=None):
+    """Its answers to those turns, under the bundle's config with that change.
+
+    `state` is a folder to save into, and `libraries` that of another release.
+    """
     import onnxruntime_qnn
 
     settings = json.loads((bundle / "genie_config.json").read_text())
@@ -21,7 +24,10 @@ def ask_genie(bundle, prompts, count, state=None, change=lambda dialog: None):
     if state:
         state.mkdir(parents=True)
     # Without MALLOC_PERTURB_, Genie's cache starts as whatever was in memory.
-    env = os.environ | {"MALLOC_PERTURB_": "255", "LD_LIBRARY_PATH": onnxruntime_qnn.LIB_DIR_FULL_PATH}
+    env = os.environ | {
+        "MALLOC_PERTURB_": "255",
+        "LD_LIBRARY_PATH": str(libraries or onnxruntime_qnn.LIB_DIR_FULL_PATH),
+    }
     command = [sys.executable, "-P", __file__, json.dumps(settings), str(state or ""), *prompts]
     result = subprocess.run(command, cwd=bundle, env=env, capture_output=True, text=True, errors="replace", timeout=900)
     assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-2000:]
@@ -44,6 +50,13 @@ def other_scaling(dialog):
 
 def added_bos(dialog):
     dialog["context"]["bos-token"] = 1
+
+
+def with_a_forecast(dialog, rows=3):
+    """As AI Hub's Llama 3.2 3B SSD has it, with fewer branches."""
+    forecast = {"forecast-token-count": 2, "forecast-prefix": rows, "forecast-prefix-name": "forecast-prefix"}
+    search = {"branches": [1, 1], "n-streams": 1, "p-threshold": 0.0}
+    dialog |= {"type": "ssd-q1", "ssd-q1": {"version": 1, "ssd-version": 1} | forecast | search}
 
 
 def without_shard_2(dialog):

@@ -50,7 +50,8 @@ def _graph(config, weights, layers, width, native, embeds):
         g("Identity", x, out=g.edge(g.outputs, "add_77", hidden))
     else:
         logits = g.edge(g.outputs, "logits", [1, width, config["vocab_size"]])
-        g("MatMul", norm(x, "norm"), weights["lm_head.weight"].T, out=logits)
+        head = weights.get("lm_head.weight", weights["model.embed_tokens.weight"])
+        g("MatMul", norm(x, "norm"), head.T, out=logits)
     return g
 
 
@@ -89,3 +90,29 @@ def _attention(g, config, w, x, layer, width, slots):
     scores = g("Mul", g("MatMul", rotate(by_head("q_proj")), keys), np.float32(size**-0.5))
     mixed = g("MatMul", g("Softmax", g("Add", scores, "attention_mask")), values)
     return g("MatMul", g("Reshape", g("Transpose", mixed, perm=[2, 0, 1, 3]), [1, width, -1]), w["o_proj"])
+
+
+def with_forecast_embeddings(model):
+    """Rows after the vocabulary's, which Genie's speculative dialog feeds."""
+    tables = [node.input[0] for node in model.graph.node if node.op_type == "Gather" and "input_ids" in node.input]
+    for table in (each for each in model.graph.initializer if each.name in tables):
+        rows = onnx.numpy_helper.to_array(table)
+        table.CopyFrom(onnx.numpy_helper.from_array(np.vstack([rows, rows[:2]]), table.name))
+    return bool(tables)
+
+
+def with_a_tensor_for_each_head(model):
+    """`past_key_0_in` becomes `past_key_0_h0_in` and so on, as in AI Hub's Gemma 4."""
+    graph = model.graph
+    for edges, side in ((graph.input, "_in"), (graph.output, "_out")):
+        for whole in [each for each in edges if each.name.startswith("past_")]:
+            heads, *rest = (dim.dim_value for dim in whole.type.tensor_type.shape.dim)
+            names = [f"{whole.name.removesuffix(side)}_h{head}{side}" for head in range(heads)]
+            kind, joined = whole.type.tensor_type.elem_type, whole.name
+            edges.remove(whole)
+            edges.extend(onnx.helper.make_tensor_value_info(name, kind, [1, *rest]) for name in names)
+            if side == "_in":
+                graph.node.insert(0, onnx.helper.make_node("Concat", names, [joined], axis=0))
+            else:
+                graph.node.append(onnx.helper.make_node("Split", [joined], names, axis=0, num_outputs=heads))
+    return True

@@ -44,7 +44,7 @@ class Broken:
 
     def check(self, bundle, prompt):
         if self.under_genie:
-            return check_genie(bundle, prompt, 4)
+            return check_genie(bundle, f"<s>{prompt}" if self.options.get("raw") else prompt, 4, **self.options)
         with (self.backend or (HtpBackend if bundle.graphs[0].binary else OrtBackend))() as backend:
             return check_run(bundle, backend, prompt, 4, repairs=False, **self.options)
 
@@ -244,7 +244,7 @@ def damaged_at_four_bits(site):
     return replace(broken, folder=site.edited(broken.folder, edit))
 
 
-def in_the_config(change, under_genie=False):
+def in_the_config(change, under_genie=False, **options):
     def plant(site):
         model = site.checkpoint("llama3", ascii_only=True)
         source = export(model, site.folder / "onnx", shards=3, chunk=8, context=96)
@@ -256,7 +256,7 @@ def in_the_config(change, under_genie=False):
         config = json.loads((bundle / "genie_config.json").read_text())
         change(config["dialog"])
         (bundle / "genie_config.json").write_text(json.dumps(config, indent=4))
-        return Broken(bundle, model, under_genie=under_genie)
+        return Broken(bundle, model, options=options, under_genie=under_genie)
 
     return plant
 
@@ -291,7 +291,7 @@ FAULTS = {
     "damaged at 4 bits": damaged_at_four_bits,
     "Genie's theta": in_the_config(other_theta),
     "Genie's scaling": in_the_config(other_scaling, under_genie=True),
-    "Genie's BOS": in_the_config(added_bos, under_genie=True),
+    "Genie's BOS": in_the_config(added_bos, under_genie=True, raw=True),
     "Genie's stop ids": in_the_config(_without_stop_ids),
     "Genie's vocabulary": in_the_config(_other_vocabulary, under_genie=True),
     "Genie's binaries": in_the_config(without_shard_2, under_genie=True),
