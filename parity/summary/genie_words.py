@@ -1,11 +1,13 @@
 """Fixes as somebody needs them who has only Genie's config to change."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import replace
 
 from context_bins.bundles.bundle import Bundle
-from context_bins.bundles.genie import GenieConfig, find_genie_configs, scaling_keys
+from context_bins.bundles.genie import GENIE_ROPE_TYPES, GenieConfig, find_genie_configs, scaling_keys
 from context_bins.findings import Finding
+from context_bins.inspection.static_checks import rope_pairs
 from context_bins.model.rope import Rope
 from context_bins.model.settings import Settings, model_settings
 
@@ -14,17 +16,20 @@ def in_the_configs_words(finding: Finding, bundle: Bundle) -> Finding:
     if finding.origin not in ("host", "prompt"):
         return finding
     model, configs = model_settings(bundle.checkpoint().folder), find_genie_configs(bundle.folder).behind(finding)
-    is_of_rope = finding.cause in ("rope-theta", "rope-scaling")
-    at_fault = [genie for genie in configs if is_of_rope and _has_another_rope(genie, model)] or configs[:1]
-    changes = {genie.path.name: _change(finding, genie, bundle, model) for genie in at_fault}
-    changes = changes or {"the Genie config": _change(finding, None, bundle, model)}
-    fix = " ".join(f"In {name}, {change}." for name, change in changes.items() if change)
-    return replace(finding, fix=fix or finding.fix)
+    if finding.cause in ("rope-theta", "rope-scaling") and (fixes := _rope_fixes(configs, bundle, model)):
+        return replace(finding, fix=" ".join(fixes))
+    genie = next(iter(configs), None)
+    change = _change(finding, genie, bundle, model)
+    name = genie.path.name if genie else "the Genie config"
+    return replace(finding, fix=f"In {name}, {change}.") if change else finding
 
 
-def _has_another_rope(genie: GenieConfig, model: Settings) -> bool:
-    own, wanted = genie.settings.rope or Rope(), model.rope or Rope()
-    return (own.rope_theta, scaling_keys(own)) != (wanted.rope_theta, scaling_keys(wanted))
+def _rope_fixes(configs: Sequence[GenieConfig], bundle: Bundle, model: Settings) -> list[str]:
+    """What each really has wrong. Over a few tokens, a wrong theta and a wrong scaling can look alike."""
+    if model.rope is None or model.rope.rope_type not in GENIE_ROPE_TYPES:
+        return []
+    changes = [(genie, genie.keys_for(model.rope, rope_pairs(bundle.graphs))) for genie in configs]
+    return [genie.in_words(keys) for genie, keys in changes if keys]
 
 
 def _change(finding: Finding, genie: GenieConfig | None, bundle: Bundle, model: Settings) -> str | None:

@@ -37,7 +37,7 @@ _OF_2_48 = _Layout("token-history", "kv-cache.primary.qnn-htp", holds_last_choic
 
 
 class _Dialog(BaseModel):
-    cached: NonNegativeInt = Field(alias="n-past")
+    cached: PositiveInt = Field(alias="n-past")
     prompt: NonNegativeInt = Field(alias="n-prompt")
     generated: NonNegativeInt = Field(alias="n-generated")
     turns: PositiveInt = Field(1, alias="n-queries")
@@ -111,26 +111,23 @@ def read_state(folder: Path, form: CacheForm) -> GenieState:
 
 
 def _all_tokens(folder: Path, dialog: _Dialog, ids: Array, rows: int, layout: _Layout) -> _Tokens:
-    """A stop sequence takes its tokens back from the ids and from `n-past`, and leaves their rows in the cache."""
-    taken_back, generated = rows - dialog.cached, dialog.generated
-    ended_the_last_turn = dialog.turns == 1 or dialog.last_choice not in ids[-1:]
-    if taken_back > 1 and dialog.turns > 1:
+    """A stop sequence takes its tokens back from the ids and from `n-past`, and leaves spoiled rows in the cache."""
+    taken_back = rows - dialog.cached
+    was_the_last_token = taken_back == 1 and dialog.last_choice not in ids[-1:]
+    if taken_back and dialog.turns > 1 and not was_the_last_token:
         raise QnnRunnerError(
-            f"In {folder}, a stop-sequence has left rows in the cache whose ids are gone, and the state does not say "
-            "in which turn. Save a state after the first turn, or without `stop-sequence`."
+            f"In {folder}, a stop-sequence has left spoiled rows in the cache, and the state does not say in which "
+            "turn. Later turns attend to them. Save a state after the first turn, or stop with `eos-token` alone."
         )
-    if taken_back > 1:
-        rows, generated = dialog.cached, generated - taken_back
-    elif not layout.holds_last_choice or (taken_back and ended_the_last_turn):
-        ids = np.append(ids, dialog.last_choice)
-    if not rows < len(ids) <= rows + dialog.turns:
+    history = ids if layout.holds_last_choice else np.append(ids, dialog.last_choice)
+    if not dialog.cached < len(history) <= dialog.cached + dialog.turns:
         raise QnnRunnerError(
-            f"{folder / layout.ids} is not the ids of its {rows} cached tokens. {_SAVE_AGAIN} If the dialog's `type` "
-            "is not `basic`, give the config that Genie ran with, or run it as `basic`."
+            f"{folder / layout.ids} is not the ids of its {dialog.cached} cached tokens. {_SAVE_AGAIN} If the dialog's "
+            "`type` is not `basic`, put its config beside the binaries, or run it as `basic`."
         )
-    if not (0 < dialog.generated <= rows + taken_back and generated >= 0):
+    if not max(taken_back, 1) <= dialog.generated <= rows:
         raise QnnRunnerError(f"{folder / DIALOG} says that {dialog.generated} tokens were generated. {_SAVE_AGAIN}")
-    return _Tokens(ids, range(rows), generated)
+    return _Tokens(history, range(dialog.cached), dialog.generated - taken_back)
 
 
 def _prompt_after_a_forecast(folder: Path, dialog: _Dialog, ids: Array, rows: range) -> _Tokens:

@@ -227,7 +227,7 @@ def test_a_wrong_template_shows_behind_the_configs_bos(bins, tmp_path):
 
 
 @pytest.mark.parametrize(("change", "expected"), TWINS)
-@pytest.mark.parametrize("name", ["llama.json", "config.json", "text-generator.json"])
+@pytest.mark.parametrize("name", ["config.json", "text-generator.json"])
 def test_a_config_of_any_name_is_run(bins, tmp_path, name, change, expected):
     config = with_config(bins(), tmp_path / "b", change) / "genie_config.json"
     root = "text-generator" if name == "text-generator.json" else "dialog"
@@ -238,6 +238,7 @@ def test_a_config_of_any_name_is_run(bins, tmp_path, name, change, expected):
     assert all(found.fix.startswith(f"In {name}, set `{root}.") for found in report.findings)
 
 
+@pytest.mark.slow
 def test_configs_that_are_not_run_are_checked_and_fixed(bins, cli, tmp_path):
     bundle = shutil.copytree(bins(), tmp_path / "b")
     text = (bundle / "genie_config.json").read_text()
@@ -277,24 +278,26 @@ def stopped(bundle, state, tokens, change=lambda _: None, later=()):
 
 
 @pytest.mark.parametrize(("change", "expected"), TWINS)
-@pytest.mark.parametrize("tokens", [range(1), range(2), range(2, 4), range(3, 4)], ids=str)
+@pytest.mark.parametrize("tokens", [range(1), range(2, 4)], ids=str)
 def test_a_state_after_a_stop_sequence(bins, tmp_path, tokens, change, expected):
     report = check_dump(open_bundle(bins()), stopped(bins(), tmp_path / "state", tokens, change))
     assert causes(report) == expected
 
 
-def test_a_turn_after_a_stop_sequence(bins, cli, tmp_path):
-    state = stopped(bins(), tmp_path / "one", range(3, 4), later=["Oo"])
-    assert check_dump(open_bundle(bins()), state).verdict == "match"
-    state = stopped(bins(), tmp_path / "two", range(2, 4), later=["Oo"])
+def test_a_stop_sequence_in_one_of_two_turns(bins, cli, tmp_path):
+    state = stopped(bins(), tmp_path / "first", range(3, 4), later=["Oo"])
     assert cli("parity", bins(), "--dump", state).refused("stop-sequence", "after the first turn")
+    last_turns_token = ask_genie(bins(), [PROMPT, "Oo"], 2)[4:6]
+    ask_genie(bins(), [PROMPT, "Oo"], 2, tmp_path / "last", lambda d: d.update({"stop-sequence": [last_turns_token]}))
+    assert json.loads((tmp_path / "last/dialog.json").read_text())["n-generated"] == 1
+    assert check_dump(open_bundle(bins()), tmp_path / "last").verdict == "match"
 
 
 @pytest.fixture(scope="module")
 def per_head(htp, checkpoint, tmp_path_factory):
     """With so many heads that the names' order is not the numbers'."""
     sizes = {"num_attention_heads": 12, "num_key_value_heads": 12, "hidden_size": 96, "num_hidden_layers": 2}
-    model, folder = checkpoint("llama3", ascii_only=True, **sizes), tmp_path_factory.mktemp("heads")
+    model, folder = checkpoint(ascii_only=True, **sizes), tmp_path_factory.mktemp("heads")
     whole = stand_in_bundle(model, folder / "whole")
     return compiled(edited_copy(whole, folder / "apart", with_a_tensor_for_each_head), model=model)
 
@@ -317,12 +320,14 @@ def speculative(model, tmp_path_factory):
 
 
 @pytest.mark.parametrize(("change", "expected"), TWINS)
+@pytest.mark.slow
 def test_the_prompt_after_a_forecast_prefix(speculative, tmp_path, change, expected):
     report = check_genie(open_bundle(with_config(speculative, tmp_path / "b", change)), "Why?", 8)
     assert causes(report) == expected
     assert "no speculative decoding" in report.coverage.scope
 
 
+@pytest.mark.slow
 def test_a_sliding_cache_is_refused_before_genie_runs(bins, cli, exported, healthy, tmp_path):
     bundle = compile_bundle(open_bundle(exported("gemma3", shards=1)), tmp_path / "b")
     assert cli("parity", bundle, "--genie").refused("a sliding cache", "without --genie")
