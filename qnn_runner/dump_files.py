@@ -85,9 +85,12 @@ def _wrong_size(path: Path | str, has: str, spec: TensorSpec) -> QnnRunnerError:
 
 
 def _load_npy(path: str) -> Array:
+    """Not by `np.load`, which goes by the content and would open an archive."""
     try:
-        return np.asarray(np.load(path, mmap_mode="r", allow_pickle=False))
-    except (ValueError, EOFError) as error:
+        return np.asarray(np.lib.format.open_memmap(path, mode="r"))
+    except OSError as error:
+        raise QnnRunnerError(f"{path} cannot be read ({error.strerror}). Check it, or copy it again.") from error
+    except Exception as error:  # the header is Python source, so a garbled one raises whatever its parsers do.
         raise CutFile(f"{path} is cut, or not a plain numeric .npy file. Write it with numpy.save.") from error
 
 

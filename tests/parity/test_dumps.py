@@ -1,3 +1,4 @@
+import io
 import itertools
 import json
 import shutil
@@ -8,8 +9,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from context_bins.contract.tensors import TensorSpec
+from context_bins.findings import QnnRunnerError
 from parity import check_dump, diff_dumps
 from qnn_runner import open_bundle
+from qnn_runner.dump_files import read_native
 from tests.support.graph_faults import change_weight, edited_copy, noise
 from tests.support.host import App
 from tests.support.models import some_ids
@@ -158,6 +162,45 @@ def test_the_fix_asks_only_for_what_is_missing(dumped, exported, tmp_path):
     _, dump = dumped(bundle=faulty, write={"keep": lambda call, side, name: "mask" not in name})
     [found] = check_dump(open_bundle(exported()), dump).findings
     assert found.fix == "To go further, supply a dump with all inputs."
+
+
+def as_archive(data):
+    file = io.BytesIO()
+    np.savez(file, np.load(io.BytesIO(data)))
+    return file.getvalue()
+
+
+GARBLINGS = {
+    "no closing brace": lambda data: data.replace(b"}", b" ", 1),
+    "a key that is no text": lambda data: data.replace(b"'descr'", b"['des']", 1),
+    "a type that is none": lambda data: data.replace(b"<i4", b",i4", 1),
+    "too large a shape": lambda data: data.replace(b"(1, 8), }" + b" " * 20, b"(1, 8" + b"0" * 20 + b"), }", 1),
+    "an archive": as_archive,
+    "a cut archive": lambda data: as_archive(data)[:100],
+}
+
+
+@pytest.mark.parametrize("garbling", GARBLINGS)
+def test_a_garbled_npy_is_named(cli, dumped, garbling):
+    bundle, dump = dumped(write={"style": "npy"})
+    path = dump / "step_0000/shard_1/in/input_ids.npy"
+    path.write_bytes(GARBLINGS[garbling](path.read_bytes()))
+    assert cli("parity", bundle.folder, "--dump", dump).refused(str(path), "numpy.save")
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_no_byte_of_an_npy_header_gives_a_raw_error(tmp_path):
+    path, spec, refusals = tmp_path / "ids.npy", TensorSpec("ids", (1, 8), "int32"), []
+    np.save(path, np.arange(8, dtype=np.int32)[None])
+    sound = path.read_bytes()
+    for at, byte in itertools.product(range(sound.index(b"}") + 2), b" \0\n\\'(),-09:[{OSV\xff"):
+        path.write_bytes(sound[:at] + bytes([byte]) + sound[at + 1 :])
+        try:
+            read_native(str(path), spec)
+        except QnnRunnerError as error:
+            refusals.append(str(error))
+    assert len(refusals) > 1000
+    assert all(str(path) in each for each in refusals)
 
 
 def test_no_pickle_is_loaded(cli, dumped):
