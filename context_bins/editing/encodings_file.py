@@ -1,5 +1,6 @@
 """Changing the records of one of AIMET's .encodings files, in the version that it has."""
 
+import math
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -25,8 +26,9 @@ class EncodingsFile:
     def set(self, name: str, bits: int, scale: Array, zero_point: Array, axis: int | None = None) -> None:
         """With unsigned codes: one scale, or one for each channel along `axis`."""
         self._is_changed = True
-        is_symmetric = bool((zero_point == 2 ** (bits - 1)).all())
-        scales, zeros = np.ravel(scale).tolist(), np.ravel(zero_point).astype(int).tolist()
+        is_symmetric = bool((np.ceil(zero_point) == 2 ** (bits - 1)).all())
+        scales = np.ravel(scale).tolist()
+        zeros = [zero if zero % 1 else int(zero) for zero in np.ravel(zero_point).tolist()]
         if self._data.get("version", "").startswith("2"):
             self._update(self._data["encodings"], name, _version_2(bits, scales, zeros, axis, is_symmetric))
             return
@@ -53,7 +55,7 @@ class EncodingsFile:
         if name not in _names(records):
             records.append({"name": name})
         record = records[_names(records).index(name)]
-        for key in (*_OF_BLOCKS, "axis", "y_zero_point"):
+        for key in (*_OF_BLOCKS, "axis", "y_zero_point", "zero_point_shift"):
             record.pop(key, None)
         record.update(fields)
 
@@ -62,21 +64,25 @@ def _names(section: Any) -> list[str]:
     return list(section) if isinstance(section, dict) else [record["name"] for record in section]
 
 
-def _channel(bits: int, scale: float, zero_point: int, is_symmetric: bool) -> dict[str, Any]:
+def _channel(bits: int, scale: float, zero_point: float, is_symmetric: bool) -> dict[str, Any]:
     limits = {"min": -zero_point * scale, "max": (2**bits - 1 - zero_point) * scale}
     kind = {"bitwidth": bits, "dtype": "int", "is_symmetric": str(is_symmetric)}
     return kind | limits | {"offset": -zero_point, "scale": scale}
 
 
-def _version_1(bits: int, scales: list[float], zeros: list[int], is_symmetric: bool) -> dict[str, Any]:
+def _version_1(bits: int, scales: list[float], zeros: list[float], is_symmetric: bool) -> dict[str, Any]:
     kind = {"bw": bits, "dtype": "INT", "enc_type": "PER_CHANNEL" if len(scales) > 1 else "PER_TENSOR"}
-    return kind | {"is_sym": is_symmetric, "offset": [-zero for zero in zeros], "scale": scales}
+    shifts = [-zero % 1 for zero in zeros]
+    grid = {"is_sym": is_symmetric, "offset": [math.floor(-zero) for zero in zeros], "scale": scales}
+    return kind | grid | ({"zero_point_shift": shifts} if any(shifts) else {})
 
 
 def _version_2(
-    bits: int, scales: list[float], zeros: list[int], axis: int | None, is_symmetric: bool
+    bits: int, scales: list[float], zeros: list[float], axis: int | None, is_symmetric: bool
 ) -> dict[str, Any]:
     if len(scales) == 1:
         return {"output_dtype": f"uint{bits}", "y_scale": scales[0], "y_zero_point": zeros[0]}
-    codes = {"output_dtype": f"int{bits}"} if is_symmetric else {"output_dtype": f"uint{bits}", "y_zero_point": zeros}
-    return codes | {"y_scale": scales, "axis": axis}
+    if is_symmetric:
+        zeros = [zero - 2 ** (bits - 1) for zero in zeros]
+    grid = {"output_dtype": f"{'' if is_symmetric else 'u'}int{bits}", "y_scale": scales, "axis": axis}
+    return grid | ({"y_zero_point": zeros} if any(zeros) else {})

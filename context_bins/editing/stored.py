@@ -12,10 +12,10 @@ from onnx import helper
 
 from context_bins.contract.tensors import Array
 from context_bins.editing.model_file import ModelFile
-from context_bins.editing.quant_params import QuantParams
 from context_bins.graph_files.aimet_qdq import shaped_for_weight
 from context_bins.graph_files.onnx_files import attributes_of
 from context_bins.graph_files.qdq import DEQUANTIZE, QUANTIZE
+from context_bins.graph_files.quant_params import QuantParams
 from context_bins.graph_files.topology import downstream, node_label, producers
 
 Use = Literal["matrix", "table", "vector"]
@@ -164,9 +164,7 @@ class _Float(Storage):
         encoding = self._file.encodings.as_read.get(self.name) if self._file.encodings else None
         if encoding is None:
             return None
-        shaped = shaped_for_weight(encoding, self.shape, self._reader, self._file.source.path)
-        unsigned = np.asarray(shaped.zero_point) + shaped.signed * 2 ** (shaped.bits - 1)
-        return QuantParams(shaped.bits, np.asarray(shaped.scale), unsigned, shaped.axis or 0, shaped.block_size)
+        return shaped_for_weight(encoding, self.shape, self._reader, self._file.source.path).quant_params
 
 
 class _Codes(Storage):

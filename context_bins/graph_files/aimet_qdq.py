@@ -15,11 +15,12 @@ from context_bins.contract.tensors import Array
 from context_bins.findings import Finding, QnnRunnerError
 from context_bins.graph_files.aimet import AimetEncoding, encodings_beside, read_encodings
 from context_bins.graph_files.nodes import new_node
-from context_bins.graph_files.onnx_files import constants, open_onnx
+from context_bins.graph_files.onnx_files import constants, open_onnx, tensor_value
 from context_bins.graph_files.qdq import DEQUANTIZE, QUANTIZE, make_edges_native
 from context_bins.graph_files.topology import producers
 
 _QDQ_OPSET = 21  # the first with 4-bit and 16-bit codes, and blocks
+_CODE_BITS = (4, 8, 16)
 _MOVES = ("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "Split", "Gather", "Identity", "Expand", "Flatten")
 _PRODUCTS = ("MatMul", "Gemm", "Conv")
 
@@ -40,7 +41,15 @@ def open_with_encodings(path: Path, strict: bool = True) -> tuple[Signature, onn
     if missing := _unencoded(model.graph, encodings):
         notes.append(Finding(f"{file} has no encoding for {_some(missing)}. Those stay float.", tensor=missing[0]))
     signature, model = open_onnx(path, Source(path, (partial(_quantize, encodings, file),), encodings=file))
-    return replace(signature, notes=tuple(notes)), model
+    source = signature.source and _with_true_bits(signature.source, model.graph, encodings)
+    return replace(signature, source=source, notes=tuple(notes)), model
+
+
+def _with_true_bits(source: Source, graph: onnx.GraphProto, encodings: Sequence[AimetEncoding]) -> Source:
+    """A matrix's codes may be stored in a wider type."""
+    matrices = {node.input[1] for node in graph.node if node.op_type in _PRODUCTS}
+    bits = [each.bits for each in encodings if f"{each.name}/dequantized" in matrices]
+    return replace(source, weight_bits=min([source.weight_bits, *bits])) if source.weight_bits else source
 
 
 def _some(names: Sequence[str]) -> str:
@@ -76,7 +85,10 @@ def _quantize(encodings: Sequence[AimetEncoding], file: Path, model: onnx.ModelP
         encoding = by_name[name]
         if name in weights:
             encoding = shaped_for_weight(encoding, weights[name].dims, readers.get(name), file)
-        nodes += _pair(graph, encoding, name, f"{name}/dequantized", name in weights)
+        if name in weights and encoding.bits < 16 and not _is_native(encoding):
+            nodes.append(_in_wider_codes(graph, encoding, weights[name], file.parent))
+        else:
+            nodes += _pair(graph, encoding, name, f"{name}/dequantized", name in weights)
     for node in graph.node:
         node.input[:] = [f"{name}/dequantized" if name in given else name for name in node.input]
         encoded = [name for name in node.output if name in by_name]
@@ -121,17 +133,42 @@ def shaped_for_weight(
     return replace(encoding, scale=arranged(scale), zero_point=arranged(zero_point), axis=1 - channels)
 
 
+def _is_native(encoding: AimetEncoding) -> bool:
+    return encoding.bits in _CODE_BITS and not encoding.is_shifted
+
+
+def _in_wider_codes(
+    graph: onnx.GraphProto, encoding: AimetEncoding, weight: onnx.TensorProto, folder: Path
+) -> onnx.NodeProto:
+    """Rounded here, since QuantizeLinear has no such grid. A shifted grid is the odd codes of one twice as fine."""
+    values = tensor_value(weight, folder).astype(np.float32)
+    own = encoding.quant_params
+    finer = 2 if encoding.is_shifted else 1
+    steps = (own.codes(values) - own.spread(own.zero_point, values.shape)) * finer
+    bits = next((each for each in _CODE_BITS if each > encoding.bits and np.abs(steps).max() < 2 ** (each - 1)), 32)
+    zeros = np.zeros(own.scale.shape, np.int64)
+    wide = replace(encoding, bits=bits, signed=True, scale=own.scale / finer, zero_point=zeros)
+    _, dequantize = _pair(graph, wide, weight.name, f"{weight.name}/dequantized", True)
+    zero_point = numpy_helper.to_array(graph.initializer[-1])
+    weight.CopyFrom(numpy_helper.from_array((steps + int(zero_point.flat[0])).astype(zero_point.dtype), weight.name))
+    dequantize.input[0] = weight.name
+    return dequantize
+
+
 def _pair(
     graph: onnx.GraphProto, encoding: AimetEncoding, source: str, target: str, is_weight: bool
 ) -> list[onnx.NodeProto]:
     """HTP takes unsigned activations, and signed weights where they are symmetric."""
     middle, name = 2 ** (encoding.bits - 1), encoding.name
-    unsigned = np.asarray(encoding.zero_point) + middle * encoding.signed
+    unsigned = encoding.unsigned_zero_point
     signed = is_weight and bool((unsigned == middle).all()) and encoding.bits < 16
-    if not hasattr(onnx.TensorProto, type_name := f"{'' if signed else 'U'}INT{encoding.bits}"):
+    if not _is_native(encoding):
+        what = "a `zero_point_shift`" if encoding.is_shifted else f"{encoding.bits} bits"
         raise QnnRunnerError(
-            f"`{name}` has a {encoding.bits}-bit encoding, which is not supported. Use 4, 8 or 16 bits."
+            f"The encoding of `{name}` has {what}, which is supported only for weights below 16 bits. Give it 8 or 16 "
+            "bits, with no shift."
         )
+    type_name = f"{'' if signed else 'U'}INT{encoding.bits}"
     scale, zero_point = np.asarray(encoding.scale), unsigned - middle * signed
     layout: dict[str, Any] = {"axis": encoding.axis, "block_size": encoding.block_size or None}
     if scale.size == 1:

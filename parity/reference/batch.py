@@ -75,7 +75,7 @@ class Precision:
     @property
     def kernel_gain(self) -> float:
         """How much noisier than ONNX Runtime a backend may be."""
-        return policy.INT4_KERNEL_NOISE if self.floats == "float16" and self.weight_bits == 4 else 1
+        return policy.INT4_KERNEL_NOISE if self.floats == "float16" and (self.weight_bits or 8) <= 4 else 1
 
     def __str__(self) -> str:
         return f"w{self.weight_bits}a16" if self.weight_bits else self.floats

@@ -124,12 +124,21 @@ class HeldWeight:
         return Codes(step, zero, self.bits)
 
 
+def _codes_per_step(held: Array, codes: Codes) -> int:
+    """A grid that has no zero, and its values at half steps, is stored as the odd codes of one twice as fine."""
+    some = slice(None, None, len(held) // _SKETCH_COLUMNS + 1)
+    with np.errstate(all="ignore"):
+        are_odd = np.rint(held[some] / codes.step[some]) % 2 == 1
+    return 2 if held.shape[1] > 1 and are_odd.all() else 1
+
+
 def _noise(held: Array, codes: Codes | None) -> Array:
     """A quantizer gives a row of zeros any step, so that step says nothing."""
     sizes = np.nan_to_num(lengths(held)[:, None], posinf=0) / np.sqrt(held.shape[1])
     noise = (policy.EXACT_MAP * sizes).astype(np.float32)
     if codes:
         steps = codes.step if codes.step.strides[1] else codes.step[:, :1]  # most have one for a whole row
+        steps = steps * _codes_per_step(held, codes)
         has_a_step = (sizes > 0) | (held.shape[1] == 1)
         noise = np.maximum(noise, np.abs(steps) * has_a_step * np.float32(policy.RECIPE_ALLOWANCE / np.sqrt(12)))
     return np.broadcast_to(noise, held.shape)

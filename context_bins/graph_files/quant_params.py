@@ -14,7 +14,7 @@ class QuantParams:
 
     bits: int
     scale: Array
-    zero_point: Array  # shaped as the scale
+    zero_point: Array  # shaped as the scale; half a code below the middle for a grid that has no zero
     axis: int = 0
     block: int = 0
 
@@ -32,22 +32,27 @@ class QuantParams:
 
     def codes(self, real: Array) -> Array:
         scale, zero_point = (self.spread(each, real.shape) for each in (self.scale, self.zero_point))
-        steps = np.rint(real / np.where(scale == 0, 1, scale)).astype(np.int64)
-        return np.asarray((steps + zero_point).clip(0, self.top))
+        shift = (zero_point % 1).astype(np.float32)
+        steps = np.rint(real / np.where(scale == 0, 1, scale) + shift).astype(np.int64)
+        return np.asarray((steps + (zero_point - zero_point % 1).astype(np.int64)).clip(0, self.top))
 
     def suiting(self, real: Array, bits: int | None = None) -> "QuantParams":
         """Scales that suit these values are kept. A symmetric grid stays so."""
         low, high = self._gather(np.minimum, real).clip(max=0), self._gather(np.maximum, real).clip(0)
         new = replace(self, bits=bits or self.bits)
-        if (self.zero_point == self.middle).all():
+        if (np.ceil(self.zero_point) == self.middle).all():
             scale = np.maximum(-low, high).clip(1e-12) / (new.middle - 0.5)
-            zero_point = np.full(scale.shape, new.middle)
+            zero_point = np.full(scale.shape, new.middle) - (self.zero_point % 1) * (new.bits == self.bits)
         else:
             scale = (high - low).clip(1e-12) / new.top
             zero_point = np.rint(-low / scale)
         keeps = self._suits(low, high, scale) & (new.bits == self.bits)
         scale, zero_point = np.where(keeps, self.scale, scale), np.where(keeps, self.zero_point, zero_point)
-        return replace(new, scale=scale.astype(self.scale.dtype), zero_point=zero_point.astype(np.int64))
+        return replace(
+            new,
+            scale=scale.astype(self.scale.dtype),
+            zero_point=zero_point.astype(np.result_type(self.zero_point, np.int64)),
+        )
 
     def _suits(self, low: Array, high: Array, finest: Array) -> Array:
         ends = [(code - self.zero_point) * self.scale for code in (-1, self.top + 1)]
