@@ -109,7 +109,7 @@ class HeldWeight:
         """By more than rounding does, or a recipe that tunes the rounding."""
         noise, size = (float(np.linalg.norm(lengths(each))) for each in (self.pair.noise, self.pair.right))
         rounding = noise / (size + 1e-30)
-        return self.difference > min(rounding, policy.UNRELATED)
+        return self.difference > min(rounding, policy.UNRELATED) and not _is_rounded_to_nearest(self.pair)
 
     @property
     def node(self) -> str:
@@ -122,6 +122,15 @@ class HeldWeight:
             return None
         step, zero = grids[0] if len(grids) == 1 else map(np.concatenate, zip(*grids, strict=True))
         return Codes(step, zero, self.bits)
+
+
+def _is_rounded_to_nearest(pair: Pair) -> bool:
+    """At 2 bits, that can be as far off as another matrix. A step beyond a row's largest value is no excuse."""
+    if pair.codes is None:
+        return False
+    steps = np.abs(pair.codes.step) * _codes_per_step(pair.held, pair.codes)
+    largest, slack = np.abs(pair.right).max(axis=1, keepdims=True), 1 + policy.FP16_ROUNDING
+    return bool((steps <= slack * largest).all() and (2 * np.abs(pair.held - pair.right) <= slack * steps).all())
 
 
 def _codes_per_step(held: Array, codes: Codes) -> int:

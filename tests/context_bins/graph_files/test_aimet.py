@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+import safetensors.numpy
 from onnx import numpy_helper
 from onnx.reference import ReferenceEvaluator
 
@@ -16,7 +17,9 @@ from context_bins.editing.model_file import ModelFile, edit_files
 from context_bins.editing.stored import weights_of
 from context_bins.editing.workspace import Workspace
 from context_bins.graph_files.aimet import read_encodings
+from parity import policy
 from parity.compare.outputs.quantized_weights import own_weights
+from parity.compare.weights.differences import map_of
 from parity.reference.model import BundleTraits
 from parity.reference.opening import load_reference
 from qnn_runner import OrtBackend
@@ -193,6 +196,23 @@ def test_a_rewritten_weight_keeps_its_shift_or_drops_it_with_its_bits(aimet, tmp
     step = np.abs(right).max(axis=1, keepdims=True) / (2 ** ((bits or 2) - 1) - 0.5)
     assert set(np.round(held / step, 3).ravel().tolist()) <= set(levels)
     assert (np.abs(held - right) <= 0.501 * step).all()
+
+
+@pytest.mark.parametrize("coarser", [1, 100])
+def test_two_bits_may_be_as_far_off_as_another_matrix(aimet, tmp_path, coarser):
+    """As in real models, each row has a value that is far larger than the rest."""
+    spikes = 1 + 12 * np.eye(32, dtype=np.float32)
+    path = aimet("2.0.0")[2] / "model.safetensors"
+    weights = safetensors.numpy.load(path.read_bytes())
+    weights[WEIGHT] = weights[WEIGHT] * spikes
+    scale = (coarser * np.abs(weights[WEIGHT]).max(axis=1) / 1.5).tolist()
+    folder = aimet("shifted/2.0.0", lambda data: in_version_2(data).update(y_scale=scale))[0]
+    bundle = edited_copy(folder, tmp_path / "b", change_weight(WEIGHT, lambda old: old * spikes))
+    safetensors.numpy.save_file(weights, path, {"format": "pt"})
+    opened = open_bundle(bundle, model=path.parent)
+    held = map_of(load_reference(opened.checkpoint(), BundleTraits(32)), opened.graphs[0]).held(WEIGHT)
+    assert held.difference > policy.UNRELATED
+    assert held.differs == (coarser > 1)
 
 
 def in_version_2(data, name=WEIGHT):
