@@ -8,10 +8,14 @@ import torch
 import transformers
 
 from context_bins import compile_bundle
-from context_bins.model.checkpoint import find_checkpoint
+from context_bins.model.checkpoint import find_checkpoint, model_ref
 from graph_split import export
 from parity import check_run, evaluate
+from parity.reference.forward import FreeRun
+from parity.reference.model import BundleTraits
+from parity.reference.opening import load_reference
 from qnn_runner import HtpBackend, OrtBackend, Scheduler, open_bundle
+from tests.support.adapters import fresh_model, loaded_by_peft, save_adapter
 from tests.support.exporters import by_genai, with_shuffled_matrix
 from tests.support.genie import genie_text
 from tests.support.models import true_logits, whole_model
@@ -99,3 +103,20 @@ def test_smollm2_from_genais_builder(tmp_path, precision):
     assert healthy.verdict in ("match", "degraded")
     [found] = broken.findings
     assert found.module == {"fp32": "model.layers.17.mlp.down_proj", "int4": "model.layers.17.mlp"}[precision]
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        (SMOL, {"target_modules": ["q_proj", "v_proj"], "init_lora_weights": "pissa"}),
+        ("ibm-granite/granite-4.0-350m", {"target_modules": "all-linear", "use_dora": True}),
+    ],
+)
+def test_an_adapter_equals_peft(tmp_path, name, options):
+    ids = [504, 3575, 282, 4649, 314]
+    save_adapter(fresh_model(name), tmp_path, size=0.01, trainable_token_indices=ids[1:3], **options)
+    wanted = loaded_by_peft(name, tmp_path)(input_ids=torch.tensor([ids])).logits[0].numpy()
+    reference = load_reference(find_checkpoint(model_ref(name, tmp_path)), BundleTraits(32))
+    logits = FreeRun(reference).logits(ids)
+    assert np.abs(true_logits(name, ids) - wanted).max() > 0.1
+    assert np.abs(logits - wanted).max() < 1e-3

@@ -43,7 +43,6 @@ class Weights:
 
     def __init__(self, checkpoint: Checkpoint, model: Any) -> None:
         self._checkpoint, self._model = checkpoint, model
-        self._adapter = Adapter(checkpoint.adapter, empty_model(model.config)) if checkpoint.adapter else None
         transforms = get_model_conversion_mapping(model)
         self._converters = [each for each in transforms if isinstance(each, loading.WeightConverter)]
         self._renamings = [each for each in transforms if isinstance(each, loading.WeightRenaming)]
@@ -53,23 +52,19 @@ class Weights:
             name, pattern = self._renamed(stored)
             for target in self._targets(name, pattern):
                 self._sources[target].append((stored, pattern))
+        folder = checkpoint.adapter
+        self._adapter = Adapter(folder, model.config, self._to_adapt, checkpoint.identity) if folder else None
 
     def __getitem__(self, name: str) -> Array:
         """As float32, with the adapter merged in."""
-        return self._adapter.merged(name, self._of_the_base) if self._adapter else self._of_the_base(name)
+        return self._adapter.merged(name) if self._adapter else self._of_the_base(name)
 
     def adapted(self, name: str) -> Array | None:
         """None unless the adapter changes it."""
         return self[name] if self._adapter and self._adapter.changes(name) else None
 
     def of_shape(self, name: str, shape: tuple[int, ...]) -> Array:
-        values = self[name]
-        if values.shape != shape:
-            raise QnnRunnerError(
-                f"{self._checkpoint.ref.name}: {name} is {list(values.shape)}, but config.json implies {list(shape)}. "
-                "Use the config that came with the weights."
-            )
-        return values
+        return self._checked(name, self[name], shape)
 
     def identity(self, name: str) -> object:
         """Equal for parameters that are tied."""
@@ -89,6 +84,17 @@ class Weights:
         strays = (name for name in self._sources if name.startswith(f"{prefix}.") and name not in self._wanted)
         ignored = "|".join([_LEFTOVERS, *(self._model._keys_to_ignore_on_load_unexpected or ())])
         return [self._sources[name][0][0] for name in strays if not re.search(ignored, name)]
+
+    def _checked(self, name: str, values: Array, shape: tuple[int, ...]) -> Array:
+        if values.shape != shape:
+            raise QnnRunnerError(
+                f"{self._checkpoint.ref.name}: {name} is {list(values.shape)}, but config.json implies {list(shape)}. "
+                "Use the config that came with the weights."
+            )
+        return values
+
+    def _to_adapt(self, name: str) -> Array:
+        return self._checked(name, self._of_the_base(name), tuple(self._wanted[name].shape))
 
     def _of_the_base(self, name: str) -> Array:
         sources = self._sources_of(name)

@@ -2,11 +2,9 @@
 
 import shutil
 
-import peft
 import pytest
-import torch
-import transformers
 
+from tests.support.adapters import fresh_model, loaded_by_peft, save_adapter
 from tests.support.every_type import greedy_of
 from tests.support.models import altered_checkpoint, some_ids
 
@@ -15,25 +13,29 @@ CONFIGS = {
     "lora": {"target_modules": ["q_proj", "v_proj", "down_proj"]},
     "dora": {"target_modules": "all-linear", "use_dora": True, "use_rslora": True},
     "whole modules": {"target_modules": ["o_proj", "embed_tokens"], "modules_to_save": ["lm_head"]},
+    "pissa, tokens": {
+        "target_modules": "all-linear",
+        "init_lora_weights": "pissa",
+        "trainable_token_indices": IDS,
+    },
+    "table": {"target_modules": ["embed_tokens"]},
+    "biases": {"target_modules": ["dense"], "lora_bias": True, "bias": "all", "modules_to_save": ["lm_head"]},
 }
+QUICK = [("llama", "lora"), ("llama", "dora"), ("llama", "whole modules"), ("granite", "lora")]
+SLOW = [("llama3", "pissa, tokens"), ("granite", "pissa, tokens"), ("llama3", "table"), ("neox", "biases")]
 
 
 def make_adapter(base, out, name="lora"):
     """The tokens that the adapted model gives."""
-    torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_pretrained(base)
-    model = peft.get_peft_model(model, peft.LoraConfig(r=4, **CONFIGS[name])).eval()
-    for parameter in (parameter for parameter in model.parameters() if parameter.requires_grad):
-        parameter.data += 0.1 * torch.randn_like(parameter)
-    model.save_pretrained(out)
-    return greedy_of(model, IDS, 4)
+    save_adapter(fresh_model(base), out, r=4, **CONFIGS[name])
+    return greedy_of(loaded_by_peft(base, out), IDS, 4)
 
 
 def parity(cli, *arguments):
     return cli("parity", *arguments, "--ids", IDS, "-n", 4, "--json").json
 
 
-@pytest.mark.parametrize(("kind", "name"), [*(("llama", name) for name in CONFIGS), ("granite", "lora")])
+@pytest.mark.parametrize(("kind", "name"), QUICK + [pytest.param(*each, marks=pytest.mark.slow) for each in SLOW])
 def test_an_adapter_is_merged(cli, checkpoint, tmp_path, kind, name):
     tokens = make_adapter(checkpoint(kind), tmp_path / "adapter", name)
     assert cli("export", checkpoint(kind), "--adapter", "adapter", "-o", "out", *SIZES).status == 0
