@@ -13,6 +13,7 @@ from context_bins.decoder.weights import Weights, whole_model
 from context_bins.findings import QnnRunnerError
 from context_bins.model.checkpoint import find_checkpoint, model_ref
 from tests.support.adapters import fresh_model, loaded_by_peft, save_adapter
+from tests.support.every_type import make_tiny
 from tests.support.models import VOCABULARY
 
 IDS = torch.tensor([[1, 3, 4, 200, 17, 99, 250]])
@@ -116,6 +117,13 @@ def test_every_kind_of_adapter(checkpoint, tmp_path, kind):
         assert kind in refusal(checkpoint(), adapter)
     else:
         assert_equals_peft(checkpoint(), adapter)
+
+
+@pytest.mark.slow
+def test_an_adapter_on_experts(tmp_path):
+    model = make_tiny("qwen3_moe", tmp_path / "base")
+    save_adapter(model, tmp_path / "adapter", target_modules=["o_proj"], target_parameters=["experts.down_proj"])
+    assert_equals_peft(tmp_path / "base", tmp_path / "adapter")
 
 
 def test_a_mixture_is_refused_before_it_loads_what_it_names(checkpoint, adapter_for):

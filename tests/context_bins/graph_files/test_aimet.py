@@ -215,6 +215,16 @@ def test_two_bits_may_be_as_far_off_as_another_matrix(aimet, tmp_path, coarser):
     assert held.differs == (coarser > 1)
 
 
+@pytest.mark.slow
+def test_a_shifted_grid_is_split_and_fixed(cli, aimet, tmp_path):
+    folder, *model = aimet("shifted/1.0.0")
+    run = [*model, "--ids", IDS, "-n", 2, "--max-kl", 10]
+    edited_copy(folder, tmp_path / "broken", change_weight(WEIGHT, np.transpose))
+    assert cli("fix", "broken", *run, "-o", "fixed").status == 0
+    assert cli("split", "fixed/PromptProcessor_1_of_1.onnx", "-o", "parts", "--shards", 2, *model).status == 0
+    assert cli("parity", "parts", *run, "--json").json["findings"] == []
+
+
 def in_version_2(data, name=WEIGHT):
     return next(each for each in data["encodings"] if each["name"] == name)
 
