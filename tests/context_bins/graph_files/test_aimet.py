@@ -217,7 +217,13 @@ def test_two_bits_may_be_as_far_off_as_another_matrix(aimet, tmp_path, coarser):
 
 @pytest.mark.slow
 def test_a_shifted_grid_is_split_and_fixed(cli, aimet, tmp_path):
-    folder, *model = aimet("shifted/1.0.0")
+    def with_one_shifted(data):
+        at_8_bits = json.loads(next(tmp_path.glob("1.0.0/*.encodings")).read_text())
+        data["param_encodings"] = [
+            record(data if each["name"] == WEIGHT else at_8_bits, each["name"]) for each in data["param_encodings"]
+        ]
+
+    folder, *model = aimet("shifted/1.0.0", with_one_shifted)
     run = [*model, "--ids", IDS, "-n", 2, "--max-kl", 10]
     edited_copy(folder, tmp_path / "broken", change_weight(WEIGHT, np.transpose))
     assert cli("fix", "broken", *run, "-o", "fixed").status == 0
