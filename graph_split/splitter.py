@@ -1,12 +1,14 @@
 """`split`: a whole-model ONNX file cut at layer boundaries. Weights go from file to file, one tensor at a time."""
 
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from context_bins.bundles.composed import calls_binaries
 from context_bins.bundles.genai import genai_settings
 from context_bins.bundles.locating import named_model, with_the_configs
 from context_bins.bundles.manifest import GraphEntry, Manifest, check_lengths, write_manifest
@@ -45,6 +47,8 @@ def split(
 ) -> Path:
     """Write a bundle. Dynamic shapes stay dynamic, with `chunk` and `context` kept as the bundle's defaults."""
     path, out = Path(file), Path(out)
+    if path.is_dir():
+        raise QnnRunnerError(f"{path} is a folder. Give the .onnx file of a whole model: shards need no cutting.")
     if chunk and context:
         check_lengths(chunk, context)
     if adapter and not model:
@@ -54,6 +58,8 @@ def split(
     stated = genai_settings(folder).over(model_settings(folder))
     stated = stated.over(model_settings(given.folder)) if given else stated
     signature, _ = open_with_encodings(path)
+    if calls_binaries(signature):
+        raise QnnRunnerError(f"{path} calls context binaries, which cannot be cut. Split it before compiling.")
     if length_inputs(signature):
         context = context or USUAL_SIZES.context
         chunk = chunk or min(USUAL_SIZES.chunk or 1, (context or 2) // 2)
@@ -120,8 +126,7 @@ class _Whole:
 
     def _edge(self, name: str) -> onnx.ValueInfoProto:
         specs = {spec.name: spec for spec in (*self.signature.inputs, *self.signature.outputs)}
-        floats = "float32" if self.graph.exit.encoding else self.graph.exit.dtype
-        spec = specs.get(name) or TensorSpec(name, self._shape_of_cut(name), floats)
+        spec = specs.get(name) or TensorSpec(name, self._shape_of_cut(name), self._floats)
         # Sizes that merely look alike to the exporter must not be tied together.
         shape = [f"{name}_{axis}" if size == DYNAMIC else size for axis, size in enumerate(spec.shape)]
         return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(spec.dtype)), shape)
@@ -130,11 +135,20 @@ class _Whole:
         sizes = zip(*(self._known(shapes, name) for shapes in self._shapes), strict=True)
         return tuple(each[0] if len(set(each)) == 1 else DYNAMIC for each in sizes)
 
-    def _probe(self, width: int, context: int) -> dict[str, tuple[int, ...]]:
+    @cached_property
+    def _floats(self) -> str:
+        """Of the residual stream, which need not be those of the logits."""
+        kinds = {value.name: value.type.tensor_type.elem_type for value in self._inferred(*_PROBES[0])}
+        return "float16" if kinds.get(self.starts[0]) == onnx.TensorProto.FLOAT16 else "float32"
+
+    def _inferred(self, width: int, context: int) -> list[onnx.ValueInfoProto]:
         fixed, light = roles.with_shapes(self.signature, width, context), _without_weights(self.model)
         set_edges(fixed.inputs, fixed.outputs, light)
         inferred = onnx.shape_inference.infer_shapes(light, data_prop=True).graph
-        values = (*inferred.input, *inferred.value_info)
+        return [*inferred.input, *inferred.value_info]
+
+    def _probe(self, width: int, context: int) -> dict[str, tuple[int, ...]]:
+        values = self._inferred(width, context)
         shapes = {value.name: tuple(dim.dim_value for dim in value.type.tensor_type.shape.dim) for value in values}
         # Inference loses track at computed reshapes, but the residual stream keeps one shape.
         return shapes | dict.fromkeys(self.starts, shapes.get(self.starts[0], ()))

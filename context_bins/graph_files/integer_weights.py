@@ -1,7 +1,8 @@
 """Weights whose codes go into a node as they are, and the DequantizeLinear and float node that this stands for."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import onnx
 from onnx import helper
@@ -46,7 +47,7 @@ def _is_packed(node: onnx.NodeProto, known: Constants) -> bool:
     return node.op_type == "GatherBlockQuantized" and known[node.input[0]].data_type == onnx.TensorProto.UINT8
 
 
-def _form(node: onnx.NodeProto, op: str, operand: str, weight: list[str], result: str, **layout: int) -> PlainForm:
+def _form(node: onnx.NodeProto, op: str, operand: str, weight: list[str], result: str, **layout: Any) -> PlainForm:
     values = f"{result}/weight"
     dequantize = helper.make_node("DequantizeLinear", [*filter(None, weight)], [values], values, **layout)
     operands = [operand, values] if op == "MatMul" else [values, operand]
@@ -79,7 +80,7 @@ def _of_a_lookup_in_blocks(node: onnx.NodeProto, *_: Nodes) -> PlainForm:
     return _form(node, "Gather", node.input[1], weight, node.output[0], axis=1, block_size=block)
 
 
-_PLAIN_FORMS = {
+_PLAIN_FORMS: dict[str, Callable[[onnx.NodeProto, Nodes, Nodes], PlainForm | None]] = {
     "MatMulInteger": _of_an_integer_product,
     "Gather": _of_a_lookup,
     "GatherBlockQuantized": _of_a_lookup_in_blocks,

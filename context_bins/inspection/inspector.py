@@ -13,7 +13,7 @@ from context_bins.bundles.reader import read_bundle, read_file
 from context_bins.bundles.shaping import CannotRun, Numbered
 from context_bins.bundles.socs import find_soc
 from context_bins.contract import chain
-from context_bins.contract.graphs import Graph, Signature, input_roles, output_roles
+from context_bins.contract.graphs import Binary, Graph, Signature, input_roles, output_roles
 from context_bins.findings import Finding, QnnRunnerError
 from context_bins.inspection import static_checks
 from context_bins.inspection.config_fields import against_the_model
@@ -164,6 +164,10 @@ def _file_json(shard: int, signature: Signature) -> dict[str, Any]:
     return {"shard": shard, "file": str(signature.path)} | {side: [*map(asdict, sides[side])] for side in sides}
 
 
+def _binary_json(binary: Binary) -> dict[str, Any]:
+    return {key: value for key, value in vars(binary).items() if key != "wrapper"} | {"path": str(binary.path)}
+
+
 def _graph_json(graph: Graph) -> dict[str, Any]:
     binary, soc = graph.binary, find_soc(graph.binary.soc_model) if graph.binary else None
     return {
@@ -172,7 +176,7 @@ def _graph_json(graph: Graph) -> dict[str, Any]:
         "chunk": graph.width,
         "context": graph.context,
         "layers": [graph.layers[0], graph.layers[-1]] if graph.layers else None,
-        "binary": binary and {**asdict(binary), "path": str(binary.path), "soc": soc and soc.name},
+        "binary": binary and {**_binary_json(binary), "soc": soc and soc.name},
         "source": graph.source and str(graph.source.path),
         "inputs": [asdict(spec) | {"role": role} for role, spec in input_roles(graph)],
         "outputs": [asdict(spec) | {"role": role} for role, spec in output_roles(graph)],

@@ -9,7 +9,7 @@ import transformers
 
 from graph_split import split
 from parity import check_run
-from qnn_runner import OrtBackend, open_bundle
+from qnn_runner import HtpBackend, OrtBackend, open_bundle
 from tests.support.download import METADATA
 from tests.support.every_type import make_tiny, tiny_keys
 from tests.support.exporters import (
@@ -23,7 +23,7 @@ from tests.support.exporters import (
     with_shuffled_matrix,
 )
 from tests.support.layout_app import check_app, place_of
-from tests.support.models import make_tokenizer, some_ids
+from tests.support.models import altered_checkpoint, make_tokenizer, some_ids
 
 pytestmark = pytest.mark.exporters
 
@@ -40,11 +40,35 @@ def by_qai_hub_models(layout, checkpoint, out):
     return open_bundle(out, model=checkpoint, chunk=8, context=32)
 
 
+@pytest.fixture(scope="module")
+def olive_stages(checkpoint, tmp_path_factory):
+    def transposed(name, old):
+        return old.T if "layers.1.self_attn.o_proj" in name else old
+
+    folder, model, made = tmp_path_factory.mktemp("olive"), checkpoint(hidden_size=128), []
+    for name, source in (("healthy", model), ("broken", altered_checkpoint(model, folder / "model", transposed))):
+        whole = by_genai(source, folder / f"{name}-whole", "int4", "op_types_to_quantize=MatMul/Gather")
+        made.append(by_olive(whole, folder / name, 8, [some_ids(40, seed) for seed in range(8)]))
+    return model, *made
+
+
 def test_olive(checkpoint, tmp_path):
     out = by_olive(by_genai(checkpoint(), tmp_path / "whole", "fp32"), tmp_path / "olive", 8) / "static"
     assert check(out, checkpoint()).verdict == "match"
     [found] = check(with_shuffled_matrix(out, tmp_path / "b", "layers.3.", "o_proj"), checkpoint()).findings
     assert found.module == "model.layers.3.self_attn.o_proj"
+
+
+@pytest.mark.parametrize("stage", ["static", "composed"])
+def test_olive_through_its_last_pass(olive_stages, stage):
+    model, healthy, broken = olive_stages
+    reports = []
+    for folder in (healthy, broken):
+        bundle = open_bundle(folder / stage, model=model, context=64)
+        with HtpBackend() if stage == "composed" else OrtBackend() as backend:
+            reports.append(check_run(bundle, backend, some_ids(19), 4, max_kl=9))
+    assert [report.verdict for report in reports] == ["match", "diverged"]
+    assert reports[1].findings[0].module.startswith("model.layers.1.self_attn")
 
 
 def test_optimum(checkpoint, tmp_path):

@@ -1,4 +1,5 @@
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -7,7 +8,7 @@ import torch
 
 from context_bins import compile_bundle
 from graph_split import calibration, export, exporter
-from parity import check_dump, check_run, evaluate
+from parity import check_dump, check_run, evaluate, write_report
 from qnn_runner import HtpBackend, OrtBackend, open_bundle
 from qnn_runner.tokenizer import load_tokenizer
 from tests.support import host_faults
@@ -58,7 +59,8 @@ def test_loss_is_ranked_and_the_advice_helps(cli, exported, checkpoint, tmp_path
     assert (report.verdict, found.origin, found.cause) == ("degraded", "quantization", "resolution")
     assert {row.kind for row in report.ranking} == {"class", "shard", "module"}
     assert report.ranking[0].name == "weights"
-    advice = found.fix[found.fix.index("--keep-8bit") :].split()
+    write_report(report, Path())
+    advice = found.fix[found.fix.index("--keep-8bit") :].removesuffix(".").split()
     assert (
         cli(
             "export",
