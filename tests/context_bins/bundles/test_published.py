@@ -178,7 +178,7 @@ def test_olives_finished_folder(samples, cli):
         return old.T if MATRIX in name else old
 
     other = altered_checkpoint(shutil.copytree(model, "writable", copy_function=shutil.copyfile), Path("m"), transposed)
-    asked = ["--ids", some_ids(19), "-n", 3, "--context", 64, "--max-kl", 9, "--json"]
+    asked = ["--ids", some_ids(19, seed=1), "-n", 3, "--context", 64, "--max-kl", 9, "--json"]
     healthy, broken = (cli("parity", bundle, "--model", each, *asked).json for each in (model, other))
     assert (healthy["verdict"], broken["verdict"]) == ("match", "diverged"), json.dumps(healthy["findings"])
     assert broken["findings"][0]["module"].startswith("model.layers.1.self_attn")
