@@ -49,7 +49,8 @@ def _with_true_bits(source: Source, graph: onnx.GraphProto, encodings: Sequence[
     """A matrix's codes may be stored in a wider type."""
     matrices = {node.input[1] for node in graph.node if node.op_type in _PRODUCTS}
     bits = [each.bits for each in encodings if f"{each.name}/dequantized" in matrices]
-    return replace(source, weight_bits=min([source.weight_bits, *bits])) if source.weight_bits else source
+    fewest = source.weight_bits and min([source.weight_bits, *bits])
+    return replace(source, arithmetic=replace(source.arithmetic, weight_bits=fewest))
 
 
 def _some(names: Sequence[str]) -> str:

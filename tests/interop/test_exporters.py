@@ -9,10 +9,19 @@ import transformers
 
 from graph_split import split
 from parity import check_run
-from qnn_runner import OrtBackend, open_bundle
+from qnn_runner import HtpBackend, OrtBackend, open_bundle
 from tests.support.download import METADATA
 from tests.support.every_type import make_tiny, tiny_keys
-from tests.support.exporters import ROOT, by_genai, run_python, with_shuffled_matrix
+from tests.support.exporters import (
+    ROOT,
+    by_genai,
+    by_olive,
+    by_optimum,
+    edit_json,
+    for_transformers_4,
+    run_python,
+    with_shuffled_matrix,
+)
 from tests.support.layout_app import check_app, place_of
 from tests.support.models import altered_checkpoint, make_tokenizer, some_ids
 
@@ -24,22 +33,6 @@ def check(folder, model):
         return check_run(open_bundle(folder, model=model, chunk=8, context=32, verify=False), backend, some_ids(19), 4)
 
 
-def edit_json(path, change):
-    path.write_text(json.dumps(change(json.loads(path.read_text()))))
-
-
-def for_transformers_4(checkpoint, out, **settings):
-    altered_checkpoint(checkpoint, out, **settings)
-    edit_json(out / "tokenizer_config.json", lambda keys: keys | {"tokenizer_class": "PreTrainedTokenizerFast"})
-    return out
-
-
-def by_optimum(checkpoint, out):
-    task = ["--task", "text-generation-with-past"]
-    run_python("-m", "optimum.exporters.onnx", "--model", checkpoint, *task, out, packages="optimum")
-    return out
-
-
 def by_qai_hub_models(layout, checkpoint, out):
     script, python = ROOT / "tests/interop/layouts_with_qai_hub_models.py", ROOT / ".venv-interop/bin/python"
     packages = "gemma4" if layout == "gemma4" else None
@@ -47,12 +40,35 @@ def by_qai_hub_models(layout, checkpoint, out):
     return open_bundle(out, model=checkpoint, chunk=8, context=32)
 
 
+@pytest.fixture(scope="module")
+def olive_stages(checkpoint, tmp_path_factory):
+    def transposed(name, old):
+        return old.T if "layers.1.self_attn.o_proj" in name else old
+
+    folder, model, made = tmp_path_factory.mktemp("olive"), checkpoint(hidden_size=128), []
+    for name, source in (("healthy", model), ("broken", altered_checkpoint(model, folder / "model", transposed))):
+        whole = by_genai(source, folder / f"{name}-whole", "int4", "op_types_to_quantize=MatMul/Gather")
+        made.append(by_olive(whole, folder / name, 8, [some_ids(40, seed) for seed in range(8)]))
+    return model, *made
+
+
 def test_olive(checkpoint, tmp_path):
-    whole, out = by_genai(checkpoint(), tmp_path / "whole", "fp32"), tmp_path / "olive"
-    run_python(ROOT / "tests/interop/export_with_olive.py", whole / "model.onnx", out, 4, 8, packages="olive")
+    out = by_olive(by_genai(checkpoint(), tmp_path / "whole", "fp32"), tmp_path / "olive", 8) / "static"
     assert check(out, checkpoint()).verdict == "match"
     [found] = check(with_shuffled_matrix(out, tmp_path / "b", "layers.3.", "o_proj"), checkpoint()).findings
     assert found.module == "model.layers.3.self_attn.o_proj"
+
+
+@pytest.mark.parametrize("stage", ["static", "composed"])
+def test_olive_through_its_last_pass(olive_stages, stage):
+    model, healthy, broken = olive_stages
+    reports = []
+    for folder in (healthy, broken):
+        bundle = open_bundle(folder / stage, model=model, context=64)
+        with HtpBackend() if stage == "composed" else OrtBackend() as backend:
+            reports.append(check_run(bundle, backend, some_ids(19), 4, max_kl=9))
+    assert [report.verdict for report in reports] == ["match", "diverged"]
+    assert reports[1].findings[0].module.startswith("model.layers.1.self_attn")
 
 
 def test_optimum(checkpoint, tmp_path):
