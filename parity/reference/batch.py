@@ -82,7 +82,7 @@ class Precision:
     @property
     def kernel_gain(self) -> float:
         """How much noisier than ONNX Runtime a backend may be."""
-        is_htps_product = (self.floats, self.weight_bits, self.activation_bits) == ("float16", 4, 16)
+        is_htps_product = (self.floats, self.activation_bits) == ("float16", 16) and (self.weight_bits or 8) <= 4
         return policy.INT4_KERNEL_NOISE if is_htps_product else 1
 
     def __str__(self) -> str:

@@ -109,7 +109,7 @@ class HeldWeight:
         """By more than rounding does, or a recipe that tunes the rounding."""
         noise, size = (float(np.linalg.norm(lengths(each))) for each in (self.pair.noise, self.pair.right))
         rounding = noise / (size + 1e-30)
-        return self.difference > min(rounding, policy.UNRELATED)
+        return self.difference > min(rounding, policy.UNRELATED) and not _is_rounded_to_nearest(self.pair)
 
     @property
     def node(self) -> str:
@@ -124,12 +124,30 @@ class HeldWeight:
         return Codes(step, zero, self.bits)
 
 
+def _is_rounded_to_nearest(pair: Pair) -> bool:
+    """At 2 bits, that can be as far off as another matrix. A step beyond a row's largest value is no excuse."""
+    if pair.codes is None:
+        return False
+    steps = np.abs(pair.codes.step) * _codes_per_step(pair.held, pair.codes)
+    largest, slack = np.abs(pair.right).max(axis=1, keepdims=True), 1 + policy.FP16_ROUNDING
+    return bool((steps <= slack * largest).all() and (2 * np.abs(pair.held - pair.right) <= slack * steps).all())
+
+
+def _codes_per_step(held: Array, codes: Codes) -> int:
+    """A grid that has no zero, and its values at half steps, is stored as the odd codes of one twice as fine."""
+    some = slice(None, None, len(held) // _SKETCH_COLUMNS + 1)
+    with np.errstate(all="ignore"):
+        are_odd = np.rint(held[some] / codes.step[some]) % 2 == 1
+    return 2 if held.shape[1] > 1 and are_odd.all() else 1
+
+
 def _noise(held: Array, codes: Codes | None) -> Array:
     """A quantizer gives a row of zeros any step, so that step says nothing."""
     sizes = np.nan_to_num(lengths(held)[:, None], posinf=0) / np.sqrt(held.shape[1])
     noise = (policy.EXACT_MAP * sizes).astype(np.float32)
     if codes:
         steps = codes.step if codes.step.strides[1] else codes.step[:, :1]  # most have one for a whole row
+        steps = steps * _codes_per_step(held, codes)
         has_a_step = (sizes > 0) | (held.shape[1] == 1)
         noise = np.maximum(noise, np.abs(steps) * has_a_step * np.float32(policy.RECIPE_ALLOWANCE / np.sqrt(12)))
     return np.broadcast_to(noise, held.shape)
