@@ -15,7 +15,7 @@ from benchmarks.ids_and_logits import prompt_ids
 from context_bins.model.checkpoint import find_checkpoint
 from graph_split import export
 from parity import dumps
-from parity.compare.logits import twin, whole_run
+from parity.compare.logits import twin
 from parity.summary import assembly
 from qnn_runner import OrtBackend, open_bundle
 from tests.support import faults, recipes
@@ -137,7 +137,6 @@ def remembering():
     with (
         OrtBackend() as backend,
         mock.patch.object(dumps, "open_reference", one_reference),
-        mock.patch.object(whole_run, "own_weights", cache(whole_run.own_weights)),
         mock.patch.object(assembly, "reference_ids", lambda *_: []),
         mock.patch.object(twin, "OrtBackend", lambda: contextlib.nullcontext(backend)),
     ):

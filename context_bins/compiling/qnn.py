@@ -26,9 +26,6 @@ def available() -> bool:
 
 
 def is_emulated() -> bool:
-    """x64 Python also runs on Windows on Snapdragon, so there the wheel's choice of libraries tells."""
-    if sys.platform == "win32" and available():
-        return not any(library_folder().glob("QnnHtpV*Stub.dll"))
     return platform.machine().lower() in ("x86_64", "amd64")
 
 

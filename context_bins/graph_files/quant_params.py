@@ -60,7 +60,8 @@ class QuantParams:
 
     def spread(self, by_group: Array, shape: tuple[int, ...]) -> Array:
         if self.block:
-            return np.repeat(by_group, self.block, self.axis).take(range(shape[self.axis]), self.axis)
+            blocks = np.repeat(by_group, self.block, self.axis)
+            return np.split(blocks, [shape[self.axis]], self.axis)[0]
         return by_group.reshape([-1 if axis == self.axis % max(len(shape), 1) else 1 for axis in range(len(shape))])
 
     def _gather(self, extreme: np.ufunc, real: Array) -> Array:

@@ -158,7 +158,7 @@ def _missing_tables(bundle: Bundle) -> list[Finding]:
 def _shared_weights(graphs: list[Graph]) -> list[Finding]:
     if not any(graph.binary and graph.binary.shares_weights for graph in graphs):
         return []
-    fix = "Run them on the phone, or give your app's tensors to `parity --dump`."
+    fix = "Run them on the device, or give a dump of your app to `parity --dump`."
     return [Finding("The binaries share weights between graphs, so the x86 emulator cannot run them.", fix=fix)]
 
 

@@ -3,12 +3,14 @@
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
 
 from context_bins.contract.graphs import Graph
 from context_bins.contract.tensors import Array
+from context_bins.system.files import file_identity
 from parity.compare.outputs.weight_map import WeightMap, parameters_of
 from parity.compare.weights.differences import damage_of, map_of
 from parity.describe.simple_maps import DamageKind
@@ -53,7 +55,22 @@ class RoundedWeights:
         return round_weights(weight, max(self.bits, 8) if module == self.reference.head else self.bits, self.slack)
 
 
+_READ: WeakKeyDictionary[Reference, dict[object, GraphsOwnWeights]] = WeakKeyDictionary()
+
+
 def own_weights(reference: Reference, graph: Graph) -> GraphsOwnWeights:
+    """One file may serve as several graphs, and each run asks again. So they are kept, where there is room."""
+    source = graph.source
+    if source is None or not reference.fits_in_memory:
+        return _read(reference, graph)
+    files = filter(None, (source.path, source.encodings, *source.weight_files))
+    known, key = _READ.setdefault(reference, {}), (graph.layers, *map(file_identity, files))
+    if key not in known:
+        known[key] = _read(reference, graph)
+    return known[key]
+
+
+def _read(reference: Reference, graph: Graph) -> GraphsOwnWeights:
     weight_map = map_of(reference, graph)
     weights, differing = {}, []
     for name in parameters_of(reference, graph):
