@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from parity import policy
 from parity.causes.explanation import Explanation, Mistake
 from parity.causes.fitting import significant
 from parity.causes.proof import Proof
 from parity.causes.registry import explains
 from parity.causes.symptoms.reproducible import Reproducible
-from parity.measure import is_nearer
+from parity.measure import distance, is_nearer
 from parity.reference.config_fields import Field, Variant, fields_that_matter, usual_variants, variant_of
 from parity.reference.model import Patch, Reference, glue_gains
 from parity.reference.patches import changing, epsilon_name, multiply_result
@@ -109,9 +110,9 @@ def _with_blocks_multiplied(reference: Reference, factor: float) -> Patch:
 
 
 def _is_the_same(symptom: Reproducible, patch: Patch, other: Patch) -> bool:
-    """Whether the second reproduces as much as the first."""
-    errors, others = (np.abs(symptom.residual(each, throughout=True)) for each in (patch, other))
-    return not is_nearer(errors, others) and symptom.prove(other) is not None
+    """Whether both change PyTorch's results alike."""
+    one, another, unchanged = (symptom.residual(each, throughout=True) for each in (patch, other, _as_it_is))
+    return distance(another - unchanged, one - unchanged) <= policy.EXACT_MAP
 
 
 def _in_words(value: Any) -> str:
