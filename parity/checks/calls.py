@@ -15,12 +15,6 @@ from parity.compare.outputs.local import LocalCheck
 from parity.compare.rows import OutputErrors, expected_rows, output_rows
 from parity.history.fed import fed_ids
 
-_MAY_BE_CLIPPED = (
-    "Some tokens' logits are further off than rounding explains. A fault can do that, and so can a narrow range "
-    "inside the binaries.",
-    "Give the bundle its ONNX source, or dump every shard's inputs and outputs.",
-)
-
 
 def call_rows(comparison: Comparison, run: str) -> Iterator[Row]:
     for checked in comparison.conversations:
@@ -52,8 +46,8 @@ def _output_rows(checked: ConversationResult, run: str) -> Iterator[Row]:
             tokens, tolerance = np.arange(len(chain.ids)), chain.tolerances[tap]
             output = OutputErrors(chain.view_of(tap), tap, tokens, error.known, error.error, tolerance, True)
             for row in output_rows(output, run):
-                is_in_doubt = row.status == "failed" and not chain.accuses
-                yield Row.blocked(row.subject, *_MAY_BE_CLIPPED) if is_in_doubt else row
+                is_in_doubt = row.status == "failed" and not chain.accuses  # the contest has a row for that
+                yield Row.left_out(row.subject) if is_in_doubt else row
 
 
 def _input_rows(checked: ConversationResult, run: str) -> Iterator[Row]:

@@ -17,7 +17,11 @@ from parity.compare.logits.hosts import FaultyHost, HostCall
 from parity.compare.logits.race import Results, race
 from parity.compare.logits.whole_run import WholeRun
 from parity.compare.outputs.chain import ChainCheck
-from parity.measure import is_nearer, lead
+from parity.measure import is_nearer, lead, typical
+
+_SUSPECT = "One mistake fits the logits a little better than none, as it may where binaries clip. {}"
+_ODD_TOKENS = "Some tokens' logits are further off than rounding explains, as they may be where the graphs clip."
+_TO_TELL = "Dump every shard's inputs and outputs."
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +49,13 @@ class Contest:
         return lead(policy.FACTOR * (self.run.healthy_noise if is_nearer(twin, app) else twin), app)
 
     @property
+    def suspect(self) -> Explanation | None:
+        """A mistake that fits better than none, where no twin tells whether that is just a trait of the shards."""
+        healthy, finishers = self.run.healthy_errors[:, 0], {} if self.run.twin else self.finishers
+        nearer = [host for host, errors in finishers.items() if is_nearer(errors[:, 0], healthy)]
+        return self.entrants[min(nearer, key=lambda host: typical(finishers[host]))] if nearer else None
+
+    @property
     def shows_a_fault(self) -> bool:
         return max(self.best_lead, self.twins_lead) > policy.DECISIVE_LEAD
 
@@ -68,9 +79,12 @@ def hold_contests(comparisons: Mapping[str, Comparison]) -> Contests:
 
 
 def contest_rows(contests: Contests) -> Iterator[Row]:
-    for index, contest in enumerate(contests.values()):
+    for index, (chain, contest) in enumerate(contests.items()):
         for rival, its_lead in (("known mistakes", contest.best_lead), ("its twin", contest.twins_lead)):
             yield Row.measured(Subject("run", f"{index + 1} against {rival}"), its_lead, policy.DECISIVE_LEAD)
+        if not (contest.shows_a_fault or chain.accuses) and (contest.suspect or not chain.passes):
+            message = _SUSPECT.format(contest.suspect.worded()) if contest.suspect else _ODD_TOKENS
+            yield Row.blocked(Subject("run", f"{index + 1} against clipping"), message, _TO_TELL)
 
 
 def _hold(run: WholeRun) -> Contest:

@@ -58,18 +58,19 @@ class WrongRun(Reproducible):
 
     def lead_of(self, errors: Array) -> float:
         """Over the healthy explanation, on the last so many tokens. What a mistake also gains on the twin is a trait
-        of the shards, such as their clipping, and says nothing of the app."""
+        of the shards, such as their clipping, and says nothing of the app. Where no twin shows the traits of quantized
+        ones, it must explain most of the error."""
         healthy = self.run.healthy_errors[-len(errors) :]
         on_the_app = lead(errors[:, 0], healthy[:, 0])
-        if self.run.twin is None:
-            return on_the_app
-        return min(on_the_app, lead(errors[:, 0] * healthy[:, 1], healthy[:, 0] * errors[:, 1]))
+        if self.run.twin:
+            return min(on_the_app, lead(errors[:, 0] * healthy[:, 1], healthy[:, 0] * errors[:, 1]))
+        return _lead_in_explaining_most(errors[:, 0], healthy[:, 0]) if self.run.precision.weight_bits else on_the_app
 
     def support(self, mistake: FaultyHost | Patch, errors: Array, shrinking: Array | float = 1) -> Support | None:
         """A proof if it leaves only noise. A lead if it leaves little more, or less than it explains."""
         ours, last = errors[:, 0], slice(-len(errors), None)
         healthy, noise = self.run.healthy_errors[last, 0], (shrinking * self.run.healthy_noise)[last]
-        explains_most = is_nearer(math.sqrt(2) * ours, healthy)
+        explains_most = _lead_in_explaining_most(ours, healthy) > policy.DECISIVE_LEAD
         leaves_little = not is_nearer(policy.FACTOR * noise, ours)
         if not (self.lead_of(errors) > policy.DECISIVE_LEAD and (explains_most or leaves_little)):
             return None
@@ -86,3 +87,8 @@ class WrongRun(Reproducible):
     @property
     def _tokens_to_fit(self) -> int:
         return math.ceil(len(self.run.healthy_errors) / 3)
+
+
+def _lead_in_explaining_most(errors: Array, healthy_errors: Array) -> float:
+    """More than half of the squared error, where it changes anything."""
+    return lead(np.where(errors == healthy_errors, errors, math.sqrt(2) * errors), healthy_errors)

@@ -18,6 +18,7 @@ from parity.compare.logits.replay import can_replay
 from parity.compare.logits.rounding import chain_noise
 from parity.compare.logits.whole_run import WholeRun, whole_run
 from parity.compare.outputs.errors import Errors, TapError, Tolerances, edges, tap_error, within_floors
+from parity.compare.outputs.quantized import are_odd_tokens
 from parity.history.fed import tap_specs
 from parity.history.reading import ConversationView
 from parity.history.segments import segments_of
@@ -54,11 +55,13 @@ class ChainCheck:
 
     @cached_property
     def accuses(self) -> bool:
-        """No simulation knows the ranges inside quantized binaries, which cut odd tokens off. So where there is no
-        twin to show that, the run as a whole must be beyond its noise."""
+        """The ranges inside quantized graphs cut odd tokens off, and other ones behind each host. With no twin to show
+        how far that goes, the run as a whole must be beyond its noise."""
         run = self.whole_run
-        if self.passes or run is None or run.twin or not self.precision.weight_bits:
+        if self.passes or run is None or not self.precision.weight_bits:
             return not self.passes
+        if run.twin:
+            return not are_odd_tokens(self.ids[run.observed.tokens], self.logits.fails[run.observed.tokens])
         return is_nearer(policy.FACTOR * replace(run, weights=()).healthy_noise, run.healthy_errors[:, 0])
 
     @property

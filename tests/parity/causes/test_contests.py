@@ -138,6 +138,17 @@ def test_garbage_is_not_explained_by_smaller_logits(judged):
     assert not any(found.confirmed for found in judged("w4a16", top=20, on_real=scramble).findings)
 
 
+@pytest.mark.slow
+def test_without_a_twin_a_faint_lead_is_neither_a_fault_nor_a_match(judged):
+    def miscount(call):
+        call.frequencies = call.frequencies * 0.96
+
+    assert judged("w8a16", on_positions=miscount).verdict == "diverged"
+    report = judged("w8a16", has_source=False, on_positions=miscount)
+    assert report.verdict == "inconclusive"
+    assert "a little better than none" in report.table.gaps[0].message
+
+
 def test_heats_change_no_result(judged, monkeypatch):
     [at_once] = judged(on_positions=stuck).findings
     monkeypatch.setattr(race, "memory_budget", lambda: 20_000_000)
