@@ -1,5 +1,6 @@
 """`split`: a whole-model ONNX file cut at layer boundaries. Weights go from file to file, one tensor at a time."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -19,7 +20,7 @@ from context_bins.contract.tensors import DYNAMIC, TensorSpec
 from context_bins.findings import QnnRunnerError
 from context_bins.graph_files.aimet_qdq import open_with_encodings
 from context_bins.graph_files.growing_cache import length_inputs, with_fixed_cache
-from context_bins.graph_files.nodes import new_node
+from context_bins.graph_files.nodes import attributes_of, new_node
 from context_bins.graph_files.onnx_files import load_model, set_edges, weight_files
 from context_bins.graph_files.residual_cuts import unfuse_additions
 from context_bins.graph_files.topology import downstream, producers, rename, upstream
@@ -144,6 +145,7 @@ class _Whole:
     def _inferred(self, width: int, context: int) -> list[onnx.ValueInfoProto]:
         fixed, light = roles.with_shapes(self.signature, width, context), _without_weights(self.model)
         set_edges(fixed.inputs, fixed.outputs, light)
+        light.graph.value_info.extend(_looked_up_rows(light.graph, width))
         inferred = onnx.shape_inference.infer_shapes(light, data_prop=True).graph
         return [*inferred.input, *inferred.value_info]
 
@@ -156,7 +158,7 @@ class _Whole:
     def _known(self, shapes: dict[str, tuple[int, ...]], name: str) -> tuple[int, ...]:
         if not (shape := shapes.get(name)) or 0 in shape:
             raise QnnRunnerError(
-                f"{self.signature.path}: the shape of `{name}` cannot be inferred. Export it with static shapes."
+                f"{self.signature.path}: the shape of `{name}` cannot be inferred, so it cannot be cut. Check it whole."
             )
         return shape
 
@@ -181,6 +183,15 @@ class _Whole:
             new_node("Shape", [mask], [f"{out}/mask"]),  # 1, 1, width, context
             new_node("MatMul", [f"{out}/mask", f"{out}/terms"], [out]),
         ]
+
+
+def _looked_up_rows(graph: onnx.GraphProto, width: int) -> Iterator[onnx.ValueInfoProto]:
+    """ONNX cannot infer the result of ONNX Runtime's lookup in blocks. Its scales tell the type and the size."""
+    stored = {tensor.name: tensor for tensor in graph.initializer}
+    for node in (node for node in graph.node if node.op_type == "GatherBlockQuantized"):
+        if scales := stored.get(node.input[2]):
+            channels = scales.dims[-1] * attributes_of(node).get("block_size", 128)
+            yield helper.make_tensor_value_info(node.output[0], scales.data_type, [1, width, channels])
 
 
 def _without_weights(model: onnx.ModelProto) -> onnx.ModelProto:

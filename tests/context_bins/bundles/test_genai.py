@@ -45,6 +45,8 @@ def test_a_tied_table_is_read_from_the_heads_packed_codes(checkpoint, cli, tmp_p
     folder = by_genai(tied, tmp_path / "out", "int4")
     assert b"GatherBlockQuantized" in (folder / "model.onnx").read_bytes()
     assert check(folder).json["verdict"] == "match"
+    assert cli("split", folder / "model.onnx", "-o", "parts", "--shards", 2, "--chunk", 8).status == 0
+    assert check("parts").json["verdict"] == "match"
     broken = check(with_shuffled_matrix(folder, tmp_path / "b", "lm_head")).json
     assert (broken["verdict"], broken["findings"][0]["module"]) == ("diverged", "model.embed_tokens")
 
