@@ -65,11 +65,17 @@ def graph_check(reference: Reference, shard: Batching, targets: ExecutionTargets
     first, *others = [own_weights(reference, graph) for graph in graphs.values()]
     # A shard's graphs share their weights, unless one of them is damaged.
     weights = {name: held for found in (*others, first) for name, held in found.weights.items()}
-    has_unread_weights = any(source.arithmetic.unread for source in graphs)
-    if has_unread_weights or first.is_another_recipe or basis_of(reference).rests_on_the_rows:
-        return estimated_check(reference, twin, targets.precision, [GraphsOwnWeights(_unmapped(reference, weights))])
     exact = Precision(floats_for(reference, own_floats(shard.view.graph)))
-    return LocalCheck(reference, twin, shard.batches, exact, [GraphsOwnWeights(weights)])
+
+    def given(held: Mapping[str, Array]) -> LocalCheck:
+        return LocalCheck(reference, twin, shard.batches, exact, [GraphsOwnWeights(held)])
+
+    # Only an operator could undo a layer's one changed weight. If PyTorch with that weight is the graph, none does.
+    is_another_recipe = first.is_another_recipe and not (first.lone and given({**weights, **first.lone}).passes)
+    has_unread_weights = any(source.arithmetic.unread for source in graphs)
+    if has_unread_weights or is_another_recipe or basis_of(reference).rests_on_the_rows:
+        return estimated_check(reference, twin, targets.precision, [GraphsOwnWeights(_unmapped(reference, weights))])
+    return given(weights)
 
 
 def _unmapped(reference: Reference, weights: Mapping[str, Array]) -> dict[str, Array]:

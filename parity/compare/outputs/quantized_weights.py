@@ -28,6 +28,7 @@ class GraphsOwnWeights:
 
     weights: Mapping[str, Array]
     is_another_recipe: bool = False  # too many are left out for faults, and they may undo each other
+    lone: Mapping[str, Array] = field(default_factory=dict)  # those left out, if no layer has two
 
     def __call__(self, name: str, stage: nn.Module, stack: ExitStack) -> None:
         with_weights(self.weights)(name, stage, stack)
@@ -81,7 +82,11 @@ def _read(reference: Reference, graph: Graph) -> GraphsOwnWeights:
             differing.append(name)
         elif held.difference or held.moved is not None:
             weights[name] = held.values
-    return GraphsOwnWeights(weights, _may_be_a_recipe(reference, graph, weight_map, differing))
+    if not _may_be_a_recipe(reference, graph, weight_map, differing):
+        return GraphsOwnWeights(weights)
+    are_lone = len({*map(reference.layer_of, differing)}) == len(differing) and all(map(weight_map.has, differing))
+    lone = {name: weight_map.held(name).values for name in differing if are_lone}
+    return GraphsOwnWeights(weights, is_another_recipe=True, lone=lone)
 
 
 def _may_be_a_recipe(reference: Reference, graph: Graph, weight_map: WeightMap, differing: Sequence[str]) -> bool:

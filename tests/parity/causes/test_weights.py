@@ -2,8 +2,10 @@
 
 import numpy as np
 import pytest
+from onnx import numpy_helper
 
 from graph_split import export
+from graph_split.builder import ShardBuilder
 from parity import check_dump, check_run, fix_bundle
 from qnn_runner import OrtBackend, open_bundle
 from tests.support import recipes
@@ -198,6 +200,24 @@ def test_factors_that_one_reader_lacks_are_a_fault(changed, tmp_path, precision)
     bundle = changed(precision, lambda model: moved_into_the_mlp(model, ["mlp.gate_proj"]))
     found = only_finding(check(bundle))
     assert "mlp.up_proj.weight is not the checkpoint's in every layer: it has a factor for each input" in found.message
+
+
+@SLOW
+def test_factors_that_an_operator_undoes_are_no_fault(changed, monkeypatch):
+    plain, factors = ShardBuilder._linear, np.exp(np.random.default_rng(0).normal(0, 0.5, 1024)).astype(np.float32)
+
+    def after_a_product(builder, module, tensor, inner, *arguments, **options):
+        if module.endswith("up_proj"):
+            inverse = builder._graph.initializer(numpy_helper.from_array(1 / factors[:inner], f"{module}.smoothing"))
+            tensor = builder._graph.node(f"{module}.smoothed", "Mul", tensor, inverse)
+        return plain(builder, module, tensor, inner, *arguments, **options)
+
+    def smoothed(model):
+        for layer in model.layers:
+            model.weights[f"{layer}mlp.up_proj"] *= factors[: model.hidden]
+
+    monkeypatch.setattr(ShardBuilder, "_linear", after_a_product)
+    assert check(changed("w4a16", smoothed)).findings == []
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
