@@ -40,6 +40,10 @@ class WeightsFile:
             self._stored[name] = self._append(bare, array.data)
         return self._stored[name]
 
+    def keep(self, name: str, values: Array) -> onnx.TensorProto:
+        """Of any type, 4-bit ones too."""
+        return self.adopt(numpy_helper.from_array(values, name), self._path.parent)
+
     def adopt(self, tensor: onnx.TensorProto, folder: Path) -> onnx.TensorProto:
         """Another model's tensor, moved into this file. Small ones stay inline, where shape inference reads them."""
         if tensor.name in self._stored:

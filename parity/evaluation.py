@@ -13,12 +13,12 @@ from context_bins.bundles.bundle import Bundle
 from context_bins.contract.graphs import Pipeline
 from context_bins.contract.tensors import Array
 from context_bins.findings import REPORT_FORMAT, Finding, QnnRunnerError
+from context_bins.model.logits import kl_divergence, log_softmax
 from context_bins.results.bundle_rows import binaries_left_out, bundle_rows
 from context_bins.results.table import GraphId, Row, Subject, Table
 from context_bins.system.progress import track
 from parity import policy
 from parity.compare.rows import cache_row
-from parity.measure import kl_divergence, log_softmax
 from parity.reference.batch import BATCH_ROWS
 from parity.reference.forward import FreeRun
 from parity.reference.model import Reference

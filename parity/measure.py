@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from context_bins.contract.tensors import Array
+from context_bins.model.logits import kl_divergence
 from parity import policy
 
 _BLOCK = 1 << 20  # values that are worked on at once: a run's logits can take gigabytes
@@ -99,22 +100,6 @@ def decibels(error: float) -> float:
 
 def error_of(signal_to_noise: float) -> float:
     return float(10 ** (-signal_to_noise / 20))
-
-
-def log_softmax(logits: Array) -> Array:
-    finite = logits if np.isfinite(logits).all() else np.nan_to_num(logits, nan=0, posinf=1e30, neginf=-1e30)
-    shifted = finite.astype(np.float64)
-    shifted -= shifted.max(axis=-1, keepdims=True)
-    return np.asarray(shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True)))
-
-
-def kl_divergence(expected: Array, observed: Array) -> Array:
-    """KL(reference || shards) in nats, for each row of logits."""
-    divergences = []
-    for expected_row, observed_row in zip(expected, observed, strict=True):
-        p, q = log_softmax(expected_row), log_softmax(observed_row)
-        divergences.append(max(float(np.exp(p) @ (p - q)), 0))
-    return np.array(divergences)
 
 
 @dataclass(frozen=True)

@@ -171,6 +171,8 @@ NOTABLE_CLIPPING = 0.15
 CLIPPED_TOKENS = 0.1
 # Clipping beyond this is a finding even where this prompt's logits get away with it.
 GRAVE_CLIPPING = 0.5
+# An activation is coarse if its step is over this share of its usual values: rounding then adds 1% of noise.
+COARSE_STEP = 0.035
 # Simulated rounding accounts for the loss if it gives this share of the KL; it leaves out a graph's inner steps.
 SIMULATED_KL_SHARE = 1 / 3
 

@@ -4,7 +4,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 from qnn_cli.options import (
     Adapter,
@@ -29,7 +29,12 @@ class Via(StrEnum):
 
 class Recipe(StrEnum):
     nearest = "nearest"
+    rotated = "rotated"
+    smoothed = "smoothed"
+    gptq = "gptq"
     rotated_gptq = "rotated-gptq"
+    smoothed_gptq = "smoothed-gptq"
+    auto = "auto"
 
 
 class Norm(StrEnum):
@@ -51,7 +56,7 @@ def export(
     ] = "",
     norm: Annotated[Norm, Option(help="RMSNorm as one node, or as older exporters write it.")] = Norm.fused,
     precision: Annotated[Precision, Option(help="Bits of weights and activations.")] = Precision.float,
-    recipe: Annotated[Recipe, Option(help="How weights are rounded. rotated-gptq is slow, and loses far less.")] = (
+    recipe: Annotated[Recipe, Option(help="How to quantize. auto chooses for the model, in some minutes.")] = (
         Recipe.nearest
     ),
     template: Template = None,
@@ -60,11 +65,19 @@ def export(
     keep_8bit: Annotated[
         list[str] | None, Option(metavar="MODULE...", help="Modules that w4a16 leaves at 8 bits.")
     ] = None,
+    block: Annotated[int | None, Option(metavar="N", help="Give 4-bit weights a step for every N inputs.")] = None,
+    embedding_bits: Annotated[int | None, Option(metavar="8|16", help="Default: 16, or as auto chooses.")] = None,
+    cache_bits: Annotated[int | None, Option(metavar="8|16", help="Default: 8, or as auto chooses.")] = None,
+    max_kl: Annotated[
+        float | None, Option(min=0, help="Exit with status 1 if the mean KL is above this. auto aims at it.")
+    ] = None,
 ) -> None:
     """Split a checkpoint into prompt and token ONNX graphs."""
     import graph_split
+    from qnn_cli.losses import show_quantization
     from qnn_cli.terminal import say
 
+    measured: list[graph_split.Quantization] = []
     graph_split.export(
         model,
         out,
@@ -79,8 +92,17 @@ def export(
         adapter=adapter,
         calibration=read_typed(calibration) if calibration else None,
         keep_8bit=[name for names in keep_8bit or () for name in _module_names(names)],
+        block=block,
+        embedding_bits=embedding_bits,
+        cache_bits=cache_bits,
+        max_kl=max_kl,
+        on_measured=measured.append,
     )
     say(f"Wrote {out}")
+    for made in measured:
+        show_quantization(made, recipe == Recipe.auto, max_kl)
+        if max_kl is not None and made.kl > max_kl:
+            raise Exit(1)
 
 
 @grouped

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from context_bins.findings import Finding
 from parity.report.words import COLUMNS, DECIBELS, ORIGINS, cost_in_words, unaccounted_in_words
+from qnn_cli.losses import meaning_of
 from qnn_cli.terminal import say, say_table
 
 if TYPE_CHECKING:
@@ -222,6 +223,8 @@ def show_evaluation(result: "Evaluation", table: "Table", has_limits: bool) -> N
     say(f"Top-1       {result.top1:.1%} +- {result.top1_stderr:.1%}")
     say(f"Perplexity  {result.perplexity:.4g} +- {result.perplexity_stderr:.2g}")
     say(f"PyTorch's   {result.reference_perplexity:.4g} +- {result.reference_perplexity_stderr:.2g}")
+    say("KL is how far the chances of the next token are from PyTorch's; 0 is equal. " + meaning_of(result.kl))
+    say("Top-1 is how often both would choose the same token. Perplexity is the surprise at the text; lower is better.")
     for graphs in result.other_graphs:
         kl = f"{graphs.kl_difference:+.2g} +- {graphs.kl_difference_stderr:.2g}"
         say(f"Through {graphs.label} alone, the KL of {graphs.tokens} tokens differs by {kl}.")

@@ -47,6 +47,9 @@ class EncodingsFile:
             else:
                 self._data[key] = [each for each in section if each["name"] in tensors]
 
+    def drop(self, tensors: Collection[str]) -> None:
+        self.keep_only({name for key in _SECTIONS for name in _names(self._data.get(key, ())) if name not in tensors})
+
     def save(self, workspace: Workspace) -> None:
         if self._is_changed:
             rewrite_json(workspace, self._path, self._data)

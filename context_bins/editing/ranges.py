@@ -1,15 +1,16 @@
 """The encodings of a graph's activations, as they are stored: in Q and DQ nodes, or in AIMET's file."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import numpy as np
+import onnx
 
 from context_bins.contract.graphs import Source
 from context_bins.contract.tensors import Encoding, TensorSpec
 from context_bins.editing.model_file import ModelFile
 from context_bins.graph_files.onnx_files import constants, load_model, tensor_value
-from context_bins.graph_files.qdq import DEQUANTIZE, QUANTIZE
+from context_bins.graph_files.qdq import DEQUANTIZE, QUANTIZE, beside_matrices, leave_in_float
 from context_bins.graph_files.topology import ATTENTION, downstream
 
 Limits = tuple[float, float]
@@ -63,6 +64,22 @@ def recode(file: ModelFile, encodings: Mapping[Coding, Encoding]) -> None:
             if node.op_type in (QUANTIZE, DEQUANTIZE) and tuple(node.input[1:]) == coding.constants:
                 is_a_weights = node.op_type == DEQUANTIZE and node.input[0] in file.constants
                 node.input[1:] = node.input[1:] if is_a_weights else names
+
+
+def drop_encodings(file: ModelFile, tensors: Collection[str]) -> None:
+    """Of those activations that HTP can then take in fp16. They go by their names in the graph as it is loaded."""
+    loaded = load_model(file.source)
+    tensors = set(tensors) - beside_matrices(loaded.graph)
+    if not file.encodings:
+        leave_in_float(file.model, tensors)
+        return
+    before = _encoded(loaded.graph)
+    leave_in_float(loaded, tensors)
+    file.encodings.drop(before - _encoded(loaded.graph))
+
+
+def _encoded(graph: onnx.GraphProto) -> set[str]:
+    return {node.input[1].removesuffix("/scale") for node in graph.node if node.op_type in (QUANTIZE, DEQUANTIZE)}
 
 
 def masked_tensors(source: Source, mask: str) -> set[str]:

@@ -16,13 +16,11 @@ from context_bins.findings import Finding, QnnRunnerError
 from context_bins.graph_files.aimet import AimetEncoding, encodings_beside, read_encodings
 from context_bins.graph_files.nodes import new_node
 from context_bins.graph_files.onnx_files import constants, open_onnx, tensor_value
-from context_bins.graph_files.qdq import DEQUANTIZE, QUANTIZE, make_edges_native
+from context_bins.graph_files.qdq import DEQUANTIZE, MOVES, PRODUCTS, QUANTIZE, make_edges_native
 from context_bins.graph_files.topology import producers
 
 _QDQ_OPSET = 21  # the first with 4-bit and 16-bit codes, and blocks
 _CODE_BITS = (4, 8, 16)
-_MOVES = ("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "Split", "Gather", "Identity", "Expand", "Flatten")
-_PRODUCTS = ("MatMul", "Gemm", "Conv")
 
 
 def open_with_encodings(path: Path, strict: bool = True) -> tuple[Signature, onnx.ModelProto]:
@@ -47,7 +45,7 @@ def open_with_encodings(path: Path, strict: bool = True) -> tuple[Signature, onn
 
 def _with_true_bits(source: Source, graph: onnx.GraphProto, encodings: Sequence[AimetEncoding]) -> Source:
     """A matrix's codes may be stored in a wider type."""
-    matrices = {node.input[1] for node in graph.node if node.op_type in _PRODUCTS}
+    matrices = {node.input[1] for node in graph.node if node.op_type in PRODUCTS}
     bits = [each.bits for each in encodings if f"{each.name}/dequantized" in matrices]
     fewest = source.weight_bits and min([source.weight_bits, *bits])
     return replace(source, arithmetic=replace(source.arithmetic, weight_bits=fewest))
@@ -60,7 +58,7 @@ def _some(names: Sequence[str]) -> str:
 def _unencoded(graph: onnx.GraphProto, encodings: Sequence[AimetEncoding]) -> list[str]:
     """Weights, and where activations are quantized the results of products and the float inputs."""
     named, weights = {each.name for each in encodings}, constants(graph)
-    products = [node for node in graph.node if node.op_type in _PRODUCTS]
+    products = [node for node in graph.node if node.op_type in PRODUCTS]
     wanted = [node.input[1] for node in products if node.input[1] in weights]
     if any(each.scale is not None and each.name not in weights for each in encodings):
         additions = [node for node in graph.node if node.op_type == "Add" and weights.keys() & {*node.input}]
@@ -76,7 +74,7 @@ def _quantize(encodings: Sequence[AimetEncoding], file: Path, model: onnx.ModelP
     by_name = {each.name: each for each in encodings if each.scale is not None and each.bits <= 16}
     readers = {name: node for node in graph.node for name in node.input}
     for node in graph.node:  # AIMET gives no encoding to a tensor that only moves values, but HTP wants one
-        inherited = by_name.get(node.input[0]) if node.op_type in _MOVES else None
+        inherited = by_name.get(node.input[0]) if node.op_type in (*MOVES, "Gather") else None
         if inherited and np.asarray(inherited.scale).size == 1:
             by_name |= {name: replace(inherited, name=name) for name in node.output if name not in by_name}
     sources = [value.name for value in graph.input] + [tensor.name for tensor in graph.initializer]

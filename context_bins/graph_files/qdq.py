@@ -15,6 +15,9 @@ from context_bins.graph_files.packed_weights import unpack_products
 from context_bins.graph_files.topology import downstream, producers, rename, upstream
 
 QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
+PRODUCTS = ("MatMul", "Gemm", "Conv")
+# Their results have their input's encoding.
+MOVES = ("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "Split", "Identity", "Expand", "Flatten")
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,61 @@ def make_edges_native(model: onnx.ModelProto) -> None:
             value.type.tensor_type.elem_type = known[node.input[2]].data_type
             rename(graph.node, {value.name: f"{value.name}/real", node.input[0]: value.name})
     prune(model)
+
+
+def leave_in_float(model: onnx.ModelProto, tensors: Collection[str]) -> None:
+    """Take the quantizers off these activations, which may be edges. HTP runs the nodes beside them in fp16."""
+    graph = model.graph
+    if not (dropped := _needless_codes(graph, tensors)):
+        return
+    edges, sources = {value.name: value for value in (*graph.input, *graph.output)}, dict[str, str]()
+    for name in dropped & edges.keys():
+        edges[name].type.tensor_type.elem_type = onnx.TensorProto.FLOAT
+    for node in graph.node:
+        if _codes_of(node) in dropped:
+            sources[node.output[0]] = sources.get(node.input[0], node.input[0])
+    as_outputs = {sources[name]: name for name in sources.keys() & edges.keys()}
+    for index in [index for index, node in enumerate(graph.node) if _codes_of(node) in dropped][::-1]:
+        del graph.node[index]
+    rename(graph.node, sources)
+    rename(graph.node, as_outputs)
+    del graph.value_info[:]
+
+
+def beside_matrices(graph: onnx.GraphProto) -> set[str]:
+    """The activations that a product with weights reads or writes. With an integer matrix, HTP needs them as codes."""
+    inputs, made_by = [value.name for value in graph.input], producers(graph)
+    varying, found = {*inputs, *downstream(graph, inputs)}, set[str]()
+    for node in (node for node in graph.node if node.op_type in PRODUCTS and node.input[1] not in varying):
+        found.update(node.output, [name := node.input[0]])
+        while name in made_by and made_by[name].op_type in (QUANTIZE, DEQUANTIZE, *MOVES):
+            found.add(name := made_by[name].input[0])
+    return found
+
+
+def _codes_of(node: onnx.NodeProto) -> str | None:
+    return {QUANTIZE: node.output[0], DEQUANTIZE: node.input[0]}.get(node.op_type) if node.input else None
+
+
+def _needless_codes(graph: onnx.GraphProto, tensors: Collection[str]) -> set[str]:
+    """Theirs, those that they are only moved to, and those that would then stand between two float nodes."""
+    known, edges = constants(graph), {value.name for value in (*graph.input, *graph.output)}
+    pairs = [node for node in graph.node if _codes_of(node) and node.input[0] not in known]
+    written = {node.input[0]: node.output[0] for node in pairs if node.op_type == QUANTIZE}  # float tensor -> codes
+    read = {node.output[0]: node.input[0] for node in pairs if node.op_type == DEQUANTIZE}
+    dropped = {codes for name, codes in (written | read).items() if name in tensors or codes in tensors}
+    dropped |= {read[name] for name in written.keys() & read.keys() if written[name] in dropped}  # a conversion's
+    for node in graph.node:
+        if node.op_type in MOVES and read.get(node.input[0]) in dropped:
+            dropped |= {written[name] for name in node.output if name in written} - edges
+
+    in_use = set(edges)  # by a node that stays integer
+    for node in (node for node in graph.node if not _codes_of(node)):
+        beside = {*map(read.get, node.input), *map(written.get, node.output)}
+        if dropped.isdisjoint(beside):
+            in_use.update(filter(None, beside))
+    converted = {written[name] for name in written.keys() & read.keys()}
+    return dropped and dropped | ({*written.values()} - in_use - converted)
 
 
 def with_float_activations(model: onnx.ModelProto, clipped: Collection[Quantizer] = ()) -> None:

@@ -16,6 +16,7 @@ from context_bins.contract import chain
 from context_bins.contract.graphs import Binary, Graph, Signature, input_roles, output_roles
 from context_bins.findings import Finding, QnnRunnerError
 from context_bins.inspection import static_checks
+from context_bins.inspection.coarse_sums import coarse_sums
 from context_bins.inspection.config_fields import against_the_model
 from context_bins.model.checkpoint import find_checkpoint
 from context_bins.model.config import model_config_in, read_config
@@ -103,6 +104,7 @@ def _inspect_folder(bundle: Bundle) -> Inspection:
         *bundle.notes,
         *_shared_weights(bundle.graphs),
         *static_checks.encoding_notes(bundle),
+        *coarse_sums(bundle.graphs),
         *static_checks.genie_notes(bundle),
         *static_checks.config_notes(find_genie_configs(bundle.folder)),
         *_missing_tables(bundle),

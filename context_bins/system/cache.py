@@ -18,7 +18,7 @@ from platformdirs import user_cache_path
 
 from context_bins.system.limits import gigabytes_from
 
-Kind = Literal["binaries", "reference", "hashes", "hub"]
+Kind = Literal["binaries", "reference", "hashes", "hub", "calibration"]
 
 DEFAULT_LIMIT = 20_000_000_000
 _OURS = re.compile(r"(?P<key>[0-9a-f]{64})(?:\.(?P<pid>\d+)\.\w+\.held|\.\w+)?")

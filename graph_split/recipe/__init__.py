@@ -1,1 +1,1 @@
-"""`--recipe`: a rotated copy of the checkpoint, rounded so that its outputs change least. It needs PyTorch."""
+"""`--recipe`: work on the float graphs' weights before they are rounded. It goes by the wiring, and needs PyTorch."""

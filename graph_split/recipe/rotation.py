@@ -1,47 +1,86 @@
-"""SpinQuant's R1 and R2 on a Llama-like model. Its logits stay the same, and no channel stands out any more."""
+"""SpinQuant's R1 and R2. The logits stay the same, and no channel stands out any more."""
 
-from typing import Any
+from dataclasses import dataclass, field
 
+import onnx
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from context_bins.graph_files.qdq import MOVES
 from context_bins.model.rotations import spreading_rotation
+from context_bins.system.progress import track
+from graph_split.recipe.model import FloatModel
+
+_ROWS = 4096  # that are rotated together
 
 
-def rotate(model: Any) -> None:
-    trunk = model.model
-    stream = _rotation(model.config.hidden_size)
-    model.config.tie_word_embeddings = False
-    model.lm_head.weight = nn.Parameter(model.lm_head.weight.clone(), requires_grad=False)
-    trunk.embed_tokens.weight.data = trunk.embed_tokens.weight @ stream
-    for layer in trunk.layers:
-        attention, mlp = layer.self_attn, layer.mlp
-        _read(layer.input_layernorm, stream, attention.q_proj, attention.k_proj, attention.v_proj)
-        _read(layer.post_attention_layernorm, stream, mlp.gate_proj, mlp.up_proj)
-        _write(attention.o_proj, stream)
-        _write(mlp.down_proj, stream)
-        head = _rotation(attention.head_dim)
-        _write(attention.v_proj, _for_each_head(head, attention.v_proj.out_features))
-        attention.o_proj.weight.data = attention.o_proj.weight @ _for_each_head(head, attention.o_proj.in_features)
-    _read(trunk.norm, stream, model.lm_head)
+@dataclass(frozen=True)
+class Stream:
+    """All that touches the residual stream."""
+
+    addends: set[str] = field(default_factory=set)  # the table, matrices and biases; their last axis is the stream's
+    norms: dict[str, str] = field(default_factory=dict)  # each gain, with the tensor that its norm gives
+
+
+def find_stream(model: FloatModel) -> Stream | None:
+    """None unless matrices alone write it, and read it through RMS norms. Only those do not mind a rotation."""
+    stream, waiting, reached = Stream(), [model.lookup.output[0]], set[str]()
+    while waiting:
+        if (tensor := waiting.pop()) in reached:
+            continue
+        reached.add(tensor)
+        writer = [model.lookup.input[0]] if tensor == model.lookup.output[0] else model.writer_of(tensor)
+        stream.addends.update(writer)
+        for node in [*model.readers[tensor], *([] if writer else [model.producers[tensor]])]:
+            is_read_by_a_norm = node.op_type == "RMSNormalization" and node.input[0] == tensor
+            if is_read_by_a_norm and model.only_products_read(node.output[0]):
+                stream.norms[node.input[1]] = node.output[0]
+            elif _treats_channels_alike(model, node):
+                waiting += [name for name in (*node.input, *node.output) if name not in model.constants]
+            else:
+                return None
+    return stream
+
+
+def _treats_channels_alike(model: FloatModel, node: onnx.NodeProto) -> bool:
+    """A sum of two tensors, or one tensor times a number."""
+    known = [model.constants[name] for name in node.input if name in model.constants]
+    if node.op_type == "Add":
+        return not known
+    return node.op_type in ("Mul", "Div") and node.input[1] in model.constants and not known[0].dims
+
+
+def rotate(model: FloatModel, stream: Stream) -> None:
+    rotation = _rotation(model.constants[model.lookup.input[0]].dims[1])
+    for name in track(sorted(stream.addends), "Rotating what writes the stream"):
+        _rotate_rows(model.weight(name), rotation)
+    for name, normed in track(stream.norms.items(), "Rotating what reads it"):
+        gain = model.weight(name)
+        for reader in model.readers[normed]:
+            _rotate_rows(model.weight(reader.input[1]).T, gain[:, None] * rotation)
+        gain.fill_(1)
+    for port in (port for graph in model.bundle.pipelines[0].graphs for port in graph.cache if port.kind == "value"):
+        _rotate_values(model, port.new.name, _rotation(port.head_size))
+
+
+def _rotate_values(model: FloatModel, values: str, rotation: Tensor) -> None:
+    """Where they have a matrix of their own, and attention hands them straight to another."""
+    made, mixed = values, model.readers[values][0]
+    while model.producers[made].op_type in ("Reshape", "Transpose"):
+        made = model.producers[made].input[0]
+    while len(after := model.readers[mixed.output[0]]) == 1 and after[0].op_type in ("Add", *MOVES):
+        mixed = after[0]
+    if model.writer_of(made) and model.only_products_read(mixed.output[0]):
+        readers = [model.weight(reader.input[1]).T for reader in after]
+        for weight in (*map(model.weight, model.writer_of(made)), *readers):
+            for head in weight.split(len(rotation), dim=-1):
+                _rotate_rows(head, rotation)
 
 
 def _rotation(size: int) -> Tensor:
     return torch.from_numpy(spreading_rotation(size)).float()
 
 
-def _for_each_head(rotation: Tensor, channels: int) -> Tensor:
-    return torch.kron(torch.eye(channels // len(rotation)), rotation)
-
-
-def _read(norm: Any, rotation: Tensor, *readers: Any) -> None:
-    """A norm without its gain does not mind a rotation, so the gain moves into the matrices after it."""
-    for reader in readers:
-        reader.weight.data = (reader.weight * norm.weight) @ rotation
-    norm.weight.data = torch.ones_like(norm.weight)
-
-
-def _write(writer: Any, rotation: Tensor) -> None:
-    writer.weight.data = rotation.T @ writer.weight
-    if writer.bias is not None:
-        writer.bias.data = writer.bias @ rotation
+def _rotate_rows(weight: Tensor, rotation: Tensor) -> None:
+    for rows in torch.atleast_2d(weight).split(_ROWS):
+        rows.copy_(rows @ rotation)

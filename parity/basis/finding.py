@@ -25,7 +25,7 @@ from parity.basis.maps import (
     rotation_within,
 )
 from parity.basis.observing import embedding_rows, head_rows, shared_rows
-from parity.basis.rebased import Basis, can_be_rebased
+from parity.basis.rebased import Basis, can_be_rebased, can_map_values
 from parity.history.fed import KINDS
 from parity.history.reading import History
 from parity.measure import is_nearer, lengths
@@ -35,9 +35,14 @@ from parity.reference.model import Reference
 
 def find_basis(history: History, wrong_steps: Collection[int], noise: float) -> Basis:
     """`noise` is the largest error that a healthy first layer can have at the shards' precision."""
-    reference, graphs = history.reference, history.bundle.pipelines[0].graphs
-    if not can_be_rebased(reference):
+    if not can_be_rebased(history.reference):
         return Basis()
+    basis = _found_basis(history, wrong_steps, noise)
+    return basis if can_map_values(history.reference) or not basis.values else Basis()
+
+
+def _found_basis(history: History, wrong_steps: Collection[int], noise: float) -> Basis:
+    reference, graphs = history.reference, history.bundle.pipelines[0].graphs
     rows = _gathered(history, wrong_steps, None)
     best = _best_maps(rows)
     keys, values = (_of_the_cache(kind, rows, best, noise) for kind in KINDS)

@@ -17,7 +17,7 @@ from context_bins.contract.tensors import Array
 from parity.basis.maps import Map
 from parity.reference.batch import Tap
 from parity.reference.model import Reference
-from parity.reference.patches import epsilon_name
+from parity.reference.patches import adds_one, epsilon_name
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,14 +60,19 @@ class Basis:
 
 
 def can_be_rebased(reference: Reference) -> bool:
-    """Matrices alone read and write the stream, through RMS norms that multiply by their weight as it is."""
+    """Matrices alone read and write the stream, through RMS norms."""
     if not all(_has_plain_blocks(reference, layer) for layer in range(len(reference.layers))):
         return False
     norm = copy.copy(reference.skeleton(reference.modules(0, "stream norm")[0]))
     probe = torch.ones(1, reference.hidden_size)
     if [name for name, _ in norm.named_parameters()] != ["weight"]:
         return False
-    return bool(torch.func.functional_call(norm, {"weight": probe[0]}, probe).round().eq(1).all())
+    gain = probe[0] - float(adds_one(norm, "weight"))
+    return bool(torch.func.functional_call(norm, {"weight": gain}, probe).round().eq(1).all())
+
+
+def can_map_values(reference: Reference) -> bool:
+    return all(len(reference.modules(layer, "query", "key", "value")) == 3 for layer in range(len(reference.layers)))
 
 
 def _has_plain_blocks(reference: Reference, layer: int) -> bool:
@@ -76,8 +81,7 @@ def _has_plain_blocks(reference: Reference, layer: int) -> bool:
     with_weights = {path for path, module in modules.items() if list(module.parameters(recurse=False))}
     readers = [path for path in modules if reference.stream_norm_before(path) and isinstance(modules[path], nn.Linear)]
     others = reference.modules(layer, "stream norm", "writer", "query norm", "key norm")
-    has_own_value_matrix = len(reference.modules(layer, "query", "key", "value")) == 3
-    return bool(readers) and has_own_value_matrix and with_weights <= {*readers, *others}
+    return bool(readers) and with_weights <= {*readers, *others}
 
 
 class Rebased(Reference):
@@ -131,9 +135,10 @@ class Rebased(Reference):
         """A norm without its gain does not mind a rotation, so each gain moves into the matrices that read it."""
         norm, writes = self.stream_norm_before(module), self.has_role(module, "writer")
         if norm and parameter == "weight":
-            return np.asarray(values * super().weight(f"{norm}.weight") @ self._rotation)
+            gain = super().weight(f"{norm}.weight") + adds_one(self.skeleton(norm), "weight")
+            return np.asarray(values * gain @ self._rotation)
         if self._reads_the_stream(module):
-            return np.ones_like(values)
+            return np.ones_like(values) - adds_one(self.skeleton(module), "weight")
         if module == self.embedding or (writes and parameter == "bias"):
             return np.asarray(values @ (self._factor * self._rotation))
         return np.asarray((self._factor * self._rotation).T @ values) if writes else values

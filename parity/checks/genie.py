@@ -9,6 +9,7 @@ from context_bins.bundles.genie import GenieConfig, find_genie_config, find_geni
 from context_bins.contract.tensors import Array
 from context_bins.findings import Finding, QnnRunnerError
 from context_bins.inspection import static_checks
+from context_bins.model.logits import log_softmax
 from context_bins.model.settings import model_settings
 from context_bins.results.bundle_rows import genie_subject
 from context_bins.results.table import Row, Subject
@@ -21,7 +22,6 @@ from parity.checks.sampling import CHOICES
 from parity.checks.turns import check_turns
 from parity.compare.outputs.local import LocalCheck
 from parity.history.genie_state import StateTrace
-from parity.measure import log_softmax
 from parity.reference.batch import Tap, exit_tap
 from parity.reference.forward import as_fed
 from parity.reference.model import Reference

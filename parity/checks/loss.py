@@ -13,6 +13,7 @@ from parity.checks.result import CheckResult
 from parity.compare.comparison import Comparison, ConversationResult
 from parity.compare.outputs.quantized_weights import GraphsOwnWeights, RoundedWeights
 from parity.locate.clipping import find_clipping
+from parity.locate.coarse_steps import CoarseSteps
 from parity.locate.loss_ranking import Simulation
 from parity.reference.model import Patch
 from qnn_runner.tokenizer import load_tokenizer, sample_prose
@@ -29,13 +30,15 @@ def measure_loss(comparison: Comparison) -> Loss | None:
     checked = max(with_logits, key=lambda each: each.kl)
     precision, graphs = checked.targets.precision, comparison.history.bundle.graphs
     is_exact = str(precision) == "float32" and all(graph.exit.dtype == "float32" for graph in graphs)
+    simulation, history = _simulation(comparison, checked, precision.weight_bits or 8), comparison.history
     return Loss(
         kl=checked.kl,
         precision=precision,
         is_too_large_for_it=is_exact and checked.kl > policy.FLOAT32_KL,
         every_shard_is_cleared=len(checked.checks) == len(checked.shards),
         maker=maker_of(comparison.history.bundle),
-        simulation=_simulation(comparison, checked, precision.weight_bits or 8),
+        simulation=simulation,
+        coarse=CoarseSteps(history.bundle, history.reference, simulation.ids, history.trace),
     )
 
 

@@ -6,12 +6,12 @@ from dataclasses import replace
 from context_bins.bundles.bundle import Bundle
 from context_bins.findings import Finding
 from context_bins.model.checkpoint import Checkpoint
+from context_bins.model.logits import kl_divergence
 from context_bins.results.table import Row, Subject
 from parity.causes.registry import all_that_fit
 from parity.causes.symptoms.prompt import Answer, Ending, GivenIds, OtherIds
 from parity.checks.result import CheckResult
 from parity.compare.true_tokenizer import TrueTokenizer, true_tokenizer
-from parity.measure import kl_divergence
 from parity.reference.forward import FreeRun
 from parity.reference.model import Reference
 from qnn_runner.tokenizer import load_tokenizer

@@ -8,6 +8,7 @@ import numpy as np
 
 from context_bins.contract.tensors import Array
 from context_bins.findings import Finding
+from context_bins.model.logits import log_softmax
 from context_bins.results.table import Row, Subject
 from context_bins.system.words import counted
 from parity import policy
@@ -20,7 +21,6 @@ from parity.compare.comparison import ConversationResult
 from parity.compare.true_tokenizer import TrueTokenizer
 from parity.compare.turns import Transcript, Turn, template_marks
 from parity.history.timeline import Conversation
-from parity.measure import log_softmax
 from parity.reference.model import Reference
 
 _TURNS = Subject("tokens", "between the turns")

@@ -7,11 +7,11 @@ import numpy as np
 
 from context_bins.contract.graphs import GLOBAL, CachePort, Graph
 from context_bins.contract.tensors import Array
+from context_bins.model.logits import log_softmax
 from parity import policy
 from parity.history.fed import KINDS, StepInputs, has_past, port_at
 from parity.history.lineage import ROOT, Lineage, Link
 from parity.history.loaded import Loaded
-from parity.measure import log_softmax
 from qnn_runner.feeds import Step
 from qnn_runner.trace import TracedCall
 

@@ -1,5 +1,6 @@
 """Finding values beyond the range that calibration gave their tensor."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -62,6 +63,11 @@ class ClippedOutput(ClippedCall):
     clipped: Clipped
     observed: Array  # at those values
     limits: Array  # the limit that each of them lies beyond
+
+
+def as_users_know_it(tensor: str) -> str:
+    """Quantizers rename the tensor that they take, and put the old name on what they give."""
+    return re.sub(r"(/float|/16|/moved(_DequantizeLinear_Output)?|_QuantizeLinear_Input)$", "", tensor)
 
 
 def find_clipping(check: LocalCheck, shard: Batching, has_source: bool) -> Iterator[ClippedCall]:

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 
 from context_bins.contract.graphs import Graph
 from context_bins.contract.tensors import Array
+from context_bins.model.logits import kl_divergence
 from context_bins.system.progress import track
 from parity.compare.inputs.tolerance import tolerance
 from parity.compare.outputs.local import cache_steps
-from parity.measure import kl_divergence
 from parity.reference.batch import causal_mask
 from parity.reference.forward import FreeRun
 from parity.reference.layers import layer_forward

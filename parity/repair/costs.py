@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from context_bins.contract.tensors import Array
+from context_bins.model.logits import kl_divergence
 from context_bins.system.progress import track
 from parity.basis.rebased import basis_of
 from parity.compare.comparison import ConversationResult
@@ -13,7 +14,6 @@ from parity.diagnosis.faults import Fault
 from parity.history.fed import has_positions
 from parity.history.segments import segments_of
 from parity.history.shard_view import ShardView
-from parity.measure import kl_divergence
 from parity.reference.forward import ShardByShard
 from parity.reference.model import Patch, Reference
 

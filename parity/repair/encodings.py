@@ -8,12 +8,13 @@ from context_bins.bundles.bundle import Bundle
 from context_bins.contract.graphs import Graph, Source
 from context_bins.contract.tensors import Encoding
 from context_bins.editing.model_file import ModelFile
-from context_bins.editing.ranges import Coding, Limits, codings_of, covering, masked_tensors, recode
+from context_bins.editing.ranges import Coding, Limits, codings_of, covering, drop_encodings, masked_tensors, recode
 from context_bins.findings import Finding
 from parity import policy
 from parity.drive.further_runs import run_on_prose
 from parity.drive.tokens import TokenPlan, drive
 from parity.locate.clipping import clipping_of
+from parity.locate.coarse_steps import by_graph, coarse_tensors
 from parity.repair.remedies import Fits, has_source, in_a_graph, mends
 from parity.repair.working_copy import WorkingCopy
 from qnn_runner.backends.ort import OrtBackend
@@ -113,6 +114,14 @@ def _clipped_in(graph: Graph, calls: list[TracedCall]) -> Iterator[tuple[str, Li
             if clipped and clipped.loss > policy.WORTH_WIDENING and meant.size:
                 low, high = (policy.WIDENING_HEADROOM * float(end) for end in (meant.min(), meant.max()))
                 yield each.codes, (low if meant.min() < each.low else 0, high if meant.max() > each.high else 0)
+
+
+@mends(in_a_graph("resolution", "step"), "Leave the activations whose steps are too coarse in fp16, cuts included.")
+def coarse_steps(_: Finding, copy: WorkingCopy) -> None:
+    bundle = copy.source()
+    coarse = [each for each in coarse_tensors(bundle, run_on_prose(bundle).prompt) if each.fits_fp16]
+    by_file = {_source(graph).path: names for graph, names in by_graph(bundle, coarse).items()}
+    copy.edit_graphs(lambda file, _: drop_encodings(file, by_file[file.source.path]))
 
 
 def _with_source(cause: str) -> Fits:

@@ -84,6 +84,14 @@ class OnnxProgram(Program):
     def with_float_activations(self, clipped: Collection[Quantizer] = ()) -> Graph:
         return self._edited(partial(qdq.with_float_activations, clipped=clipped))
 
+    def with_floats_for(self, tensors: Collection[str]) -> Graph:
+        def edge(spec: TensorSpec) -> TensorSpec:
+            return TensorSpec(spec.name, spec.shape, "float32") if spec.name in tensors else spec
+
+        graph = self._edited(partial(qdq.leave_in_float, tensors=frozenset(tensors)))
+        inputs, outputs = (tuple(map(edge, specs)) for specs in (graph.inputs, graph.outputs))
+        return replace(graph, inputs=inputs, outputs=outputs, entry=edge(graph.entry), exit=edge(graph.exit))
+
     def with_fused_norms(self) -> Graph:
         return self._edited(fuse_norms)
 

@@ -64,6 +64,10 @@ class Program(ABC):
         """Weights and edges stay quantized. `clipped` keep their limits."""
 
     @abstractmethod
+    def with_floats_for(self, tensors: Collection[str]) -> Graph:
+        """These activations, which may be its entry or exit, are not quantized."""
+
+    @abstractmethod
     def with_fused_norms(self) -> Graph:
         """Each norm that is written as arithmetic becomes one operation."""
 

@@ -116,6 +116,19 @@ def with_massive_activation(folder, layer, gain):
     return folder
 
 
+def with_massive_first_token(folder, peak=5e4):
+    """As in real models: layer 0's MLP gives BOS alone a huge value in one channel, and hardly moves other tokens."""
+    weights = safetensors.torch.load_file(folder / WEIGHTS)
+    table, layer = weights["model.embed_tokens.weight"], "model.layers.0"
+    table[:, 0], table[1], table[1, 0] = 0, 0, 4  # only BOS has channel 0
+    weights[f"{layer}.self_attn.o_proj.weight"][0] = 0
+    for reader in ("gate_proj", "up_proj"):
+        weights[f"{layer}.mlp.{reader}.weight"][0] = torch.eye(table.shape[1])[0] * 3
+    weights[f"{layer}.mlp.down_proj.weight"][:, 0] = torch.eye(table.shape[1])[5] * peak / 300
+    safetensors.torch.save_file(weights, folder / WEIGHTS, {"format": "pt"})
+    return folder
+
+
 def altered_checkpoint(folder, out, weights=None, **settings):
     """A copy with other settings. `weights` gets each name and tensor, and gives the new tensor, or None to drop it."""
     shutil.copytree(folder, out)

@@ -9,7 +9,7 @@ from parity import policy
 from parity.causes.explanation import Explanation
 from parity.causes.proof import Proof, prove
 from parity.causes.registry import explains
-from parity.locate.clipping import Clipped, ClippedInside, ClippedOutput
+from parity.locate.clipping import Clipped, ClippedInside, ClippedOutput, as_users_know_it
 from parity.measure import relative_error
 from parity.reference.batch import Taps
 from parity.report.words import difference
@@ -64,8 +64,7 @@ def at_an_output(symptom: ClippedOutput) -> Iterator[Explanation]:
 
 
 def _explanation(clipped: Clipped, proof: Proof) -> Explanation:
-    # Quantizers rename the tensor that they take, and put the old name on what they give.
-    tensor = clipped.tensor.removesuffix("/float").removesuffix("/16").removesuffix("_QuantizeLinear_Input")
+    tensor = as_users_know_it(clipped.tensor)
     return Explanation(
         f"`{tensor}` reaches {clipped.peak:.4g}, but its encoding ends at {clipped.low:.4g} and {clipped.high:.4g}: "
         f"{clipped.loss:.0%} of a token's values is cut off.",

@@ -10,6 +10,7 @@ from parity.causes.explanation import Explanation
 from parity.causes.proof import prove
 from parity.causes.registry import explains
 from parity.causes.symptoms.loss import Loss
+from parity.locate.clipping import as_users_know_it
 from parity.report.data import KEEP_8BIT
 
 # By the tool that quantized the graphs, and what loses most.
@@ -26,6 +27,12 @@ _ADVICE: dict[tuple[Maker, str], str] = {
         "or MatMulNBitsQuantizer's with `bits=8`."
     ),
 }
+_FOR_COARSE_STEPS: dict[Maker, str] = {
+    "qnn-runner": "Export it with --recipe auto, which rotates the model and leaves such tensors in fp16.",
+    "aimet": "Give the residual stream's quantizers float16, or apply SpinQuant's R1 before computing the encodings.",
+    "olive": "Run Olive's QuaRot pass before ModelBuilder.",
+    "unknown": "Leave the residual stream in fp16, or rotate the model (SpinQuant's R1) before quantizing it.",
+}
 
 
 def _advice(maker: Maker, costliest: str) -> str:
@@ -34,6 +41,40 @@ def _advice(maker: Maker, costliest: str) -> str:
 
 @explains(Loss, "resolution", "quantization")
 def too_coarse(loss: Loss) -> Iterator[Explanation]:
+    """Coarse steps come first, since more bits for the weights cannot make up for them."""
+    yield from [*_coarse_steps(loss)] or _too_few_bits(loss)
+
+
+def _coarse_steps(loss: Loss) -> Iterator[Explanation]:
+    if not loss.coarse.tensors:
+        return
+    worst, simulation = loss.coarse.tensors[0], loss.simulation
+    count = counted(sum(each.graph.width == worst.graph.width for each in loss.coarse.tensors), "such tensor")
+    if loss.coarse.has_source:
+        before, after = loss.coarse.kl_with_and_without()
+        evidence = f"With the {count} in float, the graphs' KL on the host falls from {before:.3g} to {after:.3g}."
+    else:
+        before, after = simulation.whole_kl, simulation.kl(float_class="activations")
+        evidence = f"With float activations, a simulation's KL falls from {before:.3g} to {after:.3g}."
+    proof = prove(
+        evidence,
+        mistake_fits=before - after > policy.SIMULATED_KL_SHARE * max(before, loss.kl),
+        healthy_fits=loss.kl <= policy.FLOAT32_KL,
+    )
+    if proof:
+        tensor = as_users_know_it(worst.tensor)
+        yield Explanation(
+            f"`{tensor}` has a step of {worst.step:.3g}, so as to reach {worst.peak:.4g}, and its usual values are "
+            f"about {worst.typical:.3g}. Such steps cost a KL of {before - after:.3g}.",
+            _FOR_COARSE_STEPS.get(loss.maker, _FOR_COARSE_STEPS["unknown"]),
+            proof,
+            {"kl": loss.kl, "step": worst.step, "typical": worst.typical, "kl_before": before, "kl_after": after},
+            shard=worst.graph.shard,
+            tensor=tensor,
+        )
+
+
+def _too_few_bits(loss: Loss) -> Iterator[Explanation]:
     simulation = loss.simulation
     proof = prove(
         loss.evidence,

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from context_bins.contract.tensors import Array
+from context_bins.model.logits import log_softmax
 from parity import policy
 from parity.causes.explanation import Explanation
 from parity.causes.proof import Lead, Proof, prove
@@ -13,7 +14,7 @@ from parity.causes.symptoms.inputs import WrongIds
 from parity.compare.inputs.mismatch import Mismatch
 from parity.compare.inputs.sampling import ID_BITS, LOGIT_TYPES, MISTAKES_TRIED, PENALTIES_TO_TRY, STRIDES, Choices
 from parity.history.fed import fed_ids
-from parity.measure import log_softmax, needed_nats
+from parity.measure import needed_nats
 
 _IF_FORCED = "If the app forces tokens, or binds them to a grammar, say so with --forced-tokens."
 _ID_FIX = "Keep token ids in 32 bits, from the sampler to `input_ids`."

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from context_bins.bundles.makers import Maker
 from parity import policy
+from parity.locate.coarse_steps import CoarseSteps
 from parity.locate.loss_ranking import Simulation
 from parity.reference.batch import Precision
 
@@ -16,6 +17,7 @@ class Loss:
     every_shard_is_cleared: bool
     maker: Maker
     simulation: Simulation  # of quantized weights. It runs only when it is asked something
+    coarse: CoarseSteps
 
     @property
     def is_simulated(self) -> bool:

@@ -7,12 +7,12 @@ from itertools import pairwise
 import numpy as np
 
 from context_bins.contract.tensors import Array
+from context_bins.model.logits import log_softmax
 from parity import policy
 from parity.compare.inputs.mismatch import Mismatch
 from parity.compare.inputs.sampling import MISTAKES_TRIED
 from parity.history.shard_view import ShardView
 from parity.history.timeline import UNKNOWN
-from parity.measure import log_softmax
 from qnn_runner.feeds import Step
 
 

@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from context_bins.contract.tensors import Array
+from context_bins.model.logits import kl_divergence
 from context_bins.system.progress import track
 from parity.compare.logits.distance import ObservedLogits, observed_logits
 from parity.compare.logits.hosts import FaultyHost
@@ -16,7 +17,7 @@ from parity.compare.logits.twin import twin_logits
 from parity.compare.outputs.quantized_weights import RoundedWeights, own_weights
 from parity.history.reading import ConversationView
 from parity.history.segments import segments_of
-from parity.measure import kl_divergence, typical
+from parity.measure import typical
 from parity.reference.batch import Precision
 from parity.reference.forward import ShardByShard
 from parity.reference.model import Patch, Reference

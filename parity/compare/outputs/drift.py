@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from context_bins.contract.tensors import Array
+from context_bins.model.logits import kl_divergence
 from context_bins.system.progress import track
 from parity import policy
 from parity.basis.unknown import early_taps, logits_agree, looks_unrelated
@@ -14,7 +15,7 @@ from parity.compare.outputs.local import LocalCheck
 from parity.history.reading import ConversationView
 from parity.history.segments import segments_of
 from parity.history.shard_view import ShardView
-from parity.measure import LogitsScore, decibels, kl_divergence, relative_error, score_logits, take
+from parity.measure import LogitsScore, decibels, relative_error, score_logits, take
 from parity.reference.batch import Tap, Taps, exit_tap
 from parity.reference.forward import ShardByShard
 from parity.reference.model import Reference

@@ -5,12 +5,12 @@ import pytest
 import torch
 import transformers
 
+from context_bins.model.logits import kl_divergence
 from graph_split import export
 from parity import check_dump
 from parity.causes.registry import all_that_fit
 from parity.compare.true_tokenizer import TrueTokenizer
 from parity.compare.turns import Transcript, template_marks
-from parity.measure import kl_divergence
 from qnn_runner import open_bundle
 from qnn_runner.templates import FORMATS
 from tests.support.host import App

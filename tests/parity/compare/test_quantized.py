@@ -7,7 +7,7 @@ import safetensors.torch
 import torch
 
 from context_bins import compile_bundle
-from graph_split import calibration, export, exporter
+from graph_split import export, quantizer
 from parity import check_dump, check_run, evaluate, write_report
 from qnn_runner import HtpBackend, OrtBackend, open_bundle
 from qnn_runner.tokenizer import load_tokenizer
@@ -108,7 +108,7 @@ def test_options_are_checked(cli, checkpoint):
     assert cli("export", checkpoint(), "-o", "x", "--keep-8bit", "down_proj").refused("w4a16")
     assert cli("export", checkpoint(), "-o", "x", "--recipe", "rotated-gptq").refused("--precision")
     assert cli("export", checkpoint("neox"), "-o", "x", "--recipe", "rotated-gptq", "--precision", "w4a16").refused(
-        "gpt_neox"
+        "--recipe auto"
     )
 
 
@@ -121,9 +121,9 @@ def test_calibration_that_leaves_out_the_first_token(checkpoint, tmp_path, monke
     weights["model.layers.0.mlp.up_proj.weight"][0, 0] = weights["model.layers.0.mlp.gate_proj.weight"][0, 0] = 3
     safetensors.torch.save_file(weights, model / "model.safetensors", {"format": "pt"})
     assert check(export(model, tmp_path / "whole", **SHAPE, precision="w8a16")).verdict == "match"
-    windows = calibration.calibration_windows
+    windows = quantizer.calibration_windows
     monkeypatch.setattr(
-        exporter, "calibration_windows", lambda *given: [[i for i in each if i != 1] for each in windows(*given)]
+        quantizer, "calibration_windows", lambda *given: [[i for i in each if i != 1] for each in windows(*given)]
     )
     [found] = check(export(model, tmp_path / "b", **SHAPE, precision="w8a16")).findings
     assert (found.cause, found.confirmed, found.step, found.shard) == ("clipping", True, 0, 1)
@@ -134,8 +134,8 @@ def test_calibration_that_leaves_out_the_first_token(checkpoint, tmp_path, monke
 
 
 def test_calibration_that_leaves_out_the_cache(checkpoint, tmp_path, monkeypatch):
-    calibrate, on_past = calibration.calibrate, "model.layers.2.self_attn/MatMul_2"
-    monkeypatch.setattr(exporter, "calibrate", lambda *given: calibrate(*given) | {on_past: (-1e-3, 1e-3)})
+    calibrate, on_past = quantizer.calibrate, "model.layers.2.self_attn/MatMul_2"
+    monkeypatch.setattr(quantizer, "calibrate", lambda *given: calibrate(*given) | {on_past: (-1e-3, 1e-3)})
     [found] = check(export(checkpoint(), tmp_path / "b", **SHAPE, precision="w8a16")).findings
     assert (found.cause, found.step, found.shard, found.tensor) == ("clipping", 1, 2, on_past)
 

@@ -5,7 +5,8 @@ import transformers
 from context_bins import open_bundle
 from context_bins.findings import QnnRunnerError
 from context_bins.model.checkpoint import find_checkpoint
-from parity.measure import decibels, kl_divergence, relative_error
+from context_bins.model.logits import kl_divergence
+from parity.measure import decibels, relative_error
 from parity.reference.forward import FreeRun
 from parity.reference.model import BundleTraits
 from parity.reference.opening import load_reference, open_reference

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
+from context_bins.model.logits import kl_divergence
 from graph_split import export
 from parity import check_dump, check_run
-from parity.measure import kl_divergence
 from parity.repair import costs
 from parity.report.page import render_page
 from qnn_cli.render import show_report

@@ -1,0 +1,1 @@
+"""Float shards to integer ones: ranges, rounding, the QDQ graphs, and what they lose."""
