@@ -1,6 +1,7 @@
 """Wrong logits, and nothing else to go by: which explanation wins, and which it cannot be told from."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cache
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from context_bins.contract.tensors import Array
 from context_bins.findings import Finding
-from context_bins.system.progress import log
+from context_bins.system.progress import log, track
 from parity import policy
 from parity.causes.explanation import Explanation, FreeValue
 from parity.causes.fitting import fit_positive, roundings
@@ -16,9 +17,11 @@ from parity.causes.registry import Tried, catalogue
 from parity.causes.symptoms.run import WrongRun
 from parity.checks.contest import Contest
 from parity.compare.logits.hosts import FaultyHost
+from parity.compare.logits.twin import behind_faulty_hosts, takes_any_host
 from parity.measure import is_nearer, lengths, typical
 from parity.reference.model import Patch
 
+_VARIANTS, _FIRST_TOKENS, _FINALISTS = 3, 4, 5  # how much is run on the shards themselves
 _OTHER_GRAPHS = "The graphs here do not make that mistake, so the app would have to run other ones."
 
 
@@ -41,6 +44,8 @@ def _compete(contest: Contest) -> Tried:
     for start in _starts(contest, among_finishers=is_settled):
         fitting[:0] = _fitted(symptom, start, start.free_value) if start.free_value else []
     fitting.sort(key=lambda each: each.free_value is not None)
+    if contest.run.twin and not ((best := Tried(fitting, []).best) and best.is_confirmed):
+        fitting += _on_the_shards(contest, symptom)
     if contest.run.twin and any(each.is_confirmed for each in fitting):
         return Tried(fitting, [])
     log.info("Only the logits can say why, so each known mistake of a graph is now made in PyTorch.")
@@ -62,15 +67,38 @@ def _supported(contest: Contest, symptom: WrongRun) -> Iterator[Explanation]:
         seen.add(entrant.cause)
 
 
+def _on_the_shards(contest: Contest, symptom: WrongRun) -> list[Explanation]:
+    """Each cause's nearest variants again, with the shards in place of PyTorch. The first tokens thin them out."""
+    run, tokens = contest.run, contest.run.observed.tokens
+    if not (run.precision.weight_bits and takes_any_host(run.reference, run.sequence)):
+        return []
+    shares = {host: _share_left(contest, errors) for host, errors in contest.results.items() if len(errors)}
+    hosts = _nearest_of_each_cause(contest, shares, _VARIANTS)
+    with behind_faulty_hosts(run.reference, run.sequence) as logits:
+        trials = track(hosts, "Making the nearest mistakes with the shards themselves")
+        shares = {host: _share_left(contest, run.errors(logits(host, tokens[:_FIRST_TOKENS]))) for host in trials}
+        finalists = _nearest_of_each_cause(contest, shares, 1)[:_FINALISTS]
+        errors = {host: run.errors(logits(host, tokens)) for host in finalists}
+    supports = {host: symptom.support(host, errors[host]) for host in finalists}
+    return [replace(contest.entrants[host], support=support) for host, support in supports.items() if support]
+
+
+def _nearest_of_each_cause(contest: Contest, shares: Mapping[FaultyHost, float], count: int) -> list[FaultyHost]:
+    """The nearest first."""
+    seen, hosts = Counter[str](), []
+    for host in sorted(shares, key=shares.__getitem__):
+        seen[cause := contest.entrants[host].cause] += 1
+        hosts += [host] if seen[cause] <= count else []
+    return hosts
+
+
 def _starts(contest: Contest, among_finishers: bool) -> Iterator[Explanation]:
     """For each cause with a number in it, the variant that has come nearest, if it is nearer than no mistake."""
     results = contest.finishers if among_finishers else contest.results
     shares = {host: _share_left(contest, errors) for host, errors in results.items() if len(errors)}
-    best: dict[str, Explanation] = {}
-    for host in sorted(shares, key=shares.__getitem__):
-        if contest.entrants[host].free_value and (shares[host] < 1 or not among_finishers):
-            best.setdefault(contest.entrants[host].cause, contest.entrants[host])
-    return iter(best.values())
+    free = {host: share for host, share in shares.items() if contest.entrants[host].free_value}
+    hosts = _nearest_of_each_cause(contest, free, 1)
+    return (contest.entrants[host] for host in hosts if shares[host] < 1 or not among_finishers)
 
 
 def _fitted(symptom: WrongRun, start: Explanation, free: FreeValue) -> list[Explanation]:

@@ -20,6 +20,8 @@ if TYPE_CHECKING:  # `diff` loads causes that also explain logits, and no PyTorc
     from parity.compare.logits.whole_run import WholeRun
     from parity.reference.model import Patch, Reference
 
+_LOOP = "But the app repeats one token, and many mistakes end in the same loop. Dump a run that samples its tokens."
+
 
 @dataclass(frozen=True, eq=False)
 class WrongRun(Reproducible):
@@ -82,7 +84,15 @@ class WrongRun(Reproducible):
         )
         proof = prove(evidence, mistake_fits=not is_nearer(noise, ours), healthy_fits=False, errors=ours)
         left = f"It leaves {typical(ours) / typical(noise):.2g} times what rounding explains, so it is not all."
+        if proof and self._is_a_loop:
+            return proof.in_doubt(_LOOP)
         return proof or Lead(f"{evidence} {left}", errors=ours)
+
+    @property
+    def _is_a_loop(self) -> bool:
+        """After the prompt's last token, the same one again and again. That is one observation, however long."""
+        decoded = self.run.sequence.conversation.ids[self.run.observed.tokens[1:]]
+        return len(decoded) > len(set(decoded.tolist())) == 1
 
     @property
     def _tokens_to_fit(self) -> int:
