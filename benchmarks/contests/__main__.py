@@ -24,6 +24,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0, help="the first seed")
     parser.add_argument("--seeds", type=int, default=1, help="how many")
     parser.add_argument("--evidence", nargs="+", choices=runs.EVIDENCE, default=["all logits"])
+    parser.add_argument("--faults", nargs="+", choices=runs.FAULTS, default=runs.FAULTS)
     parser.add_argument("--least-kl", type=float, default=-math.inf, help="pass over faults that add less")
     arguments = parser.parse_args()
     results = arguments.folder / "results.jsonl"

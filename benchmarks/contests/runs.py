@@ -18,6 +18,7 @@ EVIDENCE = {
     "all logits, binaries": (None, False),
     "top 20, binaries": (20, False),
 }
+FAULTS = [name for name in host_faults.FAULTS if name != "logits-row"]
 
 
 def healthy_runs(subject, seed, options):
@@ -29,7 +30,7 @@ def healthy_runs(subject, seed, options):
 
 def faulty_runs(subject, seed, options):
     """The app chooses its own tokens. Empty slots hold zeros. A wrong row of the logits changes none of them."""
-    for name in (name for name in host_faults.FAULTS if name != "logits-row"):
+    for name in options.faults:
         random = np.random.default_rng([seed, *name.encode()])
         if planted := faults.FAULTS[name](random, subject.files):
             habits, prompt = _habits(random, seed) | {"junk": False}, subject.prompt(int(random.integers(1000)))

@@ -1,12 +1,15 @@
 """Logits alone: every known mistake of a host competes with the healthy explanation, and so does each dead layer."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import groupby
 
+from context_bins.contract.tensors import Array
 from context_bins.findings import Finding
 from context_bins.results.table import Row, Subject
+from context_bins.system.progress import track
 from parity import policy
 from parity.causes.explanation import Explanation
 from parity.causes.registry import catalogue
@@ -15,10 +18,12 @@ from parity.causes.symptoms.run import WrongRun
 from parity.compare.comparison import Comparison
 from parity.compare.logits.hosts import FaultyHost, HostCall
 from parity.compare.logits.race import Results, race
+from parity.compare.logits.twin import behind_faulty_hosts, takes_any_host
 from parity.compare.logits.whole_run import WholeRun
 from parity.compare.outputs.chain import ChainCheck
 from parity.measure import is_nearer, lead, typical
 
+_VARIANTS, _FIRST_TOKENS, _FINALISTS = 3, 4, 5  # how much is run on the shards themselves
 _SUSPECT = "One mistake fits the logits a little better than none, as it may where binaries clip. {}"
 _ODD_TOKENS = "Some tokens' logits are further off than rounding explains, as they may be where the graphs clip."
 _TO_TELL = "Dump every shard's inputs and outputs."
@@ -38,7 +43,35 @@ class Contest:
     @cached_property
     def best_lead(self) -> float:
         """Of any mistake over the healthy explanation."""
-        return max(map(WrongRun(self.run).lead_of, self.finishers.values()), default=0.0)
+        lead_of, (app, *twin) = WrongRun(self.run).lead_of, self.run.healthy_errors.T
+        in_pytorch = max(map(lead_of, self.finishers.values()), default=0.0)
+        if in_pytorch > policy.DECISIVE_LEAD or not (twin and is_nearer(twin[0], app)):
+            return in_pytorch
+        return max(in_pytorch, *map(lead_of, self.on_the_shards.values()), 0.0)
+
+    @cached_property
+    def on_the_shards(self) -> Results:
+        """Each cause's nearest variants again, with the shards in place of PyTorch. The first tokens thin them out."""
+        run, tokens = self.run, self.run.observed.tokens
+        if not (run.twin and run.precision.weight_bits and takes_any_host(run.reference, run.sequence)):
+            return {}
+        with behind_faulty_hosts(run.reference, run.sequence) as logits:
+            hosts = track(self.nearest(self.results, _VARIANTS), "Making the nearest mistakes with the shards")
+            at_first = {host: run.errors(logits(host, tokens[:_FIRST_TOKENS])) for host in hosts}
+            return {host: run.errors(logits(host, tokens)) for host in self.nearest(at_first, 1)[:_FINALISTS]}
+
+    def nearest(self, results: Results, count: int) -> list[FaultyHost]:
+        """So many variants of each cause, the nearest first."""
+        shares = {host: self.share_left(errors) for host, errors in results.items() if len(errors)}
+        seen, hosts = Counter[str](), []
+        for host in sorted(shares, key=shares.__getitem__):
+            seen[cause := self.entrants[host].cause] += 1
+            hosts += [host] if seen[cause] <= count else []
+        return hosts
+
+    def share_left(self, errors: Array) -> float:
+        """Of the healthy explanation's error, over the tokens that a host has reached."""
+        return typical(errors[:, 0]) / typical(self.run.healthy_errors[: len(errors), 0])
 
     @cached_property
     def twins_lead(self) -> float:

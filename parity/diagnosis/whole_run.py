@@ -1,7 +1,6 @@
 """Wrong logits, and nothing else to go by: which explanation wins, and which it cannot be told from."""
 
-from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
 
@@ -9,7 +8,7 @@ import numpy as np
 
 from context_bins.contract.tensors import Array
 from context_bins.findings import Finding
-from context_bins.system.progress import log, track
+from context_bins.system.progress import log
 from parity import policy
 from parity.causes.explanation import Explanation, FreeValue
 from parity.causes.fitting import fit_positive, roundings
@@ -17,11 +16,10 @@ from parity.causes.registry import Tried, catalogue
 from parity.causes.symptoms.run import WrongRun
 from parity.checks.contest import Contest
 from parity.compare.logits.hosts import FaultyHost
-from parity.compare.logits.twin import behind_faulty_hosts, takes_any_host
+from parity.compare.logits.race import Results
 from parity.measure import is_nearer, lengths, typical
 from parity.reference.model import Patch
 
-_VARIANTS, _FIRST_TOKENS, _FINALISTS = 3, 4, 5  # how much is run on the shards themselves
 _OTHER_GRAPHS = "The graphs here do not make that mistake, so the app would have to run other ones."
 
 
@@ -39,13 +37,13 @@ def explain_whole_run(contest: Contest, place: Finding) -> tuple[Finding, list[F
 def _compete(contest: Contest) -> Tried:
     """Fits and a graph's mistakes take a pass of the model each, so they are tried only while they could matter."""
     symptom = WrongRun(contest.run)
-    fitting = list(_supported(contest, symptom))
+    fitting = list(_supported(contest, contest.finishers, symptom))
     is_settled = any(each.is_confirmed for each in fitting)
     for start in _starts(contest, among_finishers=is_settled):
         fitting[:0] = _fitted(symptom, start, start.free_value) if start.free_value else []
     fitting.sort(key=lambda each: each.free_value is not None)
-    if contest.run.twin and not ((best := Tried(fitting, []).best) and best.is_confirmed):
-        fitting += _on_the_shards(contest, symptom)
+    if contest.run.twin and not any(each.is_confirmed for each in fitting):
+        fitting += _supported(contest, contest.on_the_shards, symptom)
     if contest.run.twin and any(each.is_confirmed for each in fitting):
         return Tried(fitting, [])
     log.info("Only the logits can say why, so each known mistake of a graph is now made in PyTorch.")
@@ -55,9 +53,8 @@ def _compete(contest: Contest) -> Tried:
     return Tried(fitting, of_the_graphs.notes)
 
 
-def _supported(contest: Contest, symptom: WrongRun) -> Iterator[Explanation]:
+def _supported(contest: Contest, finishers: Results, symptom: WrongRun) -> Iterator[Explanation]:
     """The best variant of each cause that has finished unbeaten, the nearest first."""
-    finishers = contest.finishers
     ranked = sorted(finishers, key=lambda host: typical(finishers[host][:, 0]))
     seen = set()
     for host in (host for host in ranked if not is_nearer(finishers[ranked[0]][:, 0], finishers[host][:, 0])):
@@ -67,38 +64,12 @@ def _supported(contest: Contest, symptom: WrongRun) -> Iterator[Explanation]:
         seen.add(entrant.cause)
 
 
-def _on_the_shards(contest: Contest, symptom: WrongRun) -> list[Explanation]:
-    """Each cause's nearest variants again, with the shards in place of PyTorch. The first tokens thin them out."""
-    run, tokens = contest.run, contest.run.observed.tokens
-    if not (run.precision.weight_bits and takes_any_host(run.reference, run.sequence)):
-        return []
-    shares = {host: _share_left(contest, errors) for host, errors in contest.results.items() if len(errors)}
-    hosts = _nearest_of_each_cause(contest, shares, _VARIANTS)
-    with behind_faulty_hosts(run.reference, run.sequence) as logits:
-        trials = track(hosts, "Making the nearest mistakes with the shards themselves")
-        shares = {host: _share_left(contest, run.errors(logits(host, tokens[:_FIRST_TOKENS]))) for host in trials}
-        finalists = _nearest_of_each_cause(contest, shares, 1)[:_FINALISTS]
-        errors = {host: run.errors(logits(host, tokens)) for host in finalists}
-    supports = {host: symptom.support(host, errors[host]) for host in finalists}
-    return [replace(contest.entrants[host], support=support) for host, support in supports.items() if support]
-
-
-def _nearest_of_each_cause(contest: Contest, shares: Mapping[FaultyHost, float], count: int) -> list[FaultyHost]:
-    """The nearest first."""
-    seen, hosts = Counter[str](), []
-    for host in sorted(shares, key=shares.__getitem__):
-        seen[cause := contest.entrants[host].cause] += 1
-        hosts += [host] if seen[cause] <= count else []
-    return hosts
-
-
 def _starts(contest: Contest, among_finishers: bool) -> Iterator[Explanation]:
     """For each cause with a number in it, the variant that has come nearest, if it is nearer than no mistake."""
     results = contest.finishers if among_finishers else contest.results
-    shares = {host: _share_left(contest, errors) for host, errors in results.items() if len(errors)}
-    free = {host: share for host, share in shares.items() if contest.entrants[host].free_value}
-    hosts = _nearest_of_each_cause(contest, free, 1)
-    return (contest.entrants[host] for host in hosts if shares[host] < 1 or not among_finishers)
+    for host in contest.nearest({host: results[host] for host in results if contest.entrants[host].free_value}, 1):
+        if contest.share_left(results[host]) < 1 or not among_finishers:
+            yield contest.entrants[host]
 
 
 def _fitted(symptom: WrongRun, start: Explanation, free: FreeValue) -> list[Explanation]:
@@ -122,15 +93,11 @@ def _mistake_of(explanation: Explanation) -> FaultyHost | Patch:
     return explanation.patch or explanation.host or FaultyHost()
 
 
-def _share_left(contest: Contest, errors: Array) -> float:
-    return typical(errors[:, 0]) / typical(contest.run.healthy_errors[: len(errors), 0])
-
-
 def _nearest_in_words(contest: Contest) -> str:
-    if contest.best_lead <= policy.DECISIVE_LEAD:
+    if contest.best_lead <= policy.DECISIVE_LEAD or not contest.finishers:
         return "No known mistake reproduces it."
-    host, errors = min(contest.finishers.items(), key=lambda result: _share_left(contest, result[1]))
+    host, errors = min(contest.finishers.items(), key=lambda result: contest.share_left(result[1]))
     return (
         f"No known mistake reproduces it. The nearest, {contest.entrants[host].cause}, still leaves "
-        f"{_share_left(contest, errors):.0%} of the difference."
+        f"{contest.share_left(errors):.0%} of the difference."
     )

@@ -79,7 +79,7 @@ class WrongRun(Reproducible):
         if is_nearer(noise, ours):
             noise = np.maximum(noise, self.run.noise_around(mistake, self.run.logits(mistake))[last])
         evidence = (
-            f"With that mistake PyTorch is {typical(healthy) / typical(ours):.3g} times as near to the logits of "
+            f"With that mistake the model is {typical(healthy) / typical(ours):.3g} times as near to the logits of "
             f"{counted(len(ours), 'token')}, a lead of {self.lead_of(errors):.1f} standard errors."
         )
         proof = prove(evidence, mistake_fits=not is_nearer(noise, ours), healthy_fits=False, errors=ours)
@@ -90,9 +90,10 @@ class WrongRun(Reproducible):
 
     @property
     def _is_a_loop(self) -> bool:
-        """After the prompt's last token, the same one again and again. That is one observation, however long."""
-        decoded = self.run.sequence.conversation.ids[self.run.observed.tokens[1:]]
-        return len(decoded) > len(set(decoded.tolist())) == 1
+        """Most of the logits follow one decoded token, again and again. That is one observation, however long."""
+        conversation, tokens = self.run.sequence.conversation, self.run.observed.tokens
+        decoded = conversation.ids[tokens[tokens >= conversation.prompt_length]].tolist()
+        return len(set(decoded)) == 1 and 2 * len(decoded) > len(tokens)
 
     @property
     def _tokens_to_fit(self) -> int:

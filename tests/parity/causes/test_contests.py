@@ -3,14 +3,16 @@
 import numpy as np
 import pytest
 
+from graph_split import export
 from parity import check_dump
+from parity.checks import contest
 from parity.compare.logits import race
 from parity.measure import is_nearer, lead
 from qnn_runner import open_bundle
 from tests.support import faults
 from tests.support.graph_faults import change_weight, edited_copy
 from tests.support.host import App
-from tests.support.models import some_ids
+from tests.support.models import altered_checkpoint, some_ids
 from tests.support.recipes import without_source
 
 SHAPE = {"chunk": 8, "context": 48}
@@ -61,6 +63,35 @@ def test_stuck_positions_and_their_healthy_twin(judged, precision, top, has_sour
     assert (found.origin, found.cause, found.confirmed) == ("host", "position-offset", True)
     assert "stuck" in found.message
     assert 0 < found.values["cost_kl"] < (9 if top else report.logits.kl)
+
+
+def test_a_loop_on_one_token_confirms_nothing(exported, checkpoint, tmp_path):
+    bundle = exported(precision="w8a16", **SHAPE)
+    app = App(bundle, checkpoint(), on_positions=stuck)
+    app.generate(some_ids(11), 12, forced=[77] * 12)
+    report = check_dump(open_bundle(bundle), app.write_logits(tmp_path / "dump"), max_kl=9)
+    [found] = [each for each in report.findings if each.cause != "sampler"]  # no sampler would choose those
+    assert ("position-offset" in causes(found), found.confirmed) == (True, False)
+    assert "repeats one token" in found.evidence[-1]
+
+
+@pytest.mark.slow
+def test_a_mistake_that_drives_the_graphs_out_of_their_ranges(checkpoint, tmp_path, monkeypatch):
+    def large_keys(name, old):
+        return old * (16 if "k_proj" in name else 1 / 16 if "q_proj" in name else 1)
+
+    def swap(call):
+        call.past = {(kind, *at): call.past["value" if kind == "key" else "key", *at] for kind, *at in call.past}
+
+    model = altered_checkpoint(checkpoint(), tmp_path / "m", large_keys)
+    bundle = export(model, tmp_path / "b", shards=2, precision="w8a16", **SHAPE)
+    app = App(bundle, model, on_real=swap, sample_seed=1)
+    app.generate(some_ids(11), 24)
+    dump = app.write_logits(tmp_path / "dump")
+    found = check_dump(open_bundle(bundle), dump, max_kl=9).findings[0]
+    assert (found.cause, found.confirmed) == ("kv-swapped", True)
+    monkeypatch.setattr(contest, "takes_any_host", lambda *_: False)
+    assert not check_dump(open_bundle(bundle), dump, max_kl=9).findings[0].confirmed
 
 
 def frozen_cache(**habits):
