@@ -102,7 +102,6 @@ def _needless_codes(graph: onnx.GraphProto, tensors: Collection[str]) -> set[str
     written = {node.input[0]: node.output[0] for node in pairs if node.op_type == QUANTIZE}  # float tensor -> codes
     read = {node.output[0]: node.input[0] for node in pairs if node.op_type == DEQUANTIZE}
     dropped = {codes for name, codes in (written | read).items() if name in tensors or codes in tensors}
-    dropped |= {read[name] for name in written.keys() & read.keys() if written[name] in dropped}  # a conversion's
     for node in graph.node:
         if node.op_type in MOVES and read.get(node.input[0]) in dropped:
             dropped |= {written[name] for name in node.output if name in written} - edges

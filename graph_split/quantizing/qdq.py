@@ -26,8 +26,6 @@ _TABLE_ROWS = 4096  # that are encoded together
 def write_quantized(bundle: Bundle, ranges: Ranges, choices: Choices, tuned: TunedMatrices, out: Path) -> None:
     """Write each graph under its own name into `out`, again with one weights file for each shard."""
     encodings = activation_encodings(bundle, ranges, choices.headroom)
-    cache = [spec.name for graph in bundle.graphs for port in graph.cache for spec in (port.past, port.new) if spec]
-    in_fp16 = choices.in_fp16.union(cache if choices.cache_bits == 16 else ())
     for shard in track(range(1, bundle.shards + 1), "Quantizing shards"):
         path = out / f"weights_{shard}_of_{bundle.shards}.data"
         path.unlink(missing_ok=True)
@@ -35,10 +33,17 @@ def write_quantized(bundle: Bundle, ranges: Ranges, choices: Choices, tuned: Tun
         for graph in bundle.graphs:
             if graph.source and graph.shard == shard:
                 model = load_model(graph.source)
+                of_the_cache = _of_the_cache(model.graph, graph) if choices.cache_bits == 16 else ()
                 _Rewriting(model.graph, graph, encodings, weights).apply()
                 make_edges_native(model)
-                leave_in_float(model, in_fp16)
+                leave_in_float(model, choices.in_fp16.union(of_the_cache))
                 onnx.save(model, out / graph.source.path.name)
+
+
+def _of_the_cache(graph: onnx.GraphProto, roles: Graph) -> set[str]:
+    """Its edges, and the products with them: one that gave codes would be run on codes."""
+    edges = {spec.name for port in roles.cache for spec in (port.past, port.new) if spec}
+    return edges.union(*(node.output for node in graph.node if not edges.isdisjoint(node.input)))
 
 
 class _ShardWeights:
