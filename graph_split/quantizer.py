@@ -27,16 +27,16 @@ def quantize(plain: Bundle, options: QuantizeOptions, make_graphs: MakeGraphs, n
     graphs = [load_model(graph.source).graph for graph in plain.pipelines[0].graphs if graph.source]
     shapes = {name: tuple(matrix.dims) for graph in graphs for name, matrix in matrices_of(graph).items()}
     choices, windows = options.as_asked(shapes), calibration_windows(plain, options.calibration)
-    held_out, tuned = HeldOut.of(plain), TunedMatrices(plain.folder)
+    held_out = HeldOut.of(plain)
     if not options.steps:
         return _Writer(plain, shapes, calibrate(plain, windows), held_out, (), out)(choices)
 
-    from graph_split.recipe.steps import Recipe  # PyTorch takes seconds to import
+    from graph_split.recipe.steps import RecipeRun  # PyTorch takes seconds to import
 
-    recipe = Recipe(plain, options, make_graphs, norm)
+    recipe = RecipeRun(plain, options, make_graphs, norm)
     steps = recipe.rewrite_weights()
     ranges = calibrate(plain, windows)
-    return recipe.round_and_write(choices, ranges, tuned, _Writer(plain, shapes, ranges, held_out, steps, out))
+    return recipe.round_and_write(choices, ranges, _Writer(plain, shapes, ranges, held_out, steps, out))
 
 
 @dataclass(frozen=True, eq=False)

@@ -34,6 +34,7 @@ REAL = {
 MODELS = [*REAL, *KINDS, *REFERENCE_KINDS.keys() - {"granite"}]
 QUANTIZERS = ["w8a16", "w4a16", "genai", "aimet"]
 CHUNK, CONTEXT, TOKENS = 24, 104, 32
+DEEP_MASK = -10_000
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,8 @@ class Subject:
     def app(self, **habits):
         if self.quantizer == "genai":
             return GenaiApp(_genai_model(self.files.bundle), habits["sample_seed"])
+        if (depth := self.bundle.graphs[0].mask.limits[0]) < DEEP_MASK:  # Pythia's scores outweigh any usual mask
+            habits["blocked"] = depth
         folder = self.files.bundle.with_name(f"{self.files.bundle.name}-qdq")
         return App(folder if self.quantizer == "aimet" else self.files.bundle, self.files.checkpoint, **habits)
 

@@ -30,7 +30,7 @@ _TRIES = 4
 Write = Callable[[Choices], Quantization]  # writes the bundle, and measures it
 
 
-class Recipe:
+class RecipeRun:
     def __init__(
         self,
         plain: Bundle,
@@ -40,6 +40,7 @@ class Recipe:
     ) -> None:
         length = min(_LENGTH, plain.context - 1)
         self._options, self._texts = options, recipe_windows(plain, options.calibration, length)
+        self._tuned = TunedMatrices(plain.folder)
         self._wiring = FloatModel(plain, make_graphs(length, "fused"))  # in which a norm is one node
         self._model = self._wiring if norm == "fused" else FloatModel(plain, make_graphs(length, norm))
 
@@ -58,23 +59,23 @@ class Recipe:
             smooth(model, [*gate_links(model), *([] if stream else norm_links(model))], self._sensitivity())
         return [step for step in steps if stream or step != "rotated"]
 
-    def round_and_write(self, asked: Choices, ranges: Ranges, tuned: TunedMatrices, write: Write) -> Quantization:
+    def round_and_write(self, asked: Choices, ranges: Ranges, write: Write) -> Quantization:
         if self._options.recipe == "auto":
-            return self._search(asked, ranges, tuned, write)
-        self._tune(asked, asked, tuned)
+            return self._search(asked, ranges, write)
+        self._tune(asked, asked)
         return write(asked)
 
     def _sensitivity(self) -> Sensitivity:
         stride = max(len(self._texts) // _WEIGHED, 1) | 1  # an odd one meets the chats too
         return measure_sensitivity(self._model, (self._texts[1:] + self._texts)[::stride][:_WEIGHED])
 
-    def _tune(self, choices: Choices, in_use: Choices, tuned: TunedMatrices) -> None:
+    def _tune(self, choices: Choices, in_use: Choices) -> None:
         """A matrix with more bits than the others stays near the checkpoint's, and so is rounded to nearest."""
         if "gptq" in self._options.steps:
             grids = {name: grid for name, grid in choices.grids.items() if grid.bits == self._options.bits}
-            round_layers(self._model, self._texts, grids, in_use.grids, tuned)
+            round_layers(self._model, self._texts, grids, in_use.grids, self._tuned)
 
-    def _search(self, asked: Choices, ranges: Ranges, tuned: TunedMatrices, write: Write) -> Quantization:
+    def _search(self, asked: Choices, ranges: Ranges, write: Write) -> Quantization:
         """Blocks are chosen before GPTQ. Which matrices get 8 bits can change after it, with each measurement."""
         planner = Planner(self._model, self._sensitivity(), self._options)
         choices, other_kl = planner.all_but_the_matrices(asked, ranges)
@@ -82,14 +83,16 @@ class Recipe:
         allowed = _MARGIN * planner.aim - other_kl
         grids = costs.refined(choices.grids, costs.grids, allowed / _GPTQ_LEAVES)
         coarsest = {name: grid if grid.bits == 4 else choices.grids[name] for name, grid in grids.items()}
-        self._tune(replace(choices, grids=coarsest), replace(choices, grids=grids), tuned)
+        self._tune(replace(choices, grids=coarsest), replace(choices, grids=grids))
 
         tried: list[tuple[Choices, Quantization]] = []
         while len(tried) < _TRIES and all(grids != each.grids for each, _ in tried):
             made = write(choices := replace(choices, grids=grids))
             log.info("With %.0f%% of the weights in 4 bits, the KL is %.3g.", 100 * made.in_4_bits, made.kl)
             tried.append((choices, made))
+            # The share of the predicted loss that GPTQ has really left.
             leaves = max(made.kl - other_kl, made.kl / 2, 1e-30) / (costs.total(grids) or 1)
             grids = costs.refined(coarsest, [Grid(8)], costs.total(grids) + (_MARGIN * planner.aim - made.kl) / leaves)
+        # The smallest that meets the aim, or else the nearest to it.
         best, made = min(tried, key=lambda each: (max(each[1].kl, planner.aim), each[1].size))
         return made if best is choices else write(best)

@@ -53,7 +53,8 @@ def quantize(bundle, out):
         sim.export(str(out), graph.source.path.stem)
 
 
-def calibrated(bundle):
+def calibrated(bundle, tune=None):
+    """`tune` gets each simulation and its inputs before the ranges are computed."""
     with Recorder(OrtBackend()) as recorder:
         ids = load_tokenizer(bundle).encode(sample_prose())[:1024]
         for start in range(0, len(ids) - 8, bundle.context):
@@ -73,6 +74,8 @@ def calibrated(bundle):
         for name, quantizer in sim.qc_quantize_op_dict.items():
             if "norm/" in name:  # HTP has a norm as one operator, with nothing quantized inside it
                 quantizer.enabled = False
+        if tune:
+            tune(sim, feeds)
         sim.compute_encodings(feeds)
         yield graph, sim
 
