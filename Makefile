@@ -7,6 +7,7 @@ READY := .venv/.ready
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-deps executorch==1.6.0
 	touch $@
 
 demo: $(READY)
@@ -50,6 +51,7 @@ interop: $(READY) .venv-interop/.ready
 	$(BIN)/pip install --quiet --upgrade --no-deps --target $(@D) -r $<
 	touch $@
 
+interop-exporters: .exporters/executorch/.ready
 interop-exporters: .venv-interop/.ready .exporters/olive/.ready .exporters/optimum/.ready .exporters/gemma4/.ready
 	$(BIN)/pytest -m exporters
 
@@ -73,6 +75,15 @@ test-phone: $(READY) .phone/.ready
 
 bench-phone: $(READY) .phone/.ready
 	tests/android_push/rig/isolated.sh .phone $(BIN)/python -m benchmarks.adb_overhead
+
+# The real llama.cpp, from conda-forge. Needs micromamba.
+.llama/.ready:
+	micromamba create -q -y -p ./.llama -c conda-forge 'llama.cpp=9222=cpu*'
+	touch $@
+
+.PHONY: test-llama
+test-llama: $(READY) .llama/.ready
+	$(BIN)/pytest --numprocesses 2 -m llama
 
 # Genie of two releases, with configs by qai-hub-models. `interop-exporters` runs these tests too.
 .PHONY: interop-genie

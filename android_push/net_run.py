@@ -41,7 +41,7 @@ class NetRunBackend(HostBackend):
 
     def _invoke(self, calls: Sequence[Call], graph: Graph, binary: Binary, folder: str, scratch: Path) -> None:
         adb, remote = self._phone.adb, f"{HOME}/call-{uuid.uuid4().hex}"
-        self._write_inputs(calls, graph, scratch / "in")
+        self._write_inputs(calls, graph, binary, scratch / "in")
         adb.transfer("push", scratch / "in", remote)
         command = _command(binary, f"{folder}/{binary.path.name}")
         status, output = adb.script(f"cd {shlex.quote(remote)} && {{ {with_runtime(command)}; }}", slow=True)
@@ -51,17 +51,17 @@ class NetRunBackend(HostBackend):
         if status:
             raise QnnRunnerError(f"{NET_RUN} failed on {binary.path}: {explain_failure(output + recent_logcat(adb))}")
         for line, call in enumerate(calls):
-            for spec in graph.outputs:
-                self._buffers[call.buffers[spec.name]][...] = _result(scratch / "out", binary, line, spec)
+            for spec, inside in zip(graph.outputs, binary.as_named_inside(graph.outputs), strict=True):
+                self._buffers[call.buffers[spec.name]][...] = _result(scratch / "out", binary, line, inside)
 
-    def _write_inputs(self, calls: Sequence[Call], graph: Graph, folder: Path) -> None:
+    def _write_inputs(self, calls: Sequence[Call], graph: Graph, binary: Binary, folder: Path) -> None:
         """A line of the list for each call. Its paths cannot hold spaces, so files are numbered."""
         folder.mkdir()
-        lines = []
+        lines, inside = [], binary.as_named_inside(graph.inputs)
         for line, call in enumerate(calls):
             for index, spec in enumerate(graph.inputs):
                 self._buffers[call.buffers[spec.name]].tofile(folder / f"{line}_{index}.raw")
-            lines.append(" ".join(f"{spec.name}:={line}_{index}.raw" for index, spec in enumerate(graph.inputs)))
+            lines.append(" ".join(f"{spec.name}:={line}_{index}.raw" for index, spec in enumerate(inside)))
         (folder / "list.txt").write_text("\n".join(lines) + "\n", newline="\n")
 
 

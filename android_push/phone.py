@@ -148,7 +148,8 @@ def files_below(folder: Path, paths: Iterable[Path]) -> dict[str, Path]:
     return {f"{folder_for(folder)}/{path.relative_to(folder).as_posix()}": path for path in paths}
 
 
-def with_runtime(command: list[str]) -> str:
+def with_runtime(command: list[str], libraries: str = RUNTIME) -> str:
     """Shell code that runs a command with our libraries. The DSP's search path is joined with `;`, not `:`."""
-    dsp = ";".join((RUNTIME, "/vendor/lib/rfsa/adsp", "/vendor/dsp/cdsp", "/system/lib/rfsa/adsp", "/dsp"))
-    return f"export LD_LIBRARY_PATH={RUNTIME} ADSP_LIBRARY_PATH={shlex.quote(dsp)}; exec {shlex.join(command)}"
+    dsp = ";".join((libraries, "/vendor/lib/rfsa/adsp", "/vendor/dsp/cdsp", "/system/lib/rfsa/adsp", "/dsp"))
+    search = f"LD_LIBRARY_PATH={shlex.quote(libraries)} ADSP_LIBRARY_PATH={shlex.quote(dsp)}"
+    return f"export {search}; exec {shlex.join(command)}"

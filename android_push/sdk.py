@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from context_bins.bundles.sdk import sdk_folder, sdk_version
 from context_bins.findings import QnnRunnerError
+from context_bins.runtimes.sdk import sdk_folder, sdk_version
 
 NET_RUN, GENIE_RUN = "qnn-net-run", "genie-t2t-run"
 

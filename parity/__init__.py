@@ -10,11 +10,12 @@ if TYPE_CHECKING:
     from parity.dumps import check_dump
     from parity.evaluation import evaluate
     from parity.fixing import fix_bundle
-    from parity.genie import check_genie
     from parity.hosted import check_hosted
     from parity.report.data import Report
     from parity.report.page import write_report
     from parity.runs import check_run
+    from parity.states.genie import check_genie
+    from parity.states.llama_cpp import check_llama_cpp
 
 __all__ = [
     "Auditor",
@@ -22,6 +23,7 @@ __all__ = [
     "check_dump",
     "check_genie",
     "check_hosted",
+    "check_llama_cpp",
     "check_run",
     "compare_bundles",
     "diff_dumps",
@@ -35,8 +37,9 @@ _MODULES = {
     "Auditor": "parity.audit.auditor",
     "Report": "parity.report.data",
     "check_dump": "parity.dumps",
-    "check_genie": "parity.genie",
+    "check_genie": "parity.states.genie",
     "check_hosted": "parity.hosted",
+    "check_llama_cpp": "parity.states.llama_cpp",
     "check_run": "parity.runs",
     "compare_bundles": "parity.builds",
     "diff_dumps": "parity.diff",

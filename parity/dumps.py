@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from context_bins.bundles.bundle import Bundle
+from context_bins.findings import QnnRunnerError
 from context_bins.results.bundle_rows import graphs_left_out
 from context_bins.results.table import Row, Table
 from context_bins.system.files import only_folder_below
@@ -20,16 +21,23 @@ from parity.compare.true_tokenizer import TrueTokenizer
 from parity.diagnosis.stages import Diagnosis
 from parity.drive.tokens import TokenPlan, drive
 from parity.evidence import MAIN_RUN, Evidence, Recording
-from parity.genie import GenieEvidence
+from parity.history.saved_state import likeliest_trace
 from parity.pipeline import judge
+from parity.reference.model import Reference
 from parity.reference.opening import open_reference
 from parity.repair.trials import repair_in_the_reference
 from parity.report.data import RepairTrial, Report
+from parity.states.evidence import StateEvidence
+from parity.states.genie import GenieEvidence
+from parity.states.gguf import GgufEvidence, open_weights
 from parity.summary.header_words import with_the_headers_function
 from parity.summary.notes import notes_on_the_dump
 from qnn_runner.backends.ort import OrtBackend
-from qnn_runner.dump_reader import is_a_dump, read_dump
+from qnn_runner.chat import prompt_ids
+from qnn_runner.dump_reader import Dump, is_a_dump
 from qnn_runner.genie.state import is_genie_state
+from qnn_runner.states.reading import read_saved
+from qnn_runner.tokenizer import load_tokenizer
 
 
 def check_dump(
@@ -40,23 +48,38 @@ def check_dump(
     intermediates: bool = False,
     reference_device: str = "cpu",
     forced_tokens: bool = False,
+    prompt: str | Sequence[int] | None = None,
+    raw: bool = False,
+    continuation: str | None = None,
 ) -> Report:
-    """Check a dump, or a state that Genie saved, against PyTorch. It needs no backend and no prompt.
+    """Check a dump, or what a runtime has saved, against PyTorch. It needs no backend.
 
+    `folder` may also be a file: of llama.cpp, GenieX or ExecuTorch's runner. Only one that holds no ids takes a
+    `prompt`, and the runner's the `continuation` that it printed.
     With `forced_tokens`, the app did not choose its tokens from the logits alone, and that choice is not judged.
     A state holds no logits and no inner tensors, so it has no KL to limit and no intermediates. Its scope says so.
     """
     found = only_folder_below(Path(folder), lambda each: is_genie_state(each) or is_a_dump(each))
+    if (prompt is not None or continuation) and not found.is_file():
+        raise QnnRunnerError("A dump's folder takes no prompt or --continuation: nothing is run.")
     if is_genie_state(found):
         return judge(GenieEvidence(bundle, found, reference_device, forced_tokens=forced_tokens), max_kl=None)
-    return judge(DumpEvidence(bundle, found, reference_device, forced_tokens), max_kl, intermediates)
+    given = [] if prompt is None else prompt_ids(bundle, load_tokenizer(bundle), prompt, raw)
+    saved = read_saved(found, bundle, given, continuation)
+    weights = open_weights(bundle, reference_device) if bundle.graphs[0].weights_file else None
+    reference = weights.reference if weights else open_reference(bundle, reference_device)
+    if isinstance(saved, Dump):
+        evidence: Evidence = DumpEvidence(bundle, saved, reference, forced_tokens)
+    else:
+        trace = likeliest_trace(saved.readings, bundle, reference, given)
+        evidence = StateEvidence(saved.runtime, bundle, reference, trace)
+    limit = max_kl if isinstance(saved, Dump) else None
+    return judge(GgufEvidence(evidence, weights, max_kl) if weights else evidence, limit, intermediates)
 
 
 class DumpEvidence(Evidence):
-    def __init__(self, bundle: Bundle, folder: Path, reference_device: str, forced_tokens: bool) -> None:
-        self.bundle, self._forced_tokens = bundle, forced_tokens
-        self._dump = read_dump(folder, bundle)
-        self._reference = open_reference(bundle, reference_device)
+    def __init__(self, bundle: Bundle, dump: Dump, reference: Reference, forced_tokens: bool) -> None:
+        self.bundle, self._dump, self._reference, self._forced_tokens = bundle, dump, reference, forced_tokens
 
     def record(self) -> Recording:
         trace = self._dump.trace
@@ -106,6 +129,10 @@ class DumpEvidence(Evidence):
         return ids[: conversation.prompt_length], ids[conversation.prompt_length :]
 
     def reworded(self, report: Report, comparisons: Mapping[str, Comparison]) -> Report:
+        if self.bundle.graphs[0].weights_file or any(
+            each.binary and each.binary.program for each in self.bundle.graphs
+        ):
+            return report  # their runtime is the host
         return replace(report, findings=[*map(with_the_headers_function, report.findings)])
 
     def try_repairs(self, report: Report, main: Comparison, diagnosis: Diagnosis) -> list[RepairTrial]:

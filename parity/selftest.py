@@ -22,9 +22,9 @@ from context_bins.system.child import printed_by_children
 from context_bins.system.progress import log
 from graph_split import export
 from graph_split.sample_model import write_sample_model
-from parity.genie import check_genie
 from parity.report.data import Report, library_versions
 from parity.runs import check_run
+from parity.states.genie import check_genie
 from qnn_runner import Backend, HtpBackend
 
 SELFTEST_FORMAT = 1

@@ -1,5 +1,6 @@
 """Commands that end in a verdict."""
 
+import shlex
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -40,6 +41,10 @@ def inspect(bundle: BundleFlags, junit: Junit = None, as_json: Json = False) -> 
 
     with ending("inspect", junit, bundle.inputs) as end:
         inspection = inspect_bundle(bundle.path, bundle.options())
+        if (opened := inspection.bundle) and opened.model and opened.graphs[0].weights_file:
+            from parity.states.gguf import with_the_file_checked
+
+            inspection = with_the_file_checked(inspection, opened)
         if as_json:
             say_json(inspection.to_json())
         else:
@@ -57,11 +62,17 @@ class ParityFlags:
         str | None, Option(metavar="TEXT", help="Replay this after the prompt; generate nothing.")
     ] = None
     dump: Annotated[
-        Path | None, Option(metavar="DIR", help="Check an app's tensors or a state that Genie saved; run nothing.")
+        Path | None, Option(metavar="PATH", help="Check an app's tensors, or what a runtime saved; run nothing.")
     ] = None
     genie: Annotated[
         bool, Option("--genie", help="Run the bundle under Genie with its own config, and check what Genie saves.")
     ] = False
+    llama_cpp: Annotated[
+        Path | None, Option(metavar="BUILD", help="Run a GGUF under this build of llama.cpp, and check what it saves.")
+    ] = None
+    llama_flags: Annotated[
+        str | None, Option(metavar="FLAGS", help="Yours for llama.cpp, such as --llama-flags='-ctk q8_0'.")
+    ] = None
     forced_tokens: Annotated[
         bool, Option("--forced-tokens", help="The dump's tokens were forced or bound to a grammar: judge no sampler.")
     ] = False
@@ -78,18 +89,22 @@ class ParityFlags:
     def refuse_conflicts(self, bundle: "Bundle", has_prompt: bool, backend: BackendFlags, hub: HubFlags) -> None:
         from qnn_runner.genie.state import is_genie_state
 
-        if self.dump and (has_prompt or backend.backend or self.shard or self.thorough or self.continuation):
+        says_the_tokens = (has_prompt or self.continuation) and not (self.dump and self.dump.is_file())
+        if self.dump and (says_the_tokens or backend.backend or self.shard or self.thorough):
             raise usage_error(
                 "--dump takes no prompt, --continuation, --backend, --shard or --thorough: nothing is run."
             )
-        runs_elsewhere = backend.backend in (BackendName.ort, BackendName.hub)
-        if self.genie and any(
+        runtime = "--genie" if self.genie else "--llama-cpp" if self.llama_cpp else None
+        runs_elsewhere = backend.backend in (BackendName.ort, BackendName.hub) or (self.genie and self.llama_cpp)
+        if runtime and any(
             (self.dump, self.shard, self.thorough, self.intermediates, self.continuation, runs_elsewhere)
         ):
             raise usage_error(
-                "--genie runs here or with --backend adb, and takes no --dump, --shard, --thorough, --intermediates or "
-                "--continuation."
+                f"{runtime} runs here or with --backend adb, and takes no --dump, --shard, --thorough, --intermediates "
+                "or --continuation."
             )
+        if self.llama_flags is not None and not self.llama_cpp:
+            raise usage_error("--llama-flags goes with --llama-cpp.")
         is_of_genie = self.genie or (self.dump and is_genie_state(self.dump))
         if is_of_genie and (self.max_kl is not None or self.intermediates):
             raise usage_error(
@@ -126,10 +141,12 @@ class ParityFlags:
         if self.dump:
             from parity import check_dump
 
+            options |= {"prompt": prompt, "raw": raw, "continuation": self.continuation}
             report = check_dump(
                 bundle, self.dump, intermediates=self.intermediates, forced_tokens=self.forced_tokens, **options
             )
-            if self.max_kl is not None and report.logits is None and report.verdict == "match":
+            has_a_kl = report.logits is not None or bundle.graphs[0].weights_file
+            if self.max_kl is not None and not has_a_kl and report.verdict == "match":
                 raise usage_error("--max-kl needs the logits, and the ids from step 0 on. Dump them, or leave it out.")
             return report
         asked: dict[str, Any] = {"limit": self.limit, "raw": raw} | ({} if prompt is None else {"prompt": prompt})
@@ -140,6 +157,12 @@ class ParityFlags:
             return check_genie(
                 bundle, phone=phone, timeout=backend.timeout, reference_device=self.reference_device, **asked
             )
+        if self.llama_cpp:
+            from parity import check_llama_cpp
+
+            phone = backend.open() if backend.backend == BackendName.adb else None
+            options |= asked | {"flags": _words_of(self.llama_flags or ""), "timeout": backend.timeout}
+            return check_llama_cpp(bundle, self.llama_cpp, phone=phone, **options)
         options |= asked | {"shard": self.shard}
         if backend.backend == BackendName.hub:
             from parity import check_hosted
@@ -153,6 +176,13 @@ class ParityFlags:
 
         with backend.build(bundle) as device:
             return check_run(bundle, device, repairs=repairs, **options)
+
+
+def _words_of(flags: str) -> list[str]:
+    try:
+        return shlex.split(flags)
+    except ValueError as error:
+        raise usage_error(f"--llama-flags cannot be split as a shell would ({error}). Check its quotes.") from error
 
 
 @grouped

@@ -72,7 +72,7 @@ class Precision(StrEnum):
 
 @dataclass(frozen=True)
 class BundleFlags:
-    path: Annotated[Path, Argument(metavar="BUNDLE", help="Folder of shards, an .onnx file or a Hugging Face id.")]
+    path: Annotated[Path, Argument(metavar="BUNDLE", help="Folder of shards; .onnx, .pte or .gguf; or a hub id.")]
     model: Annotated[
         str | None, Option(help="Hugging Face id or folder: the reference, and what the bundle lacks.")
     ] = None

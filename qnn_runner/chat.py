@@ -76,19 +76,28 @@ class Chat:
 
     def prompt_ids(self, prompt: str | Sequence[int], raw: bool = False) -> list[int]:
         """The whole conversation so far, with this prompt at its end."""
-        if not isinstance(prompt, str):
-            return [*self._history, *map(int, prompt)]
-        if self.tokenizer is None:
-            raise QnnRunnerError(
-                f"{self._scheduler.bundle.folder} has no tokenizer.json. Pass --model MODEL, or --ids."
-            )
-        if raw or not self.tokenizer.template:
-            return self._history + self.tokenizer.encode(prompt, add_special=not self._history)
-        return self.tokenizer.encode_chat([*self._messages, {"role": "user", "content": prompt}])
+        return prompt_ids(self._scheduler.bundle, self.tokenizer, prompt, raw, self._history, self._messages)
 
     def text(self, ids: Sequence[int]) -> str | None:
         spoken = ids[:-1] if ids and ids[-1] in self.stop_ids else ids
         return self.tokenizer.decode(spoken) if self.tokenizer else None
+
+
+def prompt_ids(
+    bundle: Bundle,
+    tokenizer: Tokenizer | None,
+    prompt: str | Sequence[int],
+    raw: bool,
+    history: Sequence[int] = (),
+    messages: Sequence[Message] = (),
+) -> list[int]:
+    if not isinstance(prompt, str):
+        return [*history, *map(int, prompt)]
+    if tokenizer is None:
+        raise QnnRunnerError(f"{bundle.folder} has no tokenizer.json. Pass --model MODEL, or --ids.")
+    if raw or not tokenizer.template:
+        return [*history, *tokenizer.encode(prompt, add_special=not history)]
+    return tokenizer.encode_chat([*messages, {"role": "user", "content": prompt}])
 
 
 def stop_ids(bundle: Bundle, tokenizer: Tokenizer | None) -> set[int]:

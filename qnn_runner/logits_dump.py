@@ -1,4 +1,4 @@
-"""The smallest dump: for each call of a runtime, the ids that went in and the logits that came out for the last."""
+"""The smallest dump: for each call of a runtime, the ids that went in, and the logits of the last or of each."""
 
 import re
 from collections.abc import Mapping
@@ -65,22 +65,39 @@ def read_call(
     if "ids" not in files:
         raise QnnRunnerError(f"{next(iter(files.values()))} has no .ids file beside it. Write the ids of every call.")
     ids = _words(files["ids"], types[files["ids"]], bundle.context)
-    if bundle.tables and not 0 <= ids.min() <= ids.max() < bundle.vocabulary:
-        raise QnnRunnerError(f"{files['ids']} holds an id that no table has a row for. Write int32 or int64 ids.")
+    logits = _logits(files, len(ids), bundle.vocabulary) if "logits" in files else None
+    return calls_with_logits(bundle, files["ids"], ids, logits, earlier)
+
+
+def calls_with_logits(
+    bundle: Bundle, path: Path, ids: Array, logits: Array | None, earlier: list[TracedCall]
+) -> list[TracedCall]:
+    """`logits` have a row for each id, or for the last."""
+    if (bundle.tables or bundle.graphs[0].weights_file) and not 0 <= ids.min() <= ids.max() < bundle.vocabulary:
+        raise QnnRunnerError(f"{path} holds an id that no table has a row for. Write int32 or int64 ids.")
     start = sum(len(call.rows or ()) for call in earlier if call.graph.embeds)
     if start + len(ids) > bundle.context:
         raise QnnRunnerError(
-            f"With {files['ids']} there are more tokens than the context of {bundle.context}. "
+            f"With {path} there are more tokens than the context of {bundle.context}. "
             "Dump one conversation, and stop before the cache is full."
         )
     prompt, decoded = (len(ids), 0) if len(ids) > 1 or not start else (0, 1)
-    steps = plan_steps(bundle.pipelines, earlier[-1].step + 1 if earlier else 0, start, prompt, decoded)
-    calls = [_feeding(step, ids[step.start - start : step.tokens.stop - start]) for step in steps]
-    if "logits" not in files:
-        return calls
-    last, logits = steps[-1], _logits(files, bundle.vocabulary)
-    inputs = calls.pop().inputs if bundle.shards == 1 else {}
-    return [*calls, TracedCall(last.index, last.pipeline.graphs[-1], inputs, {}, last.rows, last_logits=logits)]
+    steps, calls = plan_steps(bundle.pipelines, earlier[-1].step + 1 if earlier else 0, start, prompt, decoded), []
+    for step in steps:
+        tokens = slice(step.start - start, step.tokens.stop - start)
+        calls.append(_feeding(step, ids[tokens]))
+        if logits is not None and (len(logits) > 1 or step is steps[-1]):
+            inputs = calls.pop().inputs if bundle.shards == 1 else {}
+            calls.append(_giving(step, inputs, logits[tokens] if len(logits) > 1 else logits))
+    return calls
+
+
+def _giving(step: Step, inputs: Mapping[str, Array], logits: Array) -> TracedCall:
+    graph = step.pipeline.graphs[-1]
+    if len(logits) == 1 or graph.exit_rows < graph.width:
+        return TracedCall(step.index, graph, inputs, {}, step.rows, last_logits=logits[-1])
+    rows = graph.exit.encode(step.padded(logits)).reshape(graph.exit.shape)
+    return TracedCall(step.index, graph, inputs, {graph.exit.name: rows}, step.rows)
 
 
 def _feeding(step: Step, ids: Array) -> TracedCall:
@@ -89,20 +106,22 @@ def _feeding(step: Step, ids: Array) -> TracedCall:
     return TracedCall(step.index, graph, inputs, {}, step.rows)
 
 
-def _logits(files: dict[str, Path], vocabulary: int) -> Array:
-    """With -inf for those that were left out."""
+def _logits(files: dict[str, Path], tokens: int, vocabulary: int) -> Array:
+    """[tokens or 1, vocabulary], with -inf for those that were left out."""
+    if "top" not in files and require_file(files["logits"]).stat().st_size == _WORD * tokens * vocabulary:
+        return np.fromfile(files["logits"], np.float32).reshape(tokens, vocabulary)
     values = _words(files["logits"], np.float32, vocabulary)
     ids = _top_ids(files["top"], len(values), vocabulary) if "top" in files else np.arange(vocabulary)
     if len(values) != len(ids):
         raise (CutFile if len(values) < len(ids) or "top" in files else QnnRunnerError)(
             f"{files['logits']} holds {len(values)} float32 values, and should hold {len(ids)}. "
-            "Write one row of logits, or the best ones with their ids in a .top file."
+            "Write one row of logits, one for each id, or the best ones with their ids in a .top file."
         )
     if ids.min() < 0 or ids.max() >= vocabulary or len(set(ids.tolist())) < len(ids):
         raise QnnRunnerError(f"{files['top']} should hold different ids below {vocabulary}, as int32 or int64.")
     logits = np.full(vocabulary, -np.inf, np.float32)
     logits[ids] = values
-    return logits
+    return logits[None]
 
 
 def _top_ids(path: Path, count: int, vocabulary: int) -> Array:

@@ -36,7 +36,7 @@ class Options:
 class Bundle:
     """What `open_bundle` gives. Pipelines are ordered by context, and within it from widest to narrowest."""
 
-    folder: Path
+    folder: Path  # or a GGUF file, which needs none
     pipelines: tuple[Pipeline, ...]
     settings: Settings
     model: ModelRef | None
@@ -143,7 +143,7 @@ class Bundle:
         sources = {graph.source.path.parent for graph in self.graphs if graph.source}
         refs = [self.model, self.model.adapter] if self.model else []
         models = [Path(ref.name) for ref in refs if ref and Path(ref.name).is_absolute()]
-        return [*self.text_folders, *sources, *models]
+        return [*dict.fromkeys((self.folder, *self.text_folders)), *sources, *models]
 
     def checkpoint(self) -> Checkpoint:
         if self.model is None:

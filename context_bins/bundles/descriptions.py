@@ -1,4 +1,4 @@
-"""The signatures of context binaries, which cannot be read from the files without Qualcomm's SDK."""
+"""The signatures of context binaries, from the files themselves or from whatever else describes them."""
 
 import os
 import shlex
@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import tempfile
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +15,15 @@ import onnx
 from pydantic import AliasPath, BaseModel, ConfigDict, Field, PositiveInt, model_validator
 from pydantic.alias_generators import to_camel
 
-from context_bins.bundles.metadata import DTYPES, from_metadata
-from context_bins.bundles.sdk import sdk_folder
+from context_bins.bundles.metadata import DTYPES, from_metadata, read_metadata
 from context_bins.contract.graphs import Binary, Graph, Signature
 from context_bins.contract.tensors import TensorSpec, checked_encoding
 from context_bins.findings import QnnRunnerError
 from context_bins.graph_files.nodes import attributes_of
 from context_bins.model.config import is_genie_config
-from context_bins.system.files import inside, read_json, require_file
+from context_bins.runtimes.adaptor import INSTALL, own_description
+from context_bins.runtimes.sdk import sdk_folder
+from context_bins.system.files import inside, read_json, require_file, validate
 
 UTILITY = "qnn-context-binary-utility"
 
@@ -36,17 +38,38 @@ _QNN_TYPES = {
 }
 
 
+class Undescribed(QnnRunnerError):
+    """Nothing here can say what tensors a binary has."""
+
+
 def describe_binary(path: Path, sdk: Path | None = None) -> list[Signature]:
-    """From JSON beside the file, the SDK's utility or AI Hub's metadata, in that order. Empty if none is there."""
+    """From JSON beside the file, the SDK's utility, the file itself or AI Hub's metadata, in that order."""
     require_file(path)
     if beside := description_file(path):
         return _from_utility_json(path, beside)
-    try:
-        return _from_utility(path, sdk) or from_metadata(path)
-    except QnnRunnerError:  # an SDK that is older than the file cannot read it
-        if described := from_metadata(path):
-            return described
-        raise
+    failures = []
+    for describe in (partial(_from_utility, sdk=sdk), as_it_says_itself):
+        try:
+            if signatures := describe(path):
+                return signatures
+        except QnnRunnerError as error:  # a reader that is older than the file cannot read it
+            failures.append(str(error))
+    if signatures := from_metadata(path):
+        return signatures
+    command = shlex.join([UTILITY, "--context_binary", str(path), "--json_file", str(path.with_suffix(".json"))])
+    raise Undescribed(
+        " ".join(failures)
+        or f"Nothing describes the tensors of {path}. On x86 Linux, run `{INSTALL}`, and it can do so itself. Or give "
+        f"your QAIRT SDK with --sdk or QNN_SDK_ROOT, or run this from it for each binary: {command}"
+    )
+
+
+def as_it_says_itself(path: Path) -> list[Signature]:
+    """It does not say its chip or its compiler, nor that its graphs share weights: several are taken to."""
+    if (description := own_description(path)) is None:
+        return []
+    compiler = {"buildId": read_metadata(path.parent)[1].compiler}
+    return _signatures(path, validate(description | compiler, _Context, path), path)
 
 
 def description_file(binary: Path) -> Path | None:
@@ -73,14 +96,6 @@ def description_of(graphs: Sequence[Graph], compiler: str) -> dict[str, Any]:
     binaries = [graph.binary for graph in graphs if graph.binary]
     described = [*map(of_a_graph, graphs, binaries)]
     return {"info": {"buildId": f"v{compiler}", "socModel": binaries[0].soc_model, "graphs": described}}
-
-
-def undescribed(path: Path) -> QnnRunnerError:
-    command = shlex.join([UTILITY, "--context_binary", str(path), "--json_file", str(path.with_suffix(".json"))])
-    return QnnRunnerError(
-        f"Nothing describes the tensors of {path}. Give your QAIRT SDK with --sdk or QNN_SDK_ROOT, or run this from it "
-        f"for each binary: {command}"
-    )
 
 
 def is_a_plain_wrapper(model: onnx.ModelProto) -> bool:
@@ -148,7 +163,10 @@ class _Context(_Record):
 
 
 def _from_utility_json(path: Path, description: Path) -> list[Signature]:
-    context = read_json(description, _Context)
+    return _signatures(path, read_json(description, _Context), description)
+
+
+def _signatures(path: Path, context: _Context, description: Path) -> list[Signature]:
     shared = len(context.graphs) > 1 and any(graph.shared != 0 for graph in context.graphs)
     return [
         Signature(

@@ -7,13 +7,15 @@ from pathlib import Path
 
 from context_bins.bundles.bundle import Options
 from context_bins.bundles.composed import calls_binaries, run_as_they_are
-from context_bins.bundles.descriptions import describe_binary, is_a_plain_wrapper, undescribed, wrapped_binaries
+from context_bins.bundles.descriptions import Undescribed, describe_binary, is_a_plain_wrapper, wrapped_binaries
+from context_bins.bundles.executorch import program_signatures
 from context_bins.bundles.manifest import MANIFEST, MAX_SHARDS
 from context_bins.contract.graphs import Signature
 from context_bins.contract.names import shard_number, variant_of, without_variant
 from context_bins.findings import Finding, QnnRunnerError
 from context_bins.graph_files.aimet_qdq import open_with_encodings
 from context_bins.system.output import is_unfinished
+from context_bins.system.words import some_of
 
 GRAPHS_BELOW = "onnx"
 
@@ -30,7 +32,7 @@ class Found:
 
 
 def holds_graphs(folder: Path) -> bool:
-    return (folder / MANIFEST).exists() or is_unfinished(folder) or bool(_entries(folder))
+    return (folder / MANIFEST).exists() or is_unfinished(folder) or bool(_entries(folder) or _programs(folder))
 
 
 def may_be_a_shard(path: Path) -> bool:
@@ -61,6 +63,8 @@ def chosen_variant(graphs: Sequence[Path], wanted: str | None, holder: object) -
 def discover(folder: Path, options: Options, only: Path | None = None) -> Found:
     """All the graphs of a folder, or those of one file in it."""
     entries, strict, sdk = _entries(folder), options.verify != "nothing", options.sdk
+    if program := _chosen_program(folder, entries, options.variant):
+        return Found([*program_signatures(program)], [], [])
     onnx_entries = [entry for entry in entries if entry.suffix.lower() in _ONNX_SUFFIXES]
     chosen = [only] if only in onnx_entries else chosen_variant(onnx_entries, options.variant, folder)
     opened = {entry: open_with_encodings(_onnx_file(entry), strict) for entry in chosen}
@@ -81,17 +85,32 @@ def discover(folder: Path, options: Options, only: Path | None = None) -> Found:
         if path not in kept
     ]
     graphs = {entry: found for entry, found in graphs.items() if entry in kept}
-    binaries = {
-        file: [each for each in wrapped if each.path == file] or describe_binary(file, sdk)
-        for file in files
-        if file in kept
-    }
-    if missing := next((file for file, found in binaries.items() if not found), None):
-        if not graphs:
-            raise undescribed(missing)
-        notes.append(Finding(f"Nothing describes {missing.name}, so the ONNX files are used."))
-        return Found(_numbered(graphs), [], notes, list(binaries))
+    files, binaries = [file for file in files if file in kept], {}
+    for file in files:
+        try:
+            binaries[file] = [each for each in wrapped if each.path == file] or describe_binary(file, sdk)
+        except Undescribed:
+            if not graphs:
+                raise
+            notes.append(Finding(f"Nothing describes {file.name}, so the ONNX files are used."))
+            return Found(_numbered(graphs), [], notes, files)
     return Found(_numbered(binaries or graphs), _numbered(graphs) if binaries else [], notes)
+
+
+def _chosen_program(folder: Path, shards: Sequence[Path], wanted: str | None) -> Path | None:
+    """ExecuTorch's script leaves other files beside it, such as a tokenizer.bin."""
+    programs = _programs(folder)
+    if named := [path for path in programs if path.name == wanted]:
+        return named[0]
+    if not programs or any(path.suffix.lower() != ".bin" or shard_number(path.stem) for path in shards):
+        return None
+    if len(programs) > 1:
+        raise QnnRunnerError(f"{folder} holds several programs: {some_of([each.name for each in programs])}. Give one.")
+    return programs[0]
+
+
+def _programs(folder: Path) -> list[Path]:
+    return sorted(folder.glob("[!.]*.[pP][tT][eE]"))
 
 
 def _onnx_file(entry: Path) -> Path:

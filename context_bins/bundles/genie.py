@@ -204,7 +204,7 @@ class GenieConfigs:
 
 
 def find_genie_configs(folder: Path) -> GenieConfigs:
-    paths = [path for path in sorted(folder.iterdir()) if path.suffix.lower() == ".json" and path.name[0] != "."]
+    paths = sorted(folder.glob("[!.]*.[jJ][sS][oO][nN]"))
     found = [read_genie_config(path) for path in paths if path.name.lower() == GENIE_CONFIG or is_genie_config(path)]
     found.sort(key=lambda each: (each.root != "dialog", each.path.name.lower() != GENIE_CONFIG))
     own = [each for each in found if each.dialog.is_one_htp_engine]

@@ -26,9 +26,12 @@ def locate(given: Path, options: Options) -> tuple[Path, Options]:
     if given.is_file() and given.suffix.lower() == ".onnx":
         is_whole = shard_number(given.stem) is None
         return with_the_configs(given.parent), replace(options, variant=given.name if is_whole else options.variant)
+    if given.is_file() and given.suffix.lower() == ".pte":
+        return given.parent, replace(options, variant=given.name)
     if not given.is_dir():
         raise QnnRunnerError(
-            f"{given} is not a folder. Give the folder that holds the shards, an .onnx file or a Hugging Face id."
+            f"{given} is not a folder. Give the folder that holds the shards, an .onnx, .pte or .gguf file, or a "
+            "Hugging Face id."
         )
     return with_the_configs(only_folder_below(given, holds_graphs)), options
 

@@ -11,6 +11,7 @@ from context_bins.bundles.composed import calls_binaries
 from context_bins.bundles.discovery import Found, discover
 from context_bins.bundles.genai import genai_settings
 from context_bins.bundles.genie import find_genie_config
+from context_bins.bundles.llama_cpp import gguf_bundle
 from context_bins.bundles.locating import locate, named_model
 from context_bins.bundles.manifest import (
     MANIFEST,
@@ -48,7 +49,7 @@ def open_bundle(
     sdk: str | Path | None = None,
     variant: str | None = None,
 ) -> Bundle:
-    """Read a folder of shards, an .onnx file or a Hugging Face repository, and work out what each tensor means.
+    """Read a folder of shards, an .onnx, .pte or .gguf file or a Hugging Face repository, and work out its contract.
 
     `model` supplies the reference and whatever the folder lacks. `chunk` and `context` fix dynamic shapes or
     choose among static ones. `rename` says what a tensor is whose name is not recognised. `precision`
@@ -79,13 +80,20 @@ def read_bundle(folder: Path, options: Options) -> Bundle:
 
 def read_every_shape(folder: Path, options: Options) -> Bundle:
     """With the static graphs that --chunk and --context do not choose, too."""
+    if folder.suffix.lower() == ".gguf":
+        return gguf_bundle(folder, options)
     folder, options = locate(folder, options)
     if is_unfinished(folder):
         raise QnnRunnerError(f"{folder} is what an interrupted command left. Delete it and run that again.")
     manifest = read_manifest(folder, options.verify) if (folder / MANIFEST).exists() else None
     found = Found(_listed(folder, manifest), [], []) if manifest else discover(folder, options)
     if not found.signatures:
-        raise QnnRunnerError(f"{folder} holds no .onnx or .bin shards. If it is a checkpoint, `export` it first.")
+        fix = (
+            "Give one of its .gguf files."
+            if any(folder.glob("*.gguf"))
+            else "If it is a checkpoint, `export` it first."
+        )
+        raise QnnRunnerError(f"{folder} holds no .onnx or .bin shards. {fix}")
     given = find_checkpoint(model_ref(options.model, options.adapter), weights=False) if options.model else None
     text_folders = (folder, given.folder) if given else (folder,)
     settings = _settings(text_folders, manifest, options)
@@ -174,7 +182,7 @@ def _unopened_binaries(folder: Path, found: Found) -> tuple[Path, ...]:
 
 
 def _file_of(graph: Graph) -> Path | None:
-    holder = graph.binary or graph.source
+    holder = graph.binary or graph.source or graph.weights_file
     return holder.path if holder else None
 
 

@@ -7,7 +7,6 @@ from typing import Any
 
 from context_bins.bundles.bundle import Bundle
 from context_bins.bundles.manifest import GraphEntry
-from context_bins.bundles.sdk import sdk_folder, sdk_version
 from context_bins.bundles.socs import Soc, find_soc, require_soc
 from context_bins.compiling.binaries import graph_name
 from context_bins.compiling.compiler import binary_files, finish_bundle, source_files
@@ -15,6 +14,7 @@ from context_bins.compiling.hub import Confirm, Hub, Specs
 from context_bins.contract.graphs import Graph
 from context_bins.contract.tensors import TensorSpec, checked_encoding, plain_name
 from context_bins.findings import QnnRunnerError
+from context_bins.runtimes.sdk import sdk_folder, sdk_version
 from context_bins.system.output import staged
 from context_bins.system.progress import log
 

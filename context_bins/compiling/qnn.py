@@ -16,6 +16,7 @@ from context_bins.contract.graphs import Binary, Graph, Source
 from context_bins.findings import QnnRunnerError
 from context_bins.graph_files.nodes import new_node
 from context_bins.graph_files.onnx_files import follow_links, load_model, value_info
+from context_bins.runtimes.adaptor import INSTALL
 
 PROVIDER = "QNNExecutionProvider"
 DATA_FOLDER = "session.model_external_initializers_file_folder_path"
@@ -37,7 +38,7 @@ def require_runnable(binary: Binary) -> None:
     )
     if binary.shares_weights and is_emulated():
         raise QnnRunnerError(
-            f"{binary.path} shares weights between its graphs, and the x86 emulator crashes on such files. "
+            f"{binary.given_path} shares weights between its graphs, and the x86 emulator crashes on such files. "
             f"{elsewhere} to `parity --dump`."
         )
 
@@ -51,8 +52,8 @@ def require_file_to_send(binary: Binary) -> Path:
 def require_name(binary: Binary) -> str:
     if not binary.graph_name:
         raise QnnRunnerError(
-            f"The names of the graphs in {binary.path} are not known. Give your QAIRT SDK with --sdk, or put "
-            "qnn-context-binary-utility's JSON beside the file."
+            f"The names of the graphs in {binary.path} are not known. Run `{INSTALL}`, give your QAIRT SDK with "
+            "--sdk, or put qnn-context-binary-utility's JSON beside the file."
         )
     return binary.graph_name
 
@@ -116,10 +117,11 @@ def wrapper(graph: Graph, binary: Binary) -> onnx.ModelProto:
         model.graph.value_info.extend(value for value in as_written if value.name in given)
         load_external_data_for_model(model, str(follow_links(model, binary.wrapper.path)))
         return model
+    inputs, outputs = ([*map(value_info, binary.as_named_inside(specs))] for specs in (graph.inputs, graph.outputs))
     node = new_node(
         "EPContext",
-        [spec.name for spec in graph.inputs],
-        [spec.name for spec in graph.outputs],
+        [value.name for value in inputs],
+        [value.name for value in outputs],
         name=require_name(binary),
         domain="com.microsoft",
         embed_mode=0,
@@ -127,7 +129,6 @@ def wrapper(graph: Graph, binary: Binary) -> onnx.ModelProto:
         source=PROVIDER,
         ep_cache_context=binary.path.name,
     )
-    inputs, outputs = [[value_info(spec) for spec in specs] for specs in (graph.inputs, graph.outputs)]
     opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
     return helper.make_model(helper.make_graph([node], "wrapper", inputs, outputs), opset_imports=opsets, ir_version=10)
 

@@ -63,6 +63,14 @@ class Source:
 
 
 @dataclass(frozen=True)
+class WeightsFile:
+    """Weights with no graph, which their runtime builds by itself."""
+
+    path: Path
+    block: int  # a matrix's inputs are rounded to 8 bits, with a step for so many of them. 1 where they stay floats
+
+
+@dataclass(frozen=True)
 class Binary:
     """One graph of a QNN context binary."""
 
@@ -74,6 +82,16 @@ class Binary:
     soc_model: int | None = None
     compiler: str | None = None
     wrapper: Source | None = None  # an ONNX graph that is run as it is: it calls binaries, or is meant for the CPU
+    program: Path | None = None  # the user's file, if `path` was cut out of that
+    own_names: tuple[tuple[str, str], ...] = ()  # of the tensors that were renamed: ours, and the binary's
+
+    @property
+    def given_path(self) -> Path:
+        return self.program or self.path
+
+    def as_named_inside(self, specs: tuple[TensorSpec, ...]) -> tuple[TensorSpec, ...]:
+        names = dict(self.own_names)
+        return tuple(replace(spec, name=names.get(spec.name, spec.name)) for spec in specs)
 
 
 @dataclass(frozen=True)
@@ -167,6 +185,7 @@ class Graph:
     widest_cache: tuple[int, int] = (0, 0)  # the most heads, and the most channels a head, of any of its layers
     knows_its_layers: bool = True  # layers without a cache of their own leave no mark on a binary's tensors
     parts: tuple["Graph", ...] = ()  # the shards that it stands for, where nothing shows what passes between them
+    weights_file: WeightsFile | None = None  # in place of a source and a binary
 
     @property
     def mask(self) -> TensorSpec | None:

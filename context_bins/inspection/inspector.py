@@ -68,7 +68,8 @@ def _inspect(path: Path, options: Options) -> Inspection:
         path = path.parent
     if path.suffix.lower() == ".json":
         return _inspect_config(read_genie_config(path), options)
-    if path.is_file() or path.suffix.lower() in (".onnx", ".aimet"):
+    is_a_whole_model = path.suffix.lower() in (".pte", ".gguf")
+    if (path.is_file() and not is_a_whole_model) or path.suffix.lower() in (".onnx", ".aimet"):
         graphs = read_file(path, options)
         masks, notes = _masks(graphs)
         return Inspection(graphs, Table().with_rows([masks, _NOT_RUN]), [*notes, *_shared_weights(graphs)])
@@ -170,7 +171,8 @@ def _file_json(shard: int, signature: Signature) -> dict[str, Any]:
 
 
 def _binary_json(binary: Binary) -> dict[str, Any]:
-    return {key: value for key, value in vars(binary).items() if key != "wrapper"} | {"path": str(binary.path)}
+    keys = {key: value for key, value in vars(binary).items() if key not in ("wrapper", "program", "own_names")}
+    return keys | {"path": str(binary.given_path)}
 
 
 def _graph_json(graph: Graph) -> dict[str, Any]:
@@ -182,7 +184,7 @@ def _graph_json(graph: Graph) -> dict[str, Any]:
         "context": graph.context,
         "layers": [graph.layers[0], graph.layers[-1]] if graph.layers else None,
         "binary": binary and {**_binary_json(binary), "soc": soc and soc.name},
-        "source": graph.source and str(graph.source.path),
+        "source": (file := graph.source or graph.weights_file) and str(file.path),
         "inputs": [asdict(spec) | {"role": role} for role, spec in input_roles(graph)],
         "outputs": [asdict(spec) | {"role": role} for role, spec in output_roles(graph)],
     }

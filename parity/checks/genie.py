@@ -21,7 +21,7 @@ from parity.checks.result import CheckResult
 from parity.checks.sampling import CHOICES
 from parity.checks.turns import check_turns
 from parity.compare.outputs.local import LocalCheck
-from parity.history.genie_state import StateTrace
+from parity.history.saved_state import StateTrace
 from parity.reference.batch import Tap, exit_tap
 from parity.reference.forward import as_fed
 from parity.reference.model import Reference
@@ -42,7 +42,7 @@ def missing_shards(trace: StateTrace, bundle: Bundle, check: LocalCheck) -> Find
     explanation = catalogue().explain(FewerLayers(lacking, {graph.shard: graph.layers for graph in graphs})).best
     if explanation is None:
         raise QnnRunnerError(
-            f"{trace.state.folder} has {held} layers and the bundle has {graphs[-1].layers.stop}, and no missing shard "
+            f"{trace.state.path} has {held} layers and the bundle has {graphs[-1].layers.stop}, and no missing shard "
             "accounts for that. Give the bundle that Genie ran, and check `ctx-bins` in its config."
         )
     return explanation.at(Finding("", step=0, layer=first, layers=(first, first)))
@@ -92,6 +92,11 @@ def check_choices(trace: StateTrace, check: LocalCheck, ran_here: bool) -> Row:
         message = f"The config's sampler would not have chosen these tokens. {by_the_config.evidence}"
         return Row.blocked(CHOICES, message, _OR_THE_APP)
     return Row(CHOICES, "passed")
+
+
+def check_greedy_choices(trace: StateTrace, check: LocalCheck) -> Row:
+    strays = _strays(trace, check, reach=1)
+    return Row.with_findings(CHOICES, [_on_strays(strays, trace, check, _AFTER_THE_CACHE)] if strays else [])
 
 
 def _on_strays(strays: _Strays, trace: StateTrace, check: LocalCheck, fix: str) -> Finding:

@@ -209,3 +209,10 @@ class Turn:
         """As far as the first token that closes the answer, which either side may have chosen."""
         end = self.decoded.stop if self.closing is None else self.closing.start + bool(self.closing)
         return range(self.decoded.start, min(end, self.decoded.stop))
+
+
+def first_prompt_length(tokenizer: TrueTokenizer, ids: Sequence[int]) -> int:
+    """Up to where the template first asks for an answer. All of them, if it never does."""
+    marks = template_marks(tokenizer)
+    transcript = marks and Transcript(tokenizer, marks, list(ids), [True] * len(ids), [False] * len(ids))
+    return transcript.after_white_space(transcript.headers[0].stop) if transcript and transcript.headers else len(ids)

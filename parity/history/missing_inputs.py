@@ -67,6 +67,10 @@ def recovered_ids(reference: Reference, trace: Trace) -> dict[int, Array]:
     return ids
 
 
+def ids_of_values(reference: Reference, graph: Graph, first_values: Array) -> Array:
+    return _ids_behind(first_values, _vocabulary_rows(reference, graph))
+
+
 def _ids_behind(rows: Array, table: Array) -> Array:
     rows = np.nan_to_num(rows.reshape(len(rows), -1), posinf=0, neginf=0)
     nearest = (np.einsum("vc,vc->v", table, table) - 2 * rows @ table.T).argmin(axis=1)
@@ -89,7 +93,7 @@ def recognised_past(reference: Reference, opening: Conversation) -> Loaded | Non
         return loaded if counts_them else None
     keys, values = fed_past(call, loaded.slots, layer=0).swapaxes(1, 2)  # each [slots, H, D]
     embedder = replace(call.graph, embeds=True)
-    ids = _ids_behind(values, _vocabulary_rows(reference, embedder))
+    ids = ids_of_values(reference, embedder, values)
     if (ids == UNKNOWN).any():
         return loaded if counts_them and keys.any() and len(loaded.slots) < call.graph.slots else None
     positions = _positions_of(reference, embedder, ids, keys, max(position or 0, call.graph.context))

@@ -73,10 +73,13 @@ class Precision:
     weights_given: bool = False  # the reference has the quantized weights already, so they add no noise
     hidden_step: float = 0.0  # the residual stream is at least this coarse
     activation_bits: int | None = 16  # beside quantized weights. None for floats
+    input_block: int = 0  # from 1 on, attention reads rows as the cache has them, and as `WeightsFile.block` says
 
     @classmethod
     def of(cls, bundle: Bundle, backends_floats: str) -> "Precision":
         floats = "float16" if "float16" in (backends_floats, *map(own_floats, bundle.graphs)) else "float32"
+        if file := bundle.graphs[0].weights_file:
+            return cls("float16", input_block=file.block)
         return cls(floats, bundle.weight_bits, activation_bits=bundle.activation_bits)
 
     @property
@@ -86,6 +89,8 @@ class Precision:
         return policy.INT4_KERNEL_NOISE if is_htps_product else 1
 
     def __str__(self) -> str:
+        if self.input_block > 1:
+            return f"{self.floats} and 8-bit inputs of matrices"
         return precision_name(self.weight_bits, self.activation_bits, self.floats) if self.weight_bits else self.floats
 
 

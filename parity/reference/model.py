@@ -66,7 +66,7 @@ class Decoder(ABC):
         self._model, self.config, self.device = skeleton.model, skeleton.config, device
         self.embedding, self.layers = skeleton.embedding, skeleton.layers
         self.final_norm, self.head = skeleton.final_norm, skeleton.head
-        self._traits, self._budget = traits, budget
+        self._skeleton, self._traits, self._budget = skeleton, traits, budget
         self._loaded: dict[str, nn.Module] = {}
         self._shell = Shell(skeleton, self._run_extra)
         self.calls = find_layer_calls(self._shell, traits.context)
@@ -270,6 +270,7 @@ class Reference(Decoder):
         check_memory(3 * largest, "One layer of the reference", "Close other programs.")  # as stored, and two patches
         memory = memory_on(device)
         self.checkpoint, self._stored = checkpoint, Weights(checkpoint, skeleton.model)
+        self._own: tuple[Callable[[str], Array | None], str] = (lambda _: None, "")
         self.roles, self.rotates_halves = anatomy.roles, anatomy.rotates_halves
         whole = _bytes(nn.ModuleList(map(skeleton.model.get_submodule, skeleton.stages)))
         self.weights = whole // 4
@@ -280,8 +281,16 @@ class Reference(Decoder):
     def identity(self) -> list[object]:
         """All that its results depend on, beside their inputs."""
         tables = [(sha256(table.path), table.spec) for table in self._traits.tables]
-        cuts = self._traits.cut_at_the_sum
-        return [self.checkpoint.identity, self.device, *self.rotary.tables(np.array([1])), *tables, cuts]
+        cuts, weights = self._traits.cut_at_the_sum, (self.checkpoint.identity, self._own[1])
+        return [*weights, self.device, *self.rotary.tables(np.array([1])), *tables, cuts]
+
+    def with_own_weights(self, values_of: Callable[[str], Array | None], identity: str) -> "Reference":
+        """It has the checkpoint's where that gives None. `identity` changes whenever they do."""
+        other = copy.copy(self)
+        other._own, other._loaded = (values_of, identity), {}
+        other._shell = Shell(self._skeleton, other._run_extra)
+        other._arguments_for = lru_cache(maxsize=8)(other._arguments_from_ids)
+        return other
 
     @cached_property
     def cache_shapes(self) -> dict[int, list[tuple[int, int]]]:
@@ -330,10 +339,12 @@ class Reference(Decoder):
             self._loaded.clear()
 
     def weight(self, name: str) -> Array:
-        return self._stored[name]
+        own = self._own[0](name)
+        return self._stored[name] if own is None else own
 
     def weight_rows(self, name: str, ids: Sequence[int]) -> Array:
-        return self._stored.rows(name, ids)
+        own = self._own[0](name)
+        return self._stored.rows(name, ids) if own is None else np.asarray(own[list(ids)])
 
 
 def glue_gains(glue: Glue, width: int) -> Tensor:

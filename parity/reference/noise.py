@@ -1,5 +1,6 @@
 """Noise floors: the reference rerun with the rounding of the precision in play, and never its overflow."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -66,12 +67,21 @@ def rounding(precision: Precision, seed: int = 0) -> Patch:
         for module in stage.modules():
             if isinstance(module, nn.Linear) and precision.weight_bits and not precision.weights_given:
                 set_parameter(module, "weight", round_weights(module.weight, precision.weight_bits))
+            if isinstance(module, nn.Linear) and precision.input_block > 1:
+                module.register_forward_pre_hook(lambda _, given: _in_blocks(given[0], precision.input_block, segment))
         if precision.weight_bits:
             headroom, hidden_step = policy.CALIBRATION_HEADROOM * segment, precision.hidden_step * segment
             quantized_activations(precision.activation_bits, headroom, hidden_step)(name, stage, stack)
         stack.enter_context(EveryResult(to_grid))
 
     return patch
+
+
+def _in_blocks(rows: Tensor, block: int, headroom: float) -> Tensor:
+    """In 8 bits, with a step for each block. Rows that no such blocks fit get smaller ones."""
+    blocks = rows.unflatten(-1, (-1, math.gcd(block, rows.shape[-1])))
+    step = blocks.abs().amax(dim=-1, keepdim=True).clamp_min(1e-30) * (headroom / 127)
+    return ((blocks / step).round() * step).flatten(-2)
 
 
 def round_weights(weight: Tensor, bits: int, slack: float = 0.5) -> Tensor:

@@ -10,14 +10,14 @@ from parity.compare.outputs.local import LocalCheck
 from parity.report.data import Report, ShardSummary
 
 _LOOK_INSIDE = (
-    "Run `parity` on the bundle without Genie, on the same device. If that matches, the fault is in Genie or its "
+    "Run `parity` on the bundle without {0}, on the same device. If that matches, the fault is in {0} or its "
     "config. If not, it looks inside that shard."
 )
 
 
-def for_the_real_shards(report: Report, bundle: Bundle, check: LocalCheck) -> Report:
+def for_the_real_shards(report: Report, bundle: Bundle, check: LocalCheck, runtime: str) -> Report:
     graphs = bundle.pipelines[0].graphs
-    findings = [_placed(finding, graphs) for finding in report.findings]
+    findings = [_placed(finding, graphs, runtime) for finding in report.findings]
     if check.wrong_tokens.size and findings:
         findings[0] = _with_its_first_token(findings[0], check)
     guilty = {finding.shard for finding in findings if finding.origin != "prompt"}
@@ -25,14 +25,14 @@ def for_the_real_shards(report: Report, bundle: Bundle, check: LocalCheck) -> Re
     return replace(report, findings=findings, shards=shards)
 
 
-def _placed(finding: Finding, graphs: Sequence[Graph]) -> Finding:
+def _placed(finding: Finding, graphs: Sequence[Graph], runtime: str) -> Finding:
     """Where two layers straddle a cut, in the shard of the first."""
     first = finding.layers[0] if finding.layers else 0
     shard = next(graph.shard for graph in graphs if first in graph.layers)
     return replace(
         finding,
         shard=shard if finding.layers else finding.shard,
-        fix=_LOOK_INSIDE if finding.tensor and not finding.cause else finding.fix,
+        fix=_LOOK_INSIDE.format(runtime) if finding.tensor and not finding.cause else finding.fix,
     )
 
 

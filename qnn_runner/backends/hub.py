@@ -85,6 +85,8 @@ class HubBackend(HostBackend):
 
     def _prepare(self, graphs: Sequence[Graph]) -> None:
         hub, binaries = self._hub, {graph: graph.binary for graph in graphs if graph.binary}
+        for binary in (binary for binary in binaries.values() if binary.program):
+            raise QnnRunnerError(f"{binary.program} cannot be run on AI Hub from here. Use --backend htp or adb.")
         names = {graph: qnn.require_name(each) if each.graph_count > 1 else "" for graph, each in binaries.items()}
         uploaded = hub.upload([*map(binary_upload, binaries.values())])
         for (graph, binary), model in zip(binaries.items(), uploaded, strict=True):

@@ -64,7 +64,7 @@ class RemoteBackend(Backend):
 
     def unload(self) -> None:
         # ONNX Runtime holds on to the unused graphs of a shared context, and would refuse their file a second time.
-        if any(graph.binary and graph.binary.graph_count > 1 for _, graph in self._loaded.values()):
+        if any(graph.binary and _shares_a_context(graph.binary) for _, graph in self._loaded.values()):
             return
         self._loaded.clear()
         self._requests.clear()
@@ -82,10 +82,11 @@ class RemoteBackend(Backend):
         if buffers is not call.buffers:
             number, graph = self._load(call.graph)
             request = wire.pack(number, len(graph.inputs), len(graph.outputs))
-            for spec in (*graph.inputs, *graph.outputs):
+            specs = (*graph.inputs, *graph.outputs)
+            for spec, inside in zip(specs, graph.binary.as_named_inside(specs) if graph.binary else specs, strict=True):
                 dtype = helper.np_dtype_to_tensor_dtype(np.dtype(spec.dtype))
                 buffer = self._buffers[call.buffers[spec.name]][0]
-                request += wire.pack(spec.name.encode(), buffer, dtype, len(spec.shape), *spec.shape)
+                request += wire.pack(inside.name.encode(), buffer, dtype, len(spec.shape), *spec.shape)
             self._requests[call.graph] = call.buffers, request
         return request
 
@@ -94,10 +95,10 @@ class RemoteBackend(Backend):
             compiled, binary, folder = self._install(graph)
             log.debug("Loading %s", graph.label)
             model = qnn.wrapper(compiled, binary).SerializeToString()
-            is_shared = binary.graph_count > 1
+            is_shared = _shares_a_context(binary)
             self._require_version(wire.VERSION if is_shared else wire.OLDEST_VERSION)
             request = wire.pack(len(self._loaded), model, f"{folder}/wrapper.onnx".encode(), is_shared)
-            self._ask(Op.LOAD, request, f"loading {binary.path}")
+            self._ask(Op.LOAD, request, f"loading {binary.given_path}")
             self._loaded[graph] = len(self._loaded), compiled
         return self._loaded[graph]
 
@@ -142,3 +143,8 @@ class RemoteBackend(Backend):
                 f"QNN failed while {task}: {self._explain(reply.decode(errors='replace'), child.log())}"
             )
         return reply
+
+
+def _shares_a_context(binary: Binary) -> bool:
+    """ONNX Runtime keeps a file's other graphs for later under their names, and a program's shards have equal ones."""
+    return binary.graph_count > 1 and binary.program is None

@@ -14,6 +14,7 @@ from context_bins.bundles.manifest import MAX_CONTEXT
 from context_bins.contract.tensors import Array
 from context_bins.findings import QnnRunnerError
 from context_bins.system.files import read_json, require_file
+from qnn_runner.states.saved import SavedState
 
 OLDEST_RELEASE, NEWEST_RELEASE = (2, 48), (2, 51)
 WITHOUT_GENIE = "`parity` without --genie and --dump checks the same binaries, and `inspect` the config."
@@ -57,34 +58,14 @@ class CacheForm:
 class _Tokens:
     history: Array
     rows: range  # of the cache, that hold them
-    generated: int
-
-
-@dataclass(frozen=True, eq=False)
-class GenieState:
-    folder: Path
-    history: Array  # the ids of the rows, and one more. A later turn may repeat the last one of the turn before
-    turns: int
-    generated: int  # in the last turn. 0 if a stop sequence took its whole answer back
-    keys: Array  # [layers, H, tokens, D], as stored
-    values: Array
-    scales: Array  # [2, layers, H], 0 for float
-    is_speculative: bool  # then it ends with the prompt
-
-    @property
-    def layers(self) -> int:
-        return len(self.keys)
-
-    @property
-    def tokens(self) -> int:
-        return int(self.keys.shape[2])
+    generated: int  # 0 if a stop sequence took its whole answer back
 
 
 def is_genie_state(folder: Path) -> bool:
     return folder.is_dir() and any(path.name == DIALOG or path.name.startswith("kv-") for path in folder.iterdir())
 
 
-def read_state(folder: Path, form: CacheForm) -> GenieState:
+def read_state(folder: Path, form: CacheForm) -> SavedState:
     is_older = any((folder / name).exists() for name in (_OF_2_48.ids, _OF_2_48.cache))
     if is_older and any((folder / name).exists() for name in (_SINCE_2_49.ids, _SINCE_2_49.cache)):
         raise QnnRunnerError(f"{folder} holds states of two releases of Genie. Empty it, and save the state again.")
@@ -105,8 +86,8 @@ def read_state(folder: Path, form: CacheForm) -> GenieState:
     else:
         tokens = _all_tokens(folder, dialog, ids, rows, layout)
     kept = np.s_[:, :, tokens.rows.start : tokens.rows.stop]
-    return GenieState(
-        folder, tokens.history, dialog.turns, tokens.generated, keys[kept], values[kept], scales, is_speculative
+    return SavedState(
+        folder, tokens.history, keys[kept], values[kept], scales, dialog.turns, tokens.generated, is_speculative
     )
 
 

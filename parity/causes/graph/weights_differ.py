@@ -12,12 +12,12 @@ from torch import nn
 
 from context_bins.contract.graphs import Graph
 from context_bins.contract.tensors import Array
-from context_bins.system.words import listed, numbered, some_of
+from context_bins.system.words import listed, numbered, percent, some_of
 from parity.basis.rebased import basis_of
 from parity.causes.explanation import Explanation, Mistake
 from parity.causes.proof import Lead, Proof, prove
 from parity.causes.registry import explains
-from parity.causes.symptoms.many_weights import ManyWeights
+from parity.causes.symptoms.many_weights import ManyWeights, ReadWeights
 from parity.causes.symptoms.outputs import WrongOutputs
 from parity.causes.symptoms.reproducible import Reproducible
 from parity.causes.symptoms.scopes import is_named, scopes, suspect_modules
@@ -354,6 +354,20 @@ def _exchanging(stages: Collection[str], first: str, second: str) -> Patch:
 def _exchange(first: str, second: str, stage: nn.Module, _: ExitStack) -> None:
     a, b = stage.get_submodule(first), stage.get_submodule(second)
     a.weight, b.weight = b.weight, a.weight
+
+
+@explains(ReadWeights, "weights-differ", "graph")
+def read_from_the_file(symptom: ReadWeights) -> Iterator[Explanation]:
+    """Where the file has only weights, no operator can undo what has changed one."""
+    first, names = symptom.alike[0], [each.parameter for each in symptom.alike]
+    held, damage = replace(first.held), first.damage
+    evidence = f"`{held.node}` differs from the checkpoint's by {percent(held.difference)}, which no rounding explains."
+    if proof := prove(evidence, mistake_fits=held.differs, healthy_fits=not held.differs):
+        values = {"weight": names[0], "weights": names, "difference": held.difference, "damage": damage.kind}
+        values |= {"slip": damage.words} if damage.map else {}
+        alone = f"The graph's {names[0]} is not the checkpoint's: it {damage.words}."
+        message = _of_many(symptom.reference, names, None, damage.words) if names[1:] else alone
+        yield Explanation(message, _DAMAGED_FIX, proof, values, module=first.module, node=held.node)
 
 
 @explains(ManyWeights, "weights-differ", "graph")

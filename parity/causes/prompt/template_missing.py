@@ -11,7 +11,9 @@ from parity.causes.symptoms.prompt import COPY_THE_FILES, GivenIds, OtherIds
 
 @explains(OtherIds, "template-missing", "prompt", order=0)
 def in_the_bundle(symptom: OtherIds) -> Iterator[Explanation]:
-    if proof := symptom.prove(symptom.ids == symptom.tokenizer.encode(symptom.prompt, add_special=True)):
+    bare, bos = symptom.tokenizer.encode(symptom.prompt), symptom.tokenizer.codec.bos_token_id
+    ways = (symptom.tokenizer.encode(symptom.prompt, add_special=True), bare, [bos, *bare])
+    if proof := symptom.prove(bool(symptom.tokenizer.template) and symptom.ids in ways):
         yield Explanation("The bundle has no chat template, and the model needs one.", COPY_THE_FILES, proof)
 
 

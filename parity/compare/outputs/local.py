@@ -162,7 +162,7 @@ class LocalCheck:
 
     def noise_patches(self, seed: int = 0) -> list[Patch]:
         patches = [*self.base]
-        if self.precision.weight_bits:
+        if self.precision.weight_bits or self.precision.input_block:
             patches.append(quantized_cache(self._cache_steps))
         if self._entry_slack:
             first_stage = self.reference.stages_of(self.view.graph)[0]

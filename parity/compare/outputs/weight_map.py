@@ -85,9 +85,13 @@ class HeldWeight:
         return min(part.weight.bits for part in self.parts)
 
     @cached_property
+    def _held(self) -> Array:
+        return np.concatenate([part.within(part.weight.read()) for part in self.parts])
+
+    @cached_property
     def pair(self) -> Pair:
         """As the graph holds it, and as it should."""
-        held = np.concatenate([part.within(part.weight.read()) for part in self.parts])
+        held = self._held
         right = right_values(self.reference, self.parameter)
         right = right if self.moved is None else right * self.moved
         codes = self._codes()
@@ -96,7 +100,7 @@ class HeldWeight:
     @property
     def values(self) -> Array:
         """For PyTorch: in the parameter's own form, and without any factors that were moved."""
-        values = self.pair.held if self.moved is None else self.pair.held / self.moved
+        values = self._held if self.moved is None else self._held / self.moved
         shape = self.reference.skeleton("").get_parameter(self.parameter).shape
         return np.ascontiguousarray(values.reshape(shape) - gain_offset(self.reference, self.parameter))
 
@@ -109,7 +113,8 @@ class HeldWeight:
         """By more than rounding does, or a recipe that tunes the rounding."""
         noise, size = (float(np.linalg.norm(lengths(each))) for each in (self.pair.noise, self.pair.right))
         rounding = noise / (size + 1e-30)
-        return self.difference > min(rounding, policy.UNRELATED) and not _is_rounded_to_nearest(self.pair)
+        is_far = self.difference > min(rounding, policy.UNRELATED) or _has_a_foreign_row(self.pair)
+        return is_far and not _is_rounded_to_nearest(self.pair)
 
     @property
     def node(self) -> str:
@@ -122,6 +127,14 @@ class HeldWeight:
             return None
         step, zero = grids[0] if len(grids) == 1 else map(np.concatenate, zip(*grids, strict=True))
         return Codes(step, zero, self.bits)
+
+
+def _has_a_foreign_row(pair: Pair) -> bool:
+    """A few of them can hide in the rounding of all the others."""
+    if pair.held.shape[1] == 1:
+        return False
+    allowed = np.maximum(policy.UNRELATED * lengths(pair.right), policy.FACTOR * lengths(pair.noise))
+    return bool((lengths(pair.held - pair.right) > allowed + policy.EXACT_MAP * np.median(lengths(pair.right))).any())
 
 
 def _is_rounded_to_nearest(pair: Pair) -> bool:

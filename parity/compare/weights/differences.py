@@ -16,7 +16,7 @@ from parity.describe.sample import Pair
 from parity.describe.simple_maps import FixedMap, SimpleMap
 from parity.reference.model import Reference
 from parity.reference.patches import is_norm
-from qnn_runner.programs import program_of
+from qnn_runner.programs import weights_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +42,7 @@ class Difference:
 
 
 def map_of(reference: Reference, graph: Graph) -> WeightMap:
-    return WeightMap(reference, graph, program_of(graph).weights(), parameters_of(reference, graph))
+    return WeightMap(reference, graph, weights_of(graph), parameters_of(reference, graph))
 
 
 class GraphWeights:

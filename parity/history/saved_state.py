@@ -1,4 +1,4 @@
-"""A Genie state as a trace. It has no hidden state, so all the shards are taken for one that shows only its cache."""
+"""A saved state as a trace. It has no hidden state, so all the shards are taken for one that shows only its cache."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -7,24 +7,30 @@ import numpy as np
 
 from context_bins.bundles.bundle import Bundle
 from context_bins.bundles.genie import find_genie_configs
-from context_bins.contract.graphs import SLIDING, CachePort, Graph, Pipeline
+from context_bins.contract.graphs import SLIDING, CachePort, Graph, Kind, Pipeline
 from context_bins.contract.tensors import Array, Encoding, TensorSpec
 from context_bins.findings import QnnRunnerError
 from parity import policy
 from parity.history.fed import KINDS
-from parity.measure import relative_error
+from parity.history.missing_inputs import ids_of_values
+from parity.history.timeline import UNKNOWN
+from parity.measure import is_nearer, relative_error
+from parity.reference.batch import BATCH_ROWS, Tap, batch_with_no_past
+from parity.reference.forward import as_fed
+from parity.reference.model import Reference
 from qnn_runner.feeds import Step, plan_steps, token_inputs
-from qnn_runner.genie.state import WITHOUT_GENIE, CacheForm, GenieState
+from qnn_runner.genie.state import WITHOUT_GENIE, CacheForm
+from qnn_runner.states.saved import SavedState
 from qnn_runner.trace import TracedCall
 
-_ANOTHER_BUNDLE = "Give the bundle that Genie ran."
+_ANOTHER_BUNDLE = "Give the bundle that it was saved from."
 
 
 @dataclass(frozen=True, eq=False)
 class StateTrace:
-    state: GenieState
+    state: SavedState
     whole: Bundle  # with one shard
-    ids: list[int]  # of the cached tokens, and then the one that was chosen last
+    ids: list[int]  # of the cached tokens, and then perhaps the one that was chosen last
 
     @property
     def prompt_length(self) -> int:
@@ -65,20 +71,63 @@ def cache_form(bundle: Bundle) -> CacheForm:
     return CacheForm(dtype, keys_a_layer.pop(), next(filter(None, forecasts), 0))
 
 
-def trace_of(state: GenieState, bundle: Bundle) -> StateTrace:
-    _check_sizes(state, bundle)
-    pipelines = [Pipeline((_as_one_graph(pipeline, state),)) for pipeline in bundle.pipelines]
-    whole = replace(bundle, pipelines=tuple(pipelines))
-    first_values = next(port for port in pipelines[0].graphs[0].cache if port.kind == "value")
-    ids = _without_repeats(state, first_values.new.decode(_saved_rows(state, first_values)))
+def trace_of(state: SavedState, bundle: Bundle) -> StateTrace:
+    whole, ids = _as_one_shard(state, bundle), state.history.tolist()
+    if len(ids) > state.tokens + 1:
+        ids = _without_repeats(state, _first_rows(state, whole, "value"))
     if not 0 <= min(ids) <= max(ids) < bundle.vocabulary:
-        raise QnnRunnerError(
-            f"{state.folder} holds ids outside the vocabulary of {bundle.vocabulary}. {_ANOTHER_BUNDLE}"
-        )
+        raise QnnRunnerError(f"{state.path} holds ids outside the vocabulary of {bundle.vocabulary}. {_ANOTHER_BUNDLE}")
     return StateTrace(state, whole, ids)
 
 
-def _check_sizes(state: GenieState, bundle: Bundle) -> None:
+def likeliest_trace(
+    readings: Sequence[SavedState], bundle: Bundle, reference: Reference, given: Sequence[int] = ()
+) -> StateTrace:
+    """The first reading, unless another's first layer is decisively nearer to PyTorch's.
+
+    A state without ids starts with those that are `given`, and its first layer's values give the others away.
+    """
+    with_ids = [_with_ids(state, bundle, reference, given) for state in readings]
+    traces = [trace_of(state, bundle) for state in with_ids if UNKNOWN not in state.history or state in readings]
+    if not traces:
+        raise QnnRunnerError(
+            f"{readings[0].path} holds no ids, and its first layer's values do not give them away: they are rotated, "
+            f"or wrong. Give all {readings[0].tokens} with --ids."
+        )
+    first, *rivals = traces
+    return next((each for each in rivals if is_nearer(*(_first_errors(t, reference) for t in (each, first)))), first)
+
+
+def _with_ids(state: SavedState, bundle: Bundle, reference: Reference, given: Sequence[int]) -> SavedState:
+    if len(state.history):
+        return state
+    ids = np.array(given[: state.tokens], int)
+    if len(ids) < state.tokens:
+        whole = _as_one_shard(state, bundle)
+        ids = np.append(ids, ids_of_values(reference, whole.graphs[0], _first_rows(state, whole, "value")[len(ids) :]))
+    return replace(state, history=ids)
+
+
+def _first_errors(trace: StateTrace, reference: Reference) -> Array:
+    """Of the first layer's keys and values, by token."""
+    state, ids = trace.state, np.array(trace.ids[: min(trace.state.tokens, BATCH_ROWS)])
+    batch = batch_with_no_past(trace.whole.graphs[0], ids, *reference.rotary.tables(np.arange(len(ids))))
+    made = as_fed(reference, [batch], until=0)
+    return np.array([relative_error(_first_rows(state, trace.whole, k)[: len(ids)], made[Tap(0, k)]) for k in KINDS])
+
+
+def _first_rows(state: SavedState, whole: Bundle, kind: Kind) -> Array:
+    """Of layer 0, as real values: [tokens, H, D]"""
+    ports = [port for port in whole.graphs[0].cache if (port.layer, port.kind) == (0, kind)]
+    return np.concatenate([port.new.decode(_saved_rows(state, port)) for port in ports]).swapaxes(0, 1)
+
+
+def _as_one_shard(state: SavedState, bundle: Bundle) -> Bundle:
+    _check_sizes(state, bundle)
+    return replace(bundle, pipelines=tuple(Pipeline((_as_one_graph(each, state),)) for each in bundle.pipelines))
+
+
+def _check_sizes(state: SavedState, bundle: Bundle) -> None:
     graphs = bundle.pipelines[0].graphs
     heads, channels = next(graph.widest_cache for graph in graphs if graph.cache)
     sizes = {"heads": (state.keys.shape[1], heads), "channels a head": (state.keys.shape[3], channels)}
@@ -86,10 +135,10 @@ def _check_sizes(state: GenieState, bundle: Bundle) -> None:
     sizes |= {what: (have, min(have, limit)) for what, (have, limit) in most.items()}
     for what, (have, wanted) in sizes.items():
         if have != wanted:
-            raise QnnRunnerError(f"{state.folder} has {have} {what}, and the bundle has {wanted}. {_ANOTHER_BUNDLE}")
+            raise QnnRunnerError(f"{state.path} has {have} {what}, and the bundle has {wanted}. {_ANOTHER_BUNDLE}")
 
 
-def _as_one_graph(pipeline: Pipeline, state: GenieState) -> Graph:
+def _as_one_graph(pipeline: Pipeline, state: SavedState) -> Graph:
     first, last = pipeline.graphs[0], pipeline.graphs[-1]
     layered = next(graph for graph in pipeline.graphs if graph.cache)
     cache = tuple(_as_saved(port, state) for graph in pipeline.graphs for port in graph.cache)
@@ -115,32 +164,31 @@ def _as_one_graph(pipeline: Pipeline, state: GenieState) -> Graph:
     )
 
 
-def _saved_rows(state: GenieState, port: CachePort) -> Array:
+def _saved_rows(state: SavedState, port: CachePort) -> Array:
     """[its heads, tokens, D]"""
     return np.asarray((state.keys if port.kind == "key" else state.values)[port.layer, port.heads])
 
 
-def _as_saved(port: CachePort, state: GenieState) -> CachePort:
+def _as_saved(port: CachePort, state: SavedState) -> CachePort:
     """With the scale that the file gives, and a name that is unique across shards."""
-    stored = port.past or port.new
-    encoding = stored.encoding
-    if encoding and port.layer < state.layers:
+    dtype, encoding = (state.keys if port.kind == "key" else state.values).dtype, (port.past or port.new).encoding
+    if dtype.kind != "f" and state.scales is not None and port.layer < state.layers:
         scale = float(state.scales[KINDS.index(port.kind), port.layer, port.heads.start])
         if not 0 < scale < np.inf:
-            raise QnnRunnerError(f"{state.folder} gives the scale {scale} for a quantized cache. {_ANOTHER_BUNDLE}")
-        encoding = Encoding(scale, encoding.zero_point)
+            raise QnnRunnerError(f"{state.path} gives the scale {scale} for a quantized cache. {_ANOTHER_BUNDLE}")
+        encoding = Encoding(scale, encoding.zero_point if encoding else 0)
 
     head = f"_h{port.heads.start}" if len(port.heads) < state.keys.shape[1] else ""
 
     def named(spec: TensorSpec, side: str) -> TensorSpec:
-        return TensorSpec(f"past_{port.kind}_{port.layer}{head}_{side}", spec.shape, state.keys.dtype.name, encoding)
+        return TensorSpec(f"past_{port.kind}_{port.layer}{head}_{side}", spec.shape, dtype.name, encoding)
 
     return replace(port, past=port.past and named(port.past, "in"), new=named(port.new, "out"))
 
 
-def _without_repeats(state: GenieState, first_values: Array) -> list[int]:
+def _without_repeats(state: SavedState, first_values: Array) -> list[int]:
     """Equal ids have equal values in the first layer. An id that repeats without them is where a turn begins."""
-    rows: Sequence[Array] = list(first_values.swapaxes(0, 1).reshape(state.tokens, 1, -1))
+    rows: Sequence[Array] = list(first_values.reshape(state.tokens, 1, -1))
     ids, surplus = list[int](), len(state.history) - state.tokens - 1
     for token in state.history.tolist():
         at = len(ids)
@@ -151,7 +199,7 @@ def _without_repeats(state: GenieState, first_values: Array) -> list[int]:
             ids.append(token)
     if surplus:
         raise QnnRunnerError(
-            f"The ids in {state.folder} cannot be paired with its {state.tokens} cached tokens. Save a state after the "
+            f"The ids in {state.path} cannot be paired with its {state.tokens} cached tokens. Save a state after the "
             "first turn."
         )
     return ids

@@ -14,7 +14,6 @@ from context_bins.bundles.genie import GenieConfig, find_genie_configs
 from context_bins.compiling import qnn
 from context_bins.findings import Finding, QnnRunnerError
 from context_bins.inspection.inspector import inspect_bundle
-from context_bins.results.bundle_rows import graphs_left_out
 from context_bins.results.table import Row, Subject, Table
 from context_bins.system.child import DEFAULT_TIMEOUT
 from context_bins.system.words import listed
@@ -23,15 +22,13 @@ from parity.checks.result import CheckResult
 from parity.checks.sampling import CHOICES
 from parity.compare.comparison import Comparison, ConversationResult
 from parity.compare.outputs.local import LocalCheck
-from parity.compare.outputs.targets import ExecutionTargets
-from parity.evidence import MAIN_RUN, Evidence, Recording
-from parity.history.genie_state import cache_form, trace_of
+from parity.evidence import Recording
+from parity.history.saved_state import cache_form, trace_of
 from parity.pipeline import judge
-from parity.reference.batch import Precision
 from parity.reference.opening import open_reference
 from parity.repair.remedies import remedies_for
 from parity.report.data import Report
-from parity.summary.by_shard import for_the_real_shards
+from parity.states.evidence import StateEvidence, check_of
 from parity.summary.genie_words import in_the_configs_words
 from qnn_runner.genie.job import config_to_run, make_job
 from qnn_runner.genie.local import run_here
@@ -39,10 +36,6 @@ from qnn_runner.genie.state import read_state
 from qnn_runner.templates import DEFAULT_PROMPT
 from qnn_runner.tokenizer import Tokenizer, load_tokenizer, require_unicode
 
-_UNSEEN = Row.left_out(
-    Subject("output", "logits"),
-    "cached keys and values only, so the last layer and the logits were not checked directly",
-)
 _SPECULATION = Row.left_out(Subject("run", "of speculative decoding"), "the prompt only, and no speculative decoding")
 _EARLIER_TURNS = Finding(
     "The state holds several turns. All their keys and values were judged, and the last turn's chosen tokens. Steps "
@@ -131,7 +124,7 @@ def _saying_what_the_files_show(bundle: Bundle) -> Iterator[None]:
         raise
 
 
-class GenieEvidence(Evidence):
+class GenieEvidence(StateEvidence):
     """With a `question` we ran Genie ourselves, and so know which config it used."""
 
     def __init__(
@@ -143,28 +136,21 @@ class GenieEvidence(Evidence):
         forced_tokens: bool = False,
         question: _Question | None = None,
     ) -> None:
-        self.bundle, self._forced_tokens, self._question = bundle, forced_tokens, question
-        self._trace = trace_of(read_state(folder, cache_form(bundle)), bundle)
-        self._reference = open_reference(bundle, reference_device)
+        trace = trace_of(read_state(folder, cache_form(bundle)), bundle)
+        super().__init__("Genie", bundle, open_reference(bundle, reference_device), trace)
+        self._forced_tokens, self._question = forced_tokens, question
         self._missing: list[Finding] = []  # shards that Genie did not run
-
-    def record(self) -> Recording:
-        return self._first_layers(self._trace.state.layers)
 
     def record_instead(self, first: Comparison) -> Recording | None:
         """Only the layers before a missing shard can be judged."""
         if self._trace.state.layers >= len(self._reference.layers):
             return None
-        self._missing = [missing_shards(self._trace, self.bundle, _check_of(first))]
+        self._missing = [missing_shards(self._trace, self.bundle, check_of(first))]
         return self._first_layers(max(self._missing[0].layer or 0, 1))
 
-    def check(self, comparisons: Mapping[str, Comparison], table: Table) -> CheckResult:
-        trace, question, check = self._trace, self._question, _check_of(comparisons[MAIN_RUN])
-        rows = [
-            *graphs_left_out(self.bundle.graphs),
-            _UNSEEN,
-            Row.with_findings(Subject("file", "of each shard"), self._missing),
-        ]
+    def _check_the_rest(self, check: LocalCheck, table: Table) -> CheckResult:
+        trace, question = self._trace, self._question
+        rows = [Row.with_findings(Subject("file", "of each shard"), self._missing)]
         results = CheckResult(rows, [_EARLIER_TURNS] if trace.state.turns > 1 else [])
         if trace.state.is_speculative:
             results += CheckResult([_SPECULATION])
@@ -182,15 +168,6 @@ class GenieEvidence(Evidence):
         return self._trace.ids[: self._trace.prompt_length], self._trace.ids[self._trace.prompt_length :]
 
     def reworded(self, report: Report, comparisons: Mapping[str, Comparison]) -> Report:
-        report = for_the_real_shards(report, self.bundle, _check_of(comparisons[MAIN_RUN]))
+        report = super().reworded(report, comparisons)
         worded = partial(in_the_configs_words, bundle=self.bundle)
         return replace(report, findings=[*map(worded, report.findings)], notes=[*map(worded, report.notes)])
-
-    def _first_layers(self, count: int) -> Recording:
-        whole = self._trace.whole
-        targets = ExecutionTargets("Genie", Precision("float16", whole.weight_bits), whole.graphs)
-        return Recording(self._trace.calls(count), whole, self._reference, targets)
-
-
-def _check_of(comparison: Comparison) -> LocalCheck:
-    return comparison.conversations[0].checks[0]

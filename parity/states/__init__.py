@@ -1,0 +1,1 @@
+"""Evidence from what a runtime has saved: the ids, and every layer's keys and values."""

@@ -1,0 +1,1 @@
+"""What GenieX, llama.cpp and ExecuTorch's runner save of a run."""
