@@ -71,9 +71,8 @@ def main(model, converted, prompt="What is gravity?"):
             if not path.exists():
                 subprocess.run([BUILD / "bin/llama-quantize", converted, path, kind], check=True, capture_output=True)
             for case, file, flags, cause in cases(path, folder / "faulty.gguf"):
-                report = check_llama_cpp(
-                    open_bundle(file, model=model), BUILD, prompt, 8, flags=[*CACHES[cache], *flags]
-                )
+                bundle = open_bundle(file, model=model)
+                report = check_llama_cpp(bundle, BUILD, prompt, 8, flags=["-t", "1", *CACHES[cache], *flags])
                 faults = [each for each in report.findings if each.origin != "quantization"]
                 named = [each.cause for each in faults if each.confirmed]
                 is_right = named == [cause] == [each.cause for each in faults] if cause else not faults

@@ -9,7 +9,7 @@ import onnx
 from onnx import helper
 
 from context_bins.graph_files.integer_weights import with_float_products
-from context_bins.graph_files.nodes import new_node
+from context_bins.graph_files.nodes import attributes_of, new_node
 from context_bins.graph_files.onnx_files import constants, tensor_value
 from context_bins.graph_files.packed_weights import unpack_products
 from context_bins.graph_files.topology import downstream, producers, rename, upstream
@@ -18,6 +18,7 @@ QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
 PRODUCTS = ("MatMul", "Gemm", "Conv")
 # Their results have their input's encoding.
 MOVES = ("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "Split", "Identity", "Expand", "Flatten")
+_FP16_LIMIT = 65504.0
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,28 @@ def leave_in_float(model: onnx.ModelProto, tensors: Collection[str]) -> None:
     rename(graph.node, sources)
     rename(graph.node, as_outputs)
     del graph.value_info[:]
+    _part_norms_from_blocks(graph)
+
+
+def _part_norms_from_blocks(graph: onnx.GraphProto) -> None:
+    """HTP's compiler fails on an fp16 norm right before a matrix in blocks. A clip at fp16's own limits parts them."""
+    made_by, limits = producers(graph), {"fp16/low": -_FP16_LIMIT, "fp16/high": _FP16_LIMIT}
+    in_blocks = {node.output[0] for node in graph.node if attributes_of(node).get("block_size")}
+    read = [node.input[0] for node in graph.node if node.op_type in PRODUCTS and node.input[1] in in_blocks]
+    for name in read:
+        while name in made_by and made_by[name].op_type in (QUANTIZE, DEQUANTIZE):
+            name = made_by[name].input[0]
+        norm = made_by.get(name)
+        if norm is None or norm.op_type != "RMSNormalization" or norm.output[0] != name:
+            continue
+        if norm.input[0] not in made_by or made_by[norm.input[0]].op_type != DEQUANTIZE:
+            norm.output[0] = f"{name}/unclipped"
+            clip = new_node("Clip", [norm.output[0], *limits], [name], f"{name}/Clip")
+            graph.node.insert(list(graph.node).index(norm) + 1, clip)
+            missing = sorted(limits.keys() - constants(graph).keys())
+            graph.initializer.extend(
+                helper.make_tensor(key, onnx.TensorProto.FLOAT, [], [limits[key]]) for key in missing
+            )
 
 
 def beside_matrices(graph: onnx.GraphProto) -> set[str]:

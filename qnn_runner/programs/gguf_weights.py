@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -37,13 +38,17 @@ class _Tensor(Storage):
         raise CannotEdit("A GGUF is not changed. Convert the model again.")
 
     def quant_params(self) -> QuantParams | None:
+        return self._even_grid
+
+    @cached_property
+    def _even_grid(self) -> QuantParams | None:
         """Each type places its codes in its own way. This is the even grid of as many, over each block's range."""
         kind = self._tensor.type
         if kind.block == 1 or len(self.shape) != 2:
             return None
         middle, blocks = 2 ** (kind.bits - 1), self.read().reshape(self.shape[0], -1, _SCALED_TOGETHER)
         scale = np.maximum(blocks.max(axis=2), -blocks.min(axis=2)) / middle
-        return QuantParams(kind.bits, scale, np.broadcast_to(middle, scale.shape), 1, _SCALED_TOGETHER)
+        return QuantParams(kind.bits, scale, np.broadcast_to(np.float32(middle), scale.shape), 1, _SCALED_TOGETHER)
 
 
 def gguf_weights(path: Path) -> Iterator[Weight]:

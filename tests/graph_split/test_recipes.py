@@ -7,10 +7,12 @@ import onnx
 import pytest
 
 from context_bins import compile_bundle
+from context_bins.compiling.binaries import compile_graphs
 from graph_split import export, quantizer
 from graph_split.quantizing import texts
 from parity import check_run, evaluate, fix_bundle
 from qnn_runner import HtpBackend, OrtBackend, open_bundle
+from qnn_runner.programs import program_of
 from qnn_runner.scheduler import Scheduler
 from tests.support.foreign import bare_binaries
 from tests.support.genie import genie_text
@@ -146,6 +148,16 @@ def test_each_choice_is_right_on_htp(htp, checkpoint, exported, tmp_path, choice
         "embedding_bits": stored["model.embed_tokens.weight_quantized"].data_type == onnx.TensorProto.UINT8,
         "cache_bits": graph.cache[0].past.encoding is None,
     } == {name: name in choice for name in ("block", "embedding_bits", "cache_bits")}
+
+
+@SLOW
+def test_a_norm_in_fp16_compiles_before_blocks(htp, checkpoint, tmp_path):
+    """Narrower models and shorter chunks do not meet the compiler's fault."""
+    model = checkpoint(hidden_size=256, num_hidden_layers=1)
+    source = export(model, tmp_path / "b", precision="w4a16", block=32, shards=1, chunk=32, context=96)
+    program = program_of(open_bundle(source).graphs[0])
+    [stream] = [name for name in program.activations() if name == "model.layers.0/Add_0"]
+    compile_graphs([program.with_floats_for([stream])], 1, tmp_path / "graph.bin", 57, 100)
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 
 import numpy as np
@@ -305,12 +305,17 @@ class WeightMap:
         def unrecognised_rows(ends: list[int], measure: _Measure) -> int:
             return sum(len(piece.values) for piece in pieces(ends).values() if not self._near(piece, measure))
 
-        def rank(ends: list[int]) -> tuple[int, ...]:
+        def odd_rows(ends: list[int]) -> int:
             shapes = {(len(each.values), each.columns) for each in self._wanted.values()}
-            odd_rows = sum(b - a for a, b in pairwise(ends) if (b - a, whole.columns) not in shapes)
-            return unrecognised_rows(ends, _apart), unrecognised_rows(ends, _apart_after_a_map), odd_rows, len(ends)
+            return sum(b - a for a, b in pairwise(ends) if (b - a, whole.columns) not in shapes)
 
-        yield from pieces(min(ways, key=rank) if len(ways) > 1 else ways[0]).items()
+        by_measure = [partial(unrecognised_rows, measure=measure) for measure in (_apart, _apart_after_a_map)]
+        if len(ways) > 1 and not by_measure[0](ways[0]) and not odd_rows(ways[0]):  # it is one parameter, as most are
+            ways = ways[:1]
+        for flaw in (*by_measure, odd_rows, len):
+            flaws = [*map(flaw, ways)] if len(ways) > 1 else [0]
+            ways = [ends for ends, count in zip(ways, flaws, strict=True) if count == min(flaws)]
+        yield from pieces(ways[0]).items()
 
     def _blocks(self, held: _Sketch) -> Iterator[tuple[_Sketch, str, int]]:
         """Each block of a parameter's rows that has its shape, with the parameter and the first row."""
