@@ -69,7 +69,7 @@ interop-aimet: .aimet/.ready
 	micromamba create -q -y -p ./.phone/onnxruntime -c conda-forge --no-deps 'onnxruntime-cpp>=1.24=*_cpu'
 	touch $@
 
-test-phone: $(READY) .phone/.ready
+test-phone: $(READY) .phone/.ready .llama/.ready
 	tests/android_push/rig/isolated.sh .phone $(BIN)/pytest tests/android_push
 	ORT_HEADERS=.phone/onnxruntime/include $(BIN)/pytest tests/qnn_runner/test_host_code.py -k c_api
 

@@ -49,7 +49,7 @@ def _shares(made: "Quantization") -> str:
 def _next_step(made: "Quantization", is_auto: bool, max_kl: float | None) -> str:
     if not is_auto:
         return "Export it again with --recipe auto."
-    if max_kl is None:
+    if max_kl is None and made.in_4_bits:
         return f"Add --max-kl {policy.MAX_KL:g} to spend as many bits as that takes."
     if made.in_4_bits:
         return "Use --precision w8a16."

@@ -60,6 +60,7 @@ def fix(
         )
         own = replace(flags, dump=None, forced_tokens=False, genie=runs_genie)
         given, opened = prompt.read(), bundle.open()
+        opened.require_graphs()
         inputs = [*opened.input_folders, *filter(None, [flags.dump])]
         end.protect(inputs)
         own.refuse_conflicts(opened, given is not None, backend, hub)

@@ -28,11 +28,7 @@ class Scheduler:
     """
 
     def __init__(self, bundle: Bundle, backend: Backend, pipelines: Sequence[Pipeline] = ()) -> None:
-        if bundle.graphs[0].weights_file:
-            raise QnnRunnerError(
-                f"{bundle.folder} holds no graphs, and only llama.cpp runs it. Give it to `inspect`, or to `parity` "
-                "with --llama-cpp or --dump."
-            )
+        bundle.require_graphs()
         self.bundle, self.backend, self._pipelines = bundle, backend, pipelines or bundle.pipelines
         self.fit = backend.prepare(bundle.graphs)
         self._steps, self._claim = 0, object()

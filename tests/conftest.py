@@ -9,6 +9,7 @@ import torch
 from hypothesis import Phase, settings
 
 from context_bins.compiling import qnn
+from context_bins.runtimes import adaptor as own_reader
 from graph_split import export
 from parity.report import failures
 from qnn_cli import main
@@ -73,6 +74,17 @@ def layout(exported, checkpoint, tmp_path_factory):
 def htp():
     if not qnn.available():
         pytest.skip("onnxruntime-qnn has no wheel for this platform")
+
+
+@pytest.fixture(scope="session")
+def adaptor(htp):
+    if not own_reader.find_adaptor():
+        pytest.skip("ExecuTorch has its module for QNN on x86 Linux alone")
+
+
+@pytest.fixture
+def no_adaptor(monkeypatch):
+    monkeypatch.setattr(own_reader, "find_adaptor", lambda: None)
 
 
 @pytest.fixture(scope="session")

@@ -77,6 +77,13 @@ class Bundle:
     def tables(self) -> list[Table]:
         return list({each.table: None for graph in self.graphs for each in graph.lookups if each.table})
 
+    def require_graphs(self) -> None:
+        if self.graphs[0].weights_file:
+            raise QnnRunnerError(
+                f"{self.folder} holds no graphs, and only llama.cpp runs it. Give it to `inspect`, or to `parity` "
+                "with --llama-cpp or --dump."
+            )
+
     def require_tables(self) -> None:
         for lookup in (each for graph in self.graphs for each in graph.lookups):
             if lookup.table is None:

@@ -35,6 +35,7 @@ def compile_bundle(
     timeout: float = DEFAULT_TIMEOUT,
 ) -> Path:
     """Compile every graph for `soc`: a file for each graph, or with `share_weights` one for each shard."""
+    bundle.require_graphs()
     chip, out = require_soc(soc), Path(out)
     check_space(out, sum(path.stat().st_size for path in source_files(bundle)))
     qnn.require_qnn()

@@ -131,7 +131,7 @@ def find_checkpoint(model: str | Path | ModelRef, weights: bool = True) -> Check
     if has_adapter and not (folder / "config.json").exists():
         return find_checkpoint(ModelRef(_base_of(folder), adapter=wanted.adapter or ref), weights)
     if not (folder / "config.json").exists() and any(folder.glob("*.gguf")):
-        raise QnnRunnerError(f"{ref.name} holds a GGUF file, which is not read. {_GIVE_FLOAT}")
+        raise QnnRunnerError(f"{ref.name} holds a GGUF file, which is no reference. {_GIVE_FLOAT}")
     require_file(folder / "config.json")
     if not (wanted.adapter or has_adapter):
         return Checkpoint(ref, folder)
@@ -150,7 +150,7 @@ def _located(ref: ModelRef, patterns: list[str]) -> tuple[ModelRef, Path]:
     if path.is_dir():
         return ModelRef(str(path.resolve())), path.resolve()
     if ref.name.lower().endswith((".gguf", "-gguf")):
-        raise QnnRunnerError(f"{ref.name} is in the GGUF format, which is not read. {_GIVE_FLOAT}")
+        raise QnnRunnerError(f"{ref.name} is in the GGUF format, which is no reference. {_GIVE_FLOAT}")
     if path.exists() or path.is_absolute() or ref.name.startswith("."):
         raise QnnRunnerError(f"The model {ref.name} is not a folder. Give the checkpoint's folder or its id.")
     folder = download(ref, patterns)

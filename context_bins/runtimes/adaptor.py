@@ -27,7 +27,7 @@ def find_adaptor() -> tuple[Path, Path] | None:
     folders = executorch.submodule_search_locations or ()
     modules = (Path(folder, _MODULE + suffix) for folder in folders for suffix in EXTENSION_SUFFIXES)
     module = next(filter(Path.exists, modules), None)
-    return module and (module, Path(qnn.origin).parent)
+    return (module, Path(qnn.origin).parent) if module else None
 
 
 def own_description(binary: Path) -> dict[str, Any] | None:

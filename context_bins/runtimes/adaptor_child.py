@@ -13,6 +13,7 @@ from context_bins.system.child import private_stdout
 
 _HTP, _ERRORS_ONLY = 2, 1
 _SOC_MODEL, _HEXAGON, _VTCM_MB = 57, 75, 8  # any chip will do, since nothing is compiled or run
+_TABLE_BYTES = 16 << 20  # a binary starts with its table of graphs
 
 
 def _options(libraries: Path) -> bytes:
@@ -39,9 +40,15 @@ def _options(libraries: Path) -> bytes:
     return bytes(builder.Output())
 
 
-def _tensor(tensor: Any) -> dict[str, Any]:
+def _own_name(name: str, table: bytes) -> str:
+    """The module puts "output_" before an output that lacks it. A binary has each name after its length."""
+    stored = len(name.encode()).to_bytes(4, "little") + name.encode() + b"\0"
+    return name if stored in table else name.removeprefix("output_")
+
+
+def _tensor(tensor: Any, table: bytes) -> dict[str, Any]:
     described = {
-        "name": tensor.GetName(),
+        "name": _own_name(tensor.GetName(), table),
         "dimensions": tensor.GetDims().tolist(),
         "dataType": tensor.GetDataType().name,
     }
@@ -56,12 +63,12 @@ def _graphs(adaptor: Any, options: bytes, binary: Path) -> list[dict[str, Any]]:
     manager, graphs = adaptor.QnnManager(options, wrapped), []
     if manager.InitBackend() != adaptor.Ok or manager.InitContextCache() != adaptor.Ok:
         return []
+    table = wrapped[:_TABLE_BYTES]
     for name in manager.GetGraphNames():
         manager.AllocateTensor(name)
-        inputs, outputs = manager.GetGraphInputs(name), manager.GetGraphOutputs(name)
-        graphs.append(
-            {"graphName": name, "graphInputs": [*map(_tensor, inputs)], "graphOutputs": [*map(_tensor, outputs)]}
-        )
+        inputs = [_tensor(each, table) for each in manager.GetGraphInputs(name)]
+        outputs = [_tensor(each, table) for each in manager.GetGraphOutputs(name)]
+        graphs.append({"graphName": name, "graphInputs": inputs, "graphOutputs": outputs})
     return graphs
 
 

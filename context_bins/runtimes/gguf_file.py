@@ -96,10 +96,11 @@ class GgufFile:
     def number(self, name: str) -> float | None:
         """A list with one value for all layers counts as that value."""
         value = self.keys.get(self.key(name))
-        values = set(value[:_MOST_ENTRIES].tolist()) if isinstance(value, np.ndarray) else {value}
-        if value is not None and (len(values) != 1 or not isinstance(min(values), int | float)):
+        if isinstance(value, np.ndarray) and value.size and (value == value[0]).all():
+            value = value[0].item()
+        if not isinstance(value, int | float | None):
             raise QnnRunnerError(f"{self.path}: `{self.key(name)[:80]}` is not one number. Such models are not read.")
-        return values.pop()
+        return value
 
 
 def in_halves(neighbours: Array, axis: int, head_size: int) -> Array:
@@ -143,7 +144,7 @@ def _value(file: BinaryFile, kind: int) -> Any:
 
 
 def _tensors(file: BinaryFile, count: int, alignment: int) -> Iterator[GgufTensor]:
-    listed = []
+    listed: list[tuple[Any, ...]] = []
     for _ in range(count):
         name, axes = file.text("Q"), file.number("I")
         if not 0 < axes <= _MOST_AXES:

@@ -81,7 +81,7 @@ def _in_blocks(rows: Tensor, block: int, headroom: float) -> Tensor:
     """In 8 bits, with a step for each block. Rows that no such blocks fit get smaller ones."""
     blocks = rows.unflatten(-1, (-1, math.gcd(block, rows.shape[-1])))
     step = blocks.abs().amax(dim=-1, keepdim=True).clamp_min(1e-30) * (headroom / 127)
-    return ((blocks / step).round() * step).flatten(-2)
+    return torch.flatten((blocks / step).round() * step, -2)
 
 
 def round_weights(weight: Tensor, bits: int, slack: float = 0.5) -> Tensor:

@@ -29,6 +29,7 @@ def write_host_code(bundle: Bundle, folder: Path) -> None:
             f"The graphs of {bundle.folder} take a cache that grows, and the header is for static ones. "
             "Run them with the runtime that they were exported for."
         )
+    bundle.require_graphs()
     bundle.require_tables()
     header = _text_of("qnn_host.h").replace(_TABLES_GO_HERE, "\n".join(_tables(bundle)) + "\n")
     for name, text in {"qnn_host.h": header, "qnn_dump.h": dump_header(), CONTRACT_PAGE: contract_page(bundle)}.items():

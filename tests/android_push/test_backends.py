@@ -17,6 +17,7 @@ from graph_split import export
 from qnn_runner import HtpBackend, QnnRunnerError, Scheduler, open_bundle
 from qnn_runner.backends.protocol import Call, Slice, run_alone
 from qnn_runner.trace import Recorder
+from tests.support import llama_cpp
 from tests.support.backend_contract import BackendContract
 from tests.support.models import some_ids
 from tests.support.phone import ROOT, SERIAL, install_stand_ins, stand_in_sdk
@@ -199,3 +200,31 @@ def test_the_selftest_tells_each_route_and_no_names(cli, daemon, worker, tmp_pat
         "The worker on the phone, shared weights": "failed",
     }
     assert not any(name in text for name in (SERIAL, str(worker), f"/{getpass.getuser()}", "/tmp/tmp"))
+
+
+def test_a_program_of_executorch_on_the_phone(cli, daemon, worker, adaptor, samples):
+    folder = samples / "executorch-1.6"
+    asked = ["run", folder, "--ids", some_ids(40), "-n", 3, "--json"]
+    assert cli(*asked, "--backend", "adb", "--worker", worker, "--soc", "sm8650").json["ids"] == cli(*asked).json["ids"]
+
+
+def test_llama_cpp_on_the_phone(cli, daemon, checkpoint, tmp_path):
+    """The real program, with the libraries of its environment where an Android system would have its own."""
+    model, libraries = checkpoint(**llama_cpp.SIZES), daemon.root / "llama-libraries"
+    libraries.mkdir(exist_ok=True)
+    for path in (llama_cpp.BUILD / "lib").glob("*.so*"):
+        if not (libraries / path.name).exists() and not path.name.startswith(("libllama", "libggml")):
+            (libraries / path.name).hardlink_to(path.resolve())
+    build = tmp_path / "it's a build"
+    build.mkdir()
+    for path in (*llama_cpp.BUILD.glob("lib/libllama*.so*"), *llama_cpp.BUILD.glob("lib/libggml*.so*")):
+        (build / path.name).symlink_to(path)
+    (build / "libllama-program.so").symlink_to(llama_cpp.BUILD / "bin/llama-completion")
+    script = 'LD_LIBRARY_PATH="$LD_LIBRARY_PATH:/llama-libraries" exec ./libllama-program.so "$@"'
+    (build / "llama-completion").write_text(f"#!/system/bin/sh\n{script}\n")
+    path = llama_cpp.write_gguf(model, tmp_path / "model.gguf", "Q8_0")
+    asked = ["parity", path, "--model", model, "--llama-cpp", build, "--backend", "adb", "-n", 3, "--json"]
+    assert cli(*asked).json["verdict"] == "match"
+    [found] = cli(*asked, "--llama-flags=--rope-freq-base 100").json["findings"]
+    assert found["cause"] == "rope-theta"
+    assert cli(*asked, "--llama-flags=--no-such-flag").refused("saved no session")

@@ -7,6 +7,7 @@ import onnx
 import pytest
 import transformers
 
+from context_bins.compiling import qnn
 from graph_split import split
 from parity import check_run
 from qnn_runner import HtpBackend, OrtBackend, open_bundle
@@ -120,3 +121,23 @@ def test_the_fixture_is_what_qai_hub_models_writes(download, tmp_path):
     script, python = ROOT / "tests/interop/metadata_with_qai_hub_models.py", ROOT / ".venv-interop/bin/python"
     run_python(script, download.linked.folder / "bundle.json", tmp_path / "m.json", python=python, HOME=str(tmp_path))
     assert json.loads((tmp_path / "m.json").read_text()) == json.loads(METADATA.read_text())
+
+
+def by_executorch(checkpoint, out, recipe):
+    script, libraries = ROOT / "tests/interop/export_with_executorch.py", str(qnn.library_folder())
+    run_python(script, checkpoint, out, recipe, 2, 16, 96, packages="executorch", LD_LIBRARY_PATH=libraries)
+    return out / "hybrid_llama_qnn.pte"
+
+
+@pytest.mark.parametrize("recipe", ["w4", "blocks-rotated"])
+def test_executorch(checkpoint, tmp_path, recipe):
+    model = checkpoint(hidden_size=128, intermediate_size=128, num_attention_heads=2, num_key_value_heads=1)
+    broken = altered_checkpoint(model, tmp_path / "model", lambda name, old: old.T if "2.self_attn.o_" in name else old)
+    reports = []
+    for name, source in (("healthy", model), ("broken", broken)):
+        with HtpBackend() as backend:
+            bundle = open_bundle(by_executorch(source, tmp_path / name, recipe), model=model)
+            reports.append(check_run(bundle, backend, limit=4))
+    assert reports[0].findings == []
+    first, last = reports[1].findings[0].layers
+    assert first <= 2 <= last <= first + 1

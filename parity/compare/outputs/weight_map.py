@@ -312,7 +312,8 @@ class WeightMap:
         by_measure = [partial(unrecognised_rows, measure=measure) for measure in (_apart, _apart_after_a_map)]
         if len(ways) > 1 and not by_measure[0](ways[0]) and not odd_rows(ways[0]):  # it is one parameter, as most are
             ways = ways[:1]
-        for flaw in (*by_measure, odd_rows, len):
+        flaws_in_order: list[Callable[[list[int]], int]] = [*by_measure, odd_rows, len]
+        for flaw in flaws_in_order:
             flaws = [*map(flaw, ways)] if len(ways) > 1 else [0]
             ways = [ends for ends, count in zip(ways, flaws, strict=True) if count == min(flaws)]
         yield from pieces(ways[0]).items()

@@ -152,7 +152,7 @@ def test_genie_gives_the_same_text(cli, compiled):
     assert genie_text(compiled, "Hello there, Genie", 12) == ours["text"]
 
 
-def test_each_source_of_signatures(cli, compiled, bare, tmp_path, monkeypatch):
+def test_each_source_of_signatures(cli, no_adaptor, compiled, bare, tmp_path, monkeypatch):
     expected, graphs = tokens(cli, compiled), open_bundle(compiled).graphs
     described = {path.name: path.read_text() for path in bare.glob("*_of_2.json")}
     for name in described:
