@@ -16,7 +16,7 @@ from graph_split.recipe.model import FloatModel, Values
 
 _DAMPING = 0.02  # of the inputs' usual energy; it keeps the calibration text from deciding too much
 _CORRECTION_DAMPING = 0.3
-_HUGE = 10  # times the usual length
+_LONGEST = 3  # times the usual length of a token's inputs
 _BATCH = 64  # inputs, whose errors are passed on together
 _CLIPPINGS = torch.linspace(0.5, 1, 11)
 
@@ -55,11 +55,12 @@ class _Moments:
     """Of what some matrices read, [tokens, inputs], as earlier rounding has left it and as it should be."""
 
     def __init__(self, rows: Tensor, exact: Tensor) -> None:
-        # A first token can be a thousand times the rest, which takes float64.
-        lengths = rows.norm(dim=1)
-        is_huge = lengths > _HUGE * lengths.median()
-        usual, huge = rows[~is_huge], rows[is_huge].double()
-        self._second = (usual.T @ usual).double() + huge.T @ huge
+        # A first token can be a thousand times the rest, but the next norm leaves only its relative error. At its
+        # full length, the fit would spoil the matrix for all the others to save it a thousandth.
+        lengths = torch.maximum(rows.norm(dim=1), exact.norm(dim=1)).clamp_min(1e-30)
+        shares = (_LONGEST * lengths.median() / lengths).clamp_max(1)[:, None]
+        rows, exact = shares * rows, shares * exact
+        self._second = (rows.T @ rows).double()
         self._missed = rows.T @ (exact - rows)
 
     def corrected(self, weight: Tensor) -> Tensor:

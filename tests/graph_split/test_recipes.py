@@ -5,11 +5,13 @@ import logging
 import numpy as np
 import onnx
 import pytest
+import torch
 
 from context_bins import compile_bundle
 from context_bins.compiling.binaries import compile_graphs
 from graph_split import export, quantizer
 from graph_split.quantizing import texts
+from graph_split.recipe.gptq import _Moments
 from parity import check_run, evaluate, fix_bundle
 from qnn_runner import HtpBackend, OrtBackend, open_bundle
 from qnn_runner.programs import program_of
@@ -214,3 +216,13 @@ def test_auto_mends_an_outlier_for_htp_and_genie(htp, cli, massive, ruined, tmp_
     assert (on_htp.verdict, on_htp.logits.kl < 1.5 * on_the_host.logits.kl) == ("match", True)
     ours = cli("run", compiled, "-p", "Hello there", "--raw", "-n", 3, "--json").json["text"]
     assert genie_text(compiled, "Hello there", 3) == ours
+
+
+def test_huge_first_tokens_do_not_spoil_a_matrix_for_the_others():
+    """They are nearly parallel, and earlier rounding has left each of them a few percent off."""
+    torch.manual_seed(0)
+    exact, weight = torch.randn(1024, 64), torch.randn(64, 32)
+    exact[::128] += 1000 * torch.randn(64)
+    rows = exact * (1 + 0.05 * torch.randn(1024, 1))
+    rows[::128] += 5 * torch.randn(8, 64)
+    assert (_Moments(rows, exact).corrected(weight) - weight).norm() < 0.1 * weight.norm()

@@ -75,7 +75,19 @@ def graph_check(reference: Reference, shard: Batching, targets: ExecutionTargets
     has_unread_weights = any(source.arithmetic.unread for source in graphs)
     if has_unread_weights or is_another_recipe or basis_of(reference).rests_on_the_rows:
         return estimated_check(reference, twin, targets.precision, [GraphsOwnWeights(_unmapped(reference, weights))])
-    return given(weights)
+    check = given(weights)
+    tuned = {name: held for name, (held, nearest) in first.maybe_tuned.items() if _is_tuned(check, name, held, nearest)}
+    return given({**weights, **tuned}) if tuned else check
+
+
+def _is_tuned(check: LocalCheck, parameter: str, held: Array, nearest: Array) -> bool:
+    """GPTQ moves a matrix further than rounding does, but along directions that its inputs hardly take."""
+
+    def effect(values: Array) -> float:
+        taps = check.trial(GraphsOwnWeights({parameter: values}))
+        return sum(float(relative_error(rows, check.expected[tap]).mean()) for tap, rows in taps.items())
+
+    return effect(held) < policy.RECIPE_ALLOWANCE * effect(nearest)
 
 
 def _unmapped(reference: Reference, weights: Mapping[str, Array]) -> dict[str, Array]:

@@ -29,6 +29,8 @@ class GraphsOwnWeights:
     weights: Mapping[str, Array]
     is_another_recipe: bool = False  # too many are left out for faults, and they may undo each other
     lone: Mapping[str, Array] = field(default_factory=dict)  # those left out, if no layer has two
+    # Those left out whose difference has no pattern: as they are held, and as rounding to nearest would have them.
+    maybe_tuned: Mapping[str, tuple[Array, Array]] = field(default_factory=dict)
 
     def __call__(self, name: str, stage: nn.Module, stack: ExitStack) -> None:
         with_weights(self.weights)(name, stage, stack)
@@ -83,7 +85,12 @@ def _read(reference: Reference, graph: Graph) -> GraphsOwnWeights:
         elif held.difference or held.moved is not None:
             weights[name] = held.values
     if not _may_be_a_recipe(reference, graph, weight_map, differing):
-        return GraphsOwnWeights(weights)
+        maybe_tuned = {
+            held.parameter: (held.values, held.rounded_to_nearest)
+            for held in map(weight_map.held, filter(weight_map.has, differing))
+            if held.may_be_tuned and damage_of(held).kind == "diffuse"
+        }
+        return GraphsOwnWeights(weights, maybe_tuned=maybe_tuned)
     are_lone = len({*map(reference.layer_of, differing)}) == len(differing) and all(map(weight_map.has, differing))
     lone = {name: weight_map.held(name).values for name in differing if are_lone}
     return GraphsOwnWeights(weights, is_another_recipe=True, lone=lone)

@@ -100,7 +100,22 @@ class HeldWeight:
     @property
     def values(self) -> Array:
         """For PyTorch: in the parameter's own form, and without any factors that were moved."""
-        values = self._held if self.moved is None else self._held / self.moved
+        return self._for_pytorch(self._held)
+
+    @property
+    def may_be_tuned(self) -> bool:
+        """It is a quantized matrix, and each of its rows is still recognised."""
+        is_related = self.difference <= policy.UNRELATED and not _has_a_foreign_row(self.pair)
+        return self.use == "matrix" and self.pair.codes is not None and is_related
+
+    @property
+    def rounded_to_nearest(self) -> Array:
+        """For PyTorch: the checkpoint's values, on the graph's own steps."""
+        right, codes = self.pair.right, self.pair.codes
+        return self._for_pytorch(right if codes is None else np.rint(right / (codes.step + 1e-30)) * codes.step)
+
+    def _for_pytorch(self, held: Array) -> Array:
+        values = held if self.moved is None else held / self.moved
         shape = self.reference.skeleton("").get_parameter(self.parameter).shape
         return np.ascontiguousarray(values.reshape(shape) - gain_offset(self.reference, self.parameter))
 
@@ -270,7 +285,9 @@ class WeightMap:
         for link in links_of(self._reference, self._graph):
             if (factors := self._moved_along(link, moved)) is not None:
                 for name in {f"{link.writer}.weight", f"{link.writer}.bias"} & self._wanted.keys():
-                    moved.setdefault(name, []).append(1 / factors[:, None])
+                    lost = np.ones((len(self._wanted[name].values), 1), np.float32)
+                    lost[link.start : link.start + len(factors), 0] /= factors
+                    moved.setdefault(name, []).append(lost)
                 for reader in link.readers:
                     moved.setdefault(f"{reader}.weight", []).append(factors[None])
         return moved
@@ -286,6 +303,8 @@ class WeightMap:
             written = Pair(np.ones_like(right), right, _noise(np.ones_like(right), None))
         else:
             return None
+        rows = slice(link.start, link.start + self._wanted[readers[0]].columns)
+        written = Pair(written.held[rows], written.right[rows], written.noise[rows])
         if distance(written.held, written.right) <= policy.FP16_ROUNDING:
             return None
         return moved_factors(written, [self._held(reader, moved).pair for reader in readers])

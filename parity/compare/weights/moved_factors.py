@@ -22,10 +22,11 @@ _MOST_VALUES = 512  # of a channel, which fix its factor well enough
 
 @dataclass(frozen=True)
 class Link:
-    """Each channel of the writer's result is only ever multiplied by the readers' columns for it."""
+    """Each of these channels of the writer's result is only ever multiplied by the readers' columns for it."""
 
     writer: str
     readers: Sequence[str]
+    start: int = 0
 
 
 def links_of(reference: Reference, graph: Graph) -> Iterator[Link]:
@@ -44,17 +45,20 @@ def links_of(reference: Reference, graph: Graph) -> Iterator[Link]:
         for reader, sources in roles.sources.items():
             ungated = sources.difference(roles.having("activation"))
             if len(ungated) == 1 < len(sources):
-                link = Link(f"{stage}.{min(ungated)}", [f"{stage}.{reader}"])
-                up, down = modules.get(link.writer), modules[link.readers[0]]
-                if isinstance(up, nn.Linear) and isinstance(down, nn.Linear) and up.out_features == down.in_features:
-                    yield link
+                writer = f"{stage}.{min(ungated)}"
+                up, down = modules.get(writer), modules[f"{stage}.{reader}"]
+                if isinstance(up, nn.Linear) and isinstance(down, nn.Linear):
+                    # The gate may be a part of the same matrix. Factors on that part show in the layer's result.
+                    for start in range(0, up.out_features - down.in_features + 1, down.in_features):
+                        yield Link(writer, [f"{stage}.{reader}"], start)
 
 
 def moved_factors(writer: Pair, readers: Sequence[Pair]) -> Array | None:
     """Those that the readers have gained and the writer has lost, if any.
 
     What one side shows of them must bring the other side nearer, which it was not fitted to. And they must
-    leave only rounding in the writer and in some reader: the others may be damaged.
+    leave only rounding in the writer, and either so in some reader or be those that a reader shows. The readers may
+    be tuned or damaged besides.
     """
     writer, readers = _thinned(writer), [_thinned(reader.transposed()) for reader in readers]
     lost = 1 / _factors_of(writer)
@@ -67,7 +71,8 @@ def moved_factors(writer: Pair, readers: Sequence[Pair]) -> Array | None:
         return _misfit(1 / factors, writer) + sum(_misfit(factors, reader) for reader in readers)
 
     best = min([lost, *gained], key=misfit)
-    is_exact = _misfit(1 / best, writer) == 0 and any(_misfit(best, reader) == 0 for reader in readers)
+    of_the_readers = [_misfit(best, reader) for reader in readers] + [_misfit(1 / each, writer) for each in gained]
+    is_exact = _misfit(1 / best, writer) == 0 and 0 in of_the_readers
     return best.astype(np.float32) if is_exact else None
 
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from onnx import numpy_helper
 
 from graph_split import export
@@ -258,3 +259,37 @@ def test_misread_codes_in_genais_packed_and_joined_matrices(checkpoint, tmp_path
         "every 4-bit matrix has its input channels permuted: in each run of 32" in only_finding(check(bundle)).message
     )
     assert is_mended(bundle, tmp_path)
+
+
+@SLOW
+@pytest.mark.parametrize(("columns", "causes"), [(slice(0, None, 2), []), (slice(1, None, 2), ["weights-differ"])])
+def test_a_matrix_is_tuned_only_if_it_moved_where_its_inputs_do_not_go(checkpoint, tmp_path, columns, causes):
+    def with_quiet_even_channels(name, old):
+        if name == "model.layers.1.mlp.up_proj.weight":
+            old[::2] *= 0.05
+        return old
+
+    def moved(name, old):
+        if name == "model.layers.1.mlp.down_proj.weight":
+            noise = torch.randn(old[:, columns].shape, generator=torch.Generator().manual_seed(0))
+            old[:, columns] += 0.55 * old.std() * noise
+        return old
+
+    model = altered_checkpoint(checkpoint(), tmp_path / "model", with_quiet_even_channels)
+    folder = export(altered_checkpoint(model, tmp_path / "other", moved), tmp_path / "b", precision="w4a16", **SIZES)
+    assert [found.cause for found in check(open_bundle(folder, model=model)).findings] == causes
+
+
+@SLOW
+@pytest.mark.parametrize(("gained", "modules"), [(1, []), (0, ["model.layers.1.mlp.gate_up_proj"])])
+def test_factors_move_out_of_a_half_of_a_joined_matrix(checkpoint, tmp_path, gained, modules):
+    def moved(name, old):
+        if name == "model.layers.1.mlp.gate_up_proj.weight":
+            old[len(old) // 2 :] /= torch.logspace(-1, 1, len(old) // 2, base=3)[:, None]
+        if name == "model.layers.1.mlp.down_proj.weight":
+            old *= torch.logspace(-1, 1, old.shape[1], base=3) ** gained
+        return old
+
+    model, sizes = checkpoint("phi3"), SIZES | {"chunk": 8, "context": 16}
+    folder = export(altered_checkpoint(model, tmp_path / "other", moved), tmp_path / "b", precision="w4a16", **sizes)
+    assert [found.module for found in check(open_bundle(folder, model=model), some_ids(12)).findings] == modules
