@@ -1,7 +1,7 @@
 """python export_with_executorch.py CHECKPOINT OUT RECIPE SHARDS CHUNK CONTEXT [shared]
 
 A Llama through ExecuTorch's own script for Qualcomm's NPU. `w4` is its recipe for a small story model, and
-`blocks-rotated` that for Llama 3.2 1B with R3. (Its recipes with a 16-bit cache do not compile at this size.)
+`w4-rotated` adds R3, its only rotation. (Its recipes with blocks or a 16-bit cache do not compile at this size.)
 Only the conversion to Meta's names is ours, since the script's needs torchtune.
 LD_LIBRARY_PATH must be the folder of onnxruntime_qnn.
 """
@@ -101,8 +101,8 @@ def export(checkpoint, out, recipe, shards, chunk, context, shared=None):
     class Model(type(models.SUPPORTED_LLM_MODELS["smollm2_135m"])):
         repo_id: str = str(checkpoint)
         num_sharding = int(shards)
-        r3 = recipe == "blocks-rotated"
-        quant_recipe = models.Llama3_1BQuantRecipe if r3 else models.LlamaStories110MQuantRecipe
+        r3 = recipe == "w4-rotated"
+        quant_recipe = models.LlamaStories110MQuantRecipe
 
     def with_the_last_pass_last(decoder, *arguments, **options):
         """With several shards the script's own order of passes breaks its own assertion."""

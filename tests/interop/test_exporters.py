@@ -129,7 +129,7 @@ def by_executorch(checkpoint, out, recipe):
     return out / "hybrid_llama_qnn.pte"
 
 
-@pytest.mark.parametrize("recipe", ["w4", "blocks-rotated"])
+@pytest.mark.parametrize("recipe", ["w4", "w4-rotated"])
 def test_executorch(checkpoint, tmp_path, recipe):
     model = checkpoint(hidden_size=128, intermediate_size=128, num_attention_heads=2, num_key_value_heads=1)
     broken = altered_checkpoint(model, tmp_path / "model", lambda name, old: old.T if "2.self_attn.o_" in name else old)
