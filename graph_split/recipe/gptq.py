@@ -14,8 +14,7 @@ from graph_split.quantizing.choices import Grid
 from graph_split.quantizing.matrices import Codes, TunedMatrices
 from graph_split.recipe.model import FloatModel, Values
 
-_DAMPING = 0.02  # of the inputs' usual energy; it keeps the calibration text from deciding too much
-_CORRECTION_DAMPING = 0.3
+_DAMPING = 0.3  # of the inputs' usual energy; it keeps the calibration text from deciding too much
 _LONGEST = 3  # times the usual length of a token's inputs
 _BATCH = 64  # inputs, whose errors are passed on together
 _CLIPPINGS = torch.linspace(0.5, 1, 11)
@@ -60,38 +59,31 @@ class _Moments:
         lengths = torch.maximum(rows.norm(dim=1), exact.norm(dim=1)).clamp_min(1e-30)
         shares = (_LONGEST * lengths.median() / lengths).clamp_max(1)[:, None]
         rows, exact = shares * rows, shares * exact
-        self._second = (rows.T @ rows).double()
-        self._missed = rows.T @ (exact - rows)
+        second, self._missed = (rows.T @ rows).double(), rows.T @ (exact - rows)
+        self.energies = second.diagonal().float()
+        # It is also damped by as much as float32 can have got the sums wrong, which would leave no Cholesky factor.
+        second.diagonal().add_(_DAMPING * self.energies.median().clamp_min(1e-12) + 1e-4 * self.energies)
+        self._inverse = torch.cholesky_inverse(torch.linalg.cholesky(second))
 
     def corrected(self, weight: Tensor) -> Tensor:
         """The matrix that comes nearest to the float model's outputs."""
-        return weight + torch.cholesky_solve((self._missed @ weight).double(), self._correcting).float()
+        return weight + self._inverse.float() @ (self._missed @ weight)
 
     @cached_property
     def order(self) -> Tensor:
         """The strongest inputs first, while most is left to adjust."""
-        return self._second.diagonal().argsort(descending=True)
+        return self.energies.argsort(descending=True)
 
     @cached_property
     def spread(self) -> Tensor:
         """Row by row in that order, how an input's error is best made up for by the later ones."""
-        ordered = self._damped(_DAMPING)[self.order][:, self.order]
-        inverse = torch.cholesky_inverse(torch.linalg.cholesky(ordered))
-        return torch.as_tensor(torch.linalg.cholesky(inverse, upper=True)).float()
-
-    @cached_property
-    def _correcting(self) -> Tensor:
-        return torch.as_tensor(torch.linalg.cholesky(self._damped(_CORRECTION_DAMPING)))
-
-    def _damped(self, damping: float) -> Tensor:
-        """Also by as much as float32 can have got the sums wrong, which would leave no Cholesky factor."""
-        energies = self._second.diagonal()
-        return self._second + torch.diag(damping * energies.median().clamp_min(1e-12) + 1e-4 * energies)
+        return torch.as_tensor(torch.linalg.cholesky(self._inverse[self.order][:, self.order], upper=True)).float()
 
 
 def _rounded(weight: Tensor, moments: _Moments, grid: Grid) -> Codes:
     block, half = grid.block or len(weight), 2 ** (grid.bits - 1)
-    steps, spread = _best_steps(weight.view(-1, block, weight.shape[1]), half), moments.spread
+    energies = moments.energies.clamp_min(moments.energies.median() + 1e-12).view(-1, block, 1)
+    steps, spread = _best_steps(weight.view(-1, block, weight.shape[1]), energies, half), moments.spread
     rows, blocks = weight[moments.order], (moments.order // block).tolist()
     codes = torch.empty_like(rows)
     for start in range(0, len(rows), _BATCH):
@@ -109,13 +101,17 @@ def _nearest(values: Tensor, steps: Tensor, half: int) -> Tensor:
     return (values / steps).round_().clamp_(-half, half - 1)
 
 
-def _best_steps(by_block: Tensor, half: int) -> Tensor:
-    """[blocks, inputs, outputs] -> [blocks, outputs]. Clipping the few largest weights buys finer steps."""
+def _best_steps(by_block: Tensor, energies: Tensor, half: int) -> Tensor:
+    """[blocks, inputs, outputs] -> [blocks, outputs]. Clipping the few largest weights buys finer steps.
+
+    But they often meet the strongest inputs, and the others cannot make up for what is cut off there.
+    """
     widest = by_block.abs().amax(dim=1, keepdim=True).clamp_min(1e-12) / (half - 1)
 
     def error(steps: Tensor) -> Tensor:
         off = _nearest(by_block, steps, half).mul_(steps).sub_(by_block).abs_()
-        return off.sqrt().mul_(off).mul_(off).sum(dim=1)  # a power above 2 spares the large ones, which GPTQ likes
+        # A power above 2 spares the large ones, which GPTQ likes.
+        return off.sqrt().mul_(off).mul_(off).mul_(energies).sum(dim=1)
 
     best = torch.stack([error(clipping * widest) for clipping in _CLIPPINGS]).argmin(dim=0)
     return _CLIPPINGS[best] * widest[:, 0]

@@ -11,7 +11,8 @@ from context_bins import compile_bundle
 from context_bins.compiling.binaries import compile_graphs
 from graph_split import export, quantizer
 from graph_split.quantizing import texts
-from graph_split.recipe.gptq import _Moments
+from graph_split.quantizing.choices import Grid
+from graph_split.recipe.gptq import _Moments, _rounded
 from parity import check_run, evaluate, fix_bundle
 from qnn_runner import HtpBackend, OrtBackend, open_bundle
 from qnn_runner.programs import program_of
@@ -226,3 +227,12 @@ def test_huge_first_tokens_do_not_spoil_a_matrix_for_the_others():
     rows = exact * (1 + 0.05 * torch.randn(1024, 1))
     rows[::128] += 5 * torch.randn(8, 64)
     assert (_Moments(rows, exact).corrected(weight) - weight).norm() < 0.1 * weight.norm()
+
+
+def test_the_large_weights_of_a_strong_input_are_not_clipped():
+    torch.manual_seed(0)
+    rows, weight = torch.randn(1024, 1024), torch.randn(1024, 32)
+    rows[:, 7] *= 30
+    weight[7] = 5
+    rounded = _rounded(weight, _Moments(rows, rows), Grid(4))
+    assert (np.abs(rounded.values[7] - 5) < rounded.steps[0]).all()
