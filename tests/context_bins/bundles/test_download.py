@@ -14,7 +14,7 @@ def test_every_graph_of_every_context_is_known_by_its_name(download):
     assert len(download.linked.graphs) == 8
 
 
-def test_an_empty_entry_does_not_hide_the_utility_that_sdk_names(download, cli, tmp_path):
+def test_an_empty_entry_does_not_hide_the_utility_that_sdk_names(download, no_adaptor, cli, tmp_path):
     folder = shutil.copytree(download.folder, tmp_path / "b")
     metadata = json.loads((folder / "metadata.json").read_text())
     metadata["model_files"]["part_2_of_2.bin"] = {"inputs": {}, "outputs": {}}
