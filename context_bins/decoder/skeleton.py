@@ -102,11 +102,18 @@ def build_skeleton(config: Any) -> Skeleton:
     norms = [each for name, each in children.items() if "Norm" in type(each).__name__ and "per_layer" not in name]
     if not (stacks and norms and head):
         raise Unsupported("it is not an embedding, a stack of decoder layers, a norm and a head")
-    # A vision model's `forward` may read a row of this outside the module. Zeros in one place cost no memory.
-    table = model.get_input_embeddings()
-    table.weight = nn.Parameter(torch.zeros(()).expand(table.weight.shape), requires_grad=False)
+    # A vision model's `forward` may read a row of the table, or move the rows to where its encoder's weights are.
+    # Zeros in one place cost no memory.
+    for name, empty in list(model.named_parameters(remove_duplicate=False)):
+        if name == f"{embedding}.weight" or (trunk and not name.startswith((f"{trunk}.", f"{head}."))):
+            path, _, key = name.rpartition(".")
+            setattr(model.get_submodule(path), key, _zeros_in_one_place(empty))
     layers = [names[layer] for layer in stacks[0][:count]]
     return Skeleton(model, trunk, embedding, layers, names[children.get("norm", norms[-1])], head)
+
+
+def _zeros_in_one_place(empty: nn.Parameter) -> nn.Parameter:
+    return nn.Parameter(torch.zeros(()).expand(empty.shape), requires_grad=False)
 
 
 def _refuse_recurrent(config: Any) -> None:

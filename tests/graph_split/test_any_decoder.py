@@ -71,12 +71,20 @@ def test_a_traced_type_is_quantized(exported, kind):
     assert (report.verdict, report.precision) == ("match", "w8a16")
 
 
-def test_the_language_part_of_a_vision_model(tmp_path):
-    rope = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [4, 2, 2], "mrope_interleaved": True}
-    text = tiny_keys(transformers.AutoConfig.for_model("qwen3_vl_text")) | {"rope_parameters": rope}
-    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64}
+MROPE = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [4, 2, 2], "mrope_interleaved": True}
+VISION_MODELS = {
+    "qwen3_vl": ("qwen3_vl_text", {"rope_parameters": MROPE}, {"depth": 1, "num_heads": 2, "out_hidden_size": 64}),
+    "idefics3": ("llama", {"model_type": "llama"}, {"num_hidden_layers": 1, "num_attention_heads": 2}),
+}
+
+
+@pytest.mark.parametrize("model_type", VISION_MODELS)
+def test_the_language_part_of_a_vision_model(tmp_path, model_type):
+    text_type, text, vision = VISION_MODELS[model_type]
+    text = tiny_keys(transformers.AutoConfig.for_model(text_type)) | text
+    vision = vision | {"hidden_size": 32, "intermediate_size": 32}
     auto, ids = transformers.AutoModelForImageTextToText, some_ids(11)
-    model = make_tiny("qwen3_vl", tmp_path / "model", auto=auto, text_config=text, vision_config=vision)
+    model = make_tiny(model_type, tmp_path / "model", auto=auto, text_config=text, vision_config=vision)
     reference = load_reference(find_checkpoint(tmp_path / "model"), BundleTraits(32))
     np.testing.assert_allclose(FreeRun(reference).logits(ids), logits_of(model, ids), atol=1e-4)
     bundle = open_bundle(export(tmp_path / "model", tmp_path / "onnx", shards=2, chunk=8, context=32))
