@@ -15,7 +15,8 @@ from context_bins.runtimes.gguf_file import GgufFile, read_gguf
 
 _CHUNK = 32  # tokens that are compared together. llama.cpp's own batches leave no mark on what it saves
 _MOST = {"block_count": 1 << 12, "attention.head_count": 1 << 12, "attention.head_count_kv": 1 << 12}
-_NOT_READ = {"expert_count": "a mixture of experts", "ssm.state_size": "recurrent layers"}
+# By parts of their tensors' names. A converter may write the keys of layers that the model does not have.
+_NOT_READ = {"_exps.": "a mixture of experts", ".ssm_": "recurrent layers", ".shortconv.": "recurrent layers"}
 
 
 def gguf_bundle(path: Path, options: Options) -> Bundle:
@@ -50,7 +51,7 @@ def _refuse_unread(gguf: GgufFile) -> None:
     table = gguf.tensors.get("token_embd.weight")
     if table is None or len(table.shape) != 2:
         raise QnnRunnerError(f"{gguf.path} holds no language model. Give the model's GGUF, and a run's with --dump.")
-    for what in (what for key, what in _NOT_READ.items() if gguf.number(key)):
+    for what in (what for part, what in _NOT_READ.items() if any(part in name for name in gguf.tensors)):
         raise QnnRunnerError(f"{gguf.path} has {what}, which is not read in a GGUF. `audit` can judge its text.")
 
 

@@ -1,8 +1,7 @@
 """python export_with_executorch.py CHECKPOINT OUT RECIPE SHARDS CHUNK CONTEXT [shared]
 
-A Llama through ExecuTorch's own script for Qualcomm's NPU. `w4` is its recipe for a small story model, and
-`w4-rotated` adds R3, its only rotation. The compiler here takes no product of two 16-bit tensors, so that rules out
-its recipes with a 16-bit cache, and R3's matrix gets 8 bits, in which it is exact.
+A Llama through ExecuTorch's own script for Qualcomm's NPU. `w4` is its recipe for a small story model, and `blocks`
+that for Llama 3.2 1B. The script has dropped R1 and R2, and with its R3 the compiler here cannot create a convolution.
 Only the conversion to Meta's names is ours, since the script's needs torchtune.
 LD_LIBRARY_PATH must be the folder of onnxruntime_qnn.
 """
@@ -96,23 +95,14 @@ def export(checkpoint, out, recipe, shards, chunk, context, shared=None):
     from executorch.backends.qualcomm._passes import ResolveDebugHandle
     from executorch.examples.qualcomm.oss_scripts import llama as models
     from executorch.examples.qualcomm.oss_scripts.llama import llama as script
-    from executorch.examples.qualcomm.oss_scripts.llama import static_llm_quant_recipe as recipes
     from executorch.examples.qualcomm.oss_scripts.llama.wrappers.llm_wrappers import TextDecoder
-
-    in_8_bits = recipes.QuantDtype.use_16a8w, False, recipes.MinMaxObserver, recipes.QuantGranularity.PER_TENSOR
-
-    class Recipe(models.LlamaStories110MQuantRecipe):
-        def __init__(self, verbose=False):
-            super().__init__(verbose)
-            if recipe == "w4-rotated":
-                self.recipe.add_node_target({torch.ops.aten.matmul.default}, *in_8_bits)
 
     @dataclass(init=False, frozen=True)
     class Model(type(models.SUPPORTED_LLM_MODELS["smollm2_135m"])):
         repo_id: str = str(checkpoint)
         num_sharding = int(shards)
-        r3 = recipe == "w4-rotated"
-        quant_recipe = Recipe
+        r3 = False
+        quant_recipe = models.Llama3_1BQuantRecipe if recipe == "blocks" else models.LlamaStories110MQuantRecipe
 
     def with_the_last_pass_last(decoder, *arguments, **options):
         """With several shards the script's own order of passes breaks its own assertion."""

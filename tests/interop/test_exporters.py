@@ -11,6 +11,7 @@ from context_bins.compiling import qnn
 from graph_split import split
 from parity import check_run
 from qnn_runner import HtpBackend, OrtBackend, open_bundle
+from tests.support import recipes
 from tests.support.download import METADATA
 from tests.support.every_type import make_tiny, tiny_keys
 from tests.support.exporters import (
@@ -129,12 +130,16 @@ def by_executorch(checkpoint, out, recipe):
     return out / "hybrid_llama_qnn.pte"
 
 
-@pytest.mark.parametrize("recipe", ["w4", "w4-rotated"])
-def test_executorch(checkpoint, tmp_path, recipe):
+@pytest.mark.parametrize(("recipe", "changes"), [("w4", []), ("blocks", [recipes.r1, recipes.r2])])
+def test_executorch(checkpoint, tmp_path, recipe, changes):
     model = checkpoint(hidden_size=128, intermediate_size=128, num_attention_heads=2, num_key_value_heads=1)
-    broken = altered_checkpoint(model, tmp_path / "model", lambda name, old: old.T if "2.self_attn.o_" in name else old)
+    changed = recipes.Model(model)
+    for change in changes:
+        change(changed)
+    healthy = changed.save(tmp_path / "model")
+    broken = altered_checkpoint(healthy, tmp_path / "m", lambda name, old: old.T if "2.self_attn.o_" in name else old)
     reports = []
-    for name, source in (("healthy", model), ("broken", broken)):
+    for name, source in (("healthy", healthy), ("broken", broken)):
         with HtpBackend() as backend:
             bundle = open_bundle(by_executorch(source, tmp_path / name, recipe), model=model)
             reports.append(check_run(bundle, backend, limit=4))

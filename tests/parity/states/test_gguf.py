@@ -155,3 +155,10 @@ def test_damage_to_a_header_is_never_a_bug(model, healthy, tmp_path):
     assert (
         15 < refusals(session, np.arange(110), tmp_path / "bad", lambda path: read_saved(path, bundle, [], None)) < 150
     )
+
+
+def test_recurrent_layers_are_known_by_their_tensors_and_not_by_keys(cli, model, tmp_path):
+    path = write_gguf(model, tmp_path / "model.gguf", ssm_state_size=256)
+    assert open_bundle(path).shards == 1
+    (other := tmp_path / "other.gguf").write_bytes(path.read_bytes().replace(b"blk.1.attn_q.", b"blk.1.ssm_in."))
+    assert cli("inspect", other).refused(other, "recurrent layers")
