@@ -1,7 +1,9 @@
 import getpass
 import json
+import re
 import shutil
 import signal
+import subprocess
 import threading
 from dataclasses import replace
 
@@ -212,9 +214,11 @@ def test_llama_cpp_on_the_phone(cli, daemon, checkpoint, tmp_path):
     """The real program, with the libraries of its environment where an Android system would have its own."""
     model, libraries = checkpoint(**llama_cpp.SIZES), daemon.root / "llama-libraries"
     libraries.mkdir(exist_ok=True)
-    for path in (llama_cpp.BUILD / "lib").glob("*.so*"):
-        if not (libraries / path.name).exists() and not path.name.startswith(("libllama", "libggml")):
-            (libraries / path.name).hardlink_to(path.resolve())
+    programs = [llama_cpp.BUILD / "bin/llama-completion", *llama_cpp.BUILD.glob("lib/libggml*.so")]
+    needed = subprocess.run(["ldd", *programs], capture_output=True, text=True, check=True).stdout
+    for name, path in set(re.findall(r"(\S+) => (\S*\.llama/\S+)", needed)):
+        if not name.startswith(("libllama", "libggml")):
+            shutil.copy(path, libraries / name)
     build = tmp_path / "it's a build"
     build.mkdir()
     for path in (*llama_cpp.BUILD.glob("lib/libllama*.so*"), *llama_cpp.BUILD.glob("lib/libggml*.so*")):
