@@ -1,4 +1,4 @@
-"""The key/value cache of one shard and group, in the backend's buffers. Token t is in slot t, or around a ring."""
+"""What a shard keeps between calls, in the backend's buffers: keys and values, and recurrent states."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -28,8 +28,11 @@ def hand_over(backend: Backend, source: Slice, target: Slice, convert: Conversio
 
 
 class ShardCache:
-    """Each graph has cache inputs of its own length. The graph with the most room for a context is its home:
-    it always holds every token, and the others catch up from it."""
+    """The keys and values of one shard and group. Token t is in slot t, or around a ring.
+
+    Each graph has cache inputs of its own length. The graph with the most room for a context is its home:
+    it always holds every token, and the others catch up from it.
+    """
 
     def __init__(self, backend: Backend, graphs: Sequence[Graph]) -> None:
         self._backend = backend
@@ -87,6 +90,26 @@ class ShardCache:
         backend, first, last, end = self._backend, rows.start, rows.stop, slot + len(rows)
         for origin, origin_axis, place, place_axis, convert in self._routes[source, target, new]:
             hand_over(backend, Slice(origin, origin_axis, first, last), Slice(place, place_axis, slot, end), convert)
+
+
+class ShardStates:
+    """The recurrent states of one shard. They wait in the outputs of whichever of its graphs ran last."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._last: Graph | None = None
+        self._allocated: set[Graph] = set()
+
+    def before(self, graph: Graph, step: Step) -> None:
+        if step.start == 0 or graph not in self._allocated:
+            for port in graph.states:
+                self._backend.allocate(buffer_name(graph, port.past), port.past)
+            self._allocated.add(graph)
+        if step.start and (last := self._last):
+            for giving, taking in zip(last.states, graph.states, strict=True):
+                source, target = Slice(buffer_name(last, giving.new)), Slice(buffer_name(graph, taking.past))
+                hand_over(self._backend, source, target, conversion(giving.new, taking.past))
+        self._last = graph
 
 
 def _routes(source: Graph, target: Graph, new: bool) -> list[_Route]:

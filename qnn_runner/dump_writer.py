@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from context_bins.bundles.bundle import Bundle
+from context_bins.contract.graphs import kept_inputs
 from context_bins.contract.tensors import Array, TensorSpec
 from context_bins.system.files import write_json
 from context_bins.system.limits import check_space
@@ -35,7 +36,7 @@ def write_dump(
 
 
 def _files(call: TracedCall, cache_inputs: bool) -> Iterator[tuple[str, TensorSpec, Mapping[str, Array]]]:
-    left_out = set() if cache_inputs else {port.past for port in call.graph.cache}
+    left_out = set() if cache_inputs else set(kept_inputs(call.graph))
     for side, specs, tensors in (("in", call.graph.inputs, call.inputs), ("out", call.graph.outputs, call.outputs)):
         place = f"step_{call.step:04}/shard_{call.graph.shard}/{side}"
         yield from ((place, spec, tensors) for spec in specs if spec not in left_out)

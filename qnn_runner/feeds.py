@@ -65,19 +65,26 @@ def rope_tables(rope: Rope, frequencies: Array, at: Array) -> tuple[Array, Array
 
 
 def attention_mask(step: Step, group: Graph, window: int | None) -> Array:
-    """[width, slots + width]. Token t is in slot t, or around the group's ring.
-
-    A pad row sees itself, so that its softmax stays finite.
-    """
+    """[width, slots + width]. Token t is in slot t, or around the group's ring."""
     slots = group.slots
     mask = np.full((group.width, group.columns), BLOCKED, np.float32)
-    np.fill_diagonal(mask[:, slots:], 0)
+    mask[np.arange(group.width), slots + always_seen(step)] = 0
     for row, token in zip(step.rows, step.tokens, strict=True):
         oldest = max(0, token + 1 - window) if window else 0
         for _, slot, count in runs_of_slots(range(max(oldest, step.start - slots), step.start), slots):
             mask[row, slot : slot + count] = 0
         mask[row, slots + step.rows.start + max(0, oldest - step.start) : slots + row] = 0
     return mask
+
+
+def always_seen(step: Step) -> Array:
+    """[width]. Each row sees one of the call's rows, so that its softmax stays finite: itself, as a rule.
+
+    But a recurrent layer takes a row that sees itself for real, so there pad rows see the first real one.
+    """
+    if step.pipeline.has_states:
+        return step.padded(np.array(step.rows), fill=step.rows.start)
+    return np.arange(step.pipeline.width)
 
 
 def runs_of_slots(tokens: range, *rings: int) -> Iterator[tuple[int, int, int]]:

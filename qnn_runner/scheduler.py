@@ -14,7 +14,7 @@ from context_bins.system.progress import log, track
 from qnn_runner import feeds
 from qnn_runner.backends.fit import Fit
 from qnn_runner.backends.protocol import Backend, Call, Slice
-from qnn_runner.cache import ShardCache, buffer_name, conversion, hand_over
+from qnn_runner.cache import ShardCache, ShardStates, buffer_name, conversion, hand_over
 from qnn_runner.feeds import Step
 from qnn_runner.sampling import greedy
 
@@ -41,7 +41,7 @@ class Scheduler:
             if group.cos
         }
         rings = [group.slots for group in groups if group.update == "ring"]
-        self._shortest_ring = min(rings, default=bundle.context)
+        self._rewindable = 0 if bundle.has_states else min(rings, default=bundle.context)  # tokens
         self._start_afresh()
 
     def _start_afresh(self) -> None:
@@ -52,6 +52,7 @@ class Scheduler:
             for graphs in shards
             for group_name in graphs[0].by_group
         }
+        self._states = {graph.shard: ShardStates(self.backend) for graph in self.bundle.pipelines[0].graphs}
         self._buffers: dict[Graph, dict[str, str]] = {}
         self._written: dict[str, int | None] = {}  # for each mask or table buffer, the step that it is for
         self._loaded: Graph | None = None
@@ -134,8 +135,8 @@ class Scheduler:
         self.rewind()
 
     def rewind(self, tokens: int = 0) -> None:
-        """Keep only the first tokens in the cache."""
-        is_written_over = self._shortest_ring < len(self.ids) and 0 < tokens < len(self.ids)
+        """Keep only the first tokens. They are fed again if a ring or a recurrent state has been written over."""
+        is_written_over = self._rewindable < len(self.ids) and 0 < tokens < len(self.ids)
         kept, again = (0, self.ids[:tokens]) if is_written_over else (tokens, [])
         del self.ids[kept:]
         for cache in self._caches.values():
@@ -202,6 +203,7 @@ class Scheduler:
         self._write_inputs(graph, step, ids)
         for group_name, group in graph.by_group.items():
             self._caches[graph.shard, group_name].before(group, step)
+        self._states[graph.shard].before(graph, step)
         self.backend.run([Call(graph, self._bound(graph), step.index, step.rows)])
         self._ran.append((graph, step))
 

@@ -69,6 +69,11 @@ class Bundle:
         return {group.name for graph in self.graphs for group in graph.groups}
 
     @property
+    def has_states(self) -> bool:
+        """Whether some of its layers are recurrent."""
+        return self.pipelines[0].has_states
+
+    @property
     def carries(self) -> bool:
         """Whether more than the hidden state crosses a cut, so that no later shard can run by itself."""
         return any(graph.carried_in for graph in self.graphs)

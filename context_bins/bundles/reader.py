@@ -232,7 +232,10 @@ def _pipelines(folder: Path, found: Found, graphs: list[Graph], settings: Settin
     if not pipelines:
         message = f"No graph in {folder} takes an attention mask. Give the folder with every part."
         raise CannotRun(message, found.signatures)
-    if not any(graph.positions or (graph.cos and graph.sin) for each in graphs for graph in each.by_group.values()):
+    groups = (graph for each in graphs for graph in each.by_group.values())
+    if not any(
+        graph.positions or (graph.cos and graph.sin) or graph.states for graph in groups
+    ):  # these tell order too
         message = f"No graph in {folder} takes position_ids, or position_ids_cos and position_ids_sin. Export it so."
         raise CannotRun(message, found.signatures)
     return pipelines

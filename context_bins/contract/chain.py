@@ -34,7 +34,7 @@ def _pipeline(graphs: Sequence[Graph], width: int, context: int, shared_layers: 
     restarts = all(graph.layers.start == 0 for graph in chain)
     linked, next_layer = list[Graph](), 0
     for graph in chain:
-        first = next_layer if restarts or not graph.cache else graph.layers.start
+        first = next_layer if restarts or not graph.layers else graph.layers.start
         graph = _renumbered(graph, first, context)
         later = [other for other in chain if other.shard > graph.shard]
         if shared_layers and graph.groups and not any(other.cache for other in later):
@@ -62,7 +62,7 @@ def _with_the_final_norm_placed(graphs: Sequence[Graph]) -> tuple[Graph, ...]:
     """A part with just the head's matrix takes a hidden state that has been through the norm."""
     *others, last = graphs
     operators = last.source.operators if last.source else _NORM_OPERATORS
-    if last.groups or not others or any(word in name for name in operators for word in _NORM_OPERATORS):
+    if last.groups or last.states or not others or any(word in name for name in operators for word in _NORM_OPERATORS):
         return tuple(graphs)
     return *others[:-1], replace(others[-1], has_final_norm=True), replace(last, has_final_norm=False)
 
@@ -70,7 +70,8 @@ def _with_the_final_norm_placed(graphs: Sequence[Graph]) -> tuple[Graph, ...]:
 def _renumbered(graph: Graph, first: int, context: int) -> Graph:
     shift = first - graph.layers.start
     cache = tuple(replace(port, layer=port.layer + shift) for port in graph.cache)
-    return replace(graph, context=context, layers=range(first, first + len(graph.layers)), cache=cache)
+    states = tuple(replace(port, layer=port.layer + shift) for port in graph.states)
+    return replace(graph, context=context, layers=range(first, first + len(graph.layers)), cache=cache, states=states)
 
 
 def gaps(pipelines: Sequence[Pipeline], layers: int | None) -> list[Finding]:

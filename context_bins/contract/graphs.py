@@ -14,6 +14,7 @@ from context_bins.contract.tensors import Array, TensorSpec, plain_name
 from context_bins.findings import Finding
 
 Kind = Literal["key", "value"]
+StateKind = Literal["conv", "recurrent"]  # a convolution's last inputs, or what a scan has summed up
 GroupName = Literal["global", "sliding"]  # of the layers that attend to all earlier tokens, or to a window of them
 GLOBAL: Final = "global"
 SLIDING: Final = "sliding"
@@ -139,6 +140,23 @@ class CachePort:
 
 
 @dataclass(frozen=True)
+class StatePort:
+    """One state of a recurrent layer. It is zero at the start, and each call's output replaces it whole."""
+
+    kind: StateKind
+    layer: int
+    past: TensorSpec
+    new: TensorSpec
+
+    @property
+    def role(self) -> str:
+        return f"{self.kind} state"
+
+    def __str__(self) -> str:
+        return f"the {self.role} of layer {self.layer}"
+
+
+@dataclass(frozen=True)
 class StateGroup:
     """What some layers share: a mask, RoPE tables, the length of their state and the rule that updates it.
 
@@ -176,6 +194,7 @@ class Graph:
     binary: Binary | None
     ids: TensorSpec | None = None  # the entry, or an input that a later shard takes beside the hidden state
     has_final_norm: bool = False
+    states: tuple[StatePort, ...] = ()  # by layer. A row goes into them if its own entry in the mask is open
     lookups: tuple[Lookup, ...] = ()
     zeros: tuple[TensorSpec, ...] = ()  # inputs for images, which hold nothing while there is only text
     carried_in: tuple[TensorSpec, ...] = ()  # what an earlier shard has under the same name, beside the hidden state
@@ -288,6 +307,10 @@ class Pipeline:
         """With logits for the last row only, the last real token has to sit there."""
         return self.graphs[-1].exit_rows < self.width
 
+    @cached_property
+    def has_states(self) -> bool:
+        return any(graph.states for graph in self.graphs)
+
     @property
     def label(self) -> str:
         chunk = f"chunk {self.width} and " if self.width > 1 else ""
@@ -302,6 +325,11 @@ class Pipeline:
         return None
 
 
+def kept_inputs(graph: Graph) -> list[TensorSpec]:
+    """Those that hold what earlier calls gave: the cache, and recurrent states."""
+    return [*(port.past for port in graph.cache if port.past), *(port.past for port in graph.states)]
+
+
 def input_roles(graph: Graph) -> list[tuple[str, TensorSpec]]:
     roles: list[tuple[str, TensorSpec | None]] = [(lookup.role, lookup.spec) for lookup in graph.lookups]
     roles[:0] = [("hidden", None if graph.embeds else graph.entry), ("ids", graph.ids)]
@@ -313,10 +341,12 @@ def input_roles(graph: Graph) -> list[tuple[str, TensorSpec]]:
     roles += [("zeros", spec) for spec in graph.zeros]
     roles += [("carried", spec) for spec in graph.carried_in]
     roles += [(port.kind, port.past) for port in graph.cache]
+    roles += [(port.role, port.past) for port in graph.states]
     return [(role, spec) for role, spec in roles if spec]
 
 
 def output_roles(graph: Graph) -> list[tuple[str, TensorSpec]]:
     carried = [("carried", spec) for spec in graph.carried_out]
     cache = [(port.kind, port.new) for port in graph.cache]
-    return [("logits" if graph.predicts else "hidden", graph.exit), *carried, *cache]
+    states = [(port.role, port.new) for port in graph.states]
+    return [("logits" if graph.predicts else "hidden", graph.exit), *carried, *cache, *states]

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Literal
 
-from context_bins.contract.graphs import GLOBAL, SLIDING, GroupName, Kind
+from context_bins.contract.graphs import GLOBAL, SLIDING, GroupName, Kind, StateKind
 from context_bins.contract.tensors import plain_name
 
 Side = Literal[
@@ -18,6 +18,7 @@ _CACHES = (
     ),
     re.compile(r"(?P<group>past_key_values|present)_(?P<layer>\d+)_(?P<kind>key|value)(?P<head>)(?P<out>)"),
 )
+_STATE = re.compile(r"(?P<kind>conv|recurrent|ssm)_states?_(?P<layer>\d+)_(in|out)")
 _SIDE_INPUTS: dict[Side, str] = {
     "mask": r"(\w*_)?mask",
     "cos": r"(\w*_)?cos",
@@ -31,8 +32,8 @@ _SIDE_INPUTS: dict[Side, str] = {
     "total length": r"total_seq_len|total_sequence_length",
 }
 _UNSUPPORTED = {
-    r".*(conv|recurrent|ssm)_states?.*|past_(conv|recurrent).*|past_key_values_\d+_(conv|recurrent).*": (
-        "a recurrent state, as Qwen3.5 and LFM2 have,"
+    r"past_(conv|recurrent|ssm).*|past_key_values_\d+_(conv|recurrent|ssm).*": (
+        "a recurrent state in a graph that knows no padding"
     ),
     r"pixel_values.*|image_.*": "an image",
 }
@@ -63,6 +64,12 @@ def cache_name(name: str) -> CacheName | None:
     return CacheName(
         int(found["layer"]), kind, int(found["head"] or 0), group_name(name), bool(found["out"]), is_transposed
     )
+
+
+def state_name(name: str) -> tuple[int, StateKind] | None:
+    """The layer, and which of its states."""
+    found = _STATE.fullmatch(plain_name(name).lower())
+    return None if found is None else (int(found["layer"]), "conv" if found["kind"] == "conv" else "recurrent")
 
 
 def side_role(name: str) -> Side | None:

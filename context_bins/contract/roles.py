@@ -17,6 +17,7 @@ from context_bins.contract.graphs import (
     Kind,
     Signature,
     StateGroup,
+    StatePort,
     UpdateRule,
     input_roles,
 )
@@ -36,7 +37,7 @@ def refuse_unsupported(signature: Signature) -> None:
         if what := names.unsupported_input(signature.usual_name(spec)):
             raise QnnRunnerError(
                 f"{signature.path} takes `{spec.name}`: {what} is not supported. "
-                "Give the language part of a model whose layers all have a cache of keys and values."
+                "Give static graphs in AI Hub's layout, such as `export` writes."
             )
         if names.side_role(signature.usual_name(spec)) == "mask" and len(spec.shape) != 4:
             raise QnnRunnerError(
@@ -77,7 +78,7 @@ def as_dynamic(signature: Signature, graph: Graph) -> Signature:
         role, cache = names.side_role(name), names.cache_name(name)
         if cache:
             axes = [time_axes.get(spec, 3 if cache.is_transposed else 2)]
-        elif role == "index" or (role == "zeros" and spec.dtype != "bool"):
+        elif role == "index" or names.state_name(name) or (role == "zeros" and spec.dtype != "bool"):
             axes = []
         elif role == "mask":
             axes = [2, 3]
@@ -91,9 +92,9 @@ def as_dynamic(signature: Signature, graph: Graph) -> Signature:
 
 
 def stream_tensors(signature: Signature, specs: Sequence[TensorSpec]) -> list[TensorSpec]:
-    """By elimination: what is no mask, position or cache is the tokens, a hidden state or the logits."""
+    """By elimination: what is no mask, position, cache or state is the tokens, a hidden state or the logits."""
     usual = {spec: signature.usual_name(spec) for spec in specs}
-    left = [spec for spec in specs if not names.cache_name(usual[spec])]
+    left = [spec for spec in specs if not (names.cache_name(usual[spec]) or names.state_name(usual[spec]))]
     return [spec for spec in left if spec in signature.outputs or names.side_role(usual[spec]) in (None, "embedding")]
 
 
@@ -110,6 +111,8 @@ def infer_graph(signature: Signature, shard: int) -> Graph:
     embeds = takes_ids or any(lookup.spec == entry for lookup in lookups)
     own = [entry, ids, *(lookup.spec for lookup in lookups)]
     cache, borrowed = _cache_ports(signature, width)
+    states = _state_ports(signature)
+    layers = [port.layer for port in cache] + [port.layer for port in states]
     groups = _groups(sides, width)
     is_wider = not takes_ids and exit.shape[-1] != entry.shape[-1]
     predicts = "logits" in signature.usual_name(exit).lower() or is_wider
@@ -117,7 +120,7 @@ def infer_graph(signature: Signature, shard: int) -> Graph:
         shard=shard,
         width=width,
         context=groups[0].mask.shape[-1] if groups else width,
-        layers=range(cache[0].layer, cache[-1].layer + 1) if cache else range(0),
+        layers=range(min(layers), max(layers) + 1) if layers else range(0),
         inputs=signature.inputs,
         outputs=signature.outputs,
         entry=entry,
@@ -131,6 +134,7 @@ def infer_graph(signature: Signature, shard: int) -> Graph:
         binary=signature.binary,
         ids=ids,
         has_final_norm=predicts,
+        states=states,
         lookups=lookups,
         zeros=tuple(spec for spec in signature.inputs if names.side_role(signature.usual_name(spec)) == "zeros"),
         carried_in=tuple(
@@ -210,6 +214,20 @@ def _cache_ports(signature: Signature, width: int) -> tuple[tuple[CachePort, ...
         next_head[key.layer, key.kind] = last = first + spec.shape[0] * spec.shape[1]
         ports.append(CachePort(key.kind, key.layer, range(first, last), axis, past.get(key), spec, key.group))
     return tuple(ports), [spec for key, spec in inputs if key in lent]
+
+
+def _state_ports(signature: Signature) -> tuple[StatePort, ...]:
+    past, new = (
+        {key: spec for spec in specs if (key := names.state_name(signature.usual_name(spec)))}
+        for specs in (signature.inputs, signature.outputs)
+    )
+    for key, spec in (past | new).items():
+        if key not in past or key not in new or past[key].shape != new[key].shape:
+            raise QnnRunnerError(
+                f"{signature.path}: `{spec.name}` has no partner: each state needs an input and an output of one "
+                "shape. Export the graph with both."
+            )
+    return tuple(StatePort(kind, layer, past[layer, kind], new[layer, kind]) for layer, kind in sorted(new))
 
 
 def _time_axis(key: CacheName, past: TensorSpec | None, new: TensorSpec, width: int, signature: Signature) -> int:

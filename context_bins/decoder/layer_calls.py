@@ -8,6 +8,7 @@ import numpy as np
 import torch
 import transformers
 from torch import Tensor
+from transformers.cache_utils import CacheLayerMixin, LinearAttentionCacheLayerMixin
 
 from context_bins.contract.tensors import Array
 from context_bins.decoder.shell import Arguments, Shell
@@ -28,6 +29,9 @@ class RopeTable:
     amplitude: float
 
 
+NO_ROPE = RopeTable((), 1.0)
+
+
 @dataclass(frozen=True)
 class LayerCall:
     arguments: Arguments  # as `forward` gave them for some tokens
@@ -35,6 +39,12 @@ class LayerCall:
     rope: RopeTable | None  # None for a layer that is given no tables
     columns: Columns
     kv_source: int | None  # the layer whose keys and values it reads, if it has none of its own
+    attends: bool
+    recurs: bool  # it keeps a state, in place of keys and values or beside them
+
+    @property
+    def has_cache(self) -> bool:
+        return self.attends and self.kv_source is None
 
     @property
     def cache_argument(self) -> str:
@@ -64,17 +74,20 @@ class LayerCall:
 
 def find_layer_calls(shell: Shell, context: int) -> list[LayerCall]:
     """Some kinds of RoPE go by the last position, and a static bundle by its context."""
-    if next(_frequency_buffers(shell), None) is None:
+    attends, recurs = _what_layers_keep(shell)
+    needs_rope = not any(recurs)  # a recurrent layer tells the order of its tokens by itself
+    if needs_rope and next(_frequency_buffers(shell), None) is None:
         raise Unsupported("its positions are not RoPE's, made once for all layers")
-    windows = _windows(shell, context)
+    windows = _windows(shell, context, attends)
     positions = torch.tensor([[0, 1, min(2, context - 1), min(7, context - 1), context - 1]]).clamp(max=context - 1)
     seen = shell.forward(positions).layers
     known = list(_frequency_buffers(shell))
     calls = []
     for layer, arguments in enumerate(seen):
         rope, columns = _recognised(arguments.get(TABLES), positions[0].numpy(), known)
-        calls.append(LayerCall(arguments, windows[layer], rope, columns, _kv_source(shell, windows, layer)))
-    if not any(call.rope for call in calls):
+        kv_source = _kv_source(shell, windows, layer)
+        calls.append(LayerCall(arguments, windows[layer], rope, columns, kv_source, attends[layer], recurs[layer]))
+    if needs_rope and not any(call.rope for call in calls):
         raise Unsupported("its layers are not given RoPE tables")
     if not all(any(isinstance(value, transformers.Cache) for value in each.values()) for each in seen):
         raise Unsupported("its layers are not given a cache")
@@ -89,13 +102,26 @@ def rope_tables(calls: list[LayerCall]) -> tuple[RopeTable, RopeTable]:
     ]
     if any(len(kind) > 1 for kind in by_kind):
         raise Unsupported("layers with the same window take different RoPE tables")
-    [of_global], [of_sliding] = by_kind[0] or by_kind[1], by_kind[1] or by_kind[0]
+    [of_global], [of_sliding] = by_kind[0] or by_kind[1] or {NO_ROPE}, by_kind[1] or by_kind[0] or {NO_ROPE}
     return of_global, of_sliding
 
 
-def _windows(shell: Shell, context: int) -> list[int | None]:
+def _what_layers_keep(shell: Shell) -> tuple[list[bool], list[bool]]:
+    """Whether each attends, and whether it keeps a state: by the cache that transformers would make for it."""
+    count = len(shell.skeleton.layers)
+    kept = transformers.DynamicCache(config=shell.skeleton.config).layers[:count]
+    recurs = [isinstance(each, LinearAttentionCacheLayerMixin) for each in kept]
+    attends = [isinstance(each, CacheLayerMixin) for each in kept]
+    if not any(recurs):
+        return [True] * count, [False] * count
+    if not any(attends):
+        raise Unsupported("none of its layers attends, and a bundle's context and padding are read from its mask")
+    return attends, recurs
+
+
+def _windows(shell: Shell, context: int, attends: list[bool]) -> list[int | None]:
     """From the masks of the last two tokens of a very long text. Attention in chunks is global within the first."""
-    far, near = _columns_seen(shell, _LONGEST), _columns_seen(shell, max(context, 2))
+    far, near = _columns_seen(shell, _LONGEST, attends), _columns_seen(shell, max(context, 2), attends)
     windows: list[int | None] = []
     for (before, last), (_, in_the_context) in zip(far, near, strict=True):
         if before != last and in_the_context < context:
@@ -106,12 +132,16 @@ def _windows(shell: Shell, context: int) -> list[int | None]:
     return windows
 
 
-def _columns_seen(shell: Shell, length: int) -> list[tuple[int, int]]:
-    seen = shell.forward(torch.tensor([[length - 2, length - 1]]), past=length - 2)
-    masks = [arguments.get(MASK) for arguments in seen.layers]
-    if not all(isinstance(mask, Tensor) and mask.shape == (1, 1, 2, length) for mask in masks):
-        raise Unsupported("its layers are not all given a plain causal mask, as where attention is sparse")
-    return [tuple((mask[0, 0] == 0).sum(dim=1).tolist()) for mask in masks if mask is not None]
+def _columns_seen(shell: Shell, length: int, attends: list[bool]) -> list[tuple[int, int]]:
+    """A layer that does not attend has all earlier tokens in its state."""
+    seen, counts = shell.forward(torch.tensor([[length - 2, length - 1]]), past=length - 2), []
+    for arguments, is_masked in zip(seen.layers, attends, strict=True):
+        mask = arguments.get(MASK) if is_masked else None
+        if is_masked and not (isinstance(mask, Tensor) and mask.shape == (1, 1, 2, length)):
+            raise Unsupported("its layers are not all given a plain causal mask, as where attention is sparse")
+        before, last = (length - 1, length) if mask is None else (mask[0, 0] == 0).sum(dim=1).tolist()
+        counts.append((before, last))
+    return counts
 
 
 def _kv_source(shell: Shell, windows: list[int | None], layer: int) -> int | None:

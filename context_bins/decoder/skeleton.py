@@ -14,8 +14,6 @@ from context_bins.findings import QnnRunnerError
 from context_bins.model.checkpoint import Checkpoint
 from context_bins.model.config import read_config_keys, transformers_config
 
-_RECURRENT = ("linear_attention", "mamba", "conv", "recurrent", "hybrid")
-
 
 class Unsupported(Exception):
     """Why a model cannot be taken apart."""
@@ -91,7 +89,6 @@ def empty_model(config: Any) -> Any:
 
 
 def build_skeleton(config: Any) -> Skeleton:
-    _refuse_recurrent(config.get_text_config(decoder=True))
     model = empty_model(config)
     names = {module: name for name, module in model.named_modules()}
     embedding, head = names[model.get_input_embeddings()], names.get(model.get_output_embeddings())
@@ -114,12 +111,6 @@ def build_skeleton(config: Any) -> Skeleton:
 
 def _zeros_in_one_place(empty: nn.Parameter) -> nn.Parameter:
     return nn.Parameter(torch.zeros(()).expand(empty.shape), requires_grad=False)
-
-
-def _refuse_recurrent(config: Any) -> None:
-    for kind in getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ():
-        if any(word in kind for word in _RECURRENT):
-            raise Unsupported(f"its layers of the type {kind!r} keep a recurrent state in place of a cache")
 
 
 def _without_values(_: nn.Module, __: str, parameter: nn.Parameter | None) -> Any:

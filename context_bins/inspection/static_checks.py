@@ -32,7 +32,13 @@ def encoding_notes(bundle: Bundle) -> Iterator[Finding]:
             for giving, taking in zip(source.cache, target.cache, strict=False)
             if taking.past
         ]
-        for pairs in ([cut for cut in cuts if cut[2].shard == shard], rows):
+        states = [
+            (giving.new, taking.past, target)
+            for source in graphs
+            for target in graphs
+            for giving, taking in zip(source.states, target.states, strict=False)
+        ]
+        for pairs in ([cut for cut in cuts if cut[2].shard == shard], rows, states):
             if differing := [(sent, wanted, graph) for sent, wanted, graph in pairs if sent.storage != wanted.storage]:
                 sent, wanted, graph = differing[0]
                 message = (
@@ -45,6 +51,9 @@ def encoding_notes(bundle: Bundle) -> Iterator[Finding]:
 
 
 def genie_notes(bundle: Bundle) -> Iterator[Finding]:
+    if bundle.has_states:
+        message = "Genie 2.51 loads graphs with recurrent layers, but does not carry their state from call to call."
+        yield Finding(message, fix="Run them with a host of your own: `qnn-runner header` writes one.")
     # Measured with Genie of QAIRT 2.51: the first token is right and the rest is garbage.
     for context in (pipeline.context for pipeline in bundle.pipelines if pipeline.width == pipeline.slots > 1):
         message = (

@@ -18,6 +18,7 @@ from graph_split.quantizing.calibration import Ranges
 from graph_split.quantizing.choices import FP16, Choices
 from graph_split.quantizing.encodings import activation_encodings, covering
 from graph_split.quantizing.matrices import TunedMatrices, mapped, nearest
+from graph_split.quantizing.recurrent import recurrent_tensors
 from graph_split.writer import WeightsFile
 
 _TABLE_ROWS = 4096  # that are encoded together
@@ -88,14 +89,14 @@ class _ShardWeights:
 
 
 class _Rewriting:
-    """Of one graph: every float tensor passes a QuantizeLinear and a DequantizeLinear."""
+    """Of one graph: its float tensors pass a QuantizeLinear and a DequantizeLinear."""
 
     def __init__(
         self, graph: onnx.GraphProto, roles: Graph, encodings: Mapping[str, TensorSpec], weights: _ShardWeights
     ) -> None:
         self._graph, self._encodings, self._weights = graph, encodings, weights
         self._outputs, self._cache = {value.name for value in graph.output}, {port.new.name for port in roles.cache}
-        self._known = constants(graph)
+        self._known, self._in_float = constants(graph), recurrent_tensors(graph, roles)
         self._nodes: list[onnx.NodeProto] = []
         self._initializers: dict[str, onnx.TensorProto] = {}
         self._read_as: dict[str, str] = {}
@@ -103,7 +104,7 @@ class _Rewriting:
 
     def apply(self) -> None:
         for value in self._graph.input:
-            if value.type.tensor_type.elem_type == onnx.TensorProto.FLOAT:
+            if value.type.tensor_type.elem_type == onnx.TensorProto.FLOAT and value.name not in self._in_float:
                 self._own(value.name, self._encodings[value.name])
                 self._pair(value.name, value.name, _real(value.name))
         for node in self._graph.node:
@@ -114,12 +115,16 @@ class _Rewriting:
 
     def _rewrite(self, old: onnx.NodeProto) -> None:
         node = onnx.NodeProto.FromString(old.SerializeToString())
+        is_float = old.output[0] in self._in_float
         for at, name in enumerate(old.input):
+            if name in self._known and is_float:
+                self._initializers[name] = self._weights.as_it_is(self._known[name])
+                continue
             if name in self._known:
                 self._constant(self._known[name], old, at)
             node.input[at] = self._read_as.get(name, name)
         self._nodes.append(node)
-        for at, name in enumerate(old.output):
+        for at, name in enumerate(() if is_float else old.output):
             if old.op_type in (*MOVES, "Gather") and old.input[0] in self._owner:
                 node.output[at] = self._moved(name, old.input[0])
             elif name in self._encodings:

@@ -15,6 +15,7 @@ from graph_split.quantizing.calibration import Ranges
 from graph_split.quantizing.choices import FP16, Choices, Grid, QuantizeOptions
 from graph_split.quantizing.encodings import activation_encodings, covering, of_the_cache
 from graph_split.quantizing.matrices import nearest
+from graph_split.quantizing.recurrent import recurrent_tensors
 from graph_split.recipe.model import FloatModel
 from graph_split.recipe.sensitivity import Sensitivity
 
@@ -80,7 +81,9 @@ class Planner:
         """Until the others are cheap enough. Those beside a matrix come last, since it must then be fp16 too."""
         model = self.model
         computed = [node.output[0] for node in model.nodes[:-1] if node.op_type not in (*MOVES, "Gather")]
-        costs = {name: self._cost(name, encodings[name]) for name in computed if name in encodings}
+        shards = zip(model.shards, model.bundle.pipelines[0].graphs, strict=True)
+        quantized = encodings.keys() - {name for shard, roles in shards for name in recurrent_tensors(shard, roles)}
+        costs = {name: self._cost(name, encodings[name]) for name in computed if name in quantized}
         left = {name: self.sensitivity.of_fp16(name) for name in costs if max(map(abs, ranges[name])) < _FP16_LIMIT}
         gains = {name: costs[name] - cost for name, cost in left.items() if _FP16_GAIN * cost < costs[name]}
         chosen, grids, cost, room = set[str](), dict(choices.grids), sum(costs.values()), self._room(choices.grids)

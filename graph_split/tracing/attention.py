@@ -49,6 +49,16 @@ class StaticAttention:
         self._stored.append(_Stored(keys, values, self.layer, tape.shard))
         return keys, values
 
+    def get_recurrent_state(self, *_: Any, **__: Any) -> None:
+        """`StaticRecurrence` reads and writes the states, so a layer is told that there are none."""
+
+    def get_recurrent_states_to_keep(self, *_: Any) -> int:
+        return 0
+
+    def update_recurrent_state(self, state: Tensor | None, *_: Any, **__: Any) -> None:
+        if state is not None:
+            raise Unsupported("its recurrent layers have a scan that has no static form here")
+
     def __call__(
         self, module: nn.Module, query: Tensor, keys: Tensor, values: Tensor, attention_mask: Any = None, **options: Any
     ) -> tuple[Tensor, None]:

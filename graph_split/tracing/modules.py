@@ -15,6 +15,10 @@ from graph_split.tracing.tape import Tape
 from graph_split.writer import transposed
 
 _SAME = 1e-5
+_GATINGS: tuple[Callable[..., Tensor], ...] = (
+    lambda norm, rows, gate: norm(rows) * nn.functional.silu(gate),
+    lambda norm, rows, gate: norm(rows * nn.functional.silu(gate)),
+)
 
 
 def is_streamed(module: nn.Module) -> bool:
@@ -40,8 +44,21 @@ class Modules:
     def stand_in(self, name: str, module: Any) -> Callable[..., Tensor] | None:
         if isinstance(module, nn.Linear) and is_streamed(module):
             return partial(self._linear, name, module)
+        if type(module).__name__.endswith("NormGated"):
+            return self._gated_norm(name, module)
         gain = _rms_gain(module) if type(module).__name__.endswith("Norm") else None
         return None if gain is None else partial(self._rms_norm, name, module, gain)
+
+    def _gated_norm(self, name: str, module: Any) -> Callable[..., Tensor] | None:
+        """Its rows are often so small that fp16 would lose their squares."""
+        rows, gate = torch.randn(2, 1, 2, len(module.weight), generator=torch.Generator().manual_seed(0))
+        plain = partial(
+            nn.functional.rms_norm, normalized_shape=module.weight.shape, weight=module.weight, eps=_epsilon(module)
+        )
+        for form in _GATINGS:
+            if torch.allclose(module(rows, gate), form(plain, rows, gate), _SAME, _SAME):
+                return partial(form, partial(self._rms_norm, name, module, module.weight))
+        return None
 
     def embedding(self, name: str, module: nn.Embedding, ids: Tensor) -> Tensor:
         tape = self._tape

@@ -19,6 +19,8 @@ _BY_ELEMENT = {
     **{"add": "Add", "div": "Div", "mul": "Mul", "sub": "Sub", "maximum": "Max", "minimum": "Min"},
     **{"gt": "Greater", "lt": "Less", "where": "Where", "bmm": "MatMul", "mm": "MatMul"},
 }
+_NEGLIGIBLE = 20.0  # e to the minus this. HTP's Exp is wrong from -88 down
+_LAST_POWER = 13  # of a series in z, which is at most 1/3: enough for float32
 
 
 class Recording(TorchDispatchMode):
@@ -138,6 +140,20 @@ class _Operators:
 
     def clamp(self, _: list[Tensor], tensor: Tensor, low: float | None = None, high: float | None = None) -> str:
         return self._node("Clip", tensor, *("" if end is None else end for end in (low, high)))
+
+    def softplus(self, _: list[Tensor], tensor: Tensor, beta: float = 1, *__: Any) -> str:
+        if beta != 1:
+            raise Unsupported(f"{self._tape.module} uses PyTorch's `softplus` with an option that has no form here")
+        # HTP's own is up to 5% off, and fp16 loses the logarithm of a sum near 1. So it is the series of 2 atanh(z).
+        small = self._node("Exp", self._node("Neg", self._node("Clip", self._node("Abs", tensor), "", _NEGLIGIBLE)))
+        z = self._node("Div", small, self._node("Add", small, 2.0))
+        square, series = self._node("Mul", z, z), self._graph.scalar(2 / _LAST_POWER)
+        for power in range(_LAST_POWER - 2, 0, -2):
+            series = self._node("Add", self._node("Mul", square, series), 2 / power)
+        return self._node("Add", self._node("Relu", tensor), self._node("Mul", z, series))
+
+    def sum(self, _: list[Tensor], tensor: Tensor, axes: Sequence[int], keepdim: bool = False, **__: Any) -> str:
+        return self._node("ReduceSum", tensor, self._graph.ints(*axes), keepdims=keepdim)
 
     def silu(self, _: list[Tensor], tensor: Tensor) -> str:
         return self._node("Mul", tensor, self._node("Sigmoid", tensor))

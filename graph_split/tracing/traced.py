@@ -1,7 +1,7 @@
 """This room's entry: one run of the model's own `forward` writes every shard's graph of one shape."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -24,6 +24,7 @@ from graph_split.builder import ShardPlan
 from graph_split.tracing.attention import IMPLEMENTATION, Group, StaticAttention
 from graph_split.tracing.modules import Modules, is_streamed
 from graph_split.tracing.operators import Recording
+from graph_split.tracing.recurrence import StaticRecurrence
 from graph_split.tracing.tape import Tape
 from graph_split.writer import GraphWriter, WeightsFile
 
@@ -56,7 +57,7 @@ class TracedModel:
         window = self._window if self._has_host_window else None
         return replace(
             stated,
-            rope=self._rope(stated.rope, of_global),
+            rope=self._rope(stated.rope, of_global) if of_global.frequencies else None,
             window=window or (stated.window and self._context),
             sliding_rope=self._rope(stated.sliding_rope, of_sliding) if self._has_sliding_group else None,
             sliding_window=self._window if self._has_sliding_group else None,
@@ -99,15 +100,17 @@ class TracedModel:
             for call in self._calls
         ]
         attention, modules = StaticAttention(tape, groups), Modules(tape, self._weights, ids, plans[0].norm)
+        recurrence = StaticRecurrence(tape, plans[0], {module: name for name, module in self._modules()})
         tables = cache(partial(self._tables, tape, width))
 
         def layer(index: int, *given: Any, **keywords: Any) -> Any:
             module, call = skeleton.model.get_submodule(skeleton.layers[index]), self._calls[index]
             arguments = named_arguments(module, given, keywords) | {call.cache_argument: attention}
-            if call.rope:
+            if call.rope and call.attends:
                 arguments[TABLES] = call.tables(*tables(tape.shard, groups[index].input_prefix, call.rope))
             attention.layer = index
-            result = type(module).forward(module, **arguments)
+            with recurrence.within(module, index) if call.recurs else nullcontext():
+                result = type(module).forward(module, **arguments)
             if index == plans[tape.shard].layers[-1] < self.layers - 1:
                 tape.named(result[0] if isinstance(result, tuple) else result, f"layers_{index}_add_out_0")
                 tape.shard += 1
@@ -122,7 +125,7 @@ class TracedModel:
                 positions = torch.arange(start, start + width)[None]
                 logits = skeleton.model(input_ids=ids, position_ids=positions, use_cache=False).logits
             tape.graph.output(tape.name_of(tape.named(logits, "logits")), logits.shape)
-        if attention.attended != list(range(self.layers)):
+        if attention.attended != [layer for layer, call in enumerate(self._calls) if call.attends]:
             raise Unsupported("its layers do not each attend once, through transformers' attention interface")
         return tape.graphs
 

@@ -56,7 +56,7 @@ def _found_basis(history: History, wrong_steps: Collection[int], noise: float) -
     # Each shard's own input is now understood, and rows that are made from it carry no noise of the shards before.
     undo = np.linalg.inv(basis.hidden.matrices[0]) if basis.hidden else np.eye(reference.config.hidden_size)
     rows = _gathered(history, wrong_steps, undo.astype(np.float32))
-    starts = [graph.layers.start for graph in graphs if graph.cache]
+    starts = [graph.cache[0].layer for graph in graphs if graph.cache]
     keys, values = (
         _by_a_later_shard(kind, rows, starts, noise) if kind in spoiled else _refitted(kind, maps, rows)
         for kind, maps in zip(KINDS, (keys, values), strict=True)

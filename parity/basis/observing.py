@@ -61,7 +61,7 @@ def shared_rows(
 def _as_fed(view: ShardView, segment: Segment) -> Segment:
     """With the host's tables where they are wrong."""
     cos, sin = np.nan_to_num(view.cos[segment.tokens]), np.nan_to_num(view.sin[segment.tokens])
-    is_right = np.abs(np.hstack((cos - segment.cos, sin - segment.sin))).max() < policy.SAME_POSITION
+    is_right = np.abs(np.hstack((cos - segment.cos, sin - segment.sin))).max(initial=0) < policy.SAME_POSITION
     return segment if is_right else replace(segment, cos=cos, sin=sin)
 
 

@@ -72,7 +72,8 @@ def can_be_rebased(reference: Reference) -> bool:
 
 
 def can_map_values(reference: Reference) -> bool:
-    return all(len(reference.modules(layer, "query", "key", "value")) == 3 for layer in range(len(reference.layers)))
+    attending = (layer for layer, call in enumerate(reference.calls) if call.attends)
+    return all(len(reference.modules(layer, "query", "key", "value")) == 3 for layer in attending)
 
 
 def _has_plain_blocks(reference: Reference, layer: int) -> bool:
@@ -81,6 +82,8 @@ def _has_plain_blocks(reference: Reference, layer: int) -> bool:
     with_weights = {path for path, module in modules.items() if list(module.parameters(recurse=False))}
     readers = [path for path in modules if reference.stream_norm_before(path) and isinstance(modules[path], nn.Linear)]
     others = reference.modules(layer, "stream norm", "writer", "query norm", "key norm")
+    if reference.calls[layer].recurs:  # all but the matrices of such a block lie between its readers and its writer
+        with_weights = {path for path in with_weights if isinstance(modules[path], nn.Linear)}
     return bool(readers) and with_weights <= {*readers, *others}
 
 

@@ -14,7 +14,7 @@ from parity.reference.batch import Tap, exit_tap
 def early_taps(graphs: Sequence[Graph]) -> list[tuple[int, Tap]]:
     """The first hidden state and the first values, each with its shard: where a rotation shows first."""
     layered = next(graph for graph in graphs if graph.cache)
-    return [(graphs[0].shard, exit_tap(graphs[0])), (layered.shard, Tap(0, "value"))]
+    return [(graphs[0].shard, exit_tap(graphs[0])), (layered.shard, Tap(layered.cache[0].layer, "value"))]
 
 
 def looks_unrelated(errors: Array) -> bool:

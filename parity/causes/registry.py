@@ -16,7 +16,7 @@ from parity.report.failures import noting_failure
 S = TypeVar("S")
 Test = Callable[[S], Iterable[Explanation]]
 
-WITHOUT_PYTORCH = ("cache", "handover", "mask")
+WITHOUT_PYTORCH = ("cache", "handover", "mask", "state")
 ALL_FOLDERS = (*WITHOUT_PYTORCH, "arithmetic", "graph", "positions", "prompt")
 _SHOWN_BY = {
     "arithmetic": "the same call on another backend",
@@ -25,6 +25,7 @@ _SHOWN_BY = {
     "handover": "the hidden state that each shard is fed",
     "mask": "the mask of each step",
     "positions": "the cos and sin tables of each step",
+    "state": "the state inputs and outputs of each step",
     "prompt": "the ids and logits of a longer run",
 }
 

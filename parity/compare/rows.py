@@ -55,7 +55,7 @@ def output_rows(output: OutputErrors, run: str = "", build: str = "") -> Iterato
 def cache_row(graph: Graph, has_a_past: bool, build: str = "") -> Row:
     """Until a graph has run on earlier tokens, nothing vouches for how it reads its cache inputs."""
     subject = Subject("input", "of the cache", GraphId.of(graph, build))
-    if has_a_past or not (graph.cache and graph.slots):
+    if has_a_past or not ((graph.cache or graph.states) and graph.slots):
         return Row(subject, "passed")
     return Row.left_out(subject, f"{graph.kind} graphs on an empty cache only")
 
@@ -80,7 +80,7 @@ def _by_step(view: ShardView, tokens: Array) -> Iterator[tuple[Step, Array]]:
 
 def _subject(view: ShardView, tap: Tap, step: Step, run: str, build: str = "") -> Subject:
     graph = step.pipeline.graphs[view.graph.shard - 1]
-    name = "result" if tap.kind == "exit" else f"{tap.kind}s of layer {tap.layer}"
+    name = "result" if tap.kind == "exit" else f"{tap.kind}{' state' if tap.is_state else 's'} of layer {tap.layer}"
     return Subject("output", name, GraphId.of(graph.part_with(tap.layer), build), (run, step.index))
 
 
@@ -88,7 +88,13 @@ def _vouched_for(output: OutputErrors, step: Step) -> list[Graph]:
     """The graphs whose results this output stands for."""
     tap, own = output.tap, step.pipeline.graphs[output.view.graph.shard - 1]
     if own.parts:  # no result shows, so each goes by its last values
-        shown = [part for part in own.parts if part.cache or not part.predicts]
-        return [part for part in shown if tap == Tap(max(part.layers.stop - 1, 0), "value")]
+        return [part for part in own.parts if tap == _last_values(part, own)]
     graphs = step.pipeline.graphs if output.from_the_ids else [own]
     return [graph for graph in graphs if exit_tap(graph) == tap or graph.shard < own.shard]
+
+
+def _last_values(part: Graph, whole: Graph) -> Tap | None:
+    """Or, for a part that has none, the first that come after it."""
+    later = [port.layer for port in whole.cache if port.layer >= part.layers.stop]
+    layers = [port.layer for port in part.cache[-1:]] or later
+    return Tap(layers[0], "value") if layers else None

@@ -8,6 +8,7 @@ from context_bins.contract.graphs import GroupName
 from context_bins.findings import Finding
 from context_bins.system.words import numbered
 from parity.causes.registry import Catalogue
+from parity.causes.state.symptoms import WrongState
 from parity.causes.symptoms.cache import WrongCache
 from parity.causes.symptoms.inputs import WrongHidden, WrongIds, WrongInput, WrongMask, WrongToken
 from parity.compare.inputs.batches import Batching
@@ -23,6 +24,7 @@ _SYMPTOMS: Mapping[Role, Symptom] = {
     "index": WrongInput,
     "mask": WrongMask,
     "cache": WrongCache,
+    "state": WrongState,
     "loaded": WrongInput,
     "logits": WrongToken,
     "poison": WrongInput,

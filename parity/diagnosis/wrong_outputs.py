@@ -10,6 +10,7 @@ from context_bins.system.words import listed
 from parity import policy
 from parity.causes.explanation import Explanation
 from parity.causes.registry import catalogue
+from parity.causes.state.symptoms import counting_the_padding, find_counted_padding
 from parity.causes.symptoms.leak import find_leak
 from parity.causes.symptoms.outputs import WrongOutputs
 from parity.compare.comparison import ConversationResult
@@ -62,7 +63,7 @@ def _worst_error(check: LocalCheck, graph: Graph) -> float:
 
 
 def _search(progress: _Progress, checks: Sequence[LocalCheck], targets: ExecutionTargets) -> _Progress:
-    progress = _without_leak(progress)
+    progress = _without_leak(_without_counted_padding(progress))
     while not (progress.check.passes or progress.is_stuck or progress.found.has_given_up):
         progress = _granting_a_known_mistake(progress) or _with_next_fault(progress, checks, targets)
     return progress
@@ -71,19 +72,36 @@ def _search(progress: _Progress, checks: Sequence[LocalCheck], targets: Executio
 def _without_leak(progress: _Progress) -> _Progress:
     """If the mask leaks, the search goes on with the calls exactly as they were fed."""
     found, check = progress.found, progress.check
-    leak = None if check.passes else find_leak(check)
+    leak = None if check.passes or progress.is_stuck else find_leak(check)
     explanation = catalogue().explain(leak).best if leak else None
     if leak is None or explanation is None:
         return progress
     [graph] = check.graphs
+    place = Finding("", step=leak.step.index, graph=graph.kind, shard=graph.shard, tensor=leak.spec.name)
+    steps = check.batching.steps_of(check.batches)[: policy.MAX_FAULTY_CALLS]
+    return _Progress(_once(found, explanation, place, graph), check.of([check.batching.alone(step) for step in steps]))
+
+
+def _without_counted_padding(progress: _Progress) -> _Progress:
+    """What a graph makes of its pad rows is its own affair, so the search goes on with the full calls alone."""
+    found, check = progress.found, progress.check
+    padding = None if check.passes else find_counted_padding(check)
+    explanation = catalogue().explain(padding).best if padding else None
+    if padding is None or explanation is None:
+        return progress
+    [graph] = check.graphs
+    tensor = graph.mask.name if graph.mask and padding.sees_itself else None
+    place = Finding("", step=padding.step.index, graph=graph.kind, shard=graph.shard, tensor=tensor)
+    full = [batch for batch in check.batches if len(batch.tokens) == graph.width]
+    rest = check.of(full or [counting_the_padding(check, padding.step)])
+    return _Progress(_once(found, explanation, place, graph), rest, is_stuck=not full)
+
+
+def _once(found: SearchState, explanation: Explanation, place: Finding, graph: Graph) -> SearchState:
     known = next((fault for fault in found.faults if fault.finding.cause == explanation.cause), None)
     if known:
-        found = found.replacing(known, known.also_in(graph))
-    else:
-        place = Finding("", step=leak.step.index, graph=graph.kind, shard=graph.shard, tensor=leak.spec.name)
-        found = found.adding(Fault(explanation.at(place), (explanation,), (graph,)))
-    steps = check.batching.steps_of(check.batches)[: policy.MAX_FAULTY_CALLS]
-    return _Progress(found, check.of([check.batching.alone(step) for step in steps]))
+        return found.replacing(known, known.also_in(graph))
+    return found.adding(Fault(explanation.at(place), (explanation,), (graph,)))
 
 
 def _granting_a_known_mistake(progress: _Progress) -> _Progress | None:

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from context_bins.contract.graphs import GLOBAL, CachePort, Graph, GroupName, Kind
-from context_bins.contract.tensors import Array, TensorSpec
+from context_bins.contract.graphs import GLOBAL, CachePort, Graph, GroupName, Kind, StatePort
+from context_bins.contract.tensors import Array, Encoding, TensorSpec
 from parity import policy
 from parity.measure import as_slice
-from parity.reference.batch import Tap, Taps, exit_tap
+from parity.reference.batch import SKETCH, Tap, Taps, exit_tap, sketch, taps_of
 from qnn_runner.feeds import unscattered
 from qnn_runner.trace import TracedCall
 
@@ -74,6 +74,11 @@ def has_positions(call: TracedCall) -> bool:
 
 def has_past(call: TracedCall) -> bool:
     return all(port.past.name in call.inputs for port in call.graph.cache if port.past)
+
+
+def starts_with_attention(graph: Graph) -> bool:
+    """Then its first keys and values depend on each token's own row alone."""
+    return bool(graph.cache) and graph.cache[0].layer == graph.layers.start
 
 
 def has_mask(call: TracedCall) -> bool:
@@ -168,7 +173,17 @@ def tap_specs(graph: Graph, tap: Tap) -> list[TensorSpec]:
     """The output that holds each head of the tap."""
     if tap.kind == "exit":
         return [graph.exit]
+    if tap.is_state:
+        return [_as_sketched(port) for port in graph.states if Tap(port.layer, port.kind) == tap]
     return [port.new for port in graph.cache if Tap(port.layer, port.kind) == tap for _ in port.heads]
+
+
+def _as_sketched(port: StatePort) -> TensorSpec:
+    """Each channel of a sketch sums the rounding of many values, and may go beyond the limits of one."""
+    spec = port.new
+    if spec.encoding is None:
+        return spec
+    return replace(spec, dtype="int32", encoding=Encoding(spec.encoding.scale * max(spec.size / SKETCH, 1) ** 0.5, 0))
 
 
 def output_taps(graph: Graph, outputs: Mapping[str, Array], rows: range) -> Taps:
@@ -186,4 +201,5 @@ def output_taps(graph: Graph, outputs: Mapping[str, Array], rows: range) -> Taps
     exit = np.full((graph.width, 1, graph.exit.shape[-1]), np.nan, np.float32)
     exit[-graph.exit_rows :, 0] = values(graph.exit).reshape(graph.exit_rows, -1)
     parts[exit_tap(graph)] = [exit]
-    return {tap: np.concatenate(heads, axis=1)[rows.start : rows.stop] for tap, heads in parts.items()}
+    parts |= {Tap(port.layer, port.kind): [sketch(port, values(port.new), graph.width)] for port in graph.states}
+    return {tap: np.concatenate(parts[tap], axis=1)[rows.start : rows.stop] for tap in taps_of(graph)}

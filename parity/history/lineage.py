@@ -8,9 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from context_bins.contract.tensors import Array
+from parity.reference.batch import ROOT
 from qnn_runner.feeds import Step
 
-ROOT = -1  # the parent of a first token
+__all__ = ["ROOT", "Lineage", "Link", "Past"]
 
 
 @dataclass(frozen=True)

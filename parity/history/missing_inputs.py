@@ -8,13 +8,13 @@ import numpy as np
 from context_bins.contract.graphs import GLOBAL, Graph
 from context_bins.contract.tensors import Array
 from parity import policy
-from parity.history.fed import fed_past, has_past, output_taps
+from parity.history.fed import fed_past, has_past, output_taps, starts_with_attention
 from parity.history.loaded import Loaded, opened_before_any_token
 from parity.history.offset import fed_offset, first_with_positions
 from parity.history.shard_view import ShardView
 from parity.history.timeline import UNKNOWN, Conversation
 from parity.measure import relative_error
-from parity.reference.batch import Tap, batch_with_no_past, exit_tap
+from parity.reference.batch import ROOT, Tap, batch_with_no_past, exit_tap
 from parity.reference.forward import as_fed
 from parity.reference.model import Reference
 from parity.reference.rotary import as_pairs, nearest_positions
@@ -29,15 +29,17 @@ def offset_in_keys(reference: Reference, views: Sequence[ShardView]) -> int | No
     for view in views:
         if not view.graph.cache:
             continue
-        keys, known = view.tap(Tap(view.graph.layers.start, "key"))
-        tokens = np.flatnonzero(view.entry_known & known.any(axis=1))
+        layer = view.graph.cache[0].layer
+        keys, known = view.tap(Tap(layer, "key"))
+        needs_no_past = (layer == view.graph.layers.start) | (view.conversation.lineage.parents == ROOT)
+        tokens = np.flatnonzero(view.entry_known & known.any(axis=1) & needs_no_past)
         if tokens.size:
             return _offset_of(reference, view, tokens[0], keys[tokens[0]], known[tokens[0]])
     return None
 
 
 def _offset_of(reference: Reference, view: ShardView, token: int, keys: Array, known: Array) -> int:
-    layer = view.graph.layers.start
+    layer = view.graph.cache[0].layer
     rotary = reference.rotary.of(reference.group_name(layer))
     if not reference.rotates_halves:
         return 0
@@ -88,7 +90,10 @@ def recognised_past(reference: Reference, opening: Conversation) -> Loaded | Non
     rotary = reference.rotary.of(first[1].graph.group_name if first else GLOBAL)
     position = fed_offset(*first, 0, rotary.tables) if first else None
     counts_them = position is None or position >= len(loaded.slots)
-    call = next((call for call in calls if call.graph.cache and 0 in call.graph.layers and has_past(call)), None)
+    call = next(
+        (call for call in calls if starts_with_attention(call.graph) and 0 in call.graph.layers and has_past(call)),
+        None,
+    )
     if call is None or reference.rotary.sliding or not reference.rotates_halves:
         return loaded if counts_them else None
     keys, values = fed_past(call, loaded.slots, layer=0).swapaxes(1, 2)  # each [slots, H, D]
@@ -122,7 +127,7 @@ def _telling_tap(graph: Graph) -> Tap:
 
 def _lacks_ids_but_shows_them(call: TracedCall) -> bool:
     graph = call.graph
-    if not graph.embeds or graph.entry.name in call.inputs:
+    if not graph.embeds or graph.entry.name in call.inputs or (graph.layers and not starts_with_attention(graph)):
         return False
     needed = [port.new for port in graph.cache if (port.layer, port.kind) == (0, "value")] or [graph.exit]
     return all(spec.name in call.outputs for spec in needed)

@@ -11,7 +11,7 @@ from context_bins.contract.graphs import GLOBAL, SLIDING, Graph, GroupName
 from context_bins.contract.tensors import Array
 from parity.history.fed import KINDS, cache_shape, fed_past, fed_rows, has_past, in_group, stacked_ports
 from parity.history.timeline import UNKNOWN, Conversation
-from parity.reference.batch import Tap
+from parity.reference.batch import SKETCH, Tap, sketch
 from parity.reference.rotary import Rotary
 from qnn_runner.feeds import Step
 from qnn_runner.trace import TracedCall
@@ -32,6 +32,7 @@ class ShardView:
     cache_known: Array  # [layers, 2, H, T]
     exit: Array  # [T, E or vocabulary]
     exit_known: Array  # [T]
+    states: Mapping[Tap, tuple[Array, Array]]  # as `tap` gives them. Only a call's last token counts as known
     group: GroupName | None = None  # if it is the view of one state group among several
 
     def calls(self) -> Iterator[tuple[Step, TracedCall]]:
@@ -66,6 +67,8 @@ class ShardView:
         """The values [T, heads, channels], and where they are known [T, heads]."""
         if tap.kind == "exit":
             return self.exit[:, None], self.exit_known[:, None]
+        if tap.is_state:
+            return self.states[tap]
         at = tap.layer - self.graph.layers.start, KINDS.index(tap.kind)
         last = [port for port in self.graph.cache if (port.layer, port.kind) == tap[:2]][-1]
         heads = last.heads.stop
@@ -74,7 +77,8 @@ class ShardView:
     @property
     def has_output(self) -> Array:
         """[T]"""
-        return np.asarray(self.exit_known | self._cache_outputs.any(axis=(0, 1, 2)))
+        has_a_state = np.any([known[:, 0] for _, known in self.states.values()], axis=0)
+        return np.asarray(self.exit_known | self._cache_outputs.any(axis=(0, 1, 2)) | has_a_state)
 
     @cached_property
     def _cache_outputs(self) -> Array:
@@ -84,7 +88,7 @@ class ShardView:
     def with_outputs(self, outputs: Mapping[int, Mapping[str, Array]]) -> "ShardView":
         """The same inputs, with the native outputs that something else gave for them, by step."""
         blank = {name: np.zeros_like(getattr(self, name)) for name in ("cache", "cache_known", "exit", "exit_known")}
-        view = replace(self, **blank)
+        view = replace(self, **blank, states=_no_states(self.graph, len(self.entry)))
         view.cache_known[~_ports_in(self.graph)] = True
         for step, call in view.calls():
             _read_outputs(view, step, replace(call, outputs=outputs.get(step.index, {})))
@@ -132,7 +136,13 @@ def _blank(
         cache_known=np.repeat(~_ports_in(graph)[..., None], len(ids), axis=-1),
         exit=np.zeros((len(ids), graph.exit.shape[-1]), np.float32),
         exit_known=np.zeros(len(ids), bool),
+        states=_no_states(graph, len(ids)),
     )
+
+
+def _no_states(graph: Graph, tokens: int) -> dict[Tap, tuple[Array, Array]]:
+    shapes = {Tap(port.layer, port.kind): (tokens, 1, min(port.new.size, SKETCH)) for port in graph.states}
+    return {tap: (np.zeros(shape, np.float32), np.zeros(shape[:2], bool)) for tap, shape in shapes.items()}
 
 
 def _ports_in(graph: Graph) -> Array:
@@ -186,6 +196,10 @@ def _read_outputs(view: ShardView, step: Step, call: TracedCall) -> None:
         if port.new.name in call.outputs:
             cache[at][..., : port.head_size] = port.new.decode(port.to_rows(call.outputs[port.new.name])[:, rows])
             known[at] = True
+    for state in (state for state in graph.states if state.new.name in call.outputs):
+        sketches, is_known = view.states[Tap(state.layer, state.kind)]
+        sketches[tokens] = sketch(state, state.new.decode(call.outputs[state.new.name]), len(step.rows))
+        is_known[step.tokens[-1]] = True
     if call.last_logits is not None:
         view.exit[step.tokens[-1]], view.exit_known[step.tokens[-1]] = call.last_logits, True
     if graph.exit.name not in call.outputs:

@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from context_bins.compiling import qnn
-from context_bins.contract.graphs import Graph
+from context_bins.contract.graphs import Graph, kept_inputs
 from context_bins.findings import Finding, Origin, QnnRunnerError
 from parity import policy
 from parity.compare.outputs.errors import Errors, TapError, within_floors
 from parity.compare.outputs.local import LocalCheck
 from parity.compare.outputs.targets import ExecutionTargets
-from parity.history.fed import KINDS, output_taps, tap_specs
+from parity.history.fed import output_taps, tap_specs
 from parity.locate.inside import InnerError, InnerTensors
 from parity.locate.shrinking import shrink
 from parity.reference.batch import Tap
@@ -89,7 +89,7 @@ def place(check: LocalCheck, against: str = "PyTorch") -> tuple[Finding, Tap, St
 
 
 def _suspect_layers(errors: Errors, tap: Tap, graph: Graph) -> tuple[int, int] | None:
-    """Wrong keys or values of layer L leave the start of L and the rest of L - 1. The fault may have begun earlier
+    """Wrong outputs of layer L leave the start of L and the rest of L - 1. The fault may have begun earlier
     if the outputs before are already above their floor, or too coarse to have shown an error of this size."""
     if not graph.layers:
         return None
@@ -100,7 +100,8 @@ def _suspect_layers(errors: Errors, tap: Tap, graph: Graph) -> tuple[int, int] |
         return bool(error.known.any() and error.excess.max() <= policy.ONSET and is_fine_enough)
 
     def is_cleared(layer: int) -> bool:
-        return all(Tap(layer, kind) in errors and clears(errors[Tap(layer, kind)]) for kind in KINDS)
+        own = [error for tap, error in errors.items() if tap.layer == layer and tap.kind != "exit"]
+        return bool(own) and all(map(clears, own))
 
     onset = tap.layer
     while onset > graph.layers.start and not is_cleared(onset - 1):
@@ -150,7 +151,7 @@ def _fails_on(backend: Backend, graph: Graph, check: LocalCheck, step: Step) -> 
 def all_inputs_seen(check: LocalCheck, step: Step) -> bool:
     """The first call of a conversation has no use for its cache inputs."""
     call = check.view.call(step)
-    unused = [] if step.start else [port.past for port in call.graph.cache]
+    unused = [] if step.start else kept_inputs(call.graph)
     return all(spec.name in call.inputs for spec in call.graph.inputs if spec not in unused)
 
 

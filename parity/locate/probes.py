@@ -30,8 +30,8 @@ def module_values(
         if not isinstance(tensor, Tensor) or tensor.ndim < 3 or not tensor.is_floating_point():
             return  # such as a router's choice, or the rows that one expert takes
         rows = _tokens_first(tensor).numpy(force=True)[0].copy()  # the model may go on to change it in place
-        if point.module in (reference.final_norm, reference.head):
-            values[point] = rows
+        if len(rows) == len(batch.real):  # the head, and a recurrent layer, get no others
+            values[point] = rows.reshape(len(rows), -1)
         elif len(rows) == len(batch.entry):
             values[point] = rows[batch.real.start : batch.real.stop].reshape(len(batch.real), -1)
 

@@ -1,29 +1,38 @@
 """What goes into the reference and what comes out of it. None of this needs PyTorch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from context_bins.bundles.bundle import Bundle
-from context_bins.contract.graphs import Graph, GroupName, precision_name
+from context_bins.contract.graphs import Graph, GroupName, StateKind, StatePort, precision_name
 from context_bins.contract.tensors import Array
 from parity import policy
 
 BATCH_ROWS = 128  # keeps attention's memory in proportion to the tokens
 HARD = np.float32(-1e30)  # blocks a column perfectly
+ROOT = -1  # the parent of a first token
+SKETCH = 1024  # channels that a recurrent state is folded into
 
 
 class Tap(NamedTuple):
     """An output that every shard shows, compiled or not. An exit has the number of the layer after it."""
 
     layer: int
-    kind: Literal["key", "value", "exit"]
+    kind: Literal["key", "value", "conv", "recurrent", "exit"]
     is_logits: bool = False  # a shard with the head alone ends at the same layer as the shard before it
+
+    @property
+    def is_state(self) -> bool:
+        """Then a token's row is the `sketch` of the state that its call has left."""
+        return self.kind in ("conv", "recurrent")
 
 
 Rows = Array | Sequence[Array]  # a layer's keys and values, each [H, time, D]. A past may be padded in H and D
+States = Mapping[StateKind, Array]  # of one layer, as transformers has them. Empty stands for zeros
 Taps = dict[Tap, Array]  # in execution order, each [rows, heads or 1, channels]
 
 
@@ -34,7 +43,25 @@ def exit_tap(graph: Graph) -> Tap:
 def taps_of(graph: Graph) -> list[Tap]:
     owners = dict.fromkeys(port.layer for port in graph.cache)
     cache = [tap for layer in owners for tap in (Tap(layer, "key"), Tap(layer, "value"))]
-    return [*cache, exit_tap(graph)]
+    states = [Tap(port.layer, port.kind) for port in graph.states]
+    return [*sorted((*cache, *states), key=lambda tap: tap.layer), exit_tap(graph)]
+
+
+def sketch(port: StatePort, state: Array, rows: int) -> Array:
+    """[rows, 1, channels]. A state can take a megabyte, so its values are summed into few channels, with random signs.
+
+    That keeps the length of any difference to within a few percent.
+    """
+    values = state.ravel().clip(*port.new.limits)
+    if values.size > SKETCH:
+        padded = np.pad(values, (0, -values.size % SKETCH))
+        values = (padded * _signs(padded.size)).reshape(-1, SKETCH).sum(axis=0)
+    return np.repeat(values[None, None], rows, axis=0)
+
+
+@cache
+def _signs(count: int) -> Array:
+    return np.random.default_rng(0).choice(np.array([-1, 1], np.float32), count)
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +77,20 @@ class Batch:
     mask: Callable[[GroupName], Array]  # [rows, slots + rows]
     past: Callable[[int], Rows | None]  # by layer. For one in an earlier shard, these rows' own come after the slots
     ids: Array | None = None  # [rows], which some models feed to every layer
+    states: Callable[[int], States | None] = lambda layer: {}  # None where they have to come from `earlier`
+    earlier: Callable[[], "Batch | None"] = lambda: None  # the batch that has left those states
+    counted: range | None = None  # the rows that go into the states, if not just the real ones
+
+
+def with_earlier(batches: Sequence[Batch]) -> list[Batch]:
+    """In order, with all that have to run first because nothing shows the states that they leave."""
+    found, starts = list(batches), {batch.tokens.start for batch in batches}
+    for batch in found:  # which grows
+        earlier = batch.earlier()
+        if earlier and earlier.tokens.start not in starts:
+            starts.add(earlier.tokens.start)
+            found.append(earlier)
+    return sorted(found, key=lambda batch: batch.tokens.start)
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +103,11 @@ class Segment:
     sin: Array
     seen: Array  # [tokens, all tokens up to the last of them]
     rotation: Array | None  # of the earlier tokens' keys, complex [tokens before, pairs]
+
+    @property
+    def parent(self) -> int:
+        """The token that its first one follows."""
+        return int(np.flatnonzero(self.seen[0, : self.tokens.start]).max(initial=ROOT))
 
 
 @dataclass(frozen=True)

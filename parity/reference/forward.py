@@ -8,11 +8,26 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+from torch import nn
 
-from context_bins.contract.graphs import GLOBAL, Graph, GroupName
+from context_bins.contract.graphs import GLOBAL, Graph, GroupName, StatePort
 from context_bins.contract.tensors import Array
-from parity.reference.batch import BATCH_ROWS, HARD, Batch, Rows, Segment, Tap, Taps, exit_tap, joined
-from parity.reference.layers import call_layer, call_stage
+from parity.reference.batch import (
+    BATCH_ROWS,
+    HARD,
+    ROOT,
+    Batch,
+    Rows,
+    Segment,
+    States,
+    Tap,
+    Taps,
+    exit_tap,
+    joined,
+    sketch,
+    with_earlier,
+)
+from parity.reference.layers import Feed, call_layer, call_stage
 from parity.reference.model import Decoder, Patch
 from parity.reference.rotary import rotated
 
@@ -29,29 +44,51 @@ class _Flow:
     groups: Collection[GroupName]  # that have a mask of their own
     mask: Callable[[GroupName], Array]
     past: Callable[[int], Rows | None]  # by layer
+    last: int  # the token that it ends with
+    counted: slice  # the rows that go into a recurrent state
+    states: Callable[[int], States | None]  # by layer. None for those that the flow ending with `parent` leaves
+    parent: int | None
+    ports: Sequence[StatePort] = ()  # of its graph
     keep: Callable[[int, Rows], None] = lambda layer, rows: None  # takes a layer's new keys and values
     shared: Mapping[int, Rows] = field(default_factory=dict)  # its keys and values that later layers read
+    new_states: States = field(default_factory=dict)  # of the latest layer
 
 
 def _run_layer(reference: Decoder, layer: int, flows: Sequence[_Flow], patches: Sequence[Patch]) -> list[_Flow]:
     """One flow after another, since each may be the past of the next."""
-    kv_source, group = reference.calls[layer].kv_source, reference.group_name(layer)
-    is_read_later = any(call.kv_source == layer for call in reference.calls)
-    results = []
+    call, group = reference.calls[layer], reference.group_name(layer)
+    is_read_later = any(other.kv_source == layer for other in reference.calls)
+    results: list[_Flow] = []
+    left: dict[int | None, States] = {}  # after each flow's last token
     with reference.stage(reference.layers[layer], patches) as stage:
         for flow in flows:
-            past = flow.past(layer if kv_source is None else kv_source)
-            if kv_source is not None and kv_source in flow.shared:
-                past = joined(past, flow.shared[kv_source])
+            past = flow.past(layer if call.kv_source is None else call.kv_source) if call.attends else None
+            if call.kv_source is not None and call.kv_source in flow.shared:
+                past = joined(past, flow.shared[call.kv_source])
             window = getattr(stage, "window", None if group in flow.groups else reference.windows[layer])
             mask = windowed(flow.mask(group if group in flow.groups else GLOBAL), window)
             feed = reference.feed(layer, flow.cos, flow.sin, mask, past, flow.ids)
-            hidden, new = call_layer(stage, flow.hidden, feed)
+            if call.recurs:
+                given = flow.states(layer)
+                feed = replace(feed, states=left[flow.parent] if given is None else given)
+                hidden, new, left[flow.last] = _call_on_some_rows(stage, flow.hidden, feed, flow.counted)
+            else:
+                hidden, new, left[flow.last] = call_layer(stage, flow.hidden, feed)
             if new:
                 flow.keep(layer, new)
             shared = {**flow.shared, layer: new} if is_read_later else flow.shared
-            results.append(replace(flow, hidden=hidden, shared=shared))
+            results.append(replace(flow, hidden=hidden, shared=shared, new_states=left[flow.last]))
     return results
+
+
+def _call_on_some_rows(stage: nn.Module, hidden: Array, feed: Feed, rows: slice) -> tuple[Array, list[Array], States]:
+    """The others pass the layer by, with keys and values of zero."""
+    slots = feed.mask.shape[1] - len(hidden)
+    mask = np.hstack((feed.mask[rows, :slots], feed.mask[rows, slots:][:, rows]))
+    own, new, states = call_layer(stage, hidden[rows], replace(feed, cos=feed.cos[rows], sin=feed.sin[rows], mask=mask))
+    result, (first, stop, _) = hidden.copy(), rows.indices(len(hidden))
+    result[rows] = own
+    return result, [np.pad(each, ((0, 0), (first, len(hidden) - stop), (0, 0))) for each in new], states
 
 
 def windowed(mask: Array, window: float | None) -> Array:
@@ -71,7 +108,7 @@ def as_fed(
         reference, graph, graph.layers.start, _fed_flows(reference, batches, patches), patches
     ):
         taps |= outputs
-        if until is not None and Tap(until, "key") in outputs:
+        if any(tap.layer == until for tap in outputs):
             break
     return taps
 
@@ -88,34 +125,52 @@ def with_changed_layers(
 
 
 def _fed_flows(reference: Decoder, batches: Sequence[Batch], patches: Sequence[Patch]) -> list[_Flow]:
-    return [
-        _Flow(
+    flows = []
+    for batch in with_earlier(batches):
+        counted, earlier = batch.counted or batch.real, batch.earlier()
+        flow = _Flow(
             hidden=enter(reference, batch.graph, batch.entry, patches),
-            real=slice(batch.real.start, batch.real.stop),
+            real=slice(batch.real.start, batch.real.stop) if batch in batches else slice(0),
             ids=batch.entry if batch.graph.embeds else batch.ids,
             cos=batch.cos,
             sin=batch.sin,
             groups={GLOBAL, *batch.graph.by_group},
             mask=batch.mask,
             past=batch.past,
+            last=batch.tokens[-1],
+            counted=slice(counted.start, counted.stop),
+            states=batch.states,
+            parent=earlier.tokens[-1] if earlier else None,
+            ports=batch.graph.states,
         )
-        for batch in batches
-    ]
+        flows.append(flow)
+    return flows
 
 
 def _outputs_from(
     reference: Decoder, graph: Graph, first_layer: int, flows: Sequence[_Flow], patches: Sequence[Patch]
 ) -> Iterator[Taps]:
-    """The keys and values of each layer in turn, and then the exit."""
+    """The keys, values and states of each layer in turn, and then the exit."""
     new: list[Rows] = []  # of the latest layer, for each flow
     flows = [replace(flow, keep=lambda _, rows: new.append(rows)) for flow in flows]
     for layer in range(first_layer, graph.layers.stop):
-        flows = _run_layer(reference, layer, flows, patches)
+        flows, taps = _run_layer(reference, layer, flows, patches), Taps()
         if new:
             real = [[rows[:, flow.real] for rows in own] for flow, own in zip(flows, new, strict=True)]
+            taps |= _cache_taps(layer, [np.concatenate(parts, axis=1) for parts in zip(*real, strict=True)])
             new.clear()
-            yield _cache_taps(layer, [np.concatenate(parts, axis=1) for parts in zip(*real, strict=True)])
+        for at, port in enumerate(graph.states):
+            if port.layer == layer:
+                taps[Tap(layer, port.kind)] = np.concatenate([_state_rows(flow, flow.ports[at]) for flow in flows])
+        if taps:
+            yield taps
     yield {exit_tap(graph): leave(reference, graph, _real_rows(flows), patches)[:, None]}
+
+
+def _state_rows(flow: _Flow, port: StatePort) -> Array:
+    """A graph may leave out the oldest input of a convolution, which no later row reads."""
+    state = flow.new_states[port.kind][..., -port.new.shape[-1] :]
+    return sketch(port, state, len(flow.hidden[flow.real]))
 
 
 class ShardByShard:
@@ -154,6 +209,7 @@ class FreeRun:
         self._offset = offset  # added to every position
         self._length = 0  # in tokens
         self.cache: dict[int, list[Array]] = {}  # by layer, keys and values
+        self.states: dict[int, States] = {}  # by layer, after the last token
 
     def logits(self, ids: Sequence[int]) -> Array:
         """[tokens, vocabulary]"""
@@ -170,8 +226,10 @@ class FreeRun:
         """The hidden state of the stretches' tokens, after these layers."""
         by_segment = np.split(hidden, np.cumsum([len(segment.tokens) for segment in segments])[:-1])
         flows = [self._flow(layers, rows, segment) for rows, segment in zip(by_segment, segments, strict=True)]
+        flows[0] = replace(flows[0], states=lambda layer: self.states.get(layer, {}))
         for layer in layers:
             flows = _run_layer(self._reference, layer, flows, self._patches)
+            self.states[layer] = flows[-1].new_states
         return _real_rows(flows)
 
     def _flow(self, layers: range, hidden: Array, segment: Segment) -> _Flow:
@@ -193,7 +251,21 @@ class FreeRun:
                 (rotated(keys[:, : len(rotation)], rotation), keys[:, len(rotation) :]), axis=1
             ), values
 
-        return _Flow(hidden, slice(None), segment.ids, segment.cos, segment.sin, [GLOBAL], mask, past, self._keep)
+        return _Flow(
+            hidden,
+            real=slice(None),
+            ids=segment.ids,
+            cos=segment.cos,
+            sin=segment.sin,
+            groups=[GLOBAL],
+            mask=mask,
+            past=past,
+            last=segment.tokens[-1],
+            counted=slice(None),
+            states=lambda _: {} if segment.parent == ROOT else None,
+            parent=segment.parent,
+            keep=self._keep,
+        )
 
     def _keep(self, layer: int, rows: Rows) -> None:
         self.cache[layer] = joined(self.cache.get(layer), rows)

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from context_bins.contract.graphs import GLOBAL, SLIDING, Graph, GroupName
+from context_bins.contract.graphs import GLOBAL, SLIDING, Graph, GroupName, StateKind
 from context_bins.contract.tables import Table, TableRole
 from context_bins.contract.tensors import Array
 from context_bins.decoder.layer_calls import LayerCall, find_layer_calls, rope_tables
@@ -28,7 +28,7 @@ from context_bins.system.limits import check_memory
 from parity import policy
 from parity.reference.batch import Rows
 from parity.reference.devices import memory_on
-from parity.reference.layers import Feed, cache_shapes
+from parity.reference.layers import Feed, cache_shapes, state_shapes
 from parity.reference.products import speed_up_products
 from parity.reference.rotary import Rotary
 
@@ -295,13 +295,17 @@ class Reference(Decoder):
     @cached_property
     def cache_shapes(self) -> dict[int, list[tuple[int, int]]]:
         """By layer, the heads and channels of its keys and of its values. No weights are read for that."""
-        shapes, (cos, sin) = {}, self.rotary.tables(np.zeros(1))
-        hidden = np.zeros((1, self.hidden_size), np.float32)
-        for layer, name in enumerate(self.layers):
-            if self.calls[layer].kv_source is None:
-                feed = self.feed(layer, cos, sin, np.zeros((1, 1), np.float32), None, None)
-                shapes[layer] = cache_shapes(self._clone(self.skeleton(name)), hidden, feed)
-        return shapes
+        return {
+            layer: cache_shapes(*self._empty_call(layer)) for layer, call in enumerate(self.calls) if call.has_cache
+        }
+
+    @cached_property
+    def state_shapes(self) -> dict[int, dict[StateKind, tuple[int, ...]]]:
+        return {layer: state_shapes(*self._empty_call(layer)) for layer, call in enumerate(self.calls) if call.recurs}
+
+    def _empty_call(self, layer: int) -> tuple[nn.Module, Array, Feed]:
+        feed = self.feed(layer, *self.rotary.tables(np.zeros(1)), np.zeros((1, 1), np.float32), None, None)
+        return self._clone(self.skeleton(self.layers[layer])), np.zeros((1, self.hidden_size), np.float32), feed
 
     def modules(self, layer: int, *roles: Role) -> list[str]:
         """The full names of the layer's modules that have any of these roles."""

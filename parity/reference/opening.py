@@ -55,7 +55,11 @@ def _sizes(bundle: Bundle, reference: Reference) -> dict[str, tuple[object, obje
     owners = {port.layer for graph in graphs for port in graph.cache}
     sizes: dict[str, tuple[object, object]] = {
         "layers": (graphs[-1].layers.stop, len(reference.layers)),
-        "layers with a cache": (len(owners), sum(call.kv_source is None for call in reference.calls)),
+        "layers with a cache": (len(owners), sum(call.has_cache for call in reference.calls)),
+        "recurrent states": (
+            sum(len(graph.states) for graph in graphs),
+            sum(map(len, reference.state_shapes.values())),
+        ),
         "logits": (bundle.vocabulary, reference.skeleton(reference.head).out_features),
     }
     if len(graphs) > 1 or graphs[0].entry_lookup:
@@ -66,14 +70,23 @@ def _sizes(bundle: Bundle, reference: Reference) -> dict[str, tuple[object, obje
         pairs = len(reference.rotary.of(group.name).frequencies)
         whose = "" if group.name == GLOBAL else f" for {group.name} layers"
         sizes[f"RoPE pairs{whose}"] = (group.cos and group.cos.shape[-1], pairs)
-    return _cache_sizes(graphs, reference) | sizes
+    return _state_sizes(graphs, reference) | _cache_sizes(graphs, reference) | sizes
+
+
+def _state_sizes(graphs: tuple[Graph, ...], reference: Reference) -> dict[str, tuple[object, object]]:
+    sizes: dict[str, tuple[object, object]] = {}
+    for port in (port for graph in graphs for port in graph.states):
+        have, wanted = list(port.new.shape), list(reference.state_shapes.get(port.layer, {}).get(port.kind, ()))
+        lacks_the_oldest_input = port.kind == "conv" and [*have[:-1], have[-1] + 1] == wanted
+        sizes[f"as {port}"] = (have, have if lacks_the_oldest_input else wanted or "none")
+    return sizes
 
 
 def _cache_sizes(graphs: tuple[Graph, ...], reference: Reference) -> dict[str, tuple[object, object]]:
     shapes = reference.cache_shapes
     sizes: dict[str, tuple[object, object]] = {}
     for port in (port for graph in graphs for port in graph.cache):
-        heads, size = shapes[port.layer][port.kind == "value"]
+        heads, size = shapes[port.layer][port.kind == "value"] if port.layer in shapes else (0, 0)
         sizes[f"cache heads in layer {port.layer}"] = (port.heads.stop, heads)
         sizes[f"channels a head in the {port.kind}s of layer {port.layer}"] = (port.head_size, size)
         if port.group == SLIDING and reference.group_name(port.layer) == GLOBAL:

@@ -16,7 +16,7 @@ import transformers
 from context_bins import decoder
 from context_bins.contract.graphs import Graph
 from context_bins.system import cache as disk
-from parity.reference.batch import Batch, Segment, Tap, Taps
+from parity.reference.batch import Batch, Segment, Tap, Taps, with_earlier
 from parity.reference.forward import ShardByShard
 from parity.reference.model import Reference
 
@@ -50,12 +50,15 @@ def _inputs(reference: Reference, batches: Sequence[Batch], described: Sequence[
     calls = (reference.calls[layer] for layer in batches[0].graph.layers)
     kv_sources = {call.kv_source for call in calls if call.kv_source is not None}
     yield from ("as fed", len(described), *described)
-    for batch in batches:
-        yield from (batch.real, batch.entry, batch.ids, batch.cos, batch.sin)
+    yield [batch.tokens for batch in batches]
+    for batch in with_earlier(batches):
+        yield from (batch.real, batch.counted, batch.entry, batch.ids, batch.cos, batch.sin)
         yield from map(batch.mask, batch.graph.by_group if batch.graph.groups else ())
         for layer in sorted({port.layer for port in batch.graph.cache} | kv_sources):
             past = batch.past(layer)
             yield from () if past is None else past
+        for port in batch.graph.states:
+            yield from (port.new, (batch.states(port.layer) or {}).get(port.kind))
 
 
 def _remembered(reference: Reference, graph: Graph, facts: Iterable[object], compute: Callable[[], Taps]) -> Taps:

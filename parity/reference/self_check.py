@@ -45,8 +45,9 @@ def check_against_forward(config: Any, context: int) -> Anatomy:
     error = float(relative_error(ours, theirs).max())
     if error > policy.SELF_CHECK_ERROR:
         raise Unsupported(f"run a layer at a time, its logits are {percent(error)} from those of its own forward")
-    if len(run.cache) != sum(call.kv_source is None for call in decoder.calls):
-        raise Unsupported("not all of its layers keep keys and values")
+    for layer, call in enumerate(decoder.calls):
+        if (call.has_cache, call.recurs) != (layer in run.cache, bool(run.states[layer])):
+            raise Unsupported("not all of its layers keep keys and values, or a state")
     roles = [_roles_in(decoder, layer, run) for layer in range(len(decoder.layers))]
     return Anatomy(roles, _rotates_halves(decoder, ids[0]))
 
@@ -125,7 +126,12 @@ def _roles_in(decoder: Decoder, layer: int, run: FreeRun) -> LayerRoles:
     past = None if kv_source is None else [rows[:, :1] for rows in run.cache[kv_source]]
     feed = decoder.feed(layer, *decoder.rotary.tables(np.zeros(1)), np.zeros((1, 1), np.float32), past, None)
     with decoder.stage(decoder.layers[layer]) as stage:
-        return find_roles(stage, lambda: layer_forward(stage, torch.ones(1, 1, decoder.hidden_size), feed))
+
+        def call() -> tuple[Tensor, tuple[Tensor, ...]]:
+            result, cache = layer_forward(stage, torch.ones(1, 1, decoder.hidden_size), feed)
+            return result, cache.new
+
+        return find_roles(stage, call)
 
 
 def _rotates_halves(decoder: Decoder, token: int) -> bool:
@@ -134,7 +140,7 @@ def _rotates_halves(decoder: Decoder, token: int) -> bool:
         run.logits([token])
     for layer, (keys, _) in runs[0].cache.items():
         rotation = decoder.rotary.of(decoder.group_name(layer)).rotation(np.array([1]))
-        if keys.shape[-1] < 2 * rotation.shape[-1]:
+        if not 0 < 2 * rotation.shape[-1] <= keys.shape[-1]:
             return False
         if relative_error(rotated(keys, rotation), runs[1].cache[layer][0]).max() > policy.SELF_CHECK_ERROR:
             return False

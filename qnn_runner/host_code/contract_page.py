@@ -33,6 +33,15 @@ graphs. An empty slot holds the encoded zero. Any other order of the slots works
 
 _RING = "A sliding cache is a ring: token `t` goes to slot `t` modulo its length, over the oldest row.\n"
 
+_STATES = """\
+## Recurrent states
+
+Each state input holds the encoded zero at the start of a conversation. After a step, copy each state output whole
+into the input of the same layer and kind, of whichever graph runs next. A row goes into the states if its own entry
+in the mask is 0, so **block a pad row's own column**, and open the first real row's for it. A state cannot be cut
+back: to take tokens back, restore a copy from the end of an earlier step, or start again.
+"""
+
 
 def contract_page(bundle: Bundle) -> str:
     sections = [
@@ -42,6 +51,7 @@ def contract_page(bundle: Bundle) -> str:
         *_further_inputs(bundle.pipelines[0]),
         *(_pipeline(pipeline, bundle) for pipeline in bundle.pipelines),
         _CACHE + (_RING if SLIDING in bundle.group_names else ""),
+        *([_STATES] if bundle.has_states else []),
         _tensor_table(bundle),
     ]
     return "\n".join(sections)

@@ -48,6 +48,7 @@ def _tables(bundle: Bundle) -> Iterator[str]:
         "CONTEXT": bundle.context,
         "VOCABULARY": bundle.vocabulary,
         "PAD_ID": pad if 0 < pad < bundle.vocabulary else 0,
+        "HAS_STATES": int(bundle.has_states),
         "MOST_TENSORS": max(len(graph.inputs) + len(graph.outputs) for graph in bundle.graphs),
     }
     yield from (f"#define QNN_{name} {size}" for name, size in sizes.items())
@@ -103,13 +104,14 @@ def _pipeline(bundle: Bundle, number: int) -> str:
 def _tensors(graph: Graph, pipeline: Pipeline) -> Iterator[str]:
     roles = {spec: role for role, spec in (*input_roles(graph), *output_roles(graph))}
     ports = {spec: port for port in graph.cache for spec in (port.past, port.new)}
+    layers = {spec: port.layer for port in graph.states for spec in (port.past, port.new)}
     groups = {each: group.name for group in graph.groups for each in (group.mask, group.cos, group.sin, group.index)}
     for spec in (*graph.inputs, *graph.outputs):
         if len(spec.shape) > _MOST_AXES:
             raise QnnRunnerError(f"`{spec.name}` has more than {_MOST_AXES} axes. Export it with fewer.")
         role, port = roles[spec].removeprefix("sliding ").upper().replace(" ", "_").replace("-", "_"), ports.get(spec)
         group = GROUP_NAMES.index(port.group if port else groups.get(spec, GLOBAL))
-        cache = (port.layer, port.heads.start, port.time_axis) if port else (-1, 0, 0)
+        cache = (port.layer, port.heads.start, port.time_axis) if port else (layers.get(spec, -1), 0, 0)
         shape = len(spec.shape), _braced(spec.shape or [1]), spec.size, spec.nbytes
         yield _braced(
             [_string(spec.name), f"QNN_{role}", _storage(spec), *shape, group, *cache, *_fed_by(spec, graph, pipeline)]
@@ -122,6 +124,7 @@ def _fed_by(spec: TensorSpec, graph: Graph, pipeline: Pipeline) -> tuple[int, in
     if spec == graph.entry and not graph.embeds:
         given = (before := pipeline.graphs[graph.shard - 2]), before.exit
     given = next(((graph, port.new) for port in graph.cache if port.past == spec), given)
+    given = next(((graph, port.new) for port in graph.states if port.past == spec), given)
     return (given[0].shard, (*given[0].inputs, *given[0].outputs).index(given[1])) if given else (0, -1)
 
 

@@ -28,7 +28,7 @@ typedef enum {
 
 typedef enum {
     QNN_IDS, QNN_EMBEDDING, QNN_PER_LAYER_EMBEDDING, QNN_HIDDEN, QNN_CARRIED, QNN_MASK, QNN_COS, QNN_SIN,
-    QNN_POSITIONS, QNN_INDEX, QNN_ZEROS, QNN_KEY, QNN_VALUE, QNN_LOGITS
+    QNN_POSITIONS, QNN_INDEX, QNN_ZEROS, QNN_KEY, QNN_VALUE, QNN_LOGITS, QNN_CONV_STATE, QNN_RECURRENT_STATE
 } qnn_role;
 
 typedef struct {
@@ -45,7 +45,7 @@ typedef struct {
     int64_t shape[6];
     size_t count, bytes;
     int group;                        /* 1 if it belongs to the sliding layers */
-    int layer, first_head, time_axis; /* of keys and values */
+    int layer, first_head, time_axis; /* of keys and values. A state has just the layer */
     int from_shard, from_tensor;      /* the tensor that feeds this input. Shard 0 for none */
 } qnn_tensor;
 
@@ -73,7 +73,8 @@ typedef struct {
 typedef struct {
     void *buffers[QNN_PIPELINES][QNN_SHARDS][QNN_MOST_TENSORS]; /* one for each tensor of each graph */
     const void *tables[2]; /* set these to the contents of the files in qnn_tables, if there are any */
-    int tokens;            /* in the cache. Lower it to forget the last ones, unless a sliding cache has wrapped */
+    int tokens;            /* in the cache. Lower it to forget the last ones, unless a sliding cache has wrapped or
+                              QNN_HAS_STATES: then call qnn_reset, and feed the first ones again */
 } qnn_host;
 
 /* One pass through the shards. */
@@ -182,7 +183,8 @@ static inline int qnn_token_in(qnn_step step, int row) {
 
 /* ---- Inputs ---- */
 
-/* Token t is in slot t, or around a ring if the cache slides. A pad row sees itself, so that it stays finite. */
+/* Token t is in slot t, or around a ring if the cache slides. A pad row sees itself, so that it stays finite.
+ * But a recurrent layer takes a row that sees itself for real, so there pad rows see the first real one. */
 static inline void qnn_fill_mask(const qnn_graph *graph, const qnn_tensor *mask, void *data, qnn_step step) {
     int columns = (int)mask->shape[3], slots = columns - graph->width, own_column = slots;
     for (int i = 0; i < graph->inputs; i++) /* with an index, the graph writes its own rows into the slots */
@@ -194,7 +196,7 @@ static inline void qnn_fill_mask(const qnn_graph *graph, const qnn_tensor *mask,
     for (int row = 0; row < graph->width; row++) {
         int token = qnn_token_in(step, row), window = qnn_groups[mask->group].window;
         size_t first = (size_t)row * (size_t)columns;
-        qnn_put(mask->storage, data, first + (size_t)(own_column + row), 0);
+        qnn_put(mask->storage, data, first + (size_t)(own_column + (token < 0 && QNN_HAS_STATES ? step.first_row : row)), 0);
         for (int seen = token - 1; seen >= 0 && seen >= step.start - slots && (!window || token - seen < window); seen--) {
             int column = seen < step.start ? seen % slots : own_column + step.first_row + seen - step.start;
             qnn_put(mask->storage, data, first + (size_t)column, 0);
@@ -256,7 +258,7 @@ static inline void **qnn_fill_inputs(qnn_host *host, qnn_step step, int shard) {
                         host->buffers[step.pipeline][input->from_shard - 1][input->from_tensor], 0, input->storage,
                         buffers[i], 0, input->count);
             break;
-        default: break; /* the cache is there already, and inputs for images stay zero */
+        default: break; /* the cache and the states are there already, and inputs for images stay zero */
         }
     }
     return buffers;
@@ -287,7 +289,16 @@ static inline void qnn_store_rows(const qnn_host *host, qnn_step step, int shard
     }
 }
 
-/* Call it once all shards of a step have run. Every graph has a cache of its own length, and all get the new rows. */
+/* The state that a step has left, into the input for it of any of the shard's graphs. */
+static inline void qnn_store_state(const qnn_host *host, qnn_step step, int shard, const qnn_tensor *state, void *data) {
+    const qnn_graph *ran = qnn_graph_of(step, shard);
+    for (int i = ran->inputs; i < ran->inputs + ran->outputs; i++)
+        if (ran->tensors[i].role == state->role && ran->tensors[i].layer == state->layer)
+            qnn_convert(ran->tensors[i].storage, host->buffers[step.pipeline][shard - 1][i], 0, state->storage, data, 0,
+                        state->count);
+}
+
+/* Call it once all shards of a step have run. Every graph has a cache and states of its own, and all are updated. */
 static inline void qnn_update_cache(qnn_host *host, qnn_step step) {
     for (int pipeline = 0; pipeline < QNN_PIPELINES; pipeline++)
         for (int shard = 1; shard <= QNN_SHARDS; shard++) {
@@ -295,6 +306,8 @@ static inline void qnn_update_cache(qnn_host *host, qnn_step step) {
             for (int i = 0; i < graph->inputs; i++)
                 if (graph->tensors[i].role == QNN_KEY || graph->tensors[i].role == QNN_VALUE)
                     qnn_store_rows(host, step, shard, &graph->tensors[i], host->buffers[pipeline][shard - 1][i]);
+                else if (graph->tensors[i].role == QNN_CONV_STATE || graph->tensors[i].role == QNN_RECURRENT_STATE)
+                    qnn_store_state(host, step, shard, &graph->tensors[i], host->buffers[pipeline][shard - 1][i]);
         }
     host->tokens = step.start + step.count;
 }

@@ -39,6 +39,12 @@ SIZES = [
     (32, "moe_intermediate_size", "shared_expert_intermediate_size", "shared_intermediate_size", "global_head_dim",
          "expert_ffn_hidden_size"),
     (VOCABULARY, "vocab_size", "vocab_size_per_layer_input"),
+    (2, "linear_num_key_heads"),
+    (4, "linear_num_value_heads"),
+    (8, "linear_key_head_dim", "mamba_d_state", "ssm_state_size", "mamba_n_heads", "mamba_num_heads",
+        "mamba_chunk_size"),
+    (16, "linear_value_head_dim", "mamba_d_head", "mamba_head_dim"),
+    (128, "mamba_d_ssm"),
     (WINDOW, "sliding_window"),
 ]  # fmt: skip
 

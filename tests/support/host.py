@@ -36,9 +36,13 @@ class Part:
         self.inputs = {value.name: value for value in self.session.get_inputs()}
         self.outputs = [value.name for value in self.session.get_outputs()]
         self.encodings = edge_encodings(onnx.load(path, load_external_data=False))
-        [self.entry] = [name for name in self.inputs if not re.match("past_|attention_mask|position_ids", name)]
-        [self.exit] = [name for name in self.outputs if not name.startswith("past_")]
-        self.width, self.context = self.inputs["attention_mask"].shape[2:]
+        [self.entry] = [
+            name for name in self.inputs if not re.match(r"past_|attention_mask|position_ids|\w+_state_", name)
+        ]
+        [self.exit] = [name for name in self.outputs if not re.match(r"past_|\w+_state_", name)]
+        self.width, self.context = (
+            self.inputs["attention_mask"].shape[2:] if "attention_mask" in self.inputs else (1, 0)
+        )
 
     def encode(self, name, real, truncate):
         dtype, shape = DTYPES[self.inputs[name].type[7:-1]], self.inputs[name].shape

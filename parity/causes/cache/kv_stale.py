@@ -71,9 +71,9 @@ def may_be_frozen(symptom: WrongCache, wrong: WrongHead) -> bool:
 def left_over(symptom: WrongMask) -> Iterator[Explanation]:
     """At the very first step the mask opens some slots, and exactly those are not empty."""
     call = symptom.call
-    if symptom.first.step.start or not call.graph.slots or not has_past(call):
+    if symptom.first.step.start or not (call.graph.cache and call.graph.slots and has_past(call)):
         return
-    is_filled = fed_past(call, layer=call.graph.layers.start).any(axis=(0, 1, 3))
+    is_filled = fed_past(call, layer=call.graph.cache[0].layer).any(axis=(0, 1, 3))
     if is_filled.all() or not is_filled.any():
         return
     is_open = open_columns(symptom.mask(symptom.first))[0, : call.graph.slots]

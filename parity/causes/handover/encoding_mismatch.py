@@ -36,17 +36,17 @@ def hidden_state(symptom: WrongHidden) -> Iterator[Explanation]:
         spec, fed = handover.spec, handover.fed
         line = lines.setdefault(spec, fit_line(handover.sent, fed, spec.limits))
         allowed = policy.LINE_HIDDEN_STEPS * spec.step(fed) + policy.LINE_SLACK * np.abs(fed)
-        return _gives(line, handover.sent, fed, spec, allowed)
+        return gives_line(line, handover.sent, fed, spec, allowed)
 
     if proof := symptom.prove_each("That line, fitted to half the values, gives all of them", follows_a_line):
-        yield _explanation(*next(iter(lines.items())), proof)
+        yield explanation_for_line(*next(iter(lines.items())), proof)
 
 
 @explains(WrongCache, "encoding-mismatch", "host")
 def cache(symptom: WrongCache) -> Iterator[Explanation]:
     proof = symptom.prove_routes(lambda route: route.source == route.target and not route.transposed)
     if proof and symptom.routes[0].line:
-        yield _explanation(symptom.heads[0].spec, symptom.routes[0].line, proof)
+        yield explanation_for_line(symptom.heads[0].spec, symptom.routes[0].line, proof)
 
 
 @explains(WrongPositions, "encoding-mismatch", "host", order=2)
@@ -56,19 +56,19 @@ def tables(symptom: WrongPositions) -> Iterator[Explanation]:
         return
     right, fed = np.stack(symptom.model.tables(symptom.right + (symptom.offset or 0))), np.stack(symptom.fed)
     line = fit_line(right, fed, spec.limits)
-    fits = _gives(line, right, fed, spec, policy.LINE_TABLE_STEPS * spec.encoding.scale)
+    fits = gives_line(line, right, fed, spec, policy.LINE_TABLE_STEPS * spec.encoding.scale)
     if proof := symptom.prove("That line, fitted to half the values, gives both tables.", fits):
-        yield _explanation(spec, line, proof)
+        yield explanation_for_line(spec, line, proof)
 
 
-def _gives(line: Line, sent: Array, fed: Array, spec: TensorSpec, allowed: Array | float) -> bool:
+def gives_line(line: Line, sent: Array, fed: Array, spec: TensorSpec, allowed: Array | float) -> bool:
     slope, intercept = line
     made = (slope * sent + intercept).clip(*spec.limits)
     varies = np.ptp(fed) >= policy.LINE_SPAN * np.max(allowed)
     return bool(varies and (np.abs(made - fed) <= allowed).all())
 
 
-def _explanation(spec: TensorSpec, line: Line, proof: Proof) -> Explanation:
+def explanation_for_line(spec: TensorSpec, line: Line, proof: Proof) -> Explanation:
     slope, intercept = line
     message = f"`{spec.name}` receives {slope:.4g} x the right value {intercept:+.4g}."
     values = {"slope": slope, "intercept": intercept}

@@ -1,23 +1,25 @@
 """Turning a shard's calls into batches for the reference, checking each one's mask and cache on the way.
 
 Calls whose mask and cache were right are merged, since their past is then just the earlier tokens. Any other
-call is a batch of its own, exactly as it was fed.
+call is a batch of its own, exactly as it was fed. Calls with recurrent states are never merged: each has its own.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 
 from context_bins.bundles.bundle import Bundle
-from context_bins.contract.graphs import Graph, GroupName
+from context_bins.contract.graphs import Graph, GroupName, StatePort
 from context_bins.contract.tensors import Array
 from context_bins.system.progress import track
 from parity import policy
 from parity.compare.inputs.attention import AttentionInputs
 from parity.compare.inputs.further import carried_value, check_carried_in
 from parity.compare.inputs.mismatch import Mismatch
+from parity.compare.inputs.states import check_states, known_state, shows_its_states, step_before
 from parity.compare.inputs.tolerance import InputTolerance, tolerance
 from parity.history.fed import (
     KINDS,
@@ -33,8 +35,10 @@ from parity.history.fed import (
 )
 from parity.history.shard_view import ShardView
 from parity.measure import as_slice
-from parity.reference.batch import BATCH_ROWS, HARD, Batch, Rows, Tap, joined
-from qnn_runner.feeds import BLOCKED, Step, attention_inputs, token_inputs
+from parity.reference.batch import BATCH_ROWS, HARD, Batch, Rows, States, Tap, joined
+from qnn_runner.backends.ort import OrtBackend
+from qnn_runner.backends.protocol import run_alone
+from qnn_runner.feeds import BLOCKED, Step, always_seen, attention_inputs, token_inputs
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +53,7 @@ class Batching:
     mismatches: Sequence[Mismatch] = ()
     batches: Sequence[Batch] = ()  # the calls that can be put to the reference
     mergeable: frozenset[Step] = frozenset()  # those whose past is just the earlier tokens
+    _states_on_host: dict[Step, dict[StatePort, Array]] = field(default_factory=dict)  # before each step
 
     def attention(self, step: Step, view: ShardView | None = None) -> AttentionInputs:
         """`view` is that of one cache group, by default the first."""
@@ -102,6 +107,8 @@ class Batching:
             mask=partial(self._merged_mask, steps),
             past=partial(self._merged_past, steps),
             ids=view.conversation.ids[at],
+            states=partial(self._states, steps[0]),
+            earlier=partial(self._earlier, steps[0]),
         )
 
     def full_inputs(self, step: Step) -> dict[str, Array]:
@@ -116,6 +123,7 @@ class Batching:
             (graph.positions, step.padded(conversation.positions[step.tokens])),
             *((spec, np.zeros(spec.shape)) for spec in graph.zeros),
             *((spec, np.asarray(carried_value(view, step, spec))) for spec in graph.carried_in),
+            *((port.past, state) for port, state in self._states_to_feed(step).items()),
         ]
         inputs = {spec.name: spec.encode(rows).reshape(spec.shape) for spec, rows in made if spec}
         inputs |= call.inputs
@@ -130,6 +138,35 @@ class Batching:
         given = filter(None, (step.pipeline.giver(graph, spec) for spec in graph.carried_in))
         shards = {giver.shard for giver, spec in given if any(spec == port.new for port in giver.cache)}
         return [self.earlier[shard - 1] for shard in shards]
+
+    def _states(self, step: Step, layer: int) -> States | None:
+        if not shows_its_states(self.view, step):
+            return None
+        return {
+            port.kind: known_state(self.view, step, port)
+            for port in self.view.call(step).graph.states
+            if port.layer == layer
+        }
+
+    def _earlier(self, step: Step) -> Batch | None:
+        before = None if shows_its_states(self.view, step) else step_before(self.view, step)
+        return self.merged([before]) if before else None
+
+    def _states_to_feed(self, step: Step) -> dict[StatePort, Array]:
+        """Where the trace does not show them, the calls before are run again for them."""
+        view, chain = self.view, [step]
+        while chain[0] not in self._states_on_host and not shows_its_states(view, chain[0]):
+            chain.insert(0, step_before(view, chain[0]) or view.conversation.steps[0])
+        for before, after in pairwise(chain):
+            with OrtBackend() as backend:
+                given = run_alone(backend, view.call(before).graph, self.full_inputs(before))
+            ports = zip(view.call(before).graph.states, view.call(after).graph.states, strict=True)
+            self._states_on_host[after] = {
+                taking: giving.new.decode(given[giving.new.name]) for giving, taking in ports
+            }
+        return self._states_on_host.get(step) or {
+            port: known_state(view, step, port) for port in view.call(step).graph.states
+        }
 
     def _owner(self, layer: int) -> "Batching":
         return next(shard for shard in (self, *self.earlier) if layer in shard.view.graph.layers)
@@ -182,12 +219,14 @@ class Batching:
             mask=lambda group_name: np.asarray(fed_mask(in_group(call, group_name))),
             past=partial(self._exact_past, step),
             ids=step.padded(view.conversation.ids[step.tokens]),
+            states=partial(self._states, step),
+            earlier=partial(self._earlier, step),
         )
 
     def _own_attention_inputs(self, step: Step, view: ShardView) -> dict[str, Array]:
         graph, attention = view.call(step).graph, self.attention(step, view)
         past, tokens = self.pasts.get(self.view.call(step).graph, self.view.cache), attention.in_sight
-        opened = np.eye(graph.width, graph.columns, graph.slots, bool)  # a pad row sees itself
+        opened = np.arange(graph.columns) == graph.slots + always_seen(step)[:, None]
         opened[step.rows] = attention.expected_open(np.arange(len(tokens)))
         made = attention_inputs(graph, np.where(opened, np.float32(0), np.float32(BLOCKED)), len(tokens))
         for port in graph.cache:
@@ -248,11 +287,24 @@ def _batch_calls(shard: Batching) -> Batching:
         (faulty if wrong else mergeable if lends_rightly and all(are_taken) else separate).append(step)
         if mergeable and mergeable[-1] is step:
             last_right |= {each.graph: each for each in inputs}
+    if view.graph.states:  # a wrong mask tells a graph wrongly which rows are real, each graph in its own way
+        faulty = [step for step in faulty if not any(each.role == "mask" and each.step is step for each in mismatches)]
     exact = [step for step in (*separate, *_first_few(faulty)) if shard.is_complete(step)]
-    batches = [shard.merged(group) for group in _groups([*filter(shard.knows_its_entries, mergeable)])]
-    batches += [shard.alone(step) for step in filter(shard.knows_its_entries, exact)]
+    usable = _with_known_states(view, [*filter(shard.knows_its_entries, (*mergeable, *exact))])
+    batches = [shard.merged(group) for group in _groups([step for step in mergeable if step in usable])]
+    batches += [shard.alone(step) for step in exact if step in usable]
     batches.sort(key=lambda batch: batch.tokens.start)
-    return replace(shard, mismatches=_blamed(mismatches), batches=batches, mergeable=frozenset(mergeable))
+    mismatches = [*_blamed(mismatches), *check_states(view)]
+    return replace(shard, mismatches=mismatches, batches=batches, mergeable=frozenset(mergeable))
+
+
+def _with_known_states(view: ShardView, steps: Sequence[Step]) -> set[Step]:
+    """Those whose recurrent states the trace shows, or the reference can work out from the steps before."""
+    known: set[Step] = set()
+    for step in sorted(steps, key=lambda step: step.index):
+        if shows_its_states(view, step) or step_before(view, step) in known:
+            known.add(step)
+    return known
 
 
 def _first_few(steps: Sequence[Step]) -> list[Step]:
@@ -282,4 +334,4 @@ def _groups(steps: Sequence[Step]) -> list[list[Step]]:
 
 def _joins(group: list[Step], step: Step) -> bool:
     follows = group[-1].pipeline is step.pipeline and group[-1].tokens.stop == step.start
-    return follows and step.tokens.stop - group[0].start <= BATCH_ROWS
+    return follows and not step.pipeline.has_states and step.tokens.stop - group[0].start <= BATCH_ROWS

@@ -43,8 +43,8 @@ def can_replay(reference: Reference, sequence: ConversationView) -> bool:
     has_every_step = sum(len(step.rows) for step in conversation.steps) == len(conversation.ids)
     has_every_id = conversation.unbroken == len(conversation.ids)
     is_plain = has_every_step and has_every_id and conversation.only_appends(conversation.steps[-1])
-    shares_keys = any(call.kv_source is not None for call in reference.calls)
-    return is_plain and not shares_keys and reference.fits_in_memory
+    keeps_just_a_cache = all(call.has_cache and not call.recurs for call in reference.calls)
+    return is_plain and keeps_just_a_cache and reference.fits_in_memory
 
 
 class Replay:

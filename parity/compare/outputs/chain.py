@@ -14,6 +14,7 @@ from context_bins.contract.graphs import Graph
 from context_bins.contract.tensors import Array, TensorSpec
 from parity import policy
 from parity.compare.inputs.batches import Batching
+from parity.compare.inputs.states import gives_its_states, step_before
 from parity.compare.logits.replay import can_replay
 from parity.compare.logits.rounding import chain_noise
 from parity.compare.logits.whole_run import WholeRun, whole_run
@@ -29,6 +30,7 @@ from parity.reference.batch import Precision, Segment, Tap, Taps, exit_tap, taps
 from parity.reference.forward import FreeRun, ShardByShard
 from parity.reference.model import Patch, Reference
 from parity.reference.rotary import as_pairs
+from qnn_runner.feeds import Step
 
 Wanted = dict[Tap, Array]  # by output, the tokens that are to be compared: [T]
 
@@ -235,14 +237,26 @@ def _view_of(sequence: ConversationView, tap: Tap) -> ShardView:
     return next(view for view in sequence.views if tap.layer in view.graph.layers)
 
 
+def _of_a_free_run(graph: Graph) -> list[Tap]:
+    """It does not stop where the calls did, and so has no states."""
+    return [tap for tap in taps_of(graph) if not tap.is_state]
+
+
 def unbatched_outputs(shards: Sequence[Batching]) -> Iterator[tuple[Tap, Array]]:
     """The outputs of calls that cannot be put to the reference by themselves."""
     for shard in shards:
         is_batched = np.zeros(len(shard.view.entry), bool)
         for batch in shard.batches:
             is_batched[batch.tokens] = True
-        for tap in taps_of(shard.view.graph):
+        for tap in _of_a_free_run(shard.view.graph):
             yield tap, shard.view.tap(tap)[1].any(axis=1) & ~is_batched
+
+
+def _has_vouched_states(view: ShardView, step: Step) -> bool:
+    if not (view.graph.states and step.start):
+        return True
+    before = step_before(view, step)
+    return before is not None and gives_its_states(view.call(before))
 
 
 def outputs_on_trust(shards: Sequence[Batching]) -> Iterator[tuple[Tap, Array]]:
@@ -252,8 +266,10 @@ def outputs_on_trust(shards: Sequence[Batching]) -> Iterator[tuple[Tap, Array]]:
         is_on_trust = np.zeros(len(view.entry), bool)
         for step, call in view.calls():
             has_its_entry = before is None or before.view.exit_known[step.tokens].all()
-            has_its_past = view.cache_known[..., view.conversation.past(step).tokens].all()
+            has_its_past = view.cache_known[..., view.conversation.past(step).tokens].all() and _has_vouched_states(
+                view, step
+            )
             we_fed_it = call.rows is not None and bool(call.outputs)
             is_on_trust[step.tokens] = not (we_fed_it or (has_its_entry and has_its_past))
-        for tap in taps_of(view.graph):
+        for tap in _of_a_free_run(view.graph):
             yield tap, view.tap(tap)[1].any(axis=1) & is_on_trust

@@ -70,11 +70,16 @@ def _weigh(check: LocalCheck, layers: Collection[int], score_factor: float) -> l
     trials = with_changed_layers(check.reference, check.batches, check.base, changes)
     blocks: list[Block] = []
     for layer in track(graph.layers, f"Weighing the blocks of shard {graph.shard}"):
-        outputs = [next(each) for each in next(trials)]
+        outputs = [_next_rows(each) for each in next(trials)]
         fitted = _regress(check, outputs) if outputs else ()
         for probe, (share, spread) in zip(probes[layer], fitted, strict=True):
             blocks.append(Block(probe.module, layer, share, spread, probe.is_sharpness, _band(check, probe, layer)))
     return blocks
+
+
+def _next_rows(outputs: Iterator[Taps]) -> Taps:
+    """The first that each token has. A state shows only once a call."""
+    return next(filter(None, ({tap: rows for tap, rows in taps.items() if not tap.is_state} for taps in outputs)))
 
 
 def _short_of_flat(check: LocalCheck, softer: list[Block]) -> list[Block]:

@@ -26,7 +26,7 @@ def check_loaded(reference: Reference, sequence: ConversationView) -> Iterator[M
         return
     count, first = len(loaded.ids), next(view for view in sequence.views if view.graph.cache)
     if (loaded.ids == UNKNOWN).any():
-        if first.cache_known[..., :count].all():
+        if first.cache_known[..., :count].all() and first.graph.cache[0].layer == 0:
             yield _mismatch(
                 first, Tap(0, "value"), f"has {count} open slots before any token, and not all hold a token"
             )

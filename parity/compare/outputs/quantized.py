@@ -20,7 +20,7 @@ from parity.compare.outputs.errors import Errors, Tolerances, beyond
 from parity.compare.outputs.local import LocalCheck
 from parity.compare.outputs.quantized_weights import GraphsOwnWeights, RoundedWeights, own_weights
 from parity.compare.outputs.targets import ExecutionTargets
-from parity.history.fed import output_taps
+from parity.history.fed import output_taps, starts_with_attention
 from parity.history.timeline import UNKNOWN
 from parity.measure import is_nearer, relative_error
 from parity.reference.batch import BATCH_ROWS, Precision, Tap, Taps, batch_with_no_past, own_floats
@@ -225,7 +225,7 @@ def _telling_tokens(shard: Batching) -> Array:
 
 
 def _shows_first_values(shard: Batching) -> bool:
-    return bool(shard.view.graph.cache) and _telling_tokens(shard).size > 0
+    return starts_with_attention(shard.view.graph) and _telling_tokens(shard).size > 0
 
 
 def _first_values(reference: Reference, shard: Batching, patches: Sequence[RoundedWeights]) -> Array:

@@ -1,0 +1,1 @@
+"""Causes in the recurrent state of a hybrid model."""
