@@ -23,6 +23,10 @@ SHARED_NOISE = 0.02
 FACTOR = 2.5
 # Runs of the reference with rounding. One is enough to pass, and nothing fails before all have been taken.
 NOISE_SAMPLES = 3
+# With recurrent layers, a token whose noise is over this many times the median has a floor of its own.
+USUAL_NOISE_SPREAD = 3
+# Then no other token's noise speaks for it, so more runs are taken before it fails.
+RECURRENT_NOISE_SAMPLES = 12
 # In a longer run the first of them takes only the few batches of tokens that have the largest errors.
 FIRST_SAMPLE_TOKENS, FIRST_SAMPLE_BATCHES = 512, 3
 # Until all are taken, a check's tolerance is wider by this factor: later ones raise SmolLM2's floors up to 1.5 times.
@@ -30,6 +34,9 @@ UNSAMPLED_MARGIN = 2.0
 # Bits of mantissa that those runs keep. Kernels sum in other orders and approximate exp and rsqrt, so healthy backends
 # are worse than their format's 23 and 10. With 9 bits, healthy SmolLM2 and Pythia on HTP reach twice the floor.
 MANTISSA_BITS = {"float32": 19, "float16": 8}
+# HTP's sigmoid is off by about this much however small it is, and so is a SiLU that it fuses with a convolution.
+SIGMOID_ERROR = 0.0007
+FUSED_SILU_ERROR = 0.008
 # No floor is finer than float32's last bit, even where rounding happens to change nothing.
 LEAST_FLOOR = 1e-7
 # The error given to a row that holds NaN or infinity: above any floor.

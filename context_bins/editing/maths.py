@@ -129,6 +129,15 @@ def cap_tensor(file: ModelFile, tensor: str, cap: float) -> None:
     file.add("Mul", file.add("Tanh", scaled), file.constant(cap), out=tensor)
 
 
+def clamp_inputs(file: ModelFile, operator: str, low: float | None, high: float | None) -> None:
+    """Of every such node. One that reads codes is left: it runs on another kernel, and its encoding limits it."""
+    made_by = producers(file.graph)
+    for node in [node for node in file.graph.node if node.op_type == operator]:
+        if node.input[0] not in made_by or made_by[node.input[0]].op_type != DEQUANTIZE:
+            limits = ("" if end is None else file.constant(end, file.source.arithmetic.floats) for end in (low, high))
+            node.input[0] = file.add("Clip", node.input[0], *limits)
+
+
 def add_bias(file: ModelFile, matrix: Weight, bias: Array) -> None:
     result, shape = matrix.output, (-1, 1, 1) if matrix.reader.op_type == "Conv" else (-1,)
     file.add("Add", file.take_over(result), file.constant(bias.reshape(shape)), out=result)

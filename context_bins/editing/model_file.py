@@ -89,7 +89,9 @@ class ModelFile:
     def add(self, op: str, *inputs: str, out: str = "", domain: str = "", **attributes: Any) -> str:
         """A node, just after the last one that gives it an input."""
         name = self._new_name(op)
-        place = max((at + 1 for at, node in enumerate(self.graph.node) if set(inputs) & set(node.output)), default=0)
+        place = max(
+            (at + 1 for at, node in enumerate(self.graph.node) if (set(inputs) - {""}) & set(node.output)), default=0
+        )
         self.graph.node.insert(place, new_node(op, inputs, [out or name], name, domain, **attributes))
         if domain and all(each.domain != domain for each in self.model.opset_import):
             self.model.opset_import.append(helper.make_opsetid(domain, 1))

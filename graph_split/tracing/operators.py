@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from context_bins.decoder.skeleton import Unsupported
+from context_bins.editing.softplus import softplus
 from graph_split.tracing.tape import Tape
 
 _SAME_VALUES = ("alias", "clone", "contiguous", "detach", "lift_fresh", "to", "_to_copy")
@@ -19,8 +20,6 @@ _BY_ELEMENT = {
     **{"add": "Add", "div": "Div", "mul": "Mul", "sub": "Sub", "maximum": "Max", "minimum": "Min"},
     **{"gt": "Greater", "lt": "Less", "where": "Where", "bmm": "MatMul", "mm": "MatMul"},
 }
-_NEGLIGIBLE = 20.0  # e to the minus this. HTP's Exp is wrong from -88 down
-_LAST_POWER = 13  # of a series in z, which is at most 1/3: enough for float32
 
 
 class Recording(TorchDispatchMode):
@@ -144,13 +143,7 @@ class _Operators:
     def softplus(self, _: list[Tensor], tensor: Tensor, beta: float = 1, *__: Any) -> str:
         if beta != 1:
             raise Unsupported(f"{self._tape.module} uses PyTorch's `softplus` with an option that has no form here")
-        # HTP's own is up to 5% off, and fp16 loses the logarithm of a sum near 1. So it is the series of 2 atanh(z).
-        small = self._node("Exp", self._node("Neg", self._node("Clip", self._node("Abs", tensor), "", _NEGLIGIBLE)))
-        z = self._node("Div", small, self._node("Add", small, 2.0))
-        square, series = self._node("Mul", z, z), self._graph.scalar(2 / _LAST_POWER)
-        for power in range(_LAST_POWER - 2, 0, -2):
-            series = self._node("Add", self._node("Mul", square, series), 2 / power)
-        return self._node("Add", self._node("Relu", tensor), self._node("Mul", z, series))
+        return softplus(self._node, self._graph.scalar, self._tape.name_of(tensor))
 
     def sum(self, _: list[Tensor], tensor: Tensor, axes: Sequence[int], keepdim: bool = False, **__: Any) -> str:
         return self._node("ReduceSum", tensor, self._graph.ints(*axes), keepdims=keepdim)

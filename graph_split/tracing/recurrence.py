@@ -61,6 +61,9 @@ class StaticRecurrence:
             weights = [tape.weight(f"{self._names[conv]}.{key}", each.numpy) for key, each in conv.named_parameters()]
             result = tape.graph.node(tape.module, "Conv", tape.name_of(joined[..., 1:]), *weights, group=conv.groups)
             convolved = tape.made(result, *rows.shape)
+            if activation in ("silu", "swish"):  # as x sigmoid(x), HTP would fuse it, and be ten times as far off
+                half = convolved * 0.5
+                return half * (half.tanh() + 1)
             return ACT2FN[activation](convolved) if activation else convolved
 
     def _window(self, state: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:

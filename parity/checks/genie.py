@@ -21,6 +21,7 @@ from parity.checks.result import CheckResult
 from parity.checks.sampling import CHOICES
 from parity.checks.turns import check_turns
 from parity.compare.outputs.local import LocalCheck
+from parity.history.fed import starts_with_attention
 from parity.history.saved_state import StateTrace
 from parity.reference.batch import Tap, exit_tap
 from parity.reference.forward import as_fed
@@ -34,7 +35,7 @@ _OR_THE_APP = f"{_AFTER_THE_CACHE} If your app sets a sampler of its own or forc
 def missing_shards(trace: StateTrace, bundle: Bundle, check: LocalCheck) -> Finding:
     """The layers after a missing shard are saved in its place, and are fed nothing."""
     graphs, held = bundle.pipelines[0].graphs, trace.state.layers
-    starts = [graph.layers.start for graph in graphs if graph.cache and graph.layers.start < held]
+    starts = [graph.layers.start for graph in graphs if starts_with_attention(graph) and graph.layers.start < held]
     first = next(
         (layer for layer in starts if np.median(check.errors[Tap(layer, "value")].error) > policy.UNRELATED), held
     )

@@ -38,18 +38,23 @@ class StateTrace:
         return len(self.ids) - self.state.generated
 
     def calls(self, layers: int) -> list[TracedCall]:
-        """With the keys and values of the first so many layers."""
+        """With the keys and values of the first so many layers that have any."""
         prompt = min(self.prompt_length, self.state.tokens)
         steps = plan_steps(self.whole.pipelines, 0, 0, prompt, self.state.tokens - prompt)
-        return [self._call(step, layers) for step in steps]
+        return [self._call(step, saved_layers(self.whole)[:layers]) for step in steps]
 
-    def _call(self, step: Step, layers: int) -> TracedCall:
+    def _call(self, step: Step, layers: Sequence[int]) -> TracedCall:
         [graph], ids, outputs = step.pipeline.graphs, np.array(self.ids)[step.tokens], {}
-        for port in (port for port in graph.cache if port.layer < layers):
-            rows = _saved_rows(self.state, port)[:, step.tokens]
+        for port in (port for port in graph.cache if port.layer in layers):
+            rows = _saved_rows(self.state, self.whole, port)[:, step.tokens]
             outputs[port.new.name] = port.from_rows(step.padded(rows.swapaxes(0, 1)).swapaxes(0, 1))
         inputs = {spec.name: spec.encode(rows).reshape(spec.shape) for spec, rows in token_inputs(graph, step, ids)}
         return TracedCall(step.index, graph, inputs, outputs, step.rows)
+
+
+def saved_layers(bundle: Bundle) -> list[int]:
+    """A recurrent layer has no keys and values, and no place in the file."""
+    return sorted({port.layer for graph in bundle.pipelines[0].graphs for port in graph.cache})
 
 
 def cache_form(bundle: Bundle) -> CacheForm:
@@ -58,10 +63,11 @@ def cache_form(bundle: Bundle) -> CacheForm:
     ports = [port for graph in graphs for port in graph.cache]
     forms = {((port.past or port.new).dtype, len(port.heads), port.head_size) for port in ports}
     layers = {port.layer for port in ports}
+    recurrent = {port.layer for graph in graphs for port in graph.states}
     keys_a_layer = {sum(port.layer == layer and port.kind == "key" for port in ports) for layer in layers}
     unreadable = {
         "a sliding cache": SLIDING in bundle.group_names,
-        "layers without a cache of their own": len(layers) < graphs[-1].layers.stop,
+        "layers without a cache of their own": len(layers | recurrent) < graphs[-1].layers.stop,
         "caches of several shapes or types": len(forms) > 1 or len(keys_a_layer) > 1,
     }
     for what in (what for what, has_it in unreadable.items() if has_it):
@@ -119,35 +125,43 @@ def _first_errors(trace: StateTrace, reference: Reference) -> Array:
 def _first_rows(state: SavedState, whole: Bundle, kind: Kind) -> Array:
     """Of layer 0, as real values: [tokens, H, D]"""
     ports = [port for port in whole.graphs[0].cache if (port.layer, port.kind) == (0, kind)]
-    return np.concatenate([port.new.decode(_saved_rows(state, port)) for port in ports]).swapaxes(0, 1)
+    if not ports:
+        raise QnnRunnerError(
+            f"The ids in {state.path} cannot be paired with its rows, since the model's first layer is recurrent. "
+            "Save a state after the first turn, or give every id with --ids."
+        )
+    return np.concatenate([port.new.decode(_saved_rows(state, whole, port)) for port in ports]).swapaxes(0, 1)
 
 
 def _as_one_shard(state: SavedState, bundle: Bundle) -> Bundle:
     _check_sizes(state, bundle)
-    return replace(bundle, pipelines=tuple(Pipeline((_as_one_graph(each, state),)) for each in bundle.pipelines))
+    graphs = (_as_one_graph(each, state, saved_layers(bundle)) for each in bundle.pipelines)
+    return replace(bundle, pipelines=tuple(Pipeline((graph,)) for graph in graphs))
 
 
 def _check_sizes(state: SavedState, bundle: Bundle) -> None:
     graphs = bundle.pipelines[0].graphs
     heads, channels = next(graph.widest_cache for graph in graphs if graph.cache)
     sizes = {"heads": (state.keys.shape[1], heads), "channels a head": (state.keys.shape[3], channels)}
-    most = {"layers": (state.layers, graphs[-1].layers.stop), "tokens": (state.tokens, bundle.context)}
+    most = {"layers": (state.layers, len(saved_layers(bundle))), "tokens": (state.tokens, bundle.context)}
     sizes |= {what: (have, min(have, limit)) for what, (have, limit) in most.items()}
     for what, (have, wanted) in sizes.items():
         if have != wanted:
             raise QnnRunnerError(f"{state.path} has {have} {what}, and the bundle has {wanted}. {_ANOTHER_BUNDLE}")
 
 
-def _as_one_graph(pipeline: Pipeline, state: SavedState) -> Graph:
+def _as_one_graph(pipeline: Pipeline, state: SavedState, layers: list[int]) -> Graph:
     first, last = pipeline.graphs[0], pipeline.graphs[-1]
     layered = next(graph for graph in pipeline.graphs if graph.cache)
-    cache = tuple(_as_saved(port, state) for graph in pipeline.graphs for port in graph.cache)
+    ports = (port for graph in pipeline.graphs for port in graph.cache)
+    cache = tuple(_as_saved(port, state, layers.index(port.layer)) for port in ports)
+    states = tuple(port for graph in pipeline.graphs for port in graph.states)
     sides = (first.entry, layered.mask, layered.cos, layered.sin, layered.positions, layered.index)
     return replace(
         first,
         context=pipeline.context,
         layers=range(last.layers.stop),
-        inputs=tuple(filter(None, (*sides, *(port.past for port in cache)))),
+        inputs=tuple(filter(None, (*sides, *(port.past for port in cache), *(port.past for port in states)))),
         outputs=tuple(port.new for port in cache),
         exit=last.exit,
         predicts=True,
@@ -155,6 +169,7 @@ def _as_one_graph(pipeline: Pipeline, state: SavedState) -> Graph:
         groups=layered.groups,
         positions=layered.positions,
         cache=cache,
+        states=states,
         widest_cache=layered.widest_cache,
         zeros=(),
         carried_out=(),
@@ -164,16 +179,18 @@ def _as_one_graph(pipeline: Pipeline, state: SavedState) -> Graph:
     )
 
 
-def _saved_rows(state: SavedState, port: CachePort) -> Array:
+def _saved_rows(state: SavedState, whole: Bundle, port: CachePort) -> Array:
     """[its heads, tokens, D]"""
-    return np.asarray((state.keys if port.kind == "key" else state.values)[port.layer, port.heads])
+    return np.asarray(
+        (state.keys if port.kind == "key" else state.values)[saved_layers(whole).index(port.layer), port.heads]
+    )
 
 
-def _as_saved(port: CachePort, state: SavedState) -> CachePort:
+def _as_saved(port: CachePort, state: SavedState, place: int) -> CachePort:
     """With the scale that the file gives, and a name that is unique across shards."""
     dtype, encoding = (state.keys if port.kind == "key" else state.values).dtype, (port.past or port.new).encoding
-    if dtype.kind != "f" and state.scales is not None and port.layer < state.layers:
-        scale = float(state.scales[KINDS.index(port.kind), port.layer, port.heads.start])
+    if dtype.kind != "f" and state.scales is not None and place < state.layers:
+        scale = float(state.scales[KINDS.index(port.kind), place, port.heads.start])
         if not 0 < scale < np.inf:
             raise QnnRunnerError(f"{state.path} gives the scale {scale} for a quantized cache. {_ANOTHER_BUNDLE}")
         encoding = Encoding(scale, encoding.zero_point if encoding else 0)

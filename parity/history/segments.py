@@ -10,11 +10,11 @@ from parity.reference.batch import BATCH_ROWS, Segment
 def segments_of(sequence: ConversationView, count: int, window: int | None) -> list[Segment]:
     """For the first so many tokens. A stretch ends where keys are turned, since all its rows read the same ones."""
     seen, rotations = _sight(sequence, count, window)
-    starts, forks = [0], _forks(sequence) if sequence.bundle.has_states else set()
+    starts, cuts = [0], _where_states_pass(sequence) if sequence.bundle.has_states else set()
     for token in range(1, count):
         start = starts[-1]
         sees_other_turns = (rotations[token] != rotations[start])[:count][seen[token]].any()
-        if token - start == BATCH_ROWS or sees_other_turns or token in forks:
+        if token - start == BATCH_ROWS or sees_other_turns or token in cuts:
             starts.append(token)
     cos, sin = sequence.tables
     segments = []
@@ -27,10 +27,12 @@ def segments_of(sequence: ConversationView, count: int, window: int | None) -> l
     return segments
 
 
-def _forks(sequence: ConversationView) -> set[int]:
-    """Each token that goes back, and the one after its parent: only a stretch's last token leaves a recurrent state."""
+def _where_states_pass(sequence: ConversationView) -> set[int]:
+    """Only a stretch's last token leaves a recurrent state. So one begins with each call, where a token goes back,
+    and after the token that it goes back to."""
     parents = sequence.conversation.lineage.parents.tolist()
-    return {each for token, parent in enumerate(parents) if parent != token - 1 for each in (token, parent + 1)}
+    forks = {each for token, parent in enumerate(parents) if parent != token - 1 for each in (token, parent + 1)}
+    return forks | {step.start for step in sequence.conversation.steps}
 
 
 def _sight(sequence: ConversationView, count: int, window: int | None) -> tuple[Array, list[Array]]:

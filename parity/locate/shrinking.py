@@ -1,6 +1,7 @@
 """Cutting a graph down to the smallest part that a backend still gets wrong."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -8,7 +9,8 @@ from context_bins.contract.graphs import Graph
 from context_bins.contract.tensors import Array, TensorSpec
 from parity import policy
 from parity.locate.inside import InnerError, InnerTensors
-from parity.measure import relative_error
+from parity.locate.right_range import find_right_range
+from parity.measure import relative_error, scale_of
 from parity.report.reproduction import Reproduction
 from qnn_runner.backends.protocol import Backend, run_alone
 from qnn_runner.programs import Node, program_of
@@ -24,7 +26,7 @@ def shrink(
     whole = region.test(region.nodes, backend)
     if whole is None or whole.node:
         return whole
-    node = region.first_wrong_node(backend)
+    node = region.first_wrong_node(backend, whole.error)
     alone = region.test([node], backend) if node else None
     return alone or whole
 
@@ -46,17 +48,24 @@ class _Region:
         error = self._error(name, results[name])
         if error <= self._limit:
             return None
-        node = nodes[0].label if len(nodes) == 1 else None
-        return Reproduction(
-            program_of(graph), inputs, name, self._values[name], results[name], error, self._limit, node
+        whole = Reproduction(
+            program_of(graph), inputs, name, self._values[name], results[name], error, self._limit, None
         )
+        if len(nodes) > 1:
+            return whole
+        right_range = find_right_range(graph, inputs, backend, self._limit)
+        return replace(whole, node=nodes[0].label, operator=nodes[0].operator, right_range=right_range)
 
-    def first_wrong_node(self, backend: Backend) -> Node | None:
-        every_output = [name for node in self.nodes for name in node.outputs]
-        results = run_alone(backend, *self._subgraph(self.nodes, every_output))
-        for node in self.nodes:
-            if any(self._error(name, results[name]) > self._limit for name in node.outputs):
-                return node
+    def first_wrong_node(self, backend: Backend, error: float) -> Node | None:
+        """The first that accounts for so large an error. A coarse kernel may come before a broken one."""
+        made = ((name, self._values[name]) for node in self.nodes for name in node.outputs)
+        floats = [name for name, values in made if values.ndim and values.dtype.kind == "f"]  # all that HTP will give
+        results = run_alone(backend, *self._subgraph(self.nodes, floats))
+        errors = {name: self._error(name, results[name]) for name in floats}
+        for limit in (max(self._limit, min(error, 1) / policy.FACTOR), self._limit):
+            for node in self.nodes:
+                if any(errors.get(name, 0) > limit for name in node.outputs):
+                    return node
         return None
 
     def _subgraph(self, nodes: Sequence[Node], outputs: Sequence[str]) -> tuple[Graph, dict[str, Array]]:
@@ -72,7 +81,9 @@ class _Region:
         expected = self._values[name].astype(np.float32)
         is_open, channels = expected > policy.BLOCKED_FP16_SCORE, expected.shape[-1] if expected.ndim else 1
         rows = [np.where(is_open, values, 0).reshape(-1, channels) for values in (result, expected)]
-        return float(relative_error(*rows).max())
+        # Below fp16's least normal value, digits are lost on any backend.
+        least = np.finfo(np.float16).smallest_normal * np.sqrt(channels)
+        return float(relative_error(rows[0], rows[1], np.maximum(scale_of(rows[1]), least)).max())
 
 
 def _specs(values: Mapping[str, Array]) -> tuple[TensorSpec, ...]:

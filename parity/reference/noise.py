@@ -54,6 +54,29 @@ class EveryResult(TorchFunctionMode):
         return result
 
 
+class _Approximations(TorchFunctionMode):
+    """Functions whose error on HTP does not shrink with their result."""
+
+    def __init__(self, seed: int) -> None:
+        super().__init__()
+        self._random = torch.Generator().manual_seed(seed)
+        self._convolved: int | None = None  # the channels of the last convolution
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        result, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "")
+        if name == "conv1d":
+            self._convolved = result.shape[1]
+        elif name == "sigmoid":
+            return self._off_by(policy.SIGMOID_ERROR, result).clamp(0, 1)
+        elif name == "silu":
+            is_fused, self._convolved = result.ndim == 3 and result.shape[1] == self._convolved, None
+            return self._off_by(policy.FUSED_SILU_ERROR, result) if is_fused else result
+        return result
+
+    def _off_by(self, most: float, result: Tensor) -> Tensor:
+        return result + _within_half(torch.tensor(2 * most), result, self._random)
+
+
 def rounding(precision: Precision, seed: int = 0) -> Patch:
     """Each seed shifts the grid that values are rounded to, which gives another sample of the same noise."""
     bits = policy.MANTISSA_BITS[precision.floats]
@@ -72,6 +95,8 @@ def rounding(precision: Precision, seed: int = 0) -> Patch:
         if precision.weight_bits:
             headroom, hidden_step = policy.CALIBRATION_HEADROOM * segment, precision.hidden_step * segment
             quantized_activations(precision.activation_bits, headroom, hidden_step)(name, stage, stack)
+        if precision.floats == "float16":
+            stack.enter_context(_Approximations(seed))
         stack.enter_context(EveryResult(to_grid))
 
     return patch

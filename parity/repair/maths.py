@@ -1,7 +1,7 @@
 """Norms, activations and factors that are not the model's."""
 
 from context_bins.bundles.bundle import Bundle
-from context_bins.editing import maths
+from context_bins.editing import maths, softplus
 from context_bins.editing.model_file import ModelFile
 from context_bins.editing.workspace import CannotEdit
 from context_bins.findings import Finding
@@ -23,6 +23,20 @@ def overflows_in_arithmetic_norms(finding: Finding, bundle: Bundle) -> bool:
 @mends(overflows_in_arithmetic_norms, "Write each norm as one node, which HTP computes without overflow.")
 def overflowing_norms(_: Finding, copy: WorkingCopy) -> None:
     copy.edit_graphs(lambda file, _: maths.fuse_norms(file))
+
+
+@mends(in_a_graph("kernel", "operator", "clamp"), "Clamp the input of each {operator} to where the backend is right.")
+def operators_range(finding: Finding, copy: WorkingCopy) -> None:
+    copy.edit_graphs(lambda file, _: maths.clamp_inputs(file, finding.values["operator"], *finding.values["clamp"]))
+
+
+def _is_softplus(finding: Finding, bundle: Bundle) -> object:
+    return in_a_graph("kernel")(finding, bundle) and finding.values.get("operator") == softplus.OPERATOR
+
+
+@mends(_is_softplus, "Write each Softplus as plain arithmetic.")
+def coarse_softplus(_: Finding, copy: WorkingCopy) -> None:
+    copy.edit_graphs(lambda file, _: softplus.write_out(file))
 
 
 @mends(in_a_graph("norm-epsilon"), "Set the norms' epsilon to {model_epsilon:g}.")

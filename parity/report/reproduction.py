@@ -13,6 +13,15 @@ from parity.measure import decibels
 from qnn_runner.programs import Program
 
 
+@dataclass(frozen=True)
+class RightRange:
+    """The inputs for which a backend gets an operator right. An end is None where no wrong one was found."""
+
+    low: float | None
+    high: float | None
+    clamp: tuple[float | None, float | None] | None  # limits well inside it that change no result, if there are any
+
+
 @dataclass(frozen=True, eq=False)
 class Reproduction:
     program: Program
@@ -23,6 +32,8 @@ class Reproduction:
     error: float
     limit: float  # the error that a healthy backend may have
     node: str | None  # if it is a single one
+    operator: str | None = None  # that one's
+    right_range: RightRange | None = None  # if that works on each value by itself
 
     @property
     def peak(self) -> float:

@@ -23,7 +23,7 @@ from parity.checks.sampling import CHOICES
 from parity.compare.comparison import Comparison, ConversationResult
 from parity.compare.outputs.local import LocalCheck
 from parity.evidence import Recording
-from parity.history.saved_state import cache_form, trace_of
+from parity.history.saved_state import cache_form, saved_layers, trace_of
 from parity.pipeline import judge
 from parity.reference.opening import open_reference
 from parity.repair.remedies import remedies_for
@@ -143,7 +143,7 @@ class GenieEvidence(StateEvidence):
 
     def record_instead(self, first: Comparison) -> Recording | None:
         """Only the layers before a missing shard can be judged."""
-        if self._trace.state.layers >= len(self._reference.layers):
+        if self._trace.state.layers >= len(saved_layers(self.bundle)):
             return None
         self._missing = [missing_shards(self._trace, self.bundle, check_of(first))]
         return self._first_layers(max(self._missing[0].layer or 0, 1))

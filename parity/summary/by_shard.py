@@ -21,7 +21,7 @@ def for_the_real_shards(report: Report, bundle: Bundle, check: LocalCheck, runti
     if check.wrong_tokens.size and findings:
         findings[0] = _with_its_first_token(findings[0], check)
     guilty = {finding.shard for finding in findings if finding.origin != "prompt"}
-    shards = [_summary(graph, report.shards, graph.shard in guilty) for graph in graphs if graph.cache]
+    shards = [_summary(graph, report.shards, graph.shard in guilty) for graph in graphs if graph.layers]
     return replace(report, findings=findings, shards=shards)
 
 

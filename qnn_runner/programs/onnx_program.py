@@ -12,6 +12,7 @@ from onnx.external_data_helper import load_external_data_for_model
 
 from context_bins.contract.graphs import Edit, Graph, Source
 from context_bins.contract.tensors import Array, TensorSpec
+from context_bins.editing import softplus
 from context_bins.editing.model_file import ModelFile
 from context_bins.editing.stored import Weight, weights_of
 from context_bins.findings import QnnRunnerError
@@ -95,6 +96,11 @@ class OnnxProgram(Program):
     def with_fused_norms(self) -> Graph:
         return self._edited(fuse_norms)
 
+    def with_softplus_written_out(self) -> Graph:
+        return self._edited(
+            lambda model: softplus.write_out(ModelFile(replace(self._source, encodings=None), model, None))
+        )
+
     def has_arithmetic_norms(self) -> bool:
         model = load_model(self._source)
         qdq.prune(model)
@@ -114,4 +120,4 @@ class OnnxProgram(Program):
 
 
 def _node(node: onnx.NodeProto) -> Node:
-    return Node(node_label(node), tuple(node.input), tuple(node.output))
+    return Node(node_label(node), node.op_type, tuple(node.input), tuple(node.output))

@@ -14,6 +14,7 @@ from context_bins.graph_files.qdq import Quantizer as Quantizer
 @dataclass(frozen=True)
 class Node:
     label: str
+    operator: str
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
 
@@ -70,6 +71,9 @@ class Program(ABC):
     @abstractmethod
     def with_fused_norms(self) -> Graph:
         """Each norm that is written as arithmetic becomes one operation."""
+
+    @abstractmethod
+    def with_softplus_written_out(self) -> Graph: ...
 
     @abstractmethod
     def has_arithmetic_norms(self) -> bool: ...

@@ -37,7 +37,7 @@ def _as_it_is(app, name, state):
 
 @dataclass
 class HybridApp:
-    """With no habit given it is healthy. `carry` gets each state input's name and right value, and gives what is fed."""
+    """With no habit given it is healthy. `carry` makes what is fed of each state's name and right value."""
 
     bundle: Path
     pads_left: bool = False
@@ -45,7 +45,6 @@ class HybridApp:
     carry: object = _as_it_is
     clears: bool = True
     takes_states_back: bool = True
-    requantizes: bool = True
     calls: list = field(default_factory=list)
 
     def __post_init__(self):
@@ -81,14 +80,12 @@ class HybridApp:
         for shard, part in enumerate(self.chains[role], 1):
             real = {name: self._input(part, name, stream, positions, rows) for name in part.inputs}
             fed = {name: part.encode(name, values, truncate=False) for name, values in real.items()}
-            for name in () if self.requantizes else fed.keys() & self.states.keys():
-                fed[name] = self.states[name][1]
             given = dict(zip(part.outputs, part.session.run(None, fed), strict=True))
             self.calls.append((self.steps, shard, fed, given))
             for name, native in given.items():
                 values, taker = part.decode(name, native), name.replace("_out", "_in")
                 if "_state_" in name:
-                    left[taker] = values, native
+                    left[taker] = values
                 elif name.startswith("past_"):
                     self._store(taker, values, rows)
             stream = part.decode(part.exit, given[part.exit])
@@ -98,7 +95,7 @@ class HybridApp:
         return stream[0, rows[-1]]
 
     def state(self, name):
-        return self.states[name][0]
+        return self.states[name]
 
     def _input(self, part, name, stream, positions, rows):
         shape = part.inputs[name].shape
@@ -150,12 +147,12 @@ def dropped(kind=""):
     return lambda app, name, state: state * (kind not in name)
 
 
-def dropped_after_the_prompt(app, name, state):
-    return state * (app.tokens % app.width == 0 or app.tokens > min(at for at in app.snapshots if at % app.width))
+def dropped_when_decoding(app, name, state):
+    return state * (app.tokens % app.width == 0)
 
 
 def never_updated(app, name, state):
-    return app.snapshots[min(at for at in app.snapshots if at)][name][0]
+    return app.snapshots[min(at for at in app.snapshots if at)][name]
 
 
 def swapped(first, second):
@@ -172,21 +169,10 @@ def rolled(shift):
 
 def heeds_no_padding(model):
     """Every row counts as real."""
-    for node in (
-        node for node in model.graph.node if node.op_type == "ReduceSum" and node.name.endswith("/ReduceSum_0")
-    ):
-        if "/conv/" in node.name and _reads_the_mask(model, node):
-            model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(1), f"{node.name}/one"))
-            total, node.output[0] = node.output[0], f"{node.name}/before"
-            at = list(model.graph.node).index(node) + 1
-            model.graph.node.insert(at, onnx.helper.make_node("Max", [node.output[0], f"{node.name}/one"], [total]))
-
-
-def _reads_the_mask(model, node):
-    made_by, name = {name: each for each in model.graph.node for name in each.output}, node.input[0]
-    while name in made_by and made_by[name].op_type != "MatMul":
-        name = made_by[name].input[0]
-    return name == "attention_mask"
+    nodes = [node for node in model.graph.node if node.name.endswith("/conv/Add_0") and "scalar(1)" in node.input]
+    for node in nodes:
+        node.op_type = "Max"
+    return bool(nodes)
 
 
 def convolves_a_column_early(model):
@@ -195,3 +181,58 @@ def convolves_a_column_early(model):
         for at, number in ((1, 0), (2, -1)):
             taking.input[at] = f"{node.name}/end_{at}"
             model.graph.initializer.append(onnx.numpy_helper.from_array(np.array([number]), taking.input[at]))
+    return True
+
+
+# --- Whole apps: each writes a dump of a bundle for a prompt ---
+
+
+def _app(story=lambda app, prompt: app.generate(prompt, 4), without="$^", **habits):
+    def dump(bundle, prompt, folder):
+        app = HybridApp(bundle, **habits)
+        story(app, prompt)
+        return app.write(folder, without)
+
+    return dump
+
+
+def _two_conversations(app, prompt):
+    app.generate(prompt, 2)
+    app.start()
+    app.generate(prompt[::-1], 2)
+
+
+def _answers_again(app, prompt):
+    """It goes back to the end of the first chunk, for another question."""
+    app.generate(prompt, 2)
+    app.go_back(app.width)
+    app.generate(prompt[:-6:-1], 2)
+
+
+HEALTHY_APPS = {
+    "plain": _app(),
+    "pads left": _app(pads_left=True),
+    "pads see the first row": _app(pad_mask="first"),
+    "keeps states in fp16": _app(carry=in_fp16),
+    "two conversations": _app(_two_conversations),
+    "restores a copy": _app(_answers_again),
+    "dumps no state inputs": _app(without=r"_state_\d+_in"),
+    "dumps no states": _app(without="_state_"),
+}
+# With the cause, and the first wrong step for a prompt of two chunks and a part.
+HOST_FAULTS = {
+    "dropped": (_app(carry=dropped()), "state-dropped", 1),
+    "scans dropped": (_app(carry=dropped("recurrent")), "state-dropped", 1),
+    "convolutions dropped": (_app(carry=dropped("conv")), "state-dropped", 1),
+    "dropped for decoding": (_app(carry=dropped_when_decoding), "state-dropped", 3),
+    "dropped, unseen": (_app(carry=dropped(), without=r"_state_\d+_in"), "state-dropped", 1),
+    "never updated": (_app(carry=never_updated), "state-stale", 2),
+    "not cleared": (_app(_two_conversations, clears=False), "state-stale", 4),
+    "not taken back": (_app(_answers_again, takes_states_back=False), "state-stale", 4),
+    "layers swapped": (_app(carry=swapped(0, 1)), "state-order", 1),
+    "shards swapped": (_app(carry=swapped(1, 3)), "state-order", 1),
+    "causal mask on pads": (_app(pad_mask="causal"), "state-padding", 2),
+    "left pads see themselves": (_app(pad_mask="causal", pads_left=True), "state-padding", 2),
+    "window moved on": (_app(carry=rolled(-1)), "conv-window", 1),
+    "window moved back": (_app(carry=rolled(1)), "conv-window", 1),
+}

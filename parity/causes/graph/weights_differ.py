@@ -352,8 +352,10 @@ def _exchanging(stages: Collection[str], first: str, second: str) -> Patch:
 
 
 def _exchange(first: str, second: str, stage: nn.Module, _: ExitStack) -> None:
-    a, b = stage.get_submodule(first), stage.get_submodule(second)
-    a.weight, b.weight = b.weight, a.weight
+    modules = dict(stage.named_modules())
+    if first in modules and second in modules:  # a hybrid's layers are of two kinds
+        a, b = modules[first], modules[second]
+        a.weight, b.weight = b.weight, a.weight
 
 
 @explains(ReadWeights, "weights-differ", "graph")

@@ -71,7 +71,7 @@ def edges(specs: Sequence[TensorSpec], rows: int) -> Array:
     return np.repeat(np.array(heads, np.float32).T[:, None], rows, axis=1)
 
 
-def tap_error(observed: Array, known: Array, expected: Array, edge: Array, noise: float) -> TapError:
+def tap_error(observed: Array, known: Array, expected: Array, edge: Array, noise: Array | float) -> TapError:
     """The floor is the `noise` of computing, and the rounding of the output's own `edge`."""
     low, high, step, relative = edge
     scale = scale_of(expected)

@@ -41,8 +41,9 @@ class LocalCheck:
         self.view, self.precision, self.base = batching.view, precision, tuple(base)
         self.tokens = np.array([token for batch in batches for token in batch.tokens])
         self.expected = self._expect()
-        self._noise = dict.fromkeys(self.expected, policy.LEAST_FLOOR)
+        self._noise = {tap: np.zeros(len(self.tokens)) for tap in self.expected}  # each token's largest so far
         self._samples = 0
+        self._all_samples = policy.RECURRENT_NOISE_SAMPLES if self.view.graph.states else policy.NOISE_SAMPLES
 
     def of(self, batches: Sequence[Batch]) -> "LocalCheck":
         """The same question for other batches of the shard."""
@@ -101,10 +102,10 @@ class LocalCheck:
     def tolerances(self) -> Tolerances:
         """These decide. A fault would have met every sample of the noise, so those not yet taken are allowed for."""
         errors = self.errors
-        return self._tolerances(errors, self._unsampled_margin if self._samples < policy.NOISE_SAMPLES else 1)
+        return self._tolerances(errors, self._unsampled_margin if self._samples < self._all_samples else 1)
 
     def sharpest_tolerances(self) -> Tolerances:
-        while self._samples < policy.NOISE_SAMPLES:
+        while self._samples < self._all_samples:
             self._sample_noise()
         return self._tolerances(self.compare(self.expected), margin=1)
 
@@ -149,7 +150,7 @@ class LocalCheck:
     def settled(self, observed: Taps | None = None) -> Errors:
         """The errors, with more samples of the noise taken for as long as they fail."""
         errors = self.compare(self.expected, observed)
-        while not within_floors(errors) and self._samples < policy.NOISE_SAMPLES:
+        while not within_floors(errors) and self._samples < self._all_samples:
             self._sample_noise()
             errors = self.compare(self.expected, observed)
         return errors
@@ -190,7 +191,7 @@ class LocalCheck:
         return self._remembered((), lambda: as_fed(self.reference, self.batches, self.base))
 
     def _noise_sample(self, seed: int) -> Taps:
-        """Each output's largest error from rounding alone."""
+        """Each token's error from rounding alone, or 0 where it is not sampled."""
         batches = self.batches if seed else self._least_steady()
         rows = np.array([batch in batches for batch in self.batches for _ in batch.tokens])
 
@@ -213,7 +214,9 @@ class LocalCheck:
         errors = Taps()
         for tap, values in noisy.items():
             expected = self.expected[tap]
-            errors[tap] = relative_error(values, take(expected, np.flatnonzero(rows)), scale_of(expected)[rows]).max()
+            by_head = relative_error(values, take(expected, np.flatnonzero(rows)), scale_of(expected)[rows])
+            errors[tap] = np.zeros(len(rows))
+            errors[tap][rows] = by_head.max(axis=1)
         return errors
 
     def _remembered(self, described: Sequence[object], compute: Callable[[], Taps]) -> Taps:
@@ -222,7 +225,7 @@ class LocalCheck:
 
     def _sample_noise(self) -> None:
         for tap, error in self._noise_sample(self._samples).items():
-            self._noise[tap] = max(self._noise[tap], float(error))
+            self._noise[tap] = np.maximum(self._noise[tap], error)
         self._samples += 1
 
     def _tap_error(self, tap: Tap, expected: Array, observed: Taps | None) -> TapError:
@@ -231,7 +234,18 @@ class LocalCheck:
         else:
             values, known = observed[tap], np.asarray(~np.isnan(observed[tap]).all(axis=-1))
         edge = np.concatenate([edges(tap_specs(batch.graph, tap), len(batch.tokens)) for batch in self.batches], axis=1)
-        return tap_error(values, known, expected, edge, max(self._noise[tap], self._slack(tap)))
+        return tap_error(values, known, expected, edge, np.maximum(self._noise_floor(tap), self._slack(tap)))
+
+    def _noise_floor(self, tap: Tap) -> Array:
+        """[tokens, 1]. As a rule the worst token's serves for all.
+
+        But the norm after a scan blows up a sum that happens to be near zero, and such a token would blunt the rest.
+        """
+        noise = self._noise[tap]
+        shared = max(noise.max(), policy.LEAST_FLOOR)
+        if self.view.graph.states and noise.any():
+            shared = max(min(shared, policy.USUAL_NOISE_SPREAD * np.median(noise[noise > 0])), policy.LEAST_FLOOR)
+        return np.asarray(np.maximum(noise, shared)[:, None])
 
     def _slack(self, tap: Tap) -> float:
         """In float, a fit that leaves more than fp16's noise has met a fault."""

@@ -407,7 +407,7 @@ def _near_enough(held: _Sketch) -> float:
 
 def _use_of(parameter: str, reference: Reference) -> Use:
     module, _, name = parameter.rpartition(".")
-    if name == "weight" and isinstance(reference.skeleton(module), nn.Linear):
+    if name == "weight" and isinstance(reference.skeleton(module), nn.Linear | nn.Conv1d):
         return "matrix"
     return "table" if module == reference.embedding else "vector"
 
