@@ -51,7 +51,7 @@ interop: $(READY) .venv-interop/.ready
 	$(BIN)/pip install --quiet --upgrade --no-deps --target $(@D) -r $<
 	touch $@
 
-interop-exporters: .exporters/executorch/.ready
+interop-exporters: .exporters/executorch/.ready .exporters/hub/.ready
 interop-exporters: .venv-interop/.ready .exporters/olive/.ready .exporters/optimum/.ready .exporters/gemma4/.ready
 	$(BIN)/pytest -m exporters
 

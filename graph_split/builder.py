@@ -27,6 +27,7 @@ class ShardPlan:
     context: int
     norm: Norm
     fused_rope: bool  # one RotaryEmbedding node in place of eight plain ones
+    deepstack_layers: int = 0  # the first so many have an input that is added to their result
 
 
 class ShardBuilder:
@@ -136,7 +137,8 @@ class ShardBuilder:
         parts = self._projections(module, normed)
         for index, name in enumerate(self._family.qk_norm or ()):
             if f"{module}.{name}.weight" in self._checkpoint:
-                heads = graph.reshape(module, parts[index], 1, width, -1, model.head_size)
+                # HTP gets some norms of four axes wrong.
+                heads = graph.reshape(module, parts[index], 1, -1, model.head_size)
                 parts[index] = graph.reshape(
                     module, self._norm(f"{module}.{name}", heads, model.head_size), 1, width, -1
                 )

@@ -20,6 +20,7 @@ from context_bins.system.limits import check_memory, check_space
 from context_bins.system.output import check_output, staged
 from graph_split.blocks import Norm
 from graph_split.builder import ShardPlan
+from graph_split.images import ImageExport, plan_images, take_embeddings
 from graph_split.makers import Maker, maker_for
 from graph_split.quantizer import quantize
 from graph_split.quantizing.choices import QuantizeOptions, Recipe
@@ -50,6 +51,9 @@ def export(
     cache_bits: int | None = None,
     max_kl: float | None = None,
     on_measured: Callable[[Quantization], object] | None = None,
+    images: bool = True,
+    image_size: tuple[int, int] | None = None,
+    calibration_images: Sequence[str | Path] = (),
 ) -> Path:
     """Write a bundle. By default there are 4 shards and 128 tokens a chunk, or fewer where those cannot fit.
 
@@ -58,6 +62,7 @@ def export(
     Any `recipe` but "nearest" takes minutes and PyTorch, and loses far less. "auto" chooses for the model, and aims at
     `max_kl`. `block` gives 4-bit weights a step for every so many inputs. `adapter` is a PEFT adapter to merge in.
     A quantized bundle is measured, and `on_measured` gets the figures. It is written whatever they are.
+    With `images`, a model that takes them gets an encoder for pictures of `image_size`, a width and a height.
     """
     out = Path(out)
     chunk = min(128, max(context // 4, 1)) if chunk is None else chunk
@@ -66,6 +71,8 @@ def export(
     jinja = template and named_template(template)
     check_output(out, "export")
     described = find_checkpoint(model_ref(model, adapter), weights=False)
+    eyes = plan_images(described, images, image_size, calibration_images, context)
+    options = eyes.narrowed(options) if eyes else options
     maker = maker_for(described, context, precision)
     settings = maker.settings(model_settings(described.folder))
     cuts = spread(maker.layers, min(4, maker.layers) if shards is None else shards)
@@ -75,16 +82,20 @@ def export(
     with staged(out, "export", [*filter(None, (checkpoint.folder, checkpoint.adapter))]) as stage:
         plain = stage if precision == "float" else Path(tempfile.mkdtemp(prefix=".float", dir=stage))
         maker.load(checkpoint)
-        made = _Shards(maker, cuts, plain, fuses_rope=precision == "float")
+        made = _Shards(maker, cuts, plain, precision == "float", eyes)
         graphs = made.write(list(product(dict.fromkeys((chunk, 1)), contexts)), norm)
-        manifest = Manifest(model=checkpoint.ref, precision=precision, settings=settings, graphs=graphs)
-        for folder in {stage, plain}:
+        graphs[:0] = [eyes.write_encoder(checkpoint, norm, plain, stage)] if eyes else []
+        for folder in dict.fromkeys((plain, stage)):
+            bits = None if folder == plain else options.embedding_bits
+            own = eyes.write_table(maker.embedding_table(), bits, folder).over(settings) if eyes else settings
+            manifest = Manifest(model=checkpoint.ref, precision=precision, settings=own, graphs=graphs)
             copy_text_files([checkpoint.folder], folder)
             if jinja:
                 (folder / "chat_template.jinja").write_text(jinja, encoding="utf-8")
             write_json(folder / MANIFEST, manifest.model_dump(mode="json"))
         if plain != stage:
-            measured = quantize(open_bundle(plain), options, made.for_one_text, norm, stage)
+            floats = eyes.for_calibration(open_bundle(plain)) if eyes else open_bundle(plain)
+            measured = quantize(floats, options, made.for_one_text, norm, stage)
             shutil.rmtree(plain)
         (stage / MANIFEST).unlink()
         write_manifest(stage, manifest)
@@ -127,8 +138,10 @@ def spread(layers: int, shards: int) -> list[range]:
 class _Shards:
     """Float graphs of any shape, on one weights file for each shard."""
 
-    def __init__(self, maker: Maker, cuts: Sequence[range], folder: Path, fuses_rope: bool) -> None:
-        self._maker, self._cuts, self._folder, self._fuses_rope = maker, cuts, folder, fuses_rope
+    def __init__(
+        self, maker: Maker, cuts: Sequence[range], folder: Path, fuses_rope: bool, eyes: ImageExport | None
+    ) -> None:
+        self._maker, self._cuts, self._folder, self._fuses_rope, self._eyes = maker, cuts, folder, fuses_rope, eyes
         self._suffixes = [f"{shard}_of_{len(cuts)}" for shard in range(1, len(cuts) + 1)]
         self._files = [WeightsFile(folder / f"weights_{suffix}.data") for suffix in self._suffixes]
 
@@ -138,6 +151,8 @@ class _Shards:
         for width, context in shapes:
             role = "TokenGenerator" if width == 1 else "PromptProcessor"
             graphs = self._graphs(role if context == largest else f"{role}_cl{context}", width, context, norm)
+            if self._eyes:
+                take_embeddings(graphs[0])
             for shard, model in enumerate(graphs, 1):
                 entries.append(GraphEntry(shard=shard, file=f"{model.graph.name}.onnx"))
                 onnx.save(model, self._folder / entries[-1].file)
@@ -147,5 +162,9 @@ class _Shards:
         return self._graphs("Text", length, length + 1, norm)
 
     def _graphs(self, role: str, width: int, context: int, norm: Norm) -> list[onnx.ModelProto]:
-        plans = [ShardPlan(layers, width, context, norm, self._fuses_rope and norm == "fused") for layers in self._cuts]
+        fused_rope, deepstack = (
+            self._fuses_rope and norm == "fused",
+            self._eyes.layout.deepstack_layers if self._eyes else 0,
+        )
+        plans = [ShardPlan(layers, width, context, norm, fused_rope, deepstack) for layers in self._cuts]
         return self._maker.graphs(plans, self._files, [f"{role}_{suffix}" for suffix in self._suffixes])

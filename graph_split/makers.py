@@ -6,6 +6,7 @@ from typing import Protocol
 
 import onnx
 
+from context_bins.contract.tensors import Array
 from context_bins.findings import QnnRunnerError
 from context_bins.model.checkpoint import Checkpoint
 from context_bins.model.settings import Settings
@@ -25,6 +26,8 @@ class Maker(Protocol):
 
     def load(self, checkpoint: Checkpoint) -> None:
         """Until now it has had the config alone."""
+
+    def embedding_table(self) -> Array: ...
 
     def graphs(
         self, plans: Sequence[ShardPlan], files: Sequence[WeightsFile], names: Sequence[str]
@@ -70,6 +73,9 @@ class _Built:
             from context_bins.decoder.weights import Weights
 
             self._adapt = Weights(checkpoint, empty_model(config_of(checkpoint))).adapted
+
+    def embedding_table(self) -> Array:
+        return self._checkpoint.tensor(f"{self._model.family.trunk}.{self._model.family.embedding}.weight")
 
     def graphs(
         self, plans: Sequence[ShardPlan], files: Sequence[WeightsFile], names: Sequence[str]

@@ -15,6 +15,7 @@ from parity.checks.result import CheckResult
 from parity.checks.sampling import CHOICES, check_sampling
 from parity.checks.turns import DumpedChat, check_dumped_turns, read_chats, who_chose
 from parity.compare.comparison import Comparison, ConversationResult
+from parity.compare.inputs.images import refuse_unknown_images
 from parity.compare.outputs.targets import targets_for_dump
 from parity.compare.rows import unread_file_rows
 from parity.compare.true_tokenizer import TrueTokenizer
@@ -34,8 +35,9 @@ from parity.summary.header_words import with_the_headers_function
 from parity.summary.notes import notes_on_the_dump
 from qnn_runner.backends.ort import OrtBackend
 from qnn_runner.chat import prompt_ids
-from qnn_runner.dump_reader import Dump, is_a_dump
+from qnn_runner.dump_reader import Dump, is_a_dump, read_encoder_calls
 from qnn_runner.genie.state import is_genie_state
+from qnn_runner.images import look_in
 from qnn_runner.states.reading import read_saved
 from qnn_runner.tokenizer import load_tokenizer
 
@@ -51,6 +53,7 @@ def check_dump(
     prompt: str | Sequence[int] | None = None,
     raw: bool = False,
     continuation: str | None = None,
+    images: Sequence[str | Path] = (),
 ) -> Report:
     """Check a dump, or what a runtime has saved, against PyTorch. It needs no backend.
 
@@ -58,10 +61,14 @@ def check_dump(
     `prompt`, and the runner's the `continuation` that it printed.
     With `forced_tokens`, the app did not choose its tokens from the logits alone, and that choice is not judged.
     A state holds no logits and no inner tensors, so it has no KL to limit and no intermediates. Its scope says so.
+    `images` are the files that the app was given, one for each call of its encoder.
     """
     found = only_folder_below(Path(folder), lambda each: is_genie_state(each) or is_a_dump(each))
     if (prompt is not None or continuation) and not found.is_file():
         raise QnnRunnerError("A dump's folder takes no prompt or --continuation: nothing is run.")
+    encoded = read_encoder_calls(found, bundle) if found.is_dir() else Dump([], [], [])
+    look = look_in(bundle, encoded.trace, images)
+    bundle = look.bundle
     if is_genie_state(found):
         return judge(GenieEvidence(bundle, found, reference_device, forced_tokens=forced_tokens), max_kl=None)
     given = [] if prompt is None else prompt_ids(bundle, load_tokenizer(bundle), prompt, raw)
@@ -69,7 +76,11 @@ def check_dump(
     weights = open_weights(bundle, reference_device) if bundle.graphs[0].weights_file else None
     reference = weights.reference if weights else open_reference(bundle, reference_device)
     if isinstance(saved, Dump):
-        evidence: Evidence = DumpEvidence(bundle, saved, reference, forced_tokens)
+        refuse_unknown_images(bundle, saved.trace)
+        evidence: Evidence = DumpEvidence(
+            bundle, replace(saved, unread=[*encoded.unread, *saved.unread]), reference, forced_tokens
+        )
+        evidence.look = look
     else:
         trace = likeliest_trace(saved.readings, bundle, reference, given)
         evidence = StateEvidence(saved.runtime, bundle, reference, trace)

@@ -13,6 +13,7 @@ from parity.compare.outputs.targets import ExecutionTargets
 from parity.diagnosis.stages import Diagnosis
 from parity.reference.model import Reference
 from parity.report.data import RepairTrial, Report
+from qnn_runner.images import Look
 from qnn_runner.trace import Trace
 
 MAIN_RUN = ""  # the name of the run on the user's own tokens
@@ -34,6 +35,7 @@ class Evidence(ABC):
     """`pipeline.judge` calls these in the order in which they stand."""
 
     bundle: Bundle  # as the user has it
+    look: Look | None = None  # where the prompt has images
     measures_costs = True  # of the faults, which takes shards that have fed one another
 
     @abstractmethod

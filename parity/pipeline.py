@@ -6,9 +6,11 @@ from dataclasses import replace
 from context_bins.findings import Finding
 from context_bins.results.bundle_rows import bundle_rows
 from context_bins.results.table import Row, Table
+from context_bins.vision.tower import Tower
 from parity.causes.symptoms.loss import Loss
 from parity.checks.contest import hold_contests
 from parity.checks.filling import with_comparisons
+from parity.checks.images import check_images
 from parity.checks.loss import MEAN_KL, check_clipping, check_kl, measure_loss
 from parity.checks.result import CheckResult
 from parity.compare.comparison import Comparison, compare
@@ -22,6 +24,8 @@ from parity.repair.remedies import planned_changes
 from parity.report.data import Report
 from parity.report.failures import noting_failure
 from parity.summary.assembly import conversation_to_show, summarize
+from parity.summary.pictures import with_pictures, with_the_right_images
+from qnn_runner.images import processor_of
 
 _NO_INTERMEDIATES = Finding("No intermediates are listed: that takes ONNX source, and calls whose inputs are known.")
 
@@ -37,6 +41,9 @@ def judge(evidence: Evidence, max_kl: float | None, intermediates: bool = False)
     table = with_comparisons(table, comparisons, contests)
     loss = measure_loss(main)
     results = _check_loss(table, comparisons, loss, max_kl) + evidence.check(comparisons, table)
+    look, reference = evidence.look, main.history.reference
+    tower = Tower(reference.checkpoint, processor_of(look.bundle).layout) if look and look.calls else None
+    results += check_images(look, main, tower) if look and tower else CheckResult()
     table = table.with_rows(results.rows)
 
     # Where and why.
@@ -59,7 +66,11 @@ def judge(evidence: Evidence, max_kl: float | None, intermediates: bool = False)
         report = replace(report, repairs=evidence.try_repairs(report, main, diagnosis))
     if shown and diagnosis.faults and evidence.measures_costs:
         with noting_failure("Measuring what each fault costs", notes):
-            report = with_costs(report, measure_costs(main.history.reference, shown, diagnosis.faults))
+            report = with_costs(report, measure_costs(reference, shown, diagnosis.faults))
+    if look and tower:
+        with noting_failure("Running PyTorch on the right picture", notes):
+            report = with_the_right_images(report, look, reference, tower)
+        report = with_pictures(report, look)
     return replace(ranked(report), notes=[*report.notes, *notes])
 
 

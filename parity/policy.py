@@ -93,6 +93,23 @@ BLOCKED_SCORE = -1e8
 # The same in an fp16 subgraph, where blocked scores saturate near -65504.
 BLOCKED_FP16_SCORE = -1e4
 
+# --- Pictures, from 0 for black to 1 for white ---
+
+# They are compared in squares of so many pixels a side. Ways of resizing differ in the finest, and hardly in the last.
+PICTURE_SCALES = (1, 4, 16)
+# Two decoders of one JPEG file differ by about one level of 255.
+PICTURE_FLOOR = 1 / 255
+# A picture that is padded to the encoder's proportions is made no larger than this.
+LONGEST_PICTURE = 8192
+# Pixels that correlate less than this with a picture, in every pair of colours, are not tried as a version of it.
+LEAST_LIKENESS = 0.5
+# A mean and a deviation are fitted only to a picture that varies by this many tolerances.
+LINE_PICTURE_SPAN = 2
+# No model divides one colour by this many times more than another. Swapped colours can look like such a line.
+UNEVEN_DEVIATIONS = 1.5
+# Pixels that seem to be divided by less than this were not divided by 255.
+UNDIVIDED_DEVIATION = 0.01
+
 # --- Samplers ---
 
 # What people set on purpose, with some room. Top-k is fitted, and top-p only makes likely tokens likelier.

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from context_bins.bundles.bundle import Bundle
@@ -13,6 +14,7 @@ from qnn_runner.backends.fit import Fit
 from qnn_runner.backends.protocol import Backend, Call
 from qnn_runner.backends.wrapper import BackendWrapper
 from qnn_runner.chat import Chat
+from qnn_runner.images import look_at
 from qnn_runner.scheduler import Scheduler
 from qnn_runner.templates import DEFAULT_PROMPT
 
@@ -34,16 +36,20 @@ def check_run(
     continuation: str | Sequence[int] | None = None,
     reference_device: str = "cpu",
     repairs: bool = True,
+    images: Sequence[str | Path] = (),
 ) -> Report:
     """Generate up to `limit` tokens and compare every call with PyTorch, or only `shard`, fed from PyTorch.
 
     Graphs that those tokens do not reach get a short run of their own.
     A `continuation` is replayed after the prompt in place of generating. So is some prose, where the shards would
     have to be read from disk for every token. With `repairs`, the run is repeated with each fault out of the way.
+    `images` are files that go with the prompt.
     """
     check_shard(bundle, shard)
     if shard and thorough:
         raise QnnRunnerError("--thorough runs the whole pipeline. Leave --shard out.")
+    look = look_at(bundle, backend, images)
+    bundle = look.bundle
     fit = Scheduler(bundle, backend).fit
     plan = tokens.plan_tokens(bundle, Chat(bundle, backend).prompt_ids(prompt, raw), continuation, fit, limit)
     starts_at_once = fit is Fit.TOGETHER and not backend.emulated and not shard  # the others are announced first
@@ -57,6 +63,7 @@ def check_run(
     tokens.announce(bundle, backend, plan, reference.weights / (bundle.shards if shard else 1))
     text = prompt if isinstance(prompt, str) and not raw else None
     evidence = OwnRun(bundle, backend, reference, RunOptions(plan, text, shard, thorough, repairs), recorded)
+    evidence.look = look
     # One shard's KL is not the bundle's, which is what the limit is for.
     return judge(evidence, None if shard else max_kl, intermediates)
 

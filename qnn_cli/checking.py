@@ -16,6 +16,7 @@ from qnn_cli.options import (
     Json,
     Limit,
     Model,
+    Pictures,
     PromptFlags,
     ReferenceDevice,
     Template,
@@ -48,8 +49,9 @@ def inspect(bundle: BundleFlags, junit: Junit = None, as_json: Json = False) -> 
         if as_json:
             say_json(inspection.to_json())
         else:
-            render.show_graphs(inspection.to_json()["graphs"])
-            render.show_files(inspection.to_json()["unread"])
+            shown = inspection.to_json()
+            render.show_graphs([*filter(None, [shown["encoder"]]), *shown["graphs"]])
+            render.show_files(shown["unread"])
             render.show_notes(inspection.notes)
             render.show_inspection(inspection.table)  # last, where it does not scroll away
         end.finish(inspection.table, inspection.findings)
@@ -85,6 +87,7 @@ class ParityFlags:
         False
     )
     reference_device: ReferenceDevice = "cpu"
+    images: Pictures = None
 
     def refuse_conflicts(self, bundle: "Bundle", has_prompt: bool, backend: BackendFlags, hub: HubFlags) -> None:
         from qnn_runner.genie.state import is_genie_state
@@ -103,6 +106,8 @@ class ParityFlags:
                 f"{runtime} runs here or with --backend adb, and takes no --dump, --shard, --thorough, --intermediates "
                 "or --continuation."
             )
+        if self.images and (runtime or backend.backend == BackendName.hub):
+            raise usage_error("--image goes with --dump, or with a run of our own on ort, htp or adb.")
         if self.llama_flags is not None and not self.llama_cpp:
             raise usage_error("--llama-flags goes with --llama-cpp.")
         is_of_genie = self.genie or (self.dump and is_genie_state(self.dump))
@@ -141,7 +146,7 @@ class ParityFlags:
         if self.dump:
             from parity import check_dump
 
-            options |= {"prompt": prompt, "raw": raw, "continuation": self.continuation}
+            options |= {"prompt": prompt, "raw": raw, "continuation": self.continuation, "images": self.images or ()}
             report = check_dump(
                 bundle, self.dump, intermediates=self.intermediates, forced_tokens=self.forced_tokens, **options
             )
@@ -175,7 +180,7 @@ class ParityFlags:
         from parity import check_run
 
         with backend.build(bundle) as device:
-            return check_run(bundle, device, repairs=repairs, **options)
+            return check_run(bundle, device, repairs=repairs, images=self.images or (), **options)
 
 
 def _words_of(flags: str) -> list[str]:

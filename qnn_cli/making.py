@@ -10,6 +10,7 @@ from qnn_cli.options import (
     Adapter,
     BundleFlags,
     HubFlags,
+    ImageSize,
     Model,
     Out,
     Precision,
@@ -17,6 +18,7 @@ from qnn_cli.options import (
     Timeout,
     grouped,
     parse_ids,
+    parse_size,
     read_typed,
     usage_error,
 )
@@ -71,6 +73,11 @@ def export(
     max_kl: Annotated[
         float | None, Option(min=0, help="Exit with status 1 if the mean KL is above this. auto aims at it.")
     ] = None,
+    image_size: ImageSize = None,
+    calibration_image: Annotated[
+        list[Path] | None, Option(metavar="FILE", help="A picture to take activation ranges from.")
+    ] = None,
+    no_images: Annotated[bool, Option("--no-images", help="Export a vision model's language part alone.")] = False,
 ) -> None:
     """Split a checkpoint into prompt and token ONNX graphs."""
     import graph_split
@@ -97,6 +104,9 @@ def export(
         cache_bits=cache_bits,
         max_kl=max_kl,
         on_measured=measured.append,
+        images=not no_images,
+        image_size=parse_size(image_size),
+        calibration_images=calibration_image or (),
     )
     say(f"Wrote {out}")
     for made in measured:

@@ -55,6 +55,8 @@ def fix(
             raise usage_error(
                 "`fix` judges the whole bundle and lists no tensors. Leave --shard and --intermediates out."
             )
+        if flags.images:
+            raise usage_error("`fix` judges its changes on text, and mends no image encoder. Leave --image out.")
         runs_genie = flags.genie or bool(
             flags.dump and is_genie_state(flags.dump) and backend.backend != BackendName.htp
         )

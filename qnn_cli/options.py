@@ -23,6 +23,8 @@ Model = Annotated[str, Argument(metavar="MODEL", help="Hugging Face id or folder
 Limit = Annotated[int, Option("--max-tokens", "-n", min=1, help="Most tokens to generate.")]
 Template = Annotated[str | None, Option(help="Chat template: dolly, another built-in name, or a Jinja file.")]
 Adapter = Annotated[str | None, Option(help="A PEFT adapter, by id or folder, to merge into the model.")]
+Pictures = Annotated[list[Path] | None, Option("--image", metavar="FILE", help="A picture that goes with the prompt.")]
+ImageSize = Annotated[str | None, Option(metavar="WIDTHxHEIGHT", help="Of the pictures that the encoder takes.")]
 ReferenceDevice = Annotated[str, Option(metavar="cpu|cuda", help="Where PyTorch runs.")]
 Sdk = Annotated[Path | None, Option(metavar="DIR", help="Your QAIRT SDK. Default: QNN_SDK_ROOT.")]
 Tolerance = Annotated[
@@ -89,6 +91,7 @@ class BundleFlags:
     adapter: Adapter = None
     sdk: Sdk = None
     variant: Annotated[str | None, Option(help="Which export, where there are several: fp16, q4, ...")] = None
+    image_size: ImageSize = None
     no_verify: Annotated[bool, Option("--no-verify", help="Accept files that were edited on purpose.")] = False
 
     @property
@@ -115,6 +118,7 @@ class BundleFlags:
             adapter=self.adapter,
             sdk=self.sdk,
             variant=self.variant,
+            image_size=parse_size(self.image_size),
         )
 
     def open(self) -> "Bundle":
@@ -225,6 +229,15 @@ def read_typed(path: Path, keep_newline: bool = False, errors: str = "strict") -
     text = text_from(sys.stdin.buffer, "The standard input", errors) if path == Path("-") else read_text(path, errors)
     last_line_ends = text.find("\n", len(text.rstrip()))
     return text if keep_newline or last_line_ends < 0 else text[:last_line_ends]
+
+
+def parse_size(text: str | None) -> tuple[int, int] | None:
+    """One number is a square."""
+    if text is None:
+        return None
+    if not (found := re.fullmatch(r"([1-9][0-9]{0,5})(?:[xX]([1-9][0-9]{0,5}))?", text.strip())):
+        raise usage_error("--image-size takes a width and a height, such as 504x336.")
+    return int(found[1]), int(found[2] or found[1])
 
 
 def parse_ids(text: str, flag: str) -> list[int]:

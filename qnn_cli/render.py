@@ -160,7 +160,8 @@ def show_graphs(graphs: Sequence[dict[str, Any]]) -> None:
         shape = (
             f"{graph['chunk']} token(s) a call, context {graph['context']}, layers {_span(graph['layers']) or 'none'}"
         )
-        say(f"\nShard {graph['shard']}, {graph['graph']}: {shape}{target}\n{file}", "bold")
+        title = f"Shard {graph['shard']}, {graph['graph']}: {shape}" if graph["shard"] else "The image encoder"
+        say(f"\n{title}{target}\n{file}", "bold")
         rows = [row for side in ("inputs", "outputs") for row in _tensor_rows(side[:-4], graph[side])]
         say_table(("", "Role", "Tensor", "Type", "Shape", "Scale", "Zero point"), rows)
 

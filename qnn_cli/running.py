@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from qnn_cli.options import BackendFlags, BundleFlags, Json, Limit, PromptFlags, grouped, usage_error
+from qnn_cli.options import BackendFlags, BundleFlags, Json, Limit, Pictures, PromptFlags, grouped, usage_error
 
 if TYPE_CHECKING:
     from context_bins import Bundle
@@ -101,6 +101,7 @@ def run(
     sampler: SamplerFlags,
     record: RecordFlags,
     limit: Limit = 128,
+    images: Pictures = None,
     system: Annotated[str | None, Option(help="System message.")] = None,
     then: Annotated[list[str] | None, Option(metavar="TEXT", help="A further turn on the same cache.")] = None,
     as_json: Json = False,
@@ -113,7 +114,7 @@ def run(
     for note in opened.notes:
         warn(f"Note: {note.message}")
     with backend.build(opened, may_edit_graphs=not record.record) as device, record.around(device, opened) as running:
-        chat, replies = Chat(opened, running, system), []
+        chat, replies = Chat(opened, running, system, images or ()), []
         for turn in turns:
             replies.append(
                 reply := chat.send(turn, limit, raw=prompt.raw, sample=sample, on_text=None if as_json else stream)

@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from context_bins.bundles.bundle import Bundle
+from context_bins.contract.images import FIRST_IMAGE_ID
 from context_bins.contract.tensors import Array
 from context_bins.findings import QnnRunnerError
 from qnn_runner.backends.protocol import Backend
 from qnn_runner.sampling import greedy
 from qnn_runner.scheduler import Scheduler, Stop
-from qnn_runner.tokenizer import Message, Tokenizer, load_tokenizer
+from qnn_runner.tokenizer import Message, Tokenizer, load_tokenizer, with_image_parts
 
 
 @dataclass(frozen=True)
@@ -23,9 +25,15 @@ class Reply:
 
 
 class Chat:
-    """Each `send` is one more turn on the same cache."""
+    """Each `send` is one more turn on the same cache. `images` are files, which go with the first."""
 
-    def __init__(self, bundle: Bundle, backend: Backend, system: str | None = None) -> None:
+    def __init__(
+        self, bundle: Bundle, backend: Backend, system: str | None = None, images: Sequence[str | Path] = ()
+    ) -> None:
+        if images:
+            from qnn_runner.images import look_at
+
+            bundle = look_at(bundle, backend, images).bundle
         self._scheduler = Scheduler(bundle, backend)
         self.tokenizer = load_tokenizer(bundle)
         self.stop_ids = stop_ids(bundle, self.tokenizer)
@@ -52,7 +60,8 @@ class Chat:
         stream, marker = _TextStream(on_text), self.tokenizer.stop_text if self.tokenizer and not raw else None
         ids, stop = self._drain(tokens, stream, marker)
         text = self.text(ids)
-        reply = Reply(prompt_ids, ids, text.partition(marker)[0] if text and marker else text, stop)
+        shown = images.as_text(prompt_ids) if (images := self._scheduler.bundle.images) else prompt_ids
+        reply = Reply(shown, ids, text.partition(marker)[0] if text and marker else text, stop)
         stream.show(reply.text or "")
         self._history = prompt_ids + ids
         if isinstance(prompt, str):
@@ -91,13 +100,26 @@ def prompt_ids(
     history: Sequence[int] = (),
     messages: Sequence[Message] = (),
 ) -> list[int]:
+    ids = _text_ids(bundle, tokenizer, prompt, raw, history, messages)
+    return bundle.images.placed(ids) if bundle.images and max(ids, default=0) < FIRST_IMAGE_ID else ids
+
+
+def _text_ids(
+    bundle: Bundle,
+    tokenizer: Tokenizer | None,
+    prompt: str | Sequence[int],
+    raw: bool,
+    history: Sequence[int],
+    messages: Sequence[Message],
+) -> list[int]:
     if not isinstance(prompt, str):
         return [*history, *map(int, prompt)]
     if tokenizer is None:
         raise QnnRunnerError(f"{bundle.folder} has no tokenizer.json. Pass --model MODEL, or --ids.")
     if raw or not tokenizer.template:
         return [*history, *tokenizer.encode(prompt, add_special=not history)]
-    return tokenizer.encode_chat([*messages, {"role": "user", "content": prompt}])
+    messages = [*messages, {"role": "user", "content": prompt}]
+    return tokenizer.encode_chat(with_image_parts(messages, len(bundle.images.ids)) if bundle.images else messages)
 
 
 def stop_ids(bundle: Bundle, tokenizer: Tokenizer | None) -> set[int]:

@@ -62,6 +62,23 @@ def _numbered(word: str, name: str) -> re.Match[str] | None:
     return re.fullmatch(rf"{word}[_-]?(\d{{1,9}})", name)
 
 
+def read_encoder_calls(folder: Path, bundle: Bundle) -> Dump:
+    """From step_N/encoder, or encoder_1, encoder_2, ... for several images. The rest of the dump is read after them."""
+    scan, calls = _Scan(bundle), []
+    for index, step in sorted(_Scan(bundle).numbered(folder, "step").items()):
+        for path in sorted(filter(_is_of_the_encoder, step.iterdir()), key=lambda path: (len(path.name), path.name)):
+            if bundle.encoder is None:
+                raise QnnRunnerError(
+                    f"{path} is an image encoder's, and the bundle has none. Put it beside the shards."
+                )
+            calls.append(scan.call(index, bundle.encoder, scan.listings(path)))
+    return Dump(calls, [], scan.unread)
+
+
+def _is_of_the_encoder(path: Path) -> bool:
+    return bool(re.fullmatch(r"encoder([_-]?\d{1,9})?", path.name.lower())) and path.is_dir()
+
+
 def read_dump(folder: Path, bundle: Bundle) -> Dump:
     """Every file's size is checked now; its values are read when they are asked for."""
     folder = only_folder_below(folder, is_a_dump)
@@ -102,7 +119,10 @@ class _Scan:
         self._spellings: dict[tuple[Graph, Side], dict[str, TensorSpec]] = {}
         self._files: dict[object, dict[str, tuple[TensorSpec, str]]] = {}
         self._tensor_stems = {
-            stem.lower() for graph in bundle.graphs for spec in (*graph.inputs, *graph.outputs) for stem in _stems(spec)
+            stem.lower()
+            for graph in bundle.all_graphs
+            for spec in (*graph.inputs, *graph.outputs)
+            for stem in _stems(spec)
         }
         self.unread: list[str] = []
         self.documents: list[str] = []
@@ -111,7 +131,7 @@ class _Scan:
         found: dict[int, Path] = {}
         for path in sorted(folder.iterdir()):
             match = _numbered(word, path.name.lower())
-            if word == "step" and FILE_NAME.fullmatch(path.name.lower()):
+            if FILE_NAME.fullmatch(path.name.lower()) if word == "step" else _is_of_the_encoder(path):
                 continue
             if not (match and path.is_dir()):
                 self._pass_over(path)
@@ -123,16 +143,16 @@ class _Scan:
         shards, count = self.numbered(folder, "shard"), self._bundle.shards
         for shard in shards.keys() - range(1, count + 1):
             raise QnnRunnerError(f"{shards[shard]} is no shard of this bundle. Number them from 1 to {count}.")
-        listings = {shard: self._listings(path) for shard, path in sorted(shards.items())}
+        listings = {shard: self.listings(path) for shard, path in sorted(shards.items())}
         pipeline = self._pipeline(listings)
         if pipeline is None:
             for path in shards.values():
                 self._pass_over(path)
             return []
-        calls = [self._call(index, pipeline.graphs[shard - 1], sides) for shard, sides in listings.items()]
+        calls = [self.call(index, pipeline.graphs[shard - 1], sides) for shard, sides in listings.items()]
         return [call for call in calls if call.inputs or call.outputs]
 
-    def _listings(self, shard: Path) -> dict[Side, _Listing]:
+    def listings(self, shard: Path) -> dict[Side, _Listing]:
         listings: dict[Side, _Listing] = {}
         for path in sorted(shard.iterdir()):
             side = _SIDES.get(path.name.lower()) if path.is_dir() else None
@@ -171,7 +191,7 @@ class _Scan:
         spellings = self._spellings[graph, side]
         return spellings.get(file) or spellings.get(file.lower())
 
-    def _call(self, index: int, graph: Graph, sides: Mapping[Side, _Listing]) -> TracedCall:
+    def call(self, index: int, graph: Graph, sides: Mapping[Side, _Listing]) -> TracedCall:
         inputs, outputs = self._tensors(graph, "in", sides.get("in")), self._tensors(graph, "out", sides.get("out"))
         float_ids = graph.ids == graph.entry and graph.entry.name in inputs and inputs.holds_floats(graph.entry.name)
         return TracedCall(index, graph, inputs, outputs, float_ids=float_ids)

@@ -20,7 +20,7 @@ def write_dump(
 ) -> None:
     """`keeps` chooses steps by number."""
     calls = [call for call in trace if keeps(call.step)]
-    files = [file for call in calls for file in _files(call, cache_inputs)]
+    files = [file for number, call in enumerate(calls, 1) for file in _files(call, number, cache_inputs)]
     check_space(
         folder, sum(spec.nbytes for _, spec, _ in files), "Record less with --record-steps or --no-cache-inputs."
     )
@@ -30,13 +30,15 @@ def write_dump(
     steps = {
         call.step: {"graph": call.graph.kind, "real_rows": call.rows and [call.rows[0], call.rows[-1]]}
         for call in calls
+        if call.graph.shard
     }
     write_json(folder / DUMP_INFO, {"format": DUMP_FORMAT, "steps": steps})
     (folder / CONTRACT_PAGE).write_text(contract_page(bundle), encoding="utf-8")
 
 
-def _files(call: TracedCall, cache_inputs: bool) -> Iterator[tuple[str, TensorSpec, Mapping[str, Array]]]:
+def _files(call: TracedCall, number: int, cache_inputs: bool) -> Iterator[tuple[str, TensorSpec, Mapping[str, Array]]]:
     left_out = set() if cache_inputs else set(kept_inputs(call.graph))
     for side, specs, tensors in (("in", call.graph.inputs, call.inputs), ("out", call.graph.outputs, call.outputs)):
-        place = f"step_{call.step:04}/shard_{call.graph.shard}/{side}"
+        part = f"shard_{call.graph.shard}" if call.graph.shard else f"encoder_{number}"
+        place = f"step_{call.step:04}/{part}/{side}"
         yield from ((place, spec, tensors) for spec in specs if spec not in left_out)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from context_bins.contract.graphs import Graph, Pipeline
+from context_bins.contract.images import is_image
 from context_bins.contract.tensors import Array, TensorSpec
 from context_bins.findings import QnnRunnerError
 from context_bins.model.rope import Rope
@@ -59,8 +60,8 @@ def positions(step: Step) -> Array:
 
 
 def rope_tables(rope: Rope, frequencies: Array, at: Array) -> tuple[Array, Array]:
-    """cos and sin, each [positions, pairs]."""
-    angles = at.astype(np.float32)[:, None] * frequencies
+    """cos and sin, each [positions, pairs]. A token has one position, or one for each pair."""
+    angles = (at if at.ndim > 1 else at[:, None]).astype(np.float32) * frequencies
     return np.cos(angles) * np.float32(rope.amplitude), np.sin(angles) * np.float32(rope.amplitude)
 
 
@@ -125,4 +126,18 @@ def attention_inputs(group: Graph, mask: Array, index: int) -> list[tuple[Tensor
 def token_inputs(graph: Graph, step: Step, ids: Array, pad: int = 0) -> list[tuple[TensorSpec, Array]]:
     """All that is made of the step's ids. Pad rows of an embedding are zeros."""
     looked_up = [(each.spec, step.padded(each.table.rows(ids))) for each in graph.lookups if each.table]
-    return [(graph.ids, step.padded(ids, pad)), *looked_up] if graph.ids else looked_up
+    made = [*looked_up, *image_inputs(graph, step, ids)]
+    return [(graph.ids, step.padded(ids, pad)), *made] if graph.ids else made
+
+
+def image_inputs(graph: Graph, step: Step, ids: Array) -> Iterator[tuple[TensorSpec, Array]]:
+    flags = step.padded(is_image(ids))
+    if graph.image_flags:
+        yield graph.image_flags, flags
+    for layer, spec in graph.deepstack.items():
+        rows = np.zeros((spec.size // spec.shape[-1], spec.shape[-1]), np.float32)
+        if graph.images:
+            added = step.padded(graph.images.added(layer, ids))
+            added = added[flags] if graph.image_flags else added
+            rows[: len(added)] = added
+        yield spec, rows

@@ -8,6 +8,7 @@ import numpy as np
 
 from context_bins.bundles.bundle import Bundle
 from context_bins.contract.graphs import Graph, Pipeline
+from context_bins.contract.images import rope_positions
 from context_bins.contract.tensors import Array, TensorSpec
 from context_bins.findings import QnnRunnerError
 from context_bins.system.progress import log, track
@@ -177,7 +178,8 @@ class Scheduler:
                 f"The prompt is too long: {total} tokens for a context of {self.bundle.context}. "
                 "Shorten it, or export with a larger --context."
             )
-        if (stray := next((token for token in ids if not 0 <= token < self.bundle.vocabulary), None)) is not None:
+        text = self.bundle.images.as_text(ids) if self.bundle.images else ids
+        if (stray := next((token for token in text if not 0 <= token < self.bundle.vocabulary), None)) is not None:
             raise QnnRunnerError(
                 f"Token id {stray} is outside the vocabulary of {self.bundle.vocabulary}. Use this model's tokenizer."
             )
@@ -228,11 +230,17 @@ class Scheduler:
                 inputs += feeds.attention_inputs(group, mask, step.start)
             if group.cos and group.sin and self._is_due(graph, step, group.cos, group.sin):
                 tables = feeds.rope_tables(
-                    self.bundle.group_rope(group_name), self._frequencies[group_name], feeds.positions(step)
+                    self.bundle.group_rope(group_name), self._frequencies[group_name], self._rope_positions(step)
                 )
                 inputs += zip((group.cos, group.sin), tables, strict=True)
         for spec, real in inputs:
             self._write(graph, spec, real)
+
+    def _rope_positions(self, step: Step) -> Array:
+        if self.bundle.images is None:
+            return feeds.positions(step)
+        ids = np.array(self.ids[: step.tokens.stop])
+        return step.padded(rope_positions(self.bundle.images, ids, np.arange(len(ids)))[step.start :])
 
     def _is_due(self, graph: Graph, step: Step, *specs: TensorSpec | None) -> bool:
         buffers = [self._bound(graph)[spec.name] for spec in specs if spec]

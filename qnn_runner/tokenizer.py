@@ -22,7 +22,7 @@ from context_bins.findings import QnnRunnerError
 from context_bins.system.files import read_json, read_text
 from qnn_runner.templates import DOLLY_END, named_template
 
-Message = Mapping[str, str]
+Message = Mapping[str, Any]  # its content is text, or a list of parts
 
 # Tokens that end a turn where a template uses them. Many configs list only the end of text.
 END_OF_TURN = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>", DOLLY_END)
@@ -65,6 +65,10 @@ class Tokenizer:
     def stop_text(self) -> str | None:
         """An end marker that is not a token of this vocabulary."""
         return DOLLY_END if DOLLY_END in (self.template or "") and self._codec.token_to_id(DOLLY_END) is None else None
+
+    def ids_of(self, tokens: Sequence[str]) -> tuple[int, ...]:
+        """Of those that the vocabulary has."""
+        return tuple(token for token in map(self._codec.token_to_id, tokens) if token is not None)
 
     def encode(self, text: str, add_special: bool = True) -> list[int]:
         return self._encode(checked_prompt(text, self._encode), add_special)
@@ -168,6 +172,18 @@ def render_template(template: str, messages: Sequence[Message], special: Mapping
         )
     except (jinja2.TemplateError, ArithmeticError, TypeError, RecursionError) as error:
         raise QnnRunnerError(f"The chat template failed: {error}. Correct it, or use --raw.") from error
+
+
+def with_image_parts(messages: Sequence[Message], images: int) -> list[Message]:
+    """They go before the user's first text. Templates that take such parts take every message so."""
+    first = next(message for message in messages if message["role"] == "user")
+    return [
+        {
+            **each,
+            "content": [*[{"type": "image"}] * images * (each is first), {"type": "text", "text": each["content"]}],
+        }
+        for each in messages
+    ]
 
 
 def sample_prose() -> str:

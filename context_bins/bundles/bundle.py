@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from context_bins.bundles.manifest import Verify
-from context_bins.contract.graphs import GLOBAL, SLIDING, Graph, GroupName, Pipeline
+from context_bins.contract.graphs import GLOBAL, SLIDING, Encoder, Graph, GroupName, Pipeline
+from context_bins.contract.images import Images
 from context_bins.contract.tables import Table
 from context_bins.findings import Finding, QnnRunnerError
 from context_bins.model.checkpoint import Checkpoint, ModelRef, find_checkpoint
@@ -30,6 +31,7 @@ class Options:
     adapter: str | Path | None = None
     sdk: Path | None = None
     variant: str | None = None  # such as q4f16, or a file's name
+    image_size: tuple[int, int] | None = None  # width and height
 
 
 @dataclass(frozen=True)
@@ -47,10 +49,33 @@ class Bundle:
     exported_from: ModelRef | None = None  # as bundle.json has it, whatever --model says
     unchosen: tuple[Pipeline, ...] = ()  # those that --chunk and --context left out
     unopened_binaries: tuple[Path, ...] = ()  # that a runtime would load, and of which no graph could be read
+    encoder: Encoder | None = None  # of images. It is in no pipeline
 
     @property
     def graphs(self) -> list[Graph]:
         return [graph for pipeline in self.pipelines for graph in pipeline.graphs]
+
+    @property
+    def all_graphs(self) -> list[Graph]:
+        return [*filter(None, [self.encoder]), *self.graphs]
+
+    @property
+    def images(self) -> Images | None:
+        return self.pipelines[0].graphs[0].images
+
+    def seeing(self, images: Images) -> "Bundle":
+        """With their rows as further tokens."""
+
+        def of_graph(graph: Graph) -> Graph:
+            lookups = [
+                replace(each, table=replace(each.table, images=images))
+                if each.table and each.role == "embedding"
+                else each
+                for each in graph.lookups
+            ]
+            return replace(graph, lookups=tuple(lookups), images=images)
+
+        return replace(self, pipelines=tuple(Pipeline(tuple(map(of_graph, each.graphs))) for each in self.pipelines))
 
     @property
     def shards(self) -> int:

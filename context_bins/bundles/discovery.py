@@ -11,7 +11,7 @@ from context_bins.bundles.descriptions import Undescribed, describe_binary, is_a
 from context_bins.bundles.executorch import program_signatures
 from context_bins.bundles.manifest import MANIFEST, MAX_SHARDS
 from context_bins.contract.graphs import Signature
-from context_bins.contract.names import shard_number, variant_of, without_variant
+from context_bins.contract.names import is_of_an_encoder, shard_number, variant_of, without_variant
 from context_bins.findings import Finding, QnnRunnerError
 from context_bins.graph_files.aimet_qdq import open_with_encodings
 from context_bins.system.output import is_unfinished
@@ -63,6 +63,8 @@ def chosen_variant(graphs: Sequence[Path], wanted: str | None, holder: object) -
 def discover(folder: Path, options: Options, only: Path | None = None) -> Found:
     """All the graphs of a folder, or those of one file in it."""
     entries, strict, sdk = _entries(folder), options.verify != "nothing", options.sdk
+    wants_the_encoder = only is not None and is_of_an_encoder(only.stem)
+    entries = [entry for entry in entries if is_of_an_encoder(entry.stem) == wants_the_encoder]
     if program := _chosen_program(folder, entries, options.variant):
         return Found([*program_signatures(program)], [], [])
     onnx_entries = [entry for entry in entries if entry.suffix.lower() in _ONNX_SUFFIXES]
@@ -95,6 +97,10 @@ def discover(folder: Path, options: Options, only: Path | None = None) -> Found:
             notes.append(Finding(f"Nothing describes {file.name}, so the ONNX files are used."))
             return Found(_numbered(graphs), [], notes, files)
     return Found(_numbered(binaries or graphs), _numbered(graphs) if binaries else [], notes)
+
+
+def encoder_files(folder: Path) -> list[Path]:
+    return [entry for entry in _entries(folder) if is_of_an_encoder(entry.stem)]
 
 
 def _chosen_program(folder: Path, shards: Sequence[Path], wanted: str | None) -> Path | None:

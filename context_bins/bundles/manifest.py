@@ -38,7 +38,7 @@ class FileEntry(BaseModel):
 class GraphEntry(BaseModel):
     """An ONNX file describes itself; a binary's graph is described here."""
 
-    shard: int = Field(ge=1, le=MAX_SHARDS)
+    shard: int = Field(ge=0, le=MAX_SHARDS)  # 0 is the image encoder
     file: str
     name: str | None = None
     inputs: tuple[TensorSpec, ...] = ()

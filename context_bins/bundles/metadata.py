@@ -38,10 +38,16 @@ class _MetadataGraph(BaseModel):
     outputs: dict[str, _MetadataTensor] = {}
 
 
+class _Pictures(BaseModel):
+    image_width: PositiveInt
+    image_height: PositiveInt
+
+
 class _Metadata(BaseModel):
     graphs: dict[str, _MetadataGraph] = Field(default={}, validation_alias=AliasChoices("model_files", "components"))
     precision: str | None = None
     compiler: str | None = Field(default=None, validation_alias=AliasPath("tool_versions", "qairt"))
+    pictures: _Pictures | None = Field(default=None, validation_alias=AliasPath("genie", "vision_preprocessing"))
 
 
 def read_metadata(folder: Path) -> tuple[Path, _Metadata]:

@@ -8,7 +8,7 @@ from pathlib import Path, PureWindowsPath
 
 from context_bins.bundles.bundle import Bundle, Options
 from context_bins.bundles.composed import calls_binaries
-from context_bins.bundles.discovery import Found, discover
+from context_bins.bundles.discovery import Found, discover, encoder_files
 from context_bins.bundles.genai import genai_settings
 from context_bins.bundles.genie import find_genie_config
 from context_bins.bundles.llama_cpp import gguf_bundle
@@ -22,8 +22,8 @@ from context_bins.bundles.manifest import (
 )
 from context_bins.bundles.metadata import read_metadata
 from context_bins.bundles.shaping import CannotRun, shaped_graphs
-from context_bins.contract import chain
-from context_bins.contract.graphs import Binary, Graph, Pipeline, Signature, precision_name
+from context_bins.contract import chain, roles
+from context_bins.contract.graphs import Binary, Encoder, Graph, Pipeline, Signature, precision_name
 from context_bins.contract.names import shard_number
 from context_bins.findings import Finding, QnnRunnerError
 from context_bins.graph_files.onnx_files import open_onnx
@@ -48,6 +48,7 @@ def open_bundle(
     adapter: str | Path | None = None,
     sdk: str | Path | None = None,
     variant: str | None = None,
+    image_size: tuple[int, int] | None = None,
 ) -> Bundle:
     """Read a folder of shards, an .onnx, .pte or .gguf file or a Hugging Face repository, and work out its contract.
 
@@ -56,11 +57,12 @@ def open_bundle(
     (float, w8a16 or w4a16) says what is inside binaries that do not say. `template` is a built-in chat
     template's name or a Jinja file. `adapter` is a PEFT adapter to merge into the model. `sdk` is the QAIRT SDK,
     whose utility describes binaries. `variant`, such as q4f16, chooses among several exports of one model.
+    `image_size` is the width and height that an image encoder was exported for, where nothing says so.
     """
     options = Options(
         model, chunk, context, rope_theta, rename or {}, "hashes" if verify else "nothing", precision, template
     )
-    options = replace(options, adapter=adapter, sdk=Path(sdk) if sdk else None, variant=variant)
+    options = replace(options, adapter=adapter, sdk=Path(sdk) if sdk else None, variant=variant, image_size=image_size)
     return whole_bundle(Path(folder), options)
 
 
@@ -86,7 +88,8 @@ def read_every_shape(folder: Path, options: Options) -> Bundle:
     if is_unfinished(folder):
         raise QnnRunnerError(f"{folder} is what an interrupted command left. Delete it and run that again.")
     manifest = read_manifest(folder, options.verify) if (folder / MANIFEST).exists() else None
-    found = Found(_listed(folder, manifest), [], []) if manifest else discover(folder, options)
+    listed = _listed(folder, manifest) if manifest else []
+    found = Found([each for each in listed if each[0]], [], []) if manifest else discover(folder, options)
     if not found.signatures:
         fix = (
             "Give one of its .gguf files."
@@ -103,6 +106,7 @@ def read_every_shape(folder: Path, options: Options) -> Bundle:
     remembered = model_ref(implied, options.adapter) if implied else None
     if options.adapter and not (given or remembered):
         raise QnnRunnerError(f"{folder} does not say which model it came from, so --adapter needs --model too.")
+    encoder, on_the_encoder = _listed_encoder(listed) if manifest else _found_encoder(folder, options)
     bundle = Bundle(
         folder=folder,
         pipelines=_pipelines(folder, found, shaped.graphs, settings),
@@ -111,13 +115,32 @@ def read_every_shape(folder: Path, options: Options) -> Bundle:
         text_folders=text_folders,
         options=options,
         precision=options.precision or _precision(folder, manifest, found),
-        notes=(*found.notes, *shaped.notes, *_unread_operators(shaped.graphs), *on_the_model),
+        notes=(*found.notes, *shaped.notes, *_unread_operators(shaped.graphs), *on_the_model, *on_the_encoder),
         exported_from=named,
         unopened_binaries=_unopened_binaries(folder, found),
+        encoder=encoder,
     )
     if found.sources:
         return _with_sources(bundle, shaped_graphs(found.sources, _shapes_of(bundle), settings, folder).graphs)
     return _with_remembered_source(bundle, manifest, manifest.compiled) if manifest and manifest.compiled else bundle
+
+
+def _listed_encoder(listed: Sequence[tuple[int, Signature]]) -> tuple[Encoder | None, list[Finding]]:
+    return next((roles.infer_encoder(signature) for shard, signature in listed if not shard), None), []
+
+
+def _found_encoder(folder: Path, options: Options) -> tuple[Encoder | None, list[Finding]]:
+    """A binary comes before its ONNX source. One that cannot be read leaves the bundle to text."""
+    encoders, notes = list[Encoder](), list[Finding]()
+    for path in encoder_files(folder):
+        try:
+            found = discover(folder, replace(options, variant=None), path).signatures
+            encoders += [roles.infer_encoder(replace(each, aliases=options.rename)) for _, each in found]
+        except QnnRunnerError as error:
+            notes.append(Finding(f"{path.name} was ignored: {error}"))
+    source = next((each.source for each in encoders if not each.binary), None)
+    chosen = max(encoders, key=lambda each: each.binary is not None, default=None)
+    return chosen and replace(chosen, source=source), notes
 
 
 def read_source(bundle: Bundle) -> Bundle:
@@ -147,10 +170,12 @@ def read_file(path: Path, options: Options) -> list[Graph]:
     """The graphs of one shard's file."""
     folder = path.parent
     if (folder / MANIFEST).exists():
-        return [graph for graph in read_bundle(folder, options).graphs if _file_of(graph) == path]
+        return [graph for graph in read_bundle(folder, options).all_graphs if _file_of(graph) == path]
     signatures = discover(folder, replace(options, verify="hashes"), path).signatures if path.exists() else []
     if not signatures:
         raise QnnRunnerError(f"{path} is not a shard. Give a bundle's folder, a .bin or .onnx file, or a Genie config.")
+    if path in encoder_files(folder):
+        return [roles.infer_encoder(signature) for _, signature in signatures]
     return shaped_graphs(signatures, options, genai_settings(folder), folder).graphs
 
 
@@ -177,7 +202,7 @@ def _unopened_binaries(folder: Path, found: Found) -> tuple[Path, ...]:
     below = [path for path in sorted(folder.rglob("*.bin")) if path.name in listed or shard_number(path.stem)]
     signatures = [signature for _, signature in (*found.signatures, *found.sources)]
     weights = [path for each in signatures if each.source for path in each.source.weight_files]
-    opened = {path.resolve() for path in (*(each.path for each in signatures), *weights)}
+    opened = {path.resolve() for path in (*(each.path for each in signatures), *weights, *encoder_files(folder))}
     return tuple(path for path in dict.fromkeys([*found.undescribed, *below]) if path.resolve() not in opened)
 
 
@@ -196,6 +221,9 @@ def _settings(text_folders: Sequence[Path], manifest: Manifest | None, options: 
         settings = genie.settings.over(settings)
     if manifest:
         settings = manifest.settings.over(settings)
+    elif pictures := read_metadata(text_folders[0])[1].pictures:
+        settings = replace(settings, image_size=(pictures.image_width, pictures.image_height))
+    settings = Settings(image_size=options.image_size).over(settings)
     if options.rope_theta is not None:
         if not 1 < options.rope_theta < 1e15:
             raise QnnRunnerError(f"--rope-theta is {options.rope_theta}. Give a number from 1 to 1e15, such as 10000.")
@@ -261,7 +289,10 @@ def _shapes_of(bundle: Bundle) -> Options:
 def _with_remembered_source(bundle: Bundle, manifest: Manifest, compiled: Compiled) -> Bundle:
     with suppress(QnnRunnerError):
         if folder := source_folder(bundle, manifest, compiled):
-            return _with_sources(bundle, _compiled_from(folder, compiled).graphs)
+            source = _compiled_from(folder, compiled)
+            encoder = bundle.encoder
+            encoder = replace(encoder, source=source.encoder.source) if encoder and source.encoder else encoder
+            return _with_sources(replace(bundle, encoder=encoder), source.graphs)
     message = f"The ONNX source, {compiled.source}, is gone or has changed since it was compiled, so it is not used."
     return replace(bundle, notes=(*bundle.notes, Finding(message)))
 

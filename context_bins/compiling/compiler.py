@@ -92,7 +92,11 @@ def finish_bundle(
         log.info("No Genie config is written: these graphs or their RoPE need settings that it would not have.")
     elif chip:  # after the manifest, because people edit these and that is no damage
         write_genie_config(
-            folder, list(dict.fromkeys(entry.file for entry in entries)), _sizes(source), source.settings, chip
+            folder,
+            list(dict.fromkeys(entry.file for entry in entries if entry.shard)),
+            _sizes(source),
+            source.settings,
+            chip,
         )
     for note in genie_notes(source):
         log.info("%s %s", note.message, note.fix)
@@ -113,13 +117,13 @@ def _sizes(bundle: Bundle) -> GenieSizes:
 def source_files(bundle: Bundle) -> list[Path]:
     if any(graph.binary for graph in bundle.graphs):
         raise QnnRunnerError(f"{bundle.folder} is compiled already. Give the ONNX bundle.")
-    paths = {graph.source.path for graph in bundle.graphs if graph.source}
-    encodings = {graph.source.encodings for graph in bundle.graphs if graph.source and graph.source.encodings}
+    paths = {graph.source.path for graph in bundle.all_graphs if graph.source}
+    encodings = {graph.source.encodings for graph in bundle.all_graphs if graph.source and graph.source.encodings}
     return sorted(paths | encodings | {file for path in paths for file in weight_files(load_model(Source(path)), path)})
 
 
 def binary_files(bundle: Bundle, share_weights: bool) -> dict[str, list[Graph]]:
-    files: dict[str, list[Graph]] = {}
+    files: dict[str, list[Graph]] = {"vision_encoder.bin": [bundle.encoder]} if bundle.encoder else {}
     for graph in sorted(bundle.graphs, key=lambda graph: graph.shard):
         role = "TokenGenerator" if graph.width == 1 else "PromptProcessor"
         shape = f"_ar{graph.width}_cl{graph.context}" if len(bundle.pipelines) > 2 else ""

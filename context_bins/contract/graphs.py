@@ -9,6 +9,7 @@ from typing import Final, Literal
 import numpy as np
 import onnx
 
+from context_bins.contract.images import Images
 from context_bins.contract.tables import Lookup
 from context_bins.contract.tensors import Array, TensorSpec, plain_name
 from context_bins.findings import Finding
@@ -196,7 +197,9 @@ class Graph:
     has_final_norm: bool = False
     states: tuple[StatePort, ...] = ()  # by layer. A row goes into them if its own entry in the mask is open
     lookups: tuple[Lookup, ...] = ()
-    zeros: tuple[TensorSpec, ...] = ()  # inputs for images, which hold nothing while there is only text
+    deepstack: Mapping[int, TensorSpec] = field(default_factory=dict)  # by layer: added to an image's rows after it
+    image_flags: TensorSpec | None = None  # marks those rows. Then the deepstack inputs hold them alone, from row 0 on
+    images: Images | None = None  # those of the conversation at hand
     carried_in: tuple[TensorSpec, ...] = ()  # what an earlier shard has under the same name, beside the hidden state
     carried_out: tuple[TensorSpec, ...] = ()
     exit_is_a_sum: bool = False  # it is cut at the layer's last addition, before any factor that follows
@@ -247,6 +250,11 @@ class Graph:
         return next((part for part in self.parts if layer in part.layers), self)
 
     @property
+    def zeros(self) -> tuple[TensorSpec, ...]:
+        """The inputs that hold nothing while there is only text."""
+        return (*filter(None, [self.image_flags]), *self.deepstack.values())
+
+    @property
     def entry_lookup(self) -> Lookup | None:
         return next((lookup for lookup in self.lookups if lookup.spec == self.entry), None)
 
@@ -282,6 +290,25 @@ class Graph:
     def title(self) -> str:
         """As the subject of a sentence."""
         return "The model as a whole" if self.parts else f"Shard {self.shard}"
+
+
+@dataclass(frozen=True, eq=False)
+class Encoder(Graph):
+    """Shard 0. Its entry is one picture and its exit `width` rows. It carries the deepstack rows out."""
+
+    constants: tuple[tuple[str, TensorSpec], ...] = ()  # inputs that depend on the picture's size alone, by role
+
+    @property
+    def results(self) -> tuple[TensorSpec, ...]:
+        return self.exit, *self.carried_out
+
+    @property
+    def kind(self) -> str:
+        return "image"
+
+    @property
+    def label(self) -> str:
+        return "the image encoder"
 
 
 @dataclass(frozen=True, eq=False)
@@ -331,6 +358,8 @@ def kept_inputs(graph: Graph) -> list[TensorSpec]:
 
 
 def input_roles(graph: Graph) -> list[tuple[str, TensorSpec]]:
+    if isinstance(graph, Encoder):
+        return [("pixels", graph.entry), *graph.constants]
     roles: list[tuple[str, TensorSpec | None]] = [(lookup.role, lookup.spec) for lookup in graph.lookups]
     roles[:0] = [("hidden", None if graph.embeds else graph.entry), ("ids", graph.ids)]
     for group in graph.groups:
@@ -346,6 +375,8 @@ def input_roles(graph: Graph) -> list[tuple[str, TensorSpec]]:
 
 
 def output_roles(graph: Graph) -> list[tuple[str, TensorSpec]]:
+    if isinstance(graph, Encoder):
+        return [("image rows", graph.exit), *(("deepstack", spec) for spec in graph.carried_out)]
     carried = [("carried", spec) for spec in graph.carried_out]
     cache = [(port.kind, port.new) for port in graph.cache]
     states = [(port.role, port.new) for port in graph.states]

@@ -35,7 +35,14 @@ _UNSUPPORTED = {
     r"past_(conv|recurrent|ssm).*|past_key_values_\d+_(conv|recurrent|ssm).*": (
         "a recurrent state in a graph that knows no padding"
     ),
-    r"pixel_values.*|image_.*": "an image",
+    r"pixel_values.*|image_.*": "an image inside a decoder",
+}
+_ENCODER_INPUTS = {
+    "pixels": r"pixel_values",
+    "cos": r"position_ids_cos",
+    "sin": r"position_ids_sin",
+    "window mask": r"window_attention_mask",
+    "mask": r"(full_)?attention_mask",
 }
 _SHARD_NUMBERS = (
     r"(\d+)[_\- ]?of[_\- ]?\d+",
@@ -75,6 +82,20 @@ def state_name(name: str) -> tuple[int, StateKind] | None:
 def side_role(name: str) -> Side | None:
     plain = plain_name(name).lower()
     return next((role for role, pattern in _SIDE_INPUTS.items() if re.fullmatch(pattern, plain)), None)
+
+
+def is_of_an_encoder(stem: str) -> bool:
+    return bool(re.search(r"(vision|visual|image|img)[_-]?enc|(?<![a-z])veg(?![a-z])", stem.lower()))
+
+
+def encoder_role(name: str) -> str | None:
+    return next((role for role, pattern in _ENCODER_INPUTS.items() if re.fullmatch(pattern, name.lower())), None)
+
+
+def deepstack_layer(name: str) -> int | None:
+    """After which it is added."""
+    found = re.fullmatch(r"deepstack_visual_embeds_(\d+)", plain_name(name).lower())
+    return int(found[1]) if found else None
 
 
 def group_name(name: str) -> GroupName:

@@ -12,6 +12,7 @@ from context_bins.contract.graphs import (
     GROUP_NAMES,
     SLIDING,
     CachePort,
+    Encoder,
     Graph,
     GroupName,
     Kind,
@@ -114,6 +115,7 @@ def infer_graph(signature: Signature, shard: int) -> Graph:
     states = _state_ports(signature)
     layers = [port.layer for port in cache] + [port.layer for port in states]
     groups = _groups(sides, width)
+    for_images = [spec for spec in signature.inputs if names.side_role(signature.usual_name(spec)) == "zeros"]
     is_wider = not takes_ids and exit.shape[-1] != entry.shape[-1]
     predicts = "logits" in signature.usual_name(exit).lower() or is_wider
     graph = Graph(
@@ -136,7 +138,8 @@ def infer_graph(signature: Signature, shard: int) -> Graph:
         has_final_norm=predicts,
         states=states,
         lookups=lookups,
-        zeros=tuple(spec for spec in signature.inputs if names.side_role(signature.usual_name(spec)) == "zeros"),
+        deepstack=(deepstack := _deepstack(signature, signature.inputs)),
+        image_flags=next((spec for spec in for_images if spec not in deepstack.values()), None),
         carried_in=tuple(
             spec for spec in dict.fromkeys((*further_inputs, *fed.values(), *borrowed)) if spec not in own
         ),
@@ -147,6 +150,43 @@ def infer_graph(signature: Signature, shard: int) -> Graph:
     )
     _check(graph, signature)
     return graph
+
+
+def infer_encoder(signature: Signature) -> Encoder:
+    inputs = {names.encoder_role(signature.usual_name(spec)): spec for spec in signature.inputs}
+    deepstack = tuple(_deepstack(signature, signature.outputs).values())
+    rows = [spec for spec in signature.outputs if spec not in deepstack]
+    is_static = all(DYNAMIC not in spec.shape for spec in (*signature.inputs, *signature.outputs))
+    if None in inputs or "pixels" not in inputs or len(rows) != 1 or not is_static:
+        raise QnnRunnerError(
+            f"{signature.path.name} is no image encoder in AI Hub's layout, which takes pixel_values of one size and "
+            "gives their rows."
+        )
+    width = rows[0].size // rows[0].shape[-1]
+    return Encoder(
+        shard=0,
+        width=width,
+        context=width,
+        layers=range(0),
+        inputs=signature.inputs,
+        outputs=signature.outputs,
+        entry=inputs.pop("pixels"),
+        exit=rows[0],
+        embeds=False,
+        predicts=False,
+        groups=(),
+        positions=None,
+        cache=(),
+        source=signature.source,
+        binary=signature.binary and replace(signature.binary, graph_count=1, shares_weights=False),
+        carried_out=deepstack,
+        constants=tuple((role, spec) for role, spec in inputs.items() if role),
+    )
+
+
+def _deepstack(signature: Signature, specs: Sequence[TensorSpec]) -> dict[int, TensorSpec]:
+    by_layer = {names.deepstack_layer(signature.usual_name(spec)): spec for spec in specs}
+    return {layer: by_layer[layer] for layer in sorted(layer for layer in by_layer if layer is not None)}
 
 
 def _holds_ids(spec: TensorSpec) -> bool:

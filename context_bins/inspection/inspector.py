@@ -48,6 +48,7 @@ class Inspection:
             "precision": bundle and bundle.precision,
             "shards": len({graph.shard for graph in self.graphs}),
             "settings": bundle and asdict(bundle.settings),
+            "encoder": _graph_json(bundle.encoder) if bundle and bundle.encoder else None,
             "graphs": [_graph_json(graph) for graph in sorted(self.graphs, key=lambda graph: graph.shard)],
         }
 

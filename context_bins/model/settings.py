@@ -27,6 +27,7 @@ class Settings:
     sliding_window: PositiveInt | None = None
     shared_layers: NonNegativeInt | None = None  # the last so many have no cache of their own
     tables: tuple[TableFile, ...] | None = None  # that the host looks tokens up in
+    image_size: tuple[PositiveInt, PositiveInt] | None = None  # the width and height that the encoder takes
 
     def over(self, fallback: "Settings") -> "Settings":
         said = {f.name: getattr(self, f.name) for f in fields(self) if getattr(self, f.name) is not None}

@@ -9,6 +9,7 @@ from context_bins.results.table import GraphId, Row, Subject
 from context_bins.system.words import some_of
 
 OWN_CONFIG = Subject("config", "that the bundle was made from")
+ENCODER = Subject("output", "of the image encoder")
 UNOPENED_BINARIES = Subject("file", "of binaries that nothing describes")
 
 
@@ -16,6 +17,8 @@ def bundle_rows(bundle: Bundle, build: str = "") -> Iterator[Row]:
     """Each graph, unchecked. Those that --chunk and --context did not choose are left out, as are unread files."""
     yield from (Row(Subject("graph", graph=GraphId.of(graph, build))) for graph in bundle.graphs)
     yield from graphs_left_out((graph for pipeline in bundle.unchosen for graph in pipeline.graphs), build)
+    if bundle.encoder:
+        yield Row.left_out(ENCODER, "not the image encoder")
     if bundle.unopened_binaries:
         names = some_of([path.name for path in bundle.unopened_binaries])
         yield Row.left_out(UNOPENED_BINARIES, f"not the binaries {names}")

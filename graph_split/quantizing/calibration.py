@@ -36,6 +36,8 @@ def calibrate(bundle: Bundle, windows: Windows) -> Ranges:
     """
     sources = [graph.source for graph in bundle.graphs if graph.source]
     hashes = [sha256(path) for path in sorted({path for each in sources for path in (each.path, *each.weight_files)})]
+    hashes += [hashlib.sha256(bundle.images.rows.tobytes()).hexdigest()] if bundle.images else []
+    hashes += [sha256(table.path) for table in bundle.tables]
     entry = entry_path("calibration", hashlib.sha256(repr((hashes, bundle.settings, windows)).encode()).hexdigest())
     with suppress(FileNotFoundError, ValueError):
         ranges = {name: (low, high) for name, (low, high) in json.loads(entry.read_bytes()).items()}
@@ -50,18 +52,16 @@ def calibrate(bundle: Bundle, windows: Windows) -> Ranges:
 
 def through_the_shards(bundle: Bundle, backend: Backend, windows: Windows, decoded: int, label: str) -> list[Array]:
     """Each step's logits. One shard is loaded at a time."""
-    scheduler, plans = Scheduler(bundle, backend), []
-    for window in windows:
-        scheduler.rewind()
-        prompt = max(len(window) - decoded, 1)
-        steps = scheduler.plan(window[:prompt], window[prompt:])
-        plans.append((steps, [np.array(window[step.start : step.tokens.stop]) for step in steps]))
+    scheduler, entries = Scheduler(bundle, backend), dict[int, list[Array]]()  # by window, each step's
     for shard in track(range(1, bundle.shards + 1), label):
-        for steps, entries in plans:
+        for index, window in enumerate(windows):
             scheduler.rewind()
-            entries[:] = scheduler.replay_shard(shard, steps, entries)
+            prompt = max(len(window) - decoded, 1)
+            steps = scheduler.plan(window[:prompt], window[prompt:])
+            given = entries.get(index) or [np.array(window[step.start : step.tokens.stop]) for step in steps]
+            entries[index] = scheduler.replay_shard(shard, steps, given)
         backend.unload()
-    return [logits for _, results in plans for logits in results]
+    return [logits for results in entries.values() for logits in results]
 
 
 class _Watching(HostBackend):

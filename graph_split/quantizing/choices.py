@@ -51,6 +51,7 @@ class QuantizeOptions:
     embedding_bits: int | None = None
     cache_bits: int | None = None
     max_kl: float | None = None
+    may_rotate: bool = True
 
     def __post_init__(self) -> None:
         if self.recipe not in get_args(Recipe):
@@ -85,7 +86,7 @@ class QuantizeOptions:
     def steps(self) -> list[str]:
         """At 8 bits, GPTQ takes minutes to gain almost nothing."""
         if self.recipe == "auto":
-            return ["rotated", "smoothed", *(["gptq"] if self.bits == 4 else [])]
+            return [*(["rotated"] if self.may_rotate else []), "smoothed", *(["gptq"] if self.bits == 4 else [])]
         return [] if self.recipe == "nearest" else self.recipe.split("-")
 
     def as_asked(self, shapes: Shapes) -> Choices:

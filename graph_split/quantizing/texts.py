@@ -5,6 +5,7 @@ from importlib.resources import files
 import numpy as np
 
 from context_bins.bundles.bundle import Bundle
+from context_bins.contract.images import Images
 from context_bins.findings import QnnRunnerError
 from context_bins.system.progress import log
 from qnn_runner.tokenizer import Tokenizer, load_tokenizer, sample_prose
@@ -33,7 +34,12 @@ def calibration_windows(bundle: Bundle, text: str | None) -> Windows:
     if len(ids) < _LEAST_TOKENS:
         raise QnnRunnerError(f"The calibration text has only {len(ids)} token(s). Give at least a paragraph.")
     openings = [ids[start : start + 8] for start in np.linspace(1, len(ids) - 2, _OPENINGS).astype(int)]
-    return [window[: bundle.context] for window in (*_cut(ids, bundle.context), *chats, *openings)]
+    pictured = _with_each_image(bundle.images, chats[0] if chats else ids[:32]) if bundle.images else []
+    return [window[: bundle.context] for window in (*_cut(ids, bundle.context), *chats, *openings, *pictured)]
+
+
+def _with_each_image(images: Images, text: list[int]) -> Windows:
+    return [[*text[:3], *images.marks.before, *own, *images.marks.after, *text[3:]] for own in images.ids.tolist()]
 
 
 def recipe_windows(bundle: Bundle, text: str | None, length: int) -> Windows:

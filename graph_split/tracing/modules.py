@@ -1,6 +1,7 @@
 """The modules that are written whole: matrices and tables, whose weights go from file to file, and RMS norms."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -35,6 +36,26 @@ def _is_a_product(linear: nn.Linear) -> bool:
     }
     rows = torch.tensor([[[0.3, -1.7]]])
     return torch.allclose(torch.func.functional_call(linear, small, rows), nn.functional.linear(rows, **small))
+
+
+@contextmanager
+def naming_modules(tape: Tape, modules: Sequence[tuple[str, nn.Module]], outside: str = "") -> Iterator[None]:
+    """Keeps the tape told which module is running."""
+    running = [outside]
+
+    def enter(name: str, *_: Any) -> None:
+        running.append(name)
+        tape.module = name
+
+    def leave(*_: Any) -> None:
+        running.pop()
+        tape.module = running[-1]
+
+    with ExitStack() as stack:
+        for name, module in modules:
+            stack.enter_context(module.register_forward_pre_hook(partial(enter, name)))
+            stack.enter_context(module.register_forward_hook(leave))
+        yield
 
 
 class Modules:
@@ -84,8 +105,9 @@ class Modules:
     def _rms_norm(self, name: str, module: nn.Module, gain: Tensor, rows: Tensor) -> Tensor:
         tape, size = self._tape, rows.shape[-1]
         stored = tape.weight(f"{name}.weight", lambda: gain.expand(size).numpy())
-        normed = rms_norm(tape.graph, name, tape.name_of(rows), stored, _epsilon(module), self._norm, None)
-        return tape.made(normed, *rows.shape)
+        flat = rows.reshape(1, -1, size) if rows.ndim > 3 else rows  # HTP gets some norms of four axes wrong
+        normed = rms_norm(tape.graph, name, tape.name_of(flat), stored, _epsilon(module), self._norm, None)
+        return tape.made(normed, *flat.shape).reshape(rows.shape)
 
 
 def _epsilon(norm: nn.Module) -> float:

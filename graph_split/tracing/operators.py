@@ -34,7 +34,7 @@ class Recording(TorchDispatchMode):
         name = func.overloadpacket.__name__
         if name in _SHAPE_ONLY or not any(map(tape.varies, tree_leaves((args, options)))):
             return func(*args, **options)
-        write = _Operators(tape).find(name.removesuffix("_"))
+        write = _Operators(tape).find("softmax" if name == "_softmax" else name.removesuffix("_"))
         result = func(*args, **options)
         results = list(result) if isinstance(result, list | tuple) else [result]
         names = write(results, *args, **options)
@@ -107,10 +107,36 @@ class _Operators:
         return self._shaped(self._node("Slice", tensor, *map(self._graph.ints, (index, index + 1, axis))), results[0])
 
     def split(self, results: list[Tensor], tensor: Tensor, _: Any, axis: int = 0) -> list[str]:
+        if len(results) == 1:
+            return [self._tape.name_of(tensor)]
         sizes = (each.shape[axis] for each in results)
         return self._graph.split(self._tape.module, self._tape.name_of(tensor), *sizes, axis=axis)
 
     split_with_sizes = split
+
+    def unbind(self, results: list[Tensor], tensor: Tensor, axis: int = 0) -> list[str]:
+        parts = self._graph.split(self._tape.module, self._tape.name_of(tensor), *[1] * len(results), axis=axis)
+        return [self._shaped(part, results[0]) for part in parts]
+
+    def index(self, _: list[Tensor], tensor: Tensor, indices: Sequence[Tensor | None]) -> str:
+        if len(indices) != 1 or indices[0] is None or self._tape.varies(indices[0]):
+            raise Unsupported(f"{self._tape.module} picks values in a way that has no static form here")
+        return self._node("Gather", tensor, indices[0].int())
+
+    def convolution(
+        self, results: list[Tensor], tensor: Tensor, weight: Tensor, bias: Tensor | None, stride: Sequence[int], *_: Any
+    ) -> str:
+        """Of a patch embedding. Where a patch is a row already, it is a plain product."""
+        if list(weight.shape[2:]) != list(stride):
+            raise Unsupported(f"{self._tape.module} has a convolution that has no static form here")
+        if tensor.shape[1:] != weight.shape[1:]:
+            return self._node("Conv", tensor, weight, *filter(torch.is_tensor, [bias]), strides=list(stride))
+        rows = self._graph.reshape(self._tape.module, self._tape.name_of(tensor), len(tensor), -1)
+        product = self._node("MatMul", rows, weight.flatten(1).T.contiguous())
+        return self._shaped(product if bias is None else self._node("Add", product, bias), results[0])
+
+    def softmax(self, _: list[Tensor], tensor: Tensor, axis: int, *__: Any) -> str:
+        return self._node("Softmax", tensor, axis=axis)
 
     def cat(self, _: list[Tensor], tensors: Sequence[Tensor], axis: int = 0) -> str:
         parts = [each for each in tensors if each.numel()]

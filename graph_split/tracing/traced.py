@@ -12,6 +12,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from context_bins.contract.tensors import Array
 from context_bins.decoder.layer_calls import TABLES, RopeTable, find_layer_calls, rope_tables
 from context_bins.decoder.shell import Shell, named_arguments, standing_in
 from context_bins.decoder.skeleton import Unsupported, build_skeleton, config_of, refusing
@@ -22,7 +23,7 @@ from context_bins.model.rope import ROPE_TYPES, Rope
 from context_bins.model.settings import Settings
 from graph_split.builder import ShardPlan
 from graph_split.tracing.attention import IMPLEMENTATION, Group, StaticAttention
-from graph_split.tracing.modules import Modules, is_streamed
+from graph_split.tracing.modules import Modules, is_streamed, naming_modules
 from graph_split.tracing.operators import Recording
 from graph_split.tracing.recurrence import StaticRecurrence
 from graph_split.tracing.tape import Tape
@@ -79,6 +80,9 @@ class TracedModel:
                 state[name] = torch.from_numpy(self._weights.of_shape(name, tuple(empty.shape))).to(empty.dtype)
         model.load_state_dict(state, strict=False, assign=True)
 
+    def embedding_table(self) -> Array:
+        return self._weights[f"{self._skeleton.embedding}.weight"]
+
     def graphs(
         self, plans: Sequence[ShardPlan], files: Sequence[WeightsFile], names: Sequence[str]
     ) -> list[onnx.ModelProto]:
@@ -111,6 +115,9 @@ class TracedModel:
             attention.layer = index
             with recurrence.within(module, index) if call.recurs else nullcontext():
                 result = type(module).forward(module, **arguments)
+            if index < plans[0].deepstack_layers:
+                tape.module, shape = skeleton.layers[index], result.shape
+                result = result + tape.made(tape.graph.input(f"deepstack_visual_embeds_{index}", shape), *shape)
             if index == plans[tape.shard].layers[-1] < self.layers - 1:
                 tape.named(result[0] if isinstance(result, tuple) else result, f"layers_{index}_add_out_0")
                 tape.shard += 1
@@ -140,16 +147,8 @@ class TracedModel:
     @contextmanager
     def _following(self, tape: Tape, attention: StaticAttention, modules: Modules) -> Iterator[None]:
         """Puts our attention and lookups in, and keeps the tape told which module is running."""
-        running, config = [self._skeleton.trunk], self._skeleton.config
+        config = self._skeleton.config
         tables = {id(each.weight): (name, each) for name, each in self._modules() if isinstance(each, nn.Embedding)}
-
-        def enter(name: str, *_: Any) -> None:
-            running.append(name)
-            tape.module = name
-
-        def leave(*_: Any) -> None:
-            running.pop()
-            tape.module = running[-1]
 
         def look_up(ids: Tensor, weight: Tensor, *_: Any) -> Tensor:
             return modules.embedding(*tables[id(weight)], ids)
@@ -159,9 +158,7 @@ class TracedModel:
             stack.callback(setattr, config, "_attn_implementation", config._attn_implementation)
             config._attn_implementation = IMPLEMENTATION
             stack.enter_context(_Lookups(look_up))
-            for name, module in self._modules():
-                stack.enter_context(module.register_forward_pre_hook(partial(enter, name)))
-                stack.enter_context(module.register_forward_hook(leave))
+            stack.enter_context(naming_modules(tape, self._modules(), self._skeleton.trunk))
             yield
 
     def _tables(self, tape: Tape, width: int, _shard: int, prefix: str, rope: RopeTable) -> tuple[Tensor, Tensor]:

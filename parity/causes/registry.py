@@ -17,12 +17,13 @@ S = TypeVar("S")
 Test = Callable[[S], Iterable[Explanation]]
 
 WITHOUT_PYTORCH = ("cache", "handover", "mask", "state")
-ALL_FOLDERS = (*WITHOUT_PYTORCH, "arithmetic", "graph", "positions", "prompt")
+ALL_FOLDERS = (*WITHOUT_PYTORCH, "arithmetic", "graph", "image", "positions", "prompt")
 _SHOWN_BY = {
     "arithmetic": "the same call on another backend",
     "cache": "the cache inputs of each step",
     "graph": "the graph's source",
     "handover": "the hidden state that each shard is fed",
+    "image": "a picture with more colours and no symmetry",
     "mask": "the mask of each step",
     "positions": "the cos and sin tables of each step",
     "state": "the state inputs and outputs of each step",

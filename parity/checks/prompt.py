@@ -58,6 +58,7 @@ def check_ending(cut_off_by: str | None) -> CheckResult:
 def judging_tokenizer(bundle: Bundle, checkpoint: Checkpoint) -> TrueTokenizer | None:
     """A template that the user chose, or that the model lacks, is taken from the bundle."""
     theirs, ours = true_tokenizer(checkpoint), load_tokenizer(bundle)
+    theirs = theirs and replace(theirs, images=bundle.images)
     if theirs and ours and (bundle.options.template or not theirs.template):
         return replace(theirs, template=ours.template)
     return theirs

@@ -11,11 +11,12 @@ from typing import Any
 
 import transformers
 
+from context_bins.contract.images import Images
 from context_bins.findings import QnnRunnerError
 from context_bins.model.checkpoint import Checkpoint
 from context_bins.model.settings import model_settings
 from context_bins.system.files import TEXT_SUFFIXES, read_text
-from qnn_runner.tokenizer import END_OF_TURN, checked_prompt
+from qnn_runner.tokenizer import END_OF_TURN, Message, checked_prompt, with_image_parts
 
 _TOKENIZER_FILES = re.compile(r"config\.json|.*(token|vocab|merges|chat_template|tekken).*|.*\.model")
 
@@ -25,6 +26,7 @@ class TrueTokenizer:
     codec: Any
     template: str | None
     stop_ids: tuple[int, ...]
+    images: Images | None = None  # that go with the first message
 
     def text(self, prompt: str, system: str | None = None) -> str:
         if not self.template:
@@ -33,7 +35,8 @@ class TrueTokenizer:
 
     def chat_text(self, turns: Sequence[tuple[str, str]]) -> str:
         """Each turn is a role and its message."""
-        messages = [{"role": role, "content": content} for role, content in turns]
+        messages: list[Message] = [{"role": role, "content": content} for role, content in turns]
+        messages = with_image_parts(messages, len(self.images.ids)) if self.images else messages
         try:
             return str(
                 self.codec.apply_chat_template(
@@ -46,13 +49,17 @@ class TrueTokenizer:
             ) from error
 
     def ids(self, prompt: str, system: str | None = None) -> list[int]:
-        return self.encode(self.text(prompt, system), add_special=not self.template)
+        ids = self.encode(self.text(prompt, system), add_special=not self.template)
+        return self.images.placed(ids) if self.images else ids
 
     def encode(self, text: str, add_special: bool = False, split_special: bool = False) -> list[int]:
         encode = partial(self.codec.encode, add_special_tokens=add_special, split_special_tokens=split_special)
-        return list(encode(checked_prompt(text, encode)))
+        ids = list(encode(checked_prompt(text, encode)))
+        has_every_row = self.images and ids.count(self.images.marks.placeholder) == len(self.images.rows)
+        return self.images.placed(ids) if self.images and has_every_row else ids
 
     def decode(self, ids: Sequence[int]) -> str:
+        ids = self.images.as_text(ids) if self.images else ids
         return str(self.codec.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False))
 
     def pieces(self, ids: Sequence[int]) -> list[str]:

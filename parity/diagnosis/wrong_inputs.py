@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from context_bins.contract.graphs import GroupName
 from context_bins.findings import Finding
 from context_bins.system.words import numbered
+from parity.causes.image.symptoms import WrongDeepstack, WrongImageRows
 from parity.causes.registry import Catalogue
 from parity.causes.state.symptoms import WrongState
 from parity.causes.symptoms.cache import WrongCache
@@ -21,6 +22,8 @@ _SYMPTOMS: Mapping[Role, Symptom] = {
     "hidden": WrongHidden,
     "carried": WrongInput,
     "lookup": WrongInput,
+    "image": WrongImageRows,
+    "deepstack": WrongDeepstack,
     "index": WrongInput,
     "mask": WrongMask,
     "cache": WrongCache,

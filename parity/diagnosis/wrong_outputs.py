@@ -85,16 +85,20 @@ def _without_leak(progress: _Progress) -> _Progress:
 def _without_counted_padding(progress: _Progress) -> _Progress:
     """What a graph makes of its pad rows is its own affair, so the search goes on with the full calls alone."""
     found, check = progress.found, progress.check
-    padding = None if check.passes else find_counted_padding(check)
-    explanation = catalogue().explain(padding).best if padding else None
-    if padding is None or explanation is None:
+    if check.passes:
         return progress
     [graph] = check.graphs
-    tensor = graph.mask.name if graph.mask and padding.sees_itself else None
-    place = Finding("", step=padding.step.index, graph=graph.kind, shard=graph.shard, tensor=tensor)
     full = [batch for batch in check.batches if len(batch.tokens) == graph.width]
-    rest = check.of(full or [counting_the_padding(check, padding.step)])
-    return _Progress(_once(found, explanation, place, graph), rest, is_stuck=not full)
+    padding = find_counted_padding(check)
+    explanation = catalogue().explain(padding).best if padding else None
+    if padding and explanation:
+        tensor = graph.mask.name if graph.mask and padding.sees_itself else None
+        place = Finding("", step=padding.step.index, graph=graph.kind, shard=graph.shard, tensor=tensor)
+        rest = check.of(full or [counting_the_padding(check, padding.step)])
+        return _Progress(_once(found, explanation, place, graph), rest, is_stuck=not full)
+    if graph.states and any(fault.finding.cause == "state-padding" for fault in found.faults):
+        return _Progress(found, check.of(full) if full else check, is_stuck=not full)
+    return progress
 
 
 def _once(found: SearchState, explanation: Explanation, place: Finding, graph: Graph) -> SearchState:

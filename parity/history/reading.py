@@ -86,7 +86,7 @@ class History:
             )
 
     def _viewed(self, conversation: Conversation, offset: int | None, shows_positions: bool) -> ConversationView:
-        rotary, positions = self.reference.rotary, conversation.positions + (offset or 0)
+        rotary, positions = self.reference.rotary, conversation.rope_positions + (offset or 0)
         cos, sin = rotary.tables(positions)
         by_length = False
         for step in conversation.steps if self._has_other_short_tables() else ():

@@ -106,7 +106,7 @@ def view_shards(
     conversation: Conversation, rotary: Rotary, tables: tuple[Array, Array] | None = None
 ) -> list[ShardView]:
     """`tables` stand in for those that the trace lacks. By default they are the model's, with no offset."""
-    tables = tables or rotary.tables(conversation.positions)
+    tables = tables or rotary.tables(conversation.rope_positions)
     views: list[ShardView] = []
     for graph in conversation.steps[0].pipeline.graphs:
         view = _blank(conversation, graph, rotary, views[-1] if views else None, tables)

@@ -9,6 +9,7 @@ import numpy as np
 
 from context_bins.bundles.bundle import Bundle
 from context_bins.contract.graphs import Pipeline
+from context_bins.contract.images import FIRST_IMAGE_ID, is_image, rope_positions
 from context_bins.contract.tensors import Array
 from parity.history.drafts import Tree, as_a_chain, find_tree
 from parity.history.fed import StepInputs, witnesses
@@ -72,6 +73,11 @@ class Conversation:
     def positions(self) -> Array:
         """[tokens], before the host's offset"""
         return self.lineage.positions
+
+    @cached_property
+    def rope_positions(self) -> Array:
+        """The same, or [tokens, pairs] where images have positions on several axes."""
+        return rope_positions(self.steps[0].pipeline.graphs[0].images, self.ids, self.positions, self.lineage.parents)
 
     def link(self, step: Step) -> Link:
         return self.lineage.links[step.index]
@@ -174,7 +180,7 @@ class _Reader:
             self.transcripts.append(Transcript(self._calls, self._loaded if index == 0 else None))
         link = replace(link, branches=tree.branches, doubt=link.doubt or tree.doubt)
         ids = np.full(len(step.rows), UNKNOWN) if now.ids is None else now.ids[step.rows]
-        is_a_token = (ids >= 0) & (ids < self._bundle.vocabulary)
+        is_a_token = (ids >= 0) & ((ids < self._bundle.vocabulary) | (is_image(ids) & bool(self._bundle.images)))
         self.transcripts[-1].add(step, link, np.where(is_a_token, ids, UNKNOWN), now.rope_rows)
 
     def _with_rows(self, index: int, rows: range, tree: Tree | None) -> list[Placing | None]:
@@ -220,6 +226,9 @@ class _Reader:
         recorded = self.by_step[index][0].rows
         if recorded or now.width == 1:
             return [recorded or range(1)]
+        if self._bundle.images and now.ids is not None:  # a run of placeholders is no padding
+            distinct = FIRST_IMAGE_ID + np.arange(now.width)
+            now = replace(now, ids=np.where(now.ids == self._bundle.images.marks.placeholder, distinct, now.ids))
         return possible_rows(now, self._later(index, self._count_before(index)), self._bundle.settings)
 
     def _count_before(self, index: int) -> int:
@@ -245,4 +254,7 @@ class _Reader:
         return index in self.by_step and self.by_step[index][0].graph.width == 1
 
     def _read_inputs(self, index: int) -> StepInputs:
-        return witnesses(self.by_step[index], self._known_ids.get(index), self._bundle.settings.window)
+        """Positions on several axes do not count the tokens, and so are no witness."""
+        shown = witnesses(self.by_step[index], self._known_ids.get(index), self._bundle.settings.window)
+        has_axes = self._bundle.images is not None and self._bundle.images.axes is not None
+        return replace(shown, rope_rows=None) if has_axes else shown

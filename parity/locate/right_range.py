@@ -34,7 +34,7 @@ def find_right_range(graph: Graph, inputs: Mapping[str, Array], backend: Backend
 
     # Halfway to the end leaves room for the values that the sweep has not met.
     clamp = [None if end is None else float(f"{(end + middle) / 2:.2g}") for end in (low, high)]
-    change = np.abs(_on_host(graph, fed.clip(*clamp)) - _on_host(graph, fed)).max()
+    change = np.abs(_on_host(graph, np.clip(fed, clamp[0], clamp[1])) - _on_host(graph, fed)).max()
     is_harmless = change <= np.finfo(np.float16).smallest_subnormal
     return RightRange(low, high, (clamp[0], clamp[1]) if is_harmless else None)
 
@@ -58,7 +58,7 @@ class _OneNode:
             return None
         nearest = wrong[np.abs(wrong - start).argmin()]
         sweep = np.linspace(start, nearest, min(_SWEEP, _MOST_CALLS * self.graph.inputs[0].size))
-        return float(f"{sweep[max(self.is_wrong(sweep).argmax() - 1, 0)]:.4g}")
+        return float(f"{sweep[max(int(self.is_wrong(sweep).argmax()) - 1, 0)]:.4g}")
 
 
 def _calls(graph: Graph, values: Array) -> list[Array]:

@@ -11,6 +11,7 @@ import numpy as np
 from torch import nn
 
 from context_bins.contract.graphs import GLOBAL, Graph, GroupName, StatePort
+from context_bins.contract.images import rope_positions
 from context_bins.contract.tensors import Array
 from parity.reference.batch import (
     BATCH_ROWS,
@@ -74,6 +75,8 @@ def _run_layer(reference: Decoder, layer: int, flows: Sequence[_Flow], patches: 
                 hidden, new, left[flow.last] = _call_on_some_rows(stage, flow.hidden, feed, flow.counted)
             else:
                 hidden, new, left[flow.last] = call_layer(stage, flow.hidden, feed)
+            if reference.images and layer < len(reference.images.deepstack) and flow.ids is not None:
+                hidden = hidden + reference.images.added(layer, flow.ids)
             if new:
                 flow.keep(layer, new)
             shared = {**flow.shared, layer: new} if is_read_later else flow.shared
@@ -207,7 +210,7 @@ class FreeRun:
     def __init__(self, reference: Decoder, patches: Sequence[Patch] = (), offset: int = 0) -> None:
         self._reference, self._patches = reference, patches
         self._offset = offset  # added to every position
-        self._length = 0  # in tokens
+        self._ids = np.empty(0, int)
         self.cache: dict[int, list[Array]] = {}  # by layer, keys and values
         self.states: dict[int, States] = {}  # by layer, after the last token
 
@@ -273,13 +276,13 @@ class FreeRun:
     def appending(self, ids: Sequence[int]) -> list[Segment]:
         """Each token sees those before it, as far as the window of the whole model goes."""
         segments, window = [], self._reference.host_window or np.inf
-        for first in range(0, len(ids), BATCH_ROWS):
-            own = np.array(ids[first : first + BATCH_ROWS])
-            tokens = range(self._length, self._length + len(own))
+        start, self._ids = len(self._ids), np.append(self._ids, np.array(ids, int))
+        positions = rope_positions(self._reference.images, self._ids, np.arange(len(self._ids))) + self._offset
+        for first in range(start, len(self._ids), BATCH_ROWS):
+            tokens = range(first, min(first + BATCH_ROWS, len(self._ids)))
             distances = np.array(tokens)[:, None] - np.arange(tokens.stop)
-            cos, sin = self._reference.rotary.tables(np.array(tokens) + self._offset)
-            segments.append(Segment(tokens, own, cos, sin, (distances >= 0) & (distances < window), None))
-            self._length = tokens.stop
+            cos, sin = self._reference.rotary.tables(positions[tokens])
+            segments.append(Segment(tokens, self._ids[tokens], cos, sin, (distances >= 0) & (distances < window), None))
         return segments
 
     def _last_hidden(self, ids: Sequence[int]) -> Array:
@@ -299,7 +302,7 @@ def leave(reference: Decoder, graph: Graph, hidden: Array, patches: Sequence[Pat
 
 
 def _embed(reference: Decoder, ids: Array, patches: Sequence[Patch]) -> Array:
-    in_range = ids.astype(np.int64).clip(0, reference.vocabulary - 1)  # pads may be junk
+    in_range = ids.astype(np.int64).clip(0, None if reference.images else reference.vocabulary - 1)  # pads may be junk
     return _through(reference, [reference.embedding], in_range, patches)
 
 

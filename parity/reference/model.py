@@ -5,7 +5,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, lru_cache
 from typing import Any
 
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from context_bins.contract.graphs import GLOBAL, SLIDING, Graph, GroupName, StateKind
+from context_bins.contract.images import Images
 from context_bins.contract.tables import Table, TableRole
 from context_bins.contract.tensors import Array
 from context_bins.decoder.layer_calls import LayerCall, find_layer_calls, rope_tables
@@ -47,6 +48,7 @@ class BundleTraits:
     has_sliding_group: bool = False  # then those layers' tables are fed apart, even where they are the same
     tables: Sequence[Table] = ()  # that the host looks tokens up in
     cut_at_the_sum: Sequence[int] = ()  # layers that end a shard at their last addition
+    images: Images | None = None  # whose rows are further tokens, as the bundle's encoder gave them
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,10 @@ class Decoder(ABC):
 
     def weight_rows(self, name: str, ids: Sequence[int]) -> Array:
         return np.asarray(self.weight(name)[list(ids)])
+
+    @property
+    def images(self) -> Images | None:
+        return self._traits.images
 
     @property
     def host_window(self) -> int | None:
@@ -184,6 +190,8 @@ class Decoder(ABC):
             stage.register_forward_hook(lambda module, _, result: module.glue(result))
         if name == self.embedding and self._traits.tables:
             stage.register_forward_hook(lambda _, given, rows: self._as_in_the_table("embedding", given[0], rows))
+        if name == self.embedding and self.images:
+            _with_image_rows(stage, self.images, self.vocabulary)
         for layer in self._traits.cut_at_the_sum:
             self._move_factor_past_the_cut(layer, name, stage)
 
@@ -282,7 +290,14 @@ class Reference(Decoder):
         """All that its results depend on, beside their inputs."""
         tables = [(sha256(table.path), table.spec) for table in self._traits.tables]
         cuts, weights = self._traits.cut_at_the_sum, (self.checkpoint.identity, self._own[1])
-        return [*weights, self.device, *self.rotary.tables(np.array([1])), *tables, cuts]
+        images = (self.images.rows, *self.images.deepstack) if self.images else ()
+        return [*weights, self.device, *self.rotary.tables(np.array([1])), *tables, cuts, *images]
+
+    def seeing(self, images: Images) -> "Reference":
+        other = copy.copy(self)
+        other._traits = replace(self._traits, images=images)
+        other._loaded = {name: stage for name, stage in self._loaded.items() if name != self.embedding}
+        return other
 
     def with_own_weights(self, values_of: Callable[[str], Array | None], identity: str) -> "Reference":
         """It has the checkpoint's where that gives None. `identity` changes whenever they do."""
@@ -349,6 +364,18 @@ class Reference(Decoder):
     def weight_rows(self, name: str, ids: Sequence[int]) -> Array:
         own = self._own[0](name)
         return self._stored.rows(name, ids) if own is None else np.asarray(own[list(ids)])
+
+
+def _with_image_rows(embedding: nn.Module, images: Images, vocabulary: int) -> None:
+    def before(module: nn.Module, given: tuple[Tensor]) -> Tensor:
+        vars(module)["ids"] = given[0].numpy(force=True)
+        return given[0].clip(max=vocabulary - 1)
+
+    def after(module: nn.Module, _: object, rows: Tensor) -> Tensor:
+        return torch.from_numpy(images.over(vars(module)["ids"], rows.numpy(force=True))).to(rows.device)
+
+    embedding.register_forward_pre_hook(before)
+    embedding.register_forward_hook(after)
 
 
 def glue_gains(glue: Glue, width: int) -> Tensor:

@@ -143,6 +143,17 @@ def disturbed_entry(stage_name: str, error: float, seed: int) -> Patch:
     return patch
 
 
+def requantized_rows(steps: Mapping[str, float], seed: int) -> Patch:
+    """Rows that a host looks up or hands on are rounded or truncated, and added to the result of those stages."""
+
+    def patch(name: str, stage: nn.Module, _: ExitStack) -> None:
+        if name in steps:
+            step, random = torch.tensor(2 * steps[name]), torch.Generator().manual_seed(seed)
+            stage.register_forward_hook(lambda _, __, rows: rows + _within_half(step, rows, random))
+
+    return patch
+
+
 def unseen_past(steps: CacheSteps) -> Patch:
     """A past that is not in the trace may have been requantized on its way, by truncating, or kept in fp16."""
 

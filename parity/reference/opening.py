@@ -23,7 +23,7 @@ def open_reference(bundle: Bundle, device: str = "cpu") -> Reference:
             f"last layer L with --rename {graph.exit.name}=layers_L."
         )
     cuts = [graph.layers[-1] for graph in bundle.pipelines[0].graphs if graph.layers and graph.exit_is_a_sum]
-    traits = BundleTraits(bundle.context, SLIDING in bundle.group_names, bundle.tables, cuts)
+    traits = BundleTraits(bundle.context, SLIDING in bundle.group_names, bundle.tables, cuts, bundle.images)
     reference = load_reference(bundle.checkpoint(), traits, device)
     for what, (have, wanted) in _sizes(bundle, reference).items():
         if have != wanted:

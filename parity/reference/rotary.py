@@ -19,8 +19,10 @@ class Rotary:
     sliding: "Rotary | None" = None  # where the sliding layers have tables of their own. Their columns come last
 
     def tables(self, positions: Array) -> tuple[Array, Array]:
-        """cos and sin, each [positions, pairs]."""
-        angles = positions.astype(np.float32)[:, None] * self.frequencies.astype(np.float32)
+        """cos and sin, each [positions, pairs]. A token has one position, or one for each pair."""
+        angles = (positions if positions.ndim > 1 else positions[:, None]).astype(np.float32) * self.frequencies.astype(
+            np.float32
+        )
         cos, sin = np.cos(angles) * np.float32(self.amplitude), np.sin(angles) * np.float32(self.amplitude)
         if self.sliding is None:
             return cos, sin

@@ -49,5 +49,5 @@ def _weight(finding: Finding, report: Report) -> float:
 
 
 def _moves_the_logits(finding: Finding) -> bool:
-    """A wrong prompt or choice changes the ids, and the report's KL is from PyTorch on the same ids."""
-    return finding.origin != "prompt" and finding.cause not in ("sampler", "logits-row")
+    """A wrong prompt, image or choice changes the ids, and the report's KL is from PyTorch on the same ids."""
+    return finding.origin != "prompt" and finding.graph != "image" and finding.cause not in ("sampler", "logits-row")

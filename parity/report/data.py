@@ -119,6 +119,14 @@ class Intermediate:
     floor: float
 
 
+@dataclass(frozen=True)
+class ShownPicture:
+    """Small PNG files, in base64."""
+
+    fed: str  # as the model takes the encoder's input
+    right: str | None
+
+
 class Prefix(NamedTuple):
     """A token with all those before it, in one pipeline. Two runs are comparable wherever these are equal."""
 
@@ -153,6 +161,7 @@ class Report:
     planned_changes: list[str | None] = field(default_factory=list)  # for each finding, what `fix` would try first
     kl_by_prefix: Mapping[Prefix, float] = field(default_factory=dict, repr=False)  # of every run. Not in the JSON
     unaccounted_kl: float | None = None  # where the findings account for the smaller part of a KL that is too high
+    pictures: list[ShownPicture] = field(default_factory=list, repr=False)  # not in the JSON
 
     @property
     def table(self) -> Table:
@@ -172,7 +181,7 @@ class Report:
     def to_json(self) -> dict[str, Any]:
         head = self.table.to_json(self.findings, self.notes)
         body = asdict(replace(self, reproduction=None, coverage=Table(), kl_by_prefix={}))
-        del body["kl_by_prefix"]
+        del body["kl_by_prefix"], body["pictures"]
         body["reproduction"] = REPRODUCTION if self.reproduction else None
         body["repairs"] = [asdict(repair) | {"helped": repair.helped} for repair in self.repairs]
         return head | {"ids": self.generated.ids, "text": self.generated.text} | body | head

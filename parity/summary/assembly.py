@@ -53,7 +53,9 @@ def summarize(
         shards=_summaries(shown, comparisons.values()) if shown else [],
         logits=shown.drift.logits if shown else None,
         prompt_ids=list(prompt),
-        prompt=tokenizer.decode(prompt, special=True) if tokenizer else None,
+        prompt=tokenizer.decode(bundle.images.as_text(prompt) if bundle.images else prompt, special=True)
+        if tokenizer
+        else None,
         generated=generation(generated, tokenizer, stops),
         reference=generation(expected, tokenizer, stops) if expected else None,
         reproduction=next((fault.reproduction for fault in diagnosis.faults if fault.reproduction), None),

@@ -103,7 +103,13 @@ def _further_inputs_of(graph: Graph, pipeline: Pipeline) -> Iterator[str]:
         )
         yield f"{_name(lookup.spec)} takes each token's row of {table}. Pad rows are zeros."
     for spec in graph.zeros:
-        yield f"{_name(spec)} is for an image. With text alone, fill it with zeros."
+        rows = "this call's own image rows, from row 0 on" if graph.image_flags else "the call's rows, zeros for text"
+        holds = (
+            "marks the rows of an image"
+            if spec == graph.image_flags
+            else f"takes the encoder's output of that name for {rows}"
+        )
+        yield f"{_name(spec)} {holds}. With text alone, fill it with zeros."
     for spec in graph.carried_in:
         if given := pipeline.giver(graph, spec):
             yield f"{_name(spec)} of shard {graph.shard} is that of shard {given[0].shard} in the same step."

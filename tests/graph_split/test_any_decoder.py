@@ -45,7 +45,7 @@ def test_a_mixture_of_experts_is_a_reference(model_type, tmp_path):
     assert outcome.for_export
 
 
-@pytest.mark.parametrize(("model_type", "reason"), [("qwen3_5_text", "recurrent"), ("bloom", "RoPE")])
+@pytest.mark.parametrize(("model_type", "reason"), [("mamba", "none of its layers attends"), ("bloom", "RoPE")])
 def test_others_are_refused_by_name(model_type, reason, tmp_path):
     outcome = try_type(model_type, tmp_path)
     assert reason in outcome.as_reference
@@ -53,10 +53,10 @@ def test_others_are_refused_by_name(model_type, reason, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model_type", ["gemma3_text", "granite", "olmo2"])
+@pytest.mark.parametrize("model_type", ["gemma3_text", "granite", "olmo2", "qwen3"])
 def test_it_compiles_and_matches_on_htp(htp, model_type, tmp_path):
     model = make_tiny(model_type, tmp_path / "model")
-    source = export(tmp_path / "model", tmp_path / "onnx", shards=2, chunk=8, context=32)
+    source = export(tmp_path / "model", tmp_path / "onnx", shards=2, chunk=16, context=32)
     with HtpBackend() as backend:
         report = check_run(
             open_bundle(compile_bundle(open_bundle(source), tmp_path / "bins")), backend, some_ids(11), 3

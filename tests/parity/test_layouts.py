@@ -97,18 +97,18 @@ def test_a_table_of_another_model_is_a_fault(checkpoint, tmp_path):
     assert (report.verdict, report.findings[0].module) == ("diverged", "model.embed_tokens")
 
 
-def test_an_image_is_refused(opened, tmp_path):
-    with pytest.raises(QnnRunnerError, match="only text is judged"):
+def test_an_image_without_its_encoder_is_refused(opened, tmp_path):
+    with pytest.raises(QnnRunnerError, match="Dump the encoder's outputs too"):
         check_app(opened("embeddings"), tmp_path, "visual_pos_masks", np.ones_like, 0)
 
 
-def test_a_recurrent_state_is_refused_by_name_and_still_listed(opened, cli, checkpoint, tmp_path):
+def test_a_state_without_an_output_is_refused_by_name_and_still_listed(opened, cli, checkpoint, tmp_path):
     def add_state(model):
         model.graph.input.append(onnx.helper.make_tensor_value_info("conv_state_0_in", 1, [1, 64, 3]))
         return True
 
     folder = edited_copy(opened("native").folder, tmp_path / "bundle", add_state)
-    assert cli("run", folder, "--model", checkpoint(), "--ids", "1,2").refused("conv_state_0_in", "recurrent state")
+    assert cli("run", folder, "--model", checkpoint(), "--ids", "1,2").refused("conv_state_0_in", "no partner")
     listed = cli("inspect", folder, "--json").json
     assert listed["verdict"] == "inconclusive"
     assert "conv_state_0_in" in [tensor["name"] for tensor in listed["unread"][0]["inputs"]]

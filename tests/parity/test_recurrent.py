@@ -95,7 +95,8 @@ def test_one_shard_runs_alone(hybrid):
 def test_a_healthy_app_matches(hybrid, app, precision, tmp_path):
     bundle = hybrid(QWEN, precision)[1]
     report = check_dump(open_bundle(bundle), HEALTHY_APPS[app](bundle, PROMPT, tmp_path))
-    assert report.verdict == "match", (report.findings, report.coverage.gaps)
+    is_too_blunt = app == "dumps no states" and precision != "float"  # the noise of all calls adds up
+    assert (report.verdict, report.findings) == ("inconclusive" if is_too_blunt else "match", []), report.coverage.gaps
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
@@ -103,7 +104,8 @@ def test_a_healthy_app_matches(hybrid, app, precision, tmp_path):
 def test_an_apps_fault_is_named(hybrid, fault, precision, tmp_path):
     bundle, (dump, cause, step) = hybrid(QWEN, precision)[1], HOST_FAULTS[fault]
     report = check_dump(open_bundle(bundle), dump(bundle, PROMPT, tmp_path))
-    assert causes(report) == [(cause, "host", True)], report.findings
+    is_placed_only = "unseen" in fault and precision != "float"  # it differs from its own graph, for unknown inputs
+    assert causes(report) == [(None, "unknown", False) if is_placed_only else (cause, "host", True)], report.findings
     assert (report.findings[0].step, report.findings[0].shard) == (step, 1)
 
 

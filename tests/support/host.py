@@ -14,7 +14,14 @@ import torch
 import transformers
 from onnx import numpy_helper
 
-DTYPES = {"float": np.float32, "float16": np.float16, "int32": np.int32, "uint8": np.uint8, "uint16": np.uint16}
+DTYPES = {
+    "bool": np.bool_,
+    "float": np.float32,
+    "float16": np.float16,
+    "int32": np.int32,
+    "uint8": np.uint8,
+    "uint16": np.uint16,
+}
 
 
 def edge_encodings(model):
@@ -37,7 +44,9 @@ class Part:
         self.outputs = [value.name for value in self.session.get_outputs()]
         self.encodings = edge_encodings(onnx.load(path, load_external_data=False))
         [self.entry] = [
-            name for name in self.inputs if not re.match(r"past_|attention_mask|position_ids|\w+_state_", name)
+            name
+            for name in self.inputs
+            if not re.match(r"past_|attention_mask|position_ids|\w+_state_|deepstack|visual", name)
         ]
         [self.exit] = [name for name in self.outputs if not re.match(r"past_|\w+_state_", name)]
         self.width, self.context = (

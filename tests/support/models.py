@@ -141,18 +141,18 @@ def altered_checkpoint(folder, out, weights=None, **settings):
     return out
 
 
-def make_tokenizer(ascii_only):
+def make_tokenizer(ascii_only, last=()):
     """Byte level, so that a character can span tokens. Genie needs one whose every token is ASCII."""
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     if ascii_only:
         alphabet = [*string.ascii_letters, *string.digits, *".,?!", "\N{LATIN CAPITAL LETTER G WITH DOT ABOVE}"]
     pairs = [(a, b) for a in string.ascii_uppercase for b in string.ascii_lowercase]
-    pairs = pairs[: VOCABULARY - len(SPECIAL) - len(alphabet)]
-    vocabulary = {token: index for index, token in enumerate([*SPECIAL, *alphabet, *map("".join, pairs)])}
+    pairs = pairs[: VOCABULARY - len(SPECIAL) - len(alphabet) - len(last)]
+    vocabulary = {token: index for index, token in enumerate([*SPECIAL, *alphabet, *map("".join, pairs), *last])}
     codec = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, pairs))
     codec.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     codec.decoder = tokenizers.decoders.ByteLevel()
-    codec.add_special_tokens(SPECIAL)
+    codec.add_special_tokens([*SPECIAL, *last])
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=codec, bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
     )

@@ -44,7 +44,8 @@ def other_pieces(symptom: GivenIds) -> Iterator[Explanation]:
     again = symptom.tokenizer.encode(text)
     lead = Lead(f"The model's tokenizer makes {len(again)} ids of the text that these {len(ids)} spell.")
     special = symptom.tokenizer.codec.get_added_vocab()
-    split = [token for token, its_id in special.items() if token.strip() and text.count(token) > ids.count(its_id)]
+    written = symptom.tokenizer.images.as_text(ids) if symptom.tokenizer.images else ids
+    split = [token for token, own in special.items() if token.strip() and text.count(token) > written.count(own)]
     if split:
         message = f"The special token {split[0]} was split into pieces, as if it were text."
         yield Explanation(message, "Let the tokenizer parse special tokens.", lead)

@@ -44,7 +44,7 @@ class WrongPositions(WrongInput):
     @property
     def right(self) -> Array:
         """Their positions, before the host's offset."""
-        return np.asarray(self.view.conversation.positions[self.tokens])
+        return np.asarray(self.view.conversation.rope_positions[self.tokens].reshape(len(self.tokens), -1)[:, 0])
 
     @property
     def fed(self) -> tuple[Array, Array]:
@@ -64,7 +64,7 @@ class WrongPositions(WrongInput):
         """The position that each fed row stands for under these tables, if every row stands for one."""
         nearest, _ = nearest_positions(tables, *self.fed, self.call.graph.context)
         offset = nearest[0] - self.right[0] if self.offset is None else self.offset
-        return next((each for each in (self.right + offset, nearest) if self._fits(tables, each).all()), None)
+        return next((each for each in (self.right + offset, nearest) if self.fits(tables, each).all()), None)
 
     def fit_tables(self, tables: Tables, mistakes: int = 1, is_fitted: bool = True) -> TablesFit | None:
         """The host's offset was read off the model's tables, and under these its first row may be another position."""
@@ -80,7 +80,7 @@ class WrongPositions(WrongInput):
         shifts = positions - self.right
         errors = shifts - (shifts[0] if self.offset is None else self.offset)
         evidence = f"Each of {len(positions)} fed row(s) is exactly the row of a whole position."
-        proof = self.prove(evidence, self._fits(tables, positions), strength=(-1,))
+        proof = self.prove(evidence, self.fits(tables, positions), strength=(-1,))
         if not (proof and errors.any()):
             return None
         first = int(np.flatnonzero(errors)[0])
@@ -95,7 +95,7 @@ class WrongPositions(WrongInput):
             origin="host",
         )
 
-    def _fits(self, tables: Tables, positions: Array) -> Array:
+    def fits(self, tables: Tables, positions: Array) -> Array:
         """[cos and sin, tokens, pairs]. The prompt and token graphs may each have their own encodings."""
         fits = []
         for graph in {self.view.call(mismatch.step).graph for mismatch in self.mismatches}:
@@ -112,7 +112,7 @@ class WrongPositions(WrongInput):
         evidence = f"Tables made that way equal the fed ones in all {self.pairs} pairs of {len(self.tokens)} token(s)."
         # Fewer mistakes are stronger. Among equals, so are tables that had no number to fit, as positions have.
         strength = (-mistakes - len(also),) if is_fitted else (-mistakes - len(also), 1)
-        proof = self.prove(evidence, self._fits(tables, positions), strength)
+        proof = self.prove(evidence, self.fits(tables, positions), strength)
         return TablesFit(proof, also) if proof else None
 
     @cached_property

@@ -78,7 +78,7 @@ class Batching:
     def knows_its_entries(self, step: Step) -> bool:
         """Its hidden state or ids, and all that is carried over to it."""
         view, graph = self.view, self.view.call(step).graph
-        needs_ids = bool(graph.lookups or graph.carried_in)
+        needs_ids = bool(graph.lookups or graph.carried_in or (graph.images and graph.deepstack))
         if not view.entry_known[step.tokens].all() or (needs_ids and view.conversation.unbroken < step.tokens.stop):
             return False
         has_givers = all(carried_value(view, step, spec) is not None for spec in graph.carried_in)
@@ -121,7 +121,6 @@ class Batching:
             *((each.call(step).graph.cos, step.padded(each.cos[step.tokens])) for each in view.by_group),
             *((each.call(step).graph.sin, step.padded(each.sin[step.tokens])) for each in view.by_group),
             (graph.positions, step.padded(conversation.positions[step.tokens])),
-            *((spec, np.zeros(spec.shape)) for spec in graph.zeros),
             *((spec, np.asarray(carried_value(view, step, spec))) for spec in graph.carried_in),
             *((port.past, state) for port, state in self._states_to_feed(step).items()),
         ]
@@ -131,6 +130,16 @@ class Batching:
         for group in () if self.is_complete(step) and has_index else view.by_group:
             inputs |= self._own_attention_inputs(step, group)
         return inputs
+
+    def as_run_again(self, batch: Batch) -> Batch:
+        """With the recurrent states that `full_inputs` has."""
+        step = self.view.conversation.step_of(batch.tokens.start)
+
+        def states(layer: int) -> States:
+            fed = {port: state for port, state in self._states_to_feed(step).items() if port.layer == layer}
+            return {port.kind: port.past.decode(port.past.encode(state)) for port, state in fed.items()}
+
+        return replace(batch, states=states, earlier=lambda: None)
 
     def kv_sources(self, step: Step) -> list["Batching"]:
         """The earlier shards whose keys and values it reads."""

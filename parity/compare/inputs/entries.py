@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from parity.compare.inputs.further import check_further_inputs
+from parity.compare.inputs.images import check_image_rows
 from parity.compare.inputs.mismatch import Mismatch
 from parity.compare.inputs.tolerance import differs
 from parity.history.fed import fed_ids
@@ -17,6 +18,7 @@ def check_entry(view: ShardView, views: Sequence[ShardView]) -> Iterator[Mismatc
     yield from check_further_inputs(view)
     if view.graph.embeds:
         yield from _check_ids(view)
+        yield from check_image_rows(view)
         return
     for step, call in view.calls():
         spec = call.graph.entry
@@ -38,6 +40,7 @@ def _check_ids(view: ShardView) -> Iterator[Mismatch]:
         lookup = call.graph.entry_lookup
         if strays.size and lookup and lookup.table:
             problem = f"holds {len(strays)} row(s) that are not in {lookup.table.path.name}"
+            problem += ", nor among the encoder's" if call.graph.images else ""
             yield Mismatch("lookup", view, step, lookup.spec.name, problem)
         elif strays.size:
             yield Mismatch("ids", view, step, call.graph.entry.name, f"holds {strays[0]}, which is no token's id")

@@ -1,11 +1,11 @@
-"""The inputs that only some layouts have: further lookups, zeros in place of an image, and what shards carry over."""
+"""The inputs that only some layouts have: further lookups, deepstack rows, and what shards carry over."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
 from context_bins.contract.tensors import Array, TensorSpec
-from context_bins.findings import QnnRunnerError
+from parity.compare.inputs.images import check_deepstack
 from parity.compare.inputs.mismatch import Mismatch
 from parity.compare.inputs.tolerance import differs
 from parity.history.fed import fed_mask, fed_rows, in_group, open_columns
@@ -17,7 +17,6 @@ from qnn_runner.trace import TracedCall
 
 def check_further_inputs(view: ShardView) -> Iterator[Mismatch]:
     for step, call in view.calls():
-        _refuse_an_image(step, call)
         yield from _check_lookups(view, step, call)
         yield from check_carried_in(view, step)
 
@@ -28,17 +27,7 @@ def check_carried_in(view: ShardView, step: Step) -> Iterator[Mismatch]:
         if spec.name in call.inputs:
             yield from _check_carried(view, step, spec)
     yield from _check_borrowed_masks(view, step)
-
-
-def _refuse_an_image(step: Step, call: TracedCall) -> None:
-    """The embeddings of an image count only in the rows that a flag marks."""
-    for spec in call.graph.zeros:
-        is_a_flag = np.dtype(spec.dtype).kind != "f" and spec.encoding is None
-        if is_a_flag and spec.name in call.inputs and call.inputs[spec.name].reshape(-1)[step.rows].any():
-            raise QnnRunnerError(
-                f"In step {step.index}, `{spec.name}` marks rows as an image's, and only text is judged. Dump a prompt "
-                "without an image. If this one has none, fill that tensor with zeros."
-            )
+    yield from check_deepstack(view, step) if call.graph.zeros else ()
 
 
 def _check_lookups(view: ShardView, step: Step, call: TracedCall) -> Iterator[Mismatch]:

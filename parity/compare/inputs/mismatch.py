@@ -8,7 +8,20 @@ from parity.history.shard_view import ShardView
 from qnn_runner.feeds import Step
 
 Role = Literal[
-    "ids", "hidden", "carried", "lookup", "positions", "index", "mask", "cache", "state", "loaded", "logits", "poison"
+    "ids",
+    "hidden",
+    "carried",
+    "lookup",
+    "image",
+    "deepstack",
+    "positions",
+    "index",
+    "mask",
+    "cache",
+    "state",
+    "loaded",
+    "logits",
+    "poison",
 ]
 
 

@@ -40,6 +40,6 @@ def table_fits(fed: Array, expected: Array, spec: TensorSpec | None, positions: 
     """Within a step of the tensor, of tables once held in fp16, and of angles computed in float32 or float64."""
     step = spec.step(expected) if spec else 0.0
     stored = policy.TABLE_STEPS * step + policy.FP16_ROUNDING * np.abs(expected)
-    computed = policy.TABLE_SLACK + policy.TABLE_SLACK_PER_POSITION * np.abs(positions)[:, None]
+    computed = policy.TABLE_SLACK + policy.TABLE_SLACK_PER_POSITION * np.abs(positions).reshape(len(positions), -1)
     allowed = np.minimum(stored + computed, policy.MAX_TABLE_SLACK)
     return np.asarray(np.abs(fed - (expected.clip(*spec.limits) if spec else expected)) <= allowed)

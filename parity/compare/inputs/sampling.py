@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from context_bins.contract.images import is_image
 from context_bins.contract.tensors import Array, TensorSpec
 from parity import policy
 from parity.history.shard_view import ShardView
@@ -72,7 +73,8 @@ class Choices:
     def counts(self) -> list[list[tuple[Array, Array]]]:
         """For each span that a penalty may look at and each choice: the ids in it, and how often each is there."""
         spans = (slice(None), slice(self.prompt_length, None), slice(-_USUAL_WINDOW, None))
-        return [[np.unique(text[span][text[span] >= 0], return_counts=True) for text in self.texts] for span in spans]
+        spoken = [[text[span][(text[span] >= 0) & ~is_image(text[span])] for text in self.texts] for span in spans]
+        return [[np.unique(ids, return_counts=True) for ids in of_a_span] for of_a_span in spoken]
 
     def penalized(self, penalty: float, for_each_occurrence: bool = False) -> Iterator[Array]:
         """The logits after a repetition penalty, for each span that it may look at."""

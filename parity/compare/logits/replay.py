@@ -44,7 +44,7 @@ def can_replay(reference: Reference, sequence: ConversationView) -> bool:
     has_every_id = conversation.unbroken == len(conversation.ids)
     is_plain = has_every_step and has_every_id and conversation.only_appends(conversation.steps[-1])
     keeps_just_a_cache = all(call.has_cache and not call.recurs for call in reference.calls)
-    return is_plain and keeps_just_a_cache and reference.fits_in_memory
+    return is_plain and keeps_just_a_cache and reference.fits_in_memory and reference.images is None
 
 
 class Replay:

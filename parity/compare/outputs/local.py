@@ -18,7 +18,7 @@ from parity.measure import relative_error, scale_of, take
 from parity.reference.batch import Batch, Precision, Tap, Taps, own_floats
 from parity.reference.forward import as_fed
 from parity.reference.model import Patch, Reference
-from parity.reference.noise import CacheSteps, disturbed_entry, quantized_cache, rounding, unseen_past
+from parity.reference.noise import CacheSteps, disturbed_entry, quantized_cache, requantized_rows, rounding, unseen_past
 from parity.reference.result_cache import remembered
 from qnn_runner.feeds import Step
 
@@ -168,6 +168,8 @@ class LocalCheck:
         if self._entry_slack:
             first_stage = self.reference.stages_of(self.view.graph)[0]
             patches.append(disturbed_entry(first_stage, self._entry_slack, seed))
+        if self._steps_of_rows:
+            patches.append(requantized_rows(self._steps_of_rows, seed))
         if not self._past_was_seen:
             patches.append(unseen_past(self._cache_steps))
         return [*patches, rounding(self.precision, seed)]
@@ -176,6 +178,16 @@ class LocalCheck:
     def _cache_steps(self) -> CacheSteps:
         graph = self.batches[-1].graph
         return cache_steps(self.reference, self.batching.tolerances[graph], graph)
+
+    @cached_property
+    def _steps_of_rows(self) -> dict[str, float]:
+        """By stage. The reference has such rows as the table or the encoder has them, and not as they were fed."""
+        graph, reference = self.batches[-1].graph, self.reference
+        fed = {reference.layers[layer]: spec for layer, spec in graph.deepstack.items() if graph.images}
+        table = graph.entry_lookup and graph.entry_lookup.table
+        if table and (graph.images or table.spec.storage != graph.entry.storage):
+            fed[reference.embedding] = graph.entry
+        return {stage: spec.encoding.scale for stage, spec in fed.items() if spec.encoding}
 
     @property
     def _entry_slack(self) -> float:
@@ -198,7 +210,15 @@ class LocalCheck:
         def measure() -> Taps:
             return self._largest_errors(as_fed(self.reference, batches, self.noise_patches(seed)), rows)
 
-        described = (self.precision, seed, self._past_was_seen, self._entry_slack, rows, *self._cache_steps.values())
+        described: tuple[object, ...] = (
+            self.precision,
+            seed,
+            self._past_was_seen,
+            self._entry_slack,
+            self._steps_of_rows,
+            rows,
+        )
+        described += tuple(self._cache_steps.values())
         return self._remembered(described, measure)
 
     def _least_steady(self) -> Sequence[Batch]:

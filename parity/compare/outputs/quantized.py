@@ -66,9 +66,10 @@ def graph_check(reference: Reference, shard: Batching, targets: ExecutionTargets
     # A shard's graphs share their weights, unless one of them is damaged.
     weights = {name: held for found in (*others, first) for name, held in found.weights.items()}
     exact = Precision(floats_for(reference, own_floats(shard.view.graph)))
+    batches = [*map(shard.as_run_again, shard.batches)]
 
     def given(held: Mapping[str, Array]) -> LocalCheck:
-        return LocalCheck(reference, twin, shard.batches, exact, [GraphsOwnWeights(held)])
+        return LocalCheck(reference, twin, batches, exact, [GraphsOwnWeights(held)])
 
     # Only an operator could undo a layer's one changed weight. If PyTorch with that weight is the graph, none does.
     is_another_recipe = first.is_another_recipe and not (first.lone and given({**weights, **first.lone}).passes)

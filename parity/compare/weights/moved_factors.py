@@ -11,6 +11,7 @@ from torch import nn
 
 from context_bins.contract.graphs import Graph
 from context_bins.contract.tensors import Array
+from parity import policy
 from parity.describe.sample import Pair
 from parity.describe.simple_maps import coefficients
 from parity.measure import is_nearer, lengths
@@ -62,7 +63,8 @@ def moved_factors(writer: Pair, readers: Sequence[Pair]) -> Array | None:
     """
     writer, readers = _thinned(writer), [_thinned(reader.transposed()) for reader in readers]
     lost = 1 / _factors_of(writer)
-    shown = [lost] if any(_is_nearer_with(lost, reader) for reader in readers) else []
+    is_shown = any(_is_nearer_with(lost, reader) for reader in readers)
+    shown = [lost] if is_shown or _has_about(lost, readers) else []
     gained = [factors for factors in map(_factors_of, readers) if _is_nearer_with(1 / factors, writer)]
     if not (shown or gained):
         return None
@@ -74,6 +76,17 @@ def moved_factors(writer: Pair, readers: Sequence[Pair]) -> Array | None:
     of_the_readers = [_misfit(best, reader) for reader in readers] + [_misfit(1 / each, writer) for each in gained]
     is_exact = _misfit(1 / best, writer) == 0 and 0 in of_the_readers
     return best.astype(np.float32) if is_exact else None
+
+
+def _has_about(factors: Array, readers: Sequence[Pair]) -> bool:
+    """Mild factors hide in each row's rounding, but not in all rows together, which have them or do not."""
+    if len(factors) < policy.LEAST_ROWS_TO_FIT:
+        return False
+    theirs, own = np.mean([_factors_of(reader) for reader in readers], axis=0), factors - factors.mean()
+    with np.errstate(all="ignore"):
+        share = own @ theirs / (own @ own)
+        error = np.std(theirs - share * own) / np.linalg.norm(own)
+    return bool(share > policy.DECISIVE_LEAD * error > abs(share - 1))
 
 
 def _thinned(pair: Pair) -> Pair:

@@ -116,7 +116,7 @@ def test_an_unknown_name_is_settled_by_rename(cli, exported, checkpoint, tmp_pat
     assert tokens(cli, bundle, "--rename", "bias=attention_mask") == true_greedy(checkpoint(), IDS, 4)
 
 
-@pytest.mark.parametrize("name", ["pixel_values", "recurrent_state_0"])
+@pytest.mark.parametrize("name", ["pixel_values", "past_recurrent_0"])
 def test_unsupported_layouts_are_refused_by_name(cli, exported, tmp_path, name):
     bundle = edited_copy(loose_files(exported(), tmp_path / "a"), tmp_path / "b", renaming("position_ids_sin", name))
     assert cli("run", bundle, "--ids", "1").refused(name, "not supported")
