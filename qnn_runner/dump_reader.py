@@ -63,20 +63,16 @@ def _numbered(word: str, name: str) -> re.Match[str] | None:
 
 
 def read_encoder_calls(folder: Path, bundle: Bundle) -> Dump:
-    """From step_N/encoder, or encoder_1, encoder_2, ... for several images. The rest of the dump is read after them."""
+    """From step_N/shard_0, or encoder_1, encoder_2, ... for several images. The rest of the dump is read after them."""
     scan, calls = _Scan(bundle), []
     for index, step in sorted(_Scan(bundle).numbered(folder, "step").items()):
-        for path in sorted(filter(_is_of_the_encoder, step.iterdir()), key=lambda path: (len(path.name), path.name)):
+        for path in sorted(filter(scan.is_of_the_encoder, step.iterdir()), key=lambda path: (len(path.name), path.name)):
             if bundle.encoder is None:
                 raise QnnRunnerError(
                     f"{path} is an image encoder's, and the bundle has none. Put it beside the shards."
                 )
             calls.append(scan.call(index, bundle.encoder, scan.listings(path)))
     return Dump(calls, [], scan.unread)
-
-
-def _is_of_the_encoder(path: Path) -> bool:
-    return bool(re.fullmatch(r"encoder([_-]?\d{1,9})?", path.name.lower())) and path.is_dir()
 
 
 def read_dump(folder: Path, bundle: Bundle) -> Dump:
@@ -131,13 +127,17 @@ class _Scan:
         found: dict[int, Path] = {}
         for path in sorted(folder.iterdir()):
             match = _numbered(word, path.name.lower())
-            if FILE_NAME.fullmatch(path.name.lower()) if word == "step" else _is_of_the_encoder(path):
+            if FILE_NAME.fullmatch(path.name.lower()) if word == "step" else self.is_of_the_encoder(path):
                 continue
             if not (match and path.is_dir()):
                 self._pass_over(path)
             elif found.setdefault(int(match[1]), path) != path:
                 raise QnnRunnerError(f"{found[int(match[1])]} and {path} are the same {word}. Remove one.")
         return found
+
+    def is_of_the_encoder(self, path: Path) -> bool:
+        names = r"encoder([_-]?\d{1,9})?" + ("|shard[_-]?0+" if self._bundle.encoder else "")
+        return bool(re.fullmatch(names, path.name.lower())) and path.is_dir()
 
     def step(self, index: int, folder: Path) -> list[TracedCall]:
         shards, count = self.numbered(folder, "shard"), self._bundle.shards

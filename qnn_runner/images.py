@@ -40,7 +40,7 @@ def look_in(bundle: Bundle, calls: Sequence[TracedCall], files: Sequence[str | P
     if files and len(files) != len(calls):
         raise QnnRunnerError(
             f"The dump has {len(calls)} call(s) of the image encoder, for {len(files)} --image. Give a file for each "
-            "call, or none. Write a call as step_0000/encoder/in/pixel_values.raw and .../out/<tensor>.raw."
+            "call, or none. Write a call as step_0000/shard_0/in/pixel_values.raw and .../out/<tensor>.raw."
         )
     if lacking := [spec.name for call in calls for spec in call.graph.outputs if spec.name not in call.outputs]:
         raise QnnRunnerError(f"The dump lacks the encoder's `{lacking[0]}`. Dump all its outputs.")

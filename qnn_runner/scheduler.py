@@ -49,7 +49,9 @@ class Scheduler:
         self.ids: list[int] = []
         shards = zip(*(pipeline.graphs for pipeline in self.bundle.pipelines), strict=True)
         self._caches = {
-            (graphs[0].shard, group_name): ShardCache(self.backend, [graph.by_group[group_name] for graph in graphs])
+            (graphs[0].shard, group_name): ShardCache(
+                self.backend, [graph.by_group[group_name] for graph in graphs if group_name in graph.by_group]
+            )
             for graphs in shards
             for group_name in graphs[0].by_group
         }

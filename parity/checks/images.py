@@ -161,11 +161,9 @@ def _placed(call: TracedCall, check: EncoderCheck, name: str, error: TapError, b
             fix="Check that what ran was compiled from this graph, and try another QNN release.",
         )
     part = check.on_host().first_wrong_part()
-    where = f"in {part.module}{' or before it' if part.block == 0 else ''}" if part else "after its last block"
+    where = f"in {part.module or 'its embedding of the patches'}" if part else "after its last block"
     found = (
-        [f"No tensor of the graph is that module's result: the nearest is {difference(part.error)} off."]
-        if part
-        else []
+        [f"No tensor of the graph is that part's result: the nearest is {difference(part.error)} off."] if part else []
     )
     return replace(
         finding,

@@ -49,6 +49,17 @@ SIZES = [
 ]  # fmt: skip
 
 
+_MIXED = ["linear_attention", "full_attention", "linear_attention", "linear_attention"]
+# By default these have only one kind of layer, or none that attends among so few.
+_MIXED_LAYERS = {
+    "bamba": {"attn_layer_indices": [1]},
+    "granitemoehybrid": {"layer_types": _MIXED},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "lfm2": {"layer_types": ["conv", "full_attention", "conv", "conv"]},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention", "conv", "conv"]},
+}
+
+
 class NoTinyModel(Exception):
     """transformers itself cannot build or run the type at these sizes."""
 
@@ -69,6 +80,7 @@ def tiny_keys(config):
             keys[key] = {"model_type": value.model_type} | tiny_keys(value)
         elif key.endswith("layer_types") and isinstance(value, list):
             keys[key] = (list(dict.fromkeys(value)) * LAYERS)[:LAYERS]
+    keys |= _MIXED_LAYERS.get(config.model_type, {})
     return keys
 
 

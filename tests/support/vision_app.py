@@ -104,7 +104,7 @@ class VisionApp(HybridApp):
     def write(self, folder, without="$^"):
         for side, tensors in zip(("in", "out"), self.encoded, strict=True):
             for name in (name for name in tensors if not re.search(without, f"encoder/{side}")):
-                (place := folder / "step_0000" / "encoder" / side).mkdir(parents=True, exist_ok=True)
+                (place := folder / "step_0000" / "shard_0" / side).mkdir(parents=True, exist_ok=True)
                 tensors[name].tofile(place / f"{name}.raw")
         return super().write(folder, without)
 

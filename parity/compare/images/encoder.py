@@ -21,14 +21,13 @@ from parity.reference.noise import rounding
 from qnn_runner.programs import program_of
 
 Values = dict[str, Array]  # by a module's or an output's name, each [rows, 1, channels]
+_PATCHES = ""  # the name of the first block's input
 
 
 @dataclass(frozen=True)
 class WrongPart:
-    module: str  # the first whose result the graph does not have
-    block: int | None
+    module: str | None  # the first block whose result the graph does not have. None for what comes before them
     error: float  # of the graph's nearest tensor
-    floor: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,16 +55,15 @@ class EncoderCheck:
 
     def first_wrong_part(self) -> WrongPart | None:
         """On the host. The graph's tensors are recognised by their values, so their names do not matter."""
-        parts = {name: rows for name, rows in self._expected.items() if name in self.tower.blocks}
+        parts = {name: rows for name, rows in self._expected.items() if name in (_PATCHES, *self.tower.blocks)}
         widest = max(rows.size for rows in parts.values()) // self.encoder.width
         tensors = program_of(self.encoder).inner_values(self.inputs, widest).values()
         for name, expected in parts.items():
             alike = (each.reshape(expected.shape) for each in tensors if each.size == expected.size)
             nearest = min(alike, key=lambda each: relative_error(each[:4], expected[:4]).mean(), default=None)
             error = policy.NAN_ERROR if nearest is None else float(relative_error(nearest, expected).max())
-            if error > policy.FACTOR * self._floors[name]:
-                block = self.tower.blocks.index(name) if name in self.tower.blocks else None
-                return WrongPart(name, block, error, self._floors[name])
+            if error > policy.FACTOR * self._floors[name or self.tower.blocks[0]]:
+                return WrongPart(name or None, error)
         return None
 
     @cached_property
@@ -92,9 +90,10 @@ class EncoderCheck:
 
         for name in self.tower.blocks:
             tower.get_submodule(name).register_forward_hook(lambda _, __, result, name=name: keep(name, result))
+        first = tower.get_submodule(tower.blocks[0])
+        first.register_forward_pre_hook(lambda _, given: keep(_PATCHES, given))
         with torch.no_grad(), ExitStack() as stack:
             if seed is not None:  # from there on, since the tables before it are constants in a graph
-                first = tower.get_submodule(tower.blocks[0])
                 first.register_forward_pre_hook(lambda *_: rounding(self.precision, seed)("", tower, stack))
             results = tower(pixels)
         for spec, result in zip(self.encoder.results, results, strict=True):

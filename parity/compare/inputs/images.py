@@ -18,7 +18,7 @@ from qnn_runner.feeds import Step
 from qnn_runner.trace import Trace
 
 _NO_ENCODER_OUTPUTS = (
-    "Dump the encoder's outputs too, as step_0000/encoder/out/<tensor>.raw, and keep its graph beside the shards."
+    "Dump the encoder's outputs too, as step_0000/shard_0/out/<tensor>.raw, and keep its graph beside the shards."
 )
 
 
