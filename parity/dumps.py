@@ -36,6 +36,7 @@ from parity.summary.notes import notes_on_the_dump
 from qnn_runner.backends.ort import OrtBackend
 from qnn_runner.chat import prompt_ids
 from qnn_runner.dump_reader import Dump, is_a_dump, read_encoder_calls
+from qnn_runner.dump_stream import is_a_stream
 from qnn_runner.genie.state import is_genie_state
 from qnn_runner.images import look_in
 from qnn_runner.states.reading import read_saved
@@ -57,16 +58,17 @@ def check_dump(
 ) -> Report:
     """Check a dump, or what a runtime has saved, against PyTorch. It needs no backend.
 
-    `folder` may also be a file: of llama.cpp, GenieX or ExecuTorch's runner. Only one that holds no ids takes a
-    `prompt`, and the runner's the `continuation` that it printed.
+    `folder` may also be a file: a dump in one, or that of llama.cpp, GenieX or ExecuTorch's runner.
+    Only one that holds no ids takes a `prompt`, and the runner's the `continuation` that it printed.
     With `forced_tokens`, the app did not choose its tokens from the logits alone, and that choice is not judged.
     A state holds no logits and no inner tensors, so it has no KL to limit and no intermediates. Its scope says so.
     `images` are the files that the app was given, one for each call of its encoder.
     """
     found = only_folder_below(Path(folder), lambda each: is_genie_state(each) or is_a_dump(each))
-    if (prompt is not None or continuation) and not found.is_file():
-        raise QnnRunnerError("A dump's folder takes no prompt or --continuation: nothing is run.")
-    encoded = read_encoder_calls(found, bundle) if found.is_dir() else Dump([], [], [])
+    holds_calls = not found.is_file() or is_a_stream(found)
+    if (prompt is not None or continuation) and holds_calls:
+        raise QnnRunnerError("A dump takes no prompt or --continuation: nothing is run.")
+    encoded = read_encoder_calls(found, bundle) if holds_calls and found.exists() else Dump([], [], [])
     look = look_in(bundle, encoded.trace, images)
     bundle = look.bundle
     if is_genie_state(found):

@@ -39,14 +39,17 @@ class SamplerFlags:
 
 @dataclass(frozen=True)
 class RecordFlags:
-    record: Annotated[Path | None, Option(metavar="DIR", help="Write every call's inputs and outputs.")] = None
+    record: Annotated[
+        Path | None, Option(metavar="DIR|FILE.qnndump", help="Write every call's inputs and outputs.")
+    ] = None
     record_steps: Annotated[str | None, Option(metavar="0-2,9", help="Record only these steps.")] = None
     no_cache_inputs: Annotated[bool, Option("--no-cache-inputs", help="Leave them out of the record.")] = False
 
     @contextmanager
     def around(self, backend: "Backend", bundle: "Bundle") -> Iterator["Backend"]:
-        from context_bins.system.output import staged
-        from qnn_runner.dump_writer import write_dump
+        from context_bins.system.output import new_file, staged
+        from qnn_runner.dump_stream import SUFFIX
+        from qnn_runner.dump_writer import StreamRecorder, write_dump
         from qnn_runner.trace import Recorder
 
         if self.record is None:
@@ -55,15 +58,17 @@ class RecordFlags:
             yield backend
             return
         spans = self._spans()
+
+        def keeps(step: int) -> bool:
+            return any(step in span for span in spans)
+
+        if self.record.suffix.lower() == SUFFIX:
+            with new_file(self.record, bundle.input_folders) as file:
+                yield StreamRecorder(backend, file, keeps, not self.no_cache_inputs)
+            return
         with staged(self.record, "run --record", bundle.input_folders) as stage:
             yield (recorder := Recorder(backend))
-            write_dump(
-                recorder.trace,
-                bundle,
-                stage,
-                lambda step: any(step in span for span in spans),
-                not self.no_cache_inputs,
-            )
+            write_dump(recorder.trace, bundle, stage, keeps, not self.no_cache_inputs)
 
     def _spans(self) -> list[range]:
         parts = [re.fullmatch(r" *(\d+)(?:-(\d+))? *", part) for part in (self.record_steps or f"0-{2**31}").split(",")]
@@ -76,6 +81,7 @@ class RecordFlags:
 def header(
     bundle: OptionalBundleFlags,
     out: Annotated[Path | None, Option("--out", "-o", metavar="DIR", help="Default: qnn-host.")] = None,
+    python: Annotated[bool, Option("--python", help="With no bundle, print qnn_dump.py in its place.")] = False,
 ) -> None:
     """Write C headers for a host of this bundle. With no bundle, print qnn_dump.h, which writes a dump from an app."""
     from context_bins.system.output import default_output, staged
@@ -85,12 +91,12 @@ def header(
     if bundle.path is None:
         if out:
             raise usage_error("-o goes with a bundle. Without one, the header is printed.")
-        return stream(dump_header())
+        return stream(dump_header("qnn_dump.py" if python else "qnn_dump.h"))
     opened = bundle.open()
     out = out or default_output("qnn-host", opened.input_folders)
     with staged(out, "header", opened.input_folders) as stage:
         write_host_code(opened, stage)
-    say(f"Wrote qnn_host.h, qnn_dump.h and HOST_CONTRACT.md into {out}")
+    say(f"Wrote qnn_host.h, qnn_dump.h, qnn_dump.py and HOST_CONTRACT.md into {out}")
 
 
 @grouped

@@ -64,7 +64,10 @@ def require_size(folder: Path, name: str, size: int, spec: TensorSpec) -> None:
 
 
 def read_native(path: str, spec: TensorSpec) -> Array:
-    values = _stored(path, spec)
+    return as_native(_stored(path, spec), spec)
+
+
+def as_native(values: Array, spec: TensorSpec) -> Array:
     if values.dtype != spec.dtype:
         values = spec.encode(values) if values.dtype.kind == "f" else values.astype(spec.dtype)
     elif values.dtype == np.float16:
@@ -106,6 +109,10 @@ def _stored(path: str, spec: TensorSpec) -> Array:
         data = os.read(file, max(spec.nbytes, 4 * spec.size))
     finally:
         os.close(file)
+    return as_stored(data, spec)
+
+
+def as_stored(data: bytes, spec: TensorSpec) -> Array:
     values = np.frombuffer(data, spec.dtype if len(data) == spec.nbytes else np.float32)
     # Ids written as float32 have the right size, but no id is as large as the bits of 1.0.
     if values.dtype == np.int32 and values.max() >= _BITS_OF_ONE and _are_whole(values.view(np.float32)):

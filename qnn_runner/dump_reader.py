@@ -1,9 +1,10 @@
-"""Reading a dump: step_0000/shard_1/in/<tensor>.raw and .../out/<tensor>.raw."""
+"""Reading a dump: step_0000/shard_1/in/<tensor>.raw and .../out/<tensor>.raw, or the same tensors in one file."""
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache
 from itertools import islice
 from pathlib import Path
 from typing import Literal
@@ -17,8 +18,9 @@ from context_bins.contract.tensors import TensorSpec, plain_name
 from context_bins.findings import Finding, QnnRunnerError
 from context_bins.system.files import only_folder_below, read_json
 from context_bins.system.output import is_unfinished
-from context_bins.system.progress import track
+from context_bins.system import progress
 from qnn_runner.dump_files import CutFile, TensorFiles, file_stem, fits_natively, is_npy, read_native, require_size
+from qnn_runner.dump_stream import Stream, StreamTensors, Track, Versions, is_a_stream, read_stream
 from qnn_runner.logits_dump import FILE_NAME, id_types, notes_on_types, numbered_files, read_call
 from qnn_runner.trace import TracedCall
 
@@ -65,8 +67,12 @@ def _numbered(word: str, name: str) -> re.Match[str] | None:
 def read_encoder_calls(folder: Path, bundle: Bundle) -> Dump:
     """From step_N/shard_0, or encoder_1, encoder_2, ... for several images. The rest of the dump is read after them."""
     scan, calls = _Scan(bundle), []
+    if is_a_stream(folder):
+        return _FileScan(folder, bundle).encoder_calls(read_stream(folder)) if bundle.encoder else Dump([], [], [])
     for index, step in sorted(_Scan(bundle).numbered(folder, "step").items()):
-        for path in sorted(filter(scan.is_of_the_encoder, step.iterdir()), key=lambda path: (len(path.name), path.name)):
+        for path in sorted(
+            filter(scan.is_of_the_encoder, step.iterdir()), key=lambda path: (len(path.name), path.name)
+        ):
             if bundle.encoder is None:
                 raise QnnRunnerError(
                     f"{path} is an image encoder's, and the bundle has none. Put it beside the shards."
@@ -77,6 +83,9 @@ def read_encoder_calls(folder: Path, bundle: Bundle) -> Dump:
 
 def read_dump(folder: Path, bundle: Bundle) -> Dump:
     """Every file's size is checked now; its values are read when they are asked for."""
+    if is_a_stream(folder):
+        bundle.require_tables()
+        return _FileScan(folder, bundle).dump(read_stream(folder))
     folder = only_folder_below(folder, is_a_dump)
     if not folder.is_dir() or is_unfinished(folder):
         raise QnnRunnerError(f"{folder} is not a dump. Give the folder that holds step_0000, step_0001, ...")
@@ -93,7 +102,7 @@ def read_dump(folder: Path, bundle: Bundle) -> Dump:
         raise QnnRunnerError(f"The files of {folder} are not numbered 0, 1, 2, ... Write the ids of every call.")
     indices, types = sorted(steps or calls), id_types(bundle, calls)
     notes += notes_on_types(types)
-    for index in track(indices, "Listing the dump"):
+    for index in progress.track(indices, "Listing the dump"):
         try:
             trace += scan.step(index, steps[index]) if steps else read_call(bundle, calls[index], types, trace)
         except CutFile as error:
@@ -163,14 +172,12 @@ class _Scan:
         return listings
 
     def _pipeline(self, listings: Mapping[int, Mapping[Side, _Listing]]) -> Pipeline | None:
-        """The one that the files' sizes suit best. None if they suit a prompt and a token alike."""
+        """The one that the files' sizes suit best."""
         scores = dict.fromkeys(reversed(self._bundle.pipelines), 0)
         for pipeline in scores:
             for shard, sides in listings.items():
                 scores[pipeline] += sum(self._fit(pipeline.graphs[shard - 1], *each) for each in sides.items())
-        best = [pipeline for pipeline in scores if scores[pipeline] == max(scores.values())]
-        is_open = scores[best[0]] > 0 and len({pipeline.width for pipeline in best}) > 1
-        return None if is_open else best[0]
+        return _best_pipeline(scores)
 
     def _fit(self, graph: Graph, side: Side, listing: _Listing) -> int:
         def first_tensors(names: Iterable[str]) -> dict[str, TensorSpec]:
@@ -180,7 +187,7 @@ class _Scan:
         names, score = sorted(listing.sizes), 0
         for name, spec in (first_tensors(names) | first_tensors(reversed(names))).items():
             size = listing.sizes[name]
-            score += 2 if fits_natively(listing.path / name, size, spec) else size in (4 * spec.size, spec.size)
+            score += 2 if fits_natively(listing.path / name, size, spec) else _size_fit(size, spec)
         return score
 
     def _spec(self, graph: Graph, side: Side, file: str) -> TensorSpec | None:
@@ -227,6 +234,82 @@ class _Scan:
             self.documents.append(str(path))
         else:
             self.unread.append(str(path))
+
+
+class _FileScan:
+    """Steps repeat their tracks, so what those are is worked out once for each set of them."""
+
+    def __init__(self, path: Path, bundle: Bundle) -> None:
+        self._path, self._bundle, self._unread = path, bundle, dict[str, None]()
+        self._pipeline, self._sides = cache(self._find_pipeline), cache(self._find_sides)
+
+    def dump(self, stream: Stream) -> Dump:
+        trace = []
+        for index, versions in sorted(stream.steps.items()):
+            pipeline = self._pipeline(tracks := frozenset(versions))
+            trace += [self._call(index, graph, tracks, versions) for graph in (pipeline.graphs if pipeline else ())]
+        if not any(call.inputs or call.outputs for call in trace):
+            cut = "" if stream.cut_step is None else " It is cut inside its first step."
+            raise QnnRunnerError(
+                f"{self._path} holds no whole step of this bundle.{cut} Check its names, or dump more."
+            )
+        if stream.encoder_calls and not self._bundle.encoder:
+            raise QnnRunnerError(f"{self._path} has a shard 0, and the bundle no image encoder. Count shards from 1.")
+        note = Finding(f"Not checked: the last step, {stream.cut_step}, was not written to its end.")
+        trace = [call for call in trace if call.inputs or call.outputs]
+        return Dump(trace, [] if stream.cut_step is None else [note], list(self._unread))
+
+    def encoder_calls(self, stream: Stream) -> Dump:
+        encoder = self._bundle.all_graphs[0]
+        calls = [self._call(step, encoder, frozenset(each), each) for step, each in stream.encoder_calls]
+        return Dump(calls, [], list(self._unread))
+
+    def _call(self, index: int, graph: Graph, tracks: frozenset[Track], versions: Versions) -> TracedCall:
+        inputs, outputs = (StreamTensors(side, versions) for side in self._sides(graph, tracks))
+        float_ids = graph.ids == graph.entry and graph.entry.name in inputs and inputs.holds_floats(graph.entry.name)
+        return TracedCall(index, graph, inputs, outputs, float_ids=float_ids)
+
+    def _find_pipeline(self, tracks: frozenset[Track]) -> Pipeline | None:
+        for shard in {track.shard for track in tracks if track.shard > self._bundle.shards}:
+            raise QnnRunnerError(f"{self._path} has a shard {shard}. Number them from 1 to {self._bundle.shards}.")
+        scores = {}
+        for pipeline in reversed(self._bundle.pipelines):
+            named = (each for graph in pipeline.graphs for each in _with_specs(graph, tracks))
+            scores[pipeline] = sum(_size_fit(track.size, spec) for track, spec in named if spec)
+        best = _best_pipeline(scores)
+        self._unread |= {self._place(track): None for track in tracks if best is None}
+        return best
+
+    def _find_sides(self, graph: Graph, tracks: frozenset[Track]) -> list[dict[str, tuple[TensorSpec, Track]]]:
+        sides: list[dict[str, tuple[TensorSpec, Track]]] = [{}, {}]
+        for track, spec in _with_specs(graph, tracks):
+            side = sides[track.side == "out"]
+            if spec is None or spec.name in side:
+                self._unread[self._place(track)] = None
+            else:
+                require_size(self._path, f"shard_{track.shard}/{track.side}/{file_stem(spec)}", track.size, spec)
+                side[spec.name] = spec, track
+        return sides
+
+    def _place(self, track: Track) -> str:
+        return f"{track.name} (shard {track.shard}, {track.side})"
+
+
+def _with_specs(graph: Graph, tracks: Iterable[Track]) -> Iterator[tuple[Track, TensorSpec | None]]:
+    sides = {"in": graph.inputs, "out": graph.outputs}
+    specs = {(side, plain_name(spec.name)): spec for side, own in sides.items() for spec in own}
+    return ((track, specs.get((track.side, plain_name(track.name)))) for track in tracks if track.shard == graph.shard)
+
+
+def _size_fit(size: int, spec: TensorSpec) -> int:
+    return 2 if size == spec.nbytes else size in (4 * spec.size, spec.size)
+
+
+def _best_pipeline(scores: Mapping[Pipeline, int]) -> Pipeline | None:
+    """None if the sizes suit a prompt and a token alike."""
+    best = [pipeline for pipeline in scores if scores[pipeline] == max(scores.values())]
+    is_open = scores[best[0]] > 0 and len({pipeline.width for pipeline in best}) > 1
+    return None if is_open else best[0]
 
 
 def _stems(spec: TensorSpec) -> tuple[str, str]:

@@ -24,6 +24,13 @@ def test_the_bundle_and_its_dump(cli, tmp_path):
     assert cli("run", "bundle", "--ids", old["prompt_ids"], "-n", 2, "--json").json["ids"] == old["ids"]
 
 
+def test_the_same_dump_in_one_file(cli):
+    file = Path(__file__).parent / "fixtures/format_1.qnndump"
+    from_folder, from_file = (cli("parity", "bundle", "--dump", dump, "--json").json for dump in ("dump", file))
+    assert from_file["verdict"] == "match"
+    assert [from_file[key] for key in ("prompt_ids", "ids")] == [from_folder[key] for key in ("prompt_ids", "ids")]
+
+
 def test_the_compiled_manifest(cli):
     graphs = cli("inspect", "compiled", "--no-verify", "--json").json["graphs"]
     assert [(graph["shard"], graph["binary"]["soc"], bool(graph["source"])) for graph in graphs] == [

@@ -8,7 +8,7 @@ import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NoReturn
+from typing import BinaryIO, NoReturn
 
 from filelock import FileLock, Timeout
 from pydantic import BaseModel
@@ -72,6 +72,15 @@ def check_output(out: Path, command: str, inputs: Sequence[Path] = ()) -> None:
             _refuse(f"{out} holds {name}, which is not from an earlier `{command}`")
         if not _is_unchanged(path, marker.files[name] if marker.files else None, out / MARKER):
             _refuse(f"{out} holds {name}, which has changed since `{command}` wrote it")
+
+
+def new_file(out: Path, inputs: Sequence[Path]) -> BinaryIO:
+    """For output that is appended to, and so is of use even if the command is stopped."""
+    _refuse_an_input(out, inputs)
+    if out.exists() or out.is_symlink():
+        _refuse(f"{out} is there already")
+    out.parent.mkdir(parents=True, exist_ok=True)
+    return out.open("xb")
 
 
 def _refuse(problem: str) -> NoReturn:

@@ -1,12 +1,18 @@
 """HOST_CONTRACT.md: what a host must feed to this bundle, in words."""
 
 import re
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 from context_bins.bundles.bundle import Bundle
-from context_bins.contract.graphs import SLIDING, Graph, Pipeline, StateGroup, input_roles, output_roles
+from context_bins.contract.graphs import SLIDING, CachePort, Graph, Pipeline, StateGroup, input_roles, output_roles
 from context_bins.contract.tensors import TensorSpec
+from context_bins.findings import QnnRunnerError
+from context_bins.system.words import numbered
+from qnn_runner.chat import stop_ids
 from qnn_runner.feeds import BLOCKED
+from qnn_runner.tokenizer import load_tokenizer
 
 _INTRODUCTION = """\
 # What the host must do
@@ -46,12 +52,14 @@ back: to take tokens back, restore a copy from the end of an earlier step, or st
 def contract_page(bundle: Bundle) -> str:
     sections = [
         _INTRODUCTION,
+        _text(bundle),
         "## Positions\n\nReal tokens have positions `n .. n+m-1`, and pad rows have position 0.\n",
         *_position_inputs(bundle),
         *_further_inputs(bundle.pipelines[0]),
         *(_pipeline(pipeline, bundle) for pipeline in bundle.pipelines),
         _CACHE + (_RING if SLIDING in bundle.group_names else ""),
         *([_STATES] if bundle.has_states else []),
+        *([_images(bundle.encoder)] if bundle.encoder else []),
         _tensor_table(bundle),
     ]
     return "\n".join(sections)
@@ -66,6 +74,29 @@ def _as_code(text: str) -> str:
     spelled = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text).replace("|", r"\|")
     fence = "`" * (1 + max(map(len, re.findall("`+", spelled)), default=0))
     return f"`{spelled}`" if len(fence) == 1 else f"{fence} {spelled} {fence}"
+
+
+def _text(bundle: Bundle) -> str:
+    tokenizer = load_tokenizer(bundle)
+    stops = sorted(stop_ids(bundle, tokenizer))
+    lines = [f"**Stop** after any of the ids {stops}." if stops else "Nothing says which ids stop an answer."]
+    with suppress(QnnRunnerError):  # a template may refuse these messages
+        if tokenizer and tokenizer.template:
+            turns = [("user", "FIRST"), ("assistant", "ANSWER"), ("user", "SECOND")]
+            messages = [{"role": role, "content": content} for role, content in turns]
+            first, later = (tokenizer.chat_text(each) for each in (messages[:1], messages))
+            lines.append(f"**The template** makes {_as_code(first)} of the message FIRST. Add no BOS to that.")
+            lines.append(f"**With a second turn**, all that has been fed must be {_as_code(later)}.")
+            lines.append("A stop token that was chosen is not in the cache yet. Feed it with the next turn.")
+    return "## Text\n\n" + "".join(f"- {line}\n" for line in lines)
+
+
+def _images(encoder: Graph) -> str:
+    return (
+        f"## Images\n\nThe encoder makes {encoder.width} rows of a picture. They go in place of the embeddings of as "
+        "many placeholder tokens, in order and across chunks. Qwen's models give them positions on three axes, and go "
+        "on from the largest. `run --image FILE --record` writes known-good pixels and tables.\n"
+    )
 
 
 def _groups(pipeline: Pipeline) -> list[StateGroup]:
@@ -146,14 +177,29 @@ def _mask(group: StateGroup) -> str:
 
 
 def _tensor_table(bundle: Bundle) -> str:
+    """Cache tensors that differ only in their layer, head and encoding share a row."""
     lines = ["## Tensors", "", "| Graph | Side | Tensor | Meaning | Storage |", "| --- | --- | --- | --- | --- |"]
-    for graph in bundle.graphs:
+    for graph in bundle.all_graphs:
         ports = {spec: port for port in graph.cache for spec in (port.past, port.new)}
         for side, roles in (("in", input_roles(graph)), ("out", output_roles(graph))):
+            alike = defaultdict(list)
             for role, spec in roles:
-                if port := ports.get(spec):
-                    role += (
-                        f" of layer {port.layer}, heads {port.heads[0]}-{port.heads[-1]}, time on axis {port.time_axis}"
-                    )
-                lines.append(f"| {graph.kind} {graph.shard} | {side} | {_name(spec)} | {role} | {spec.describe()} |")
+                alike[role, spec.shape, spec.dtype, None if spec in ports else spec.name].append(spec)
+            for (role, *_), specs in alike.items():
+                first, last = specs[0], specs[-1]
+                names = _name(first) if len(specs) == 1 else f"{_name(first)} to {_name(last)}, {len(specs)} in all"
+                meaning = role + (_of_the_cache([ports[spec] for spec in specs]) if first in ports else "")
+                lines.append(f"| {graph.kind} {graph.shard} | {side} | {names} | {meaning} | {_storage(specs)} |")
     return "\n".join(lines) + "\n"
+
+
+def _of_the_cache(ports: Sequence[CachePort]) -> str:
+    heads = f"heads {min(port.heads[0] for port in ports)}-{max(port.heads[-1] for port in ports)}"
+    return f" of {numbered('layer', {port.layer for port in ports})}, {heads}, time on axis {ports[0].time_axis}"
+
+
+def _storage(specs: Sequence[TensorSpec]) -> str:
+    if len({spec.encoding for spec in specs}) == 1:
+        return specs[0].describe()
+    each = (f"{spec.encoding.scale:.6g}/{spec.encoding.zero_point}" if spec.encoding else "none" for spec in specs)
+    return f"{specs[0].dtype}{list(specs[0].shape)}, with scale/zero point by layer and then head: {', '.join(each)}"

@@ -19,8 +19,8 @@ _LOOKUPS = ("embedding", "per-layer embedding")
 _MOST_AXES = 6
 
 
-def dump_header() -> str:
-    return _text_of("qnn_dump.h")
+def dump_header(name: str = "qnn_dump.h") -> str:
+    return _text_of(name)
 
 
 def write_host_code(bundle: Bundle, folder: Path) -> None:
@@ -32,7 +32,8 @@ def write_host_code(bundle: Bundle, folder: Path) -> None:
     bundle.require_graphs()
     bundle.require_tables()
     header = _text_of("qnn_host.h").replace(_TABLES_GO_HERE, "\n".join(_tables(bundle)) + "\n")
-    for name, text in {"qnn_host.h": header, "qnn_dump.h": dump_header(), CONTRACT_PAGE: contract_page(bundle)}.items():
+    writers = {name: _text_of(name) for name in ("qnn_dump.h", "qnn_dump.py")}
+    for name, text in {"qnn_host.h": header, **writers, CONTRACT_PAGE: contract_page(bundle)}.items():
         (folder / name).write_text(text, encoding="utf-8")
 
 

@@ -11,6 +11,7 @@ from context_bins.findings import QnnRunnerError
 from context_bins.runtimes import gguf_file
 from context_bins.system.binary_file import first_bytes
 from qnn_runner.dump_reader import Dump, read_dump
+from qnn_runner.dump_stream import is_a_stream
 from qnn_runner.states import geniex, llama_session
 from qnn_runner.states.logits_files import read_llama_results, read_runner_logits
 from qnn_runner.states.saved import SavedState
@@ -24,7 +25,7 @@ class SavedCache:
 
 
 def read_saved(path: Path, bundle: Bundle, prompt: Sequence[int], continuation: str | None) -> Dump | SavedCache:
-    if not path.is_file():
+    if not path.is_file() or is_a_stream(path):
         return read_dump(path, bundle)
     graph, mark = bundle.graphs[0], first_bytes(path, 4)
     if graph.weights_file:
