@@ -12,6 +12,7 @@ from qnn_cli.options import (
     BackendFlags,
     BackendName,
     BundleFlags,
+    Evidence,
     HubFlags,
     Json,
     Limit,
@@ -199,6 +200,7 @@ def parity(
     backend: BackendFlags,
     hub: HubFlags,
     out: Annotated[Path | None, Option("--out", "-o", metavar="DIR", help="Default: parity-report.")] = None,
+    evidence: Evidence = False,
     junit: Junit = None,
     as_json: Json = False,
 ) -> None:
@@ -224,8 +226,11 @@ def parity(
         if as_json:
             say_json(report.to_json())
         else:
-            render.show_report(report)
-            say(f"\nReport: {out / 'report.html'}")
+            render.show_report(report, evidence)
+            say(
+                f"\nReport: {out / 'report.html'}"
+                + ("" if evidence else ". It has the evidence, which --evidence prints.")
+            )
         end.finish(report.table, report.findings)
 
 

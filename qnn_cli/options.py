@@ -25,6 +25,7 @@ Template = Annotated[str | None, Option(help="Chat template: dolly, another buil
 Adapter = Annotated[str | None, Option(help="A PEFT adapter, by id or folder, to merge into the model.")]
 Pictures = Annotated[list[Path] | None, Option("--image", metavar="FILE", help="A picture that goes with the prompt.")]
 ImageSize = Annotated[str | None, Option(metavar="WIDTHxHEIGHT", help="Of the pictures that the encoder takes.")]
+Evidence = Annotated[bool, Option("--evidence", help="Also print the evidence, the trials and each shard's figures.")]
 ReferenceDevice = Annotated[str, Option(metavar="cpu|cuda", help="Where PyTorch runs.")]
 Sdk = Annotated[Path | None, Option(metavar="DIR", help="Your QAIRT SDK. Default: QNN_SDK_ROOT.")]
 Tolerance = Annotated[
@@ -161,14 +162,15 @@ class HubFlags:
         return list(dict.fromkeys(self.device))
 
     def confirm(self, uploads: list[tuple[str, int]]) -> bool:
-        from qnn_cli.terminal import warn
+        from qnn_cli.terminal import asking, warn
 
         warn(
             "\n".join(["To upload to Qualcomm AI Hub:", *(f"  {name}, {size / 1e6:.1f} MB" for name, size in uploads)])
         )
         if not self.yes:
             warn("Go ahead? [y/N]")
-        return self.yes or sys.stdin.readline().strip().lower() in ("y", "yes")
+        with asking():
+            return self.yes or sys.stdin.readline().strip().lower() in ("y", "yes")
 
 
 class BackendName(StrEnum):

@@ -19,19 +19,21 @@ if TYPE_CHECKING:
     from qnn_runner.timing import Timing
 
 _COLOURS = {"match": "bold green", "degraded": "bold yellow", "inconclusive": "bold yellow", "diverged": "bold red"}
+_LEAST_KL = 1e-3  # that is worth a line
+_TOLD_IN_FULL = 2  # findings
 _MEANINGS = {
     "degraded": "Nothing is broken, but quantization changes the answers too much.",
     "inconclusive": "No fault was found, but too little could be compared to call it right.",
 }
 
 
-def show_verdict(table: "Table", findings: Sequence[Finding], caveat: str | None = None) -> None:
+def show_verdict(table: "Table", findings: Sequence[Finding], caveat: str | None = None, evidence: bool = True) -> None:
     say(f"Verdict: {_with_scope(table)}", _COLOURS[table.verdict])
     if table.verdict in _MEANINGS:
         say(_MEANINGS[table.verdict])
     if caveat:
         say(caveat, "bold yellow")
-    _list_findings(findings)
+    _list_findings(findings, evidence)
     _list_gaps(table)
 
 
@@ -57,18 +59,21 @@ def show_inspection(table: "Table") -> None:
     _list_findings(table.findings)
 
 
-def _list_findings(findings: Sequence[Finding]) -> None:
+def _list_findings(findings: Sequence[Finding], evidence: bool = True) -> None:
+    """Without the evidence, later findings get one line each: mending the first ones often mends them too."""
     for number, finding in enumerate(findings, 1):
+        if number > _TOLD_IN_FULL and not evidence:
+            say(f"{number}. {finding.message} Cause: {finding.cause_in_words}.")
+            continue
         say(f"\n{number}. {finding.message}", "bold")
-        say(f"   Origin: {finding.origin} ({ORIGINS[finding.origin]}).")
-        say(f"   Cause: {finding.cause_in_words}.")
+        say(f"   Cause: {finding.cause_in_words}. Origin: {finding.origin} ({ORIGINS[finding.origin]}).")
         if cost := cost_in_words(finding):
             say(f"   Cost: {cost}")
         if finding.place:
             say(f"   Place: {finding.place}")
         if finding.fix:
             say(f"   Fix: {finding.fix}")
-        for line in finding.evidence:
+        for line in finding.evidence if evidence else finding.evidence[-1:] if len(finding.causes) > 1 else ():
             say(f"   - {line}")
 
 
@@ -79,18 +84,21 @@ def show_notes(notes: Sequence[Finding]) -> None:
         say(f"Note: {note.message} {note.fix or ''}".rstrip())
 
 
-def show_report(report: "Report") -> None:
+def show_report(report: "Report", evidence: bool = False) -> None:
     left, logits = report.unaccounted_kl, report.logits
-    show_verdict(report.table, report.findings, unaccounted_in_words(left, logits.kl) if left and logits else None)
+    caveat = unaccounted_in_words(left, logits.kl) if left and logits else None
+    show_verdict(report.table, report.findings, caveat, evidence)
     if planned := [*filter(None, dict.fromkeys(report.planned_changes))]:
         say(f"\n`qnn-runner fix` would try this on a copy: {' '.join(planned)}")
     _show_texts(report)
-    _show_shards(report)
-    for headings, rows in _further_tables(report):
+    if evidence:
+        _show_trials(report)
+        _show_shards(report)
+    for headings, rows in _further_tables(report, evidence):
         if rows:
             say()
             say_table(headings, rows)
-    show_notes(report.notes)
+    show_notes([note for note in report.notes if evidence or note.cause != "length-limit" or report.backend == "dump"])
 
 
 def _show_texts(report: "Report") -> None:
@@ -100,7 +108,12 @@ def _show_texts(report: "Report") -> None:
             say(f"{label:>9}: {_words(generation)}")
     if report.verdict == "diverged" and report.reference and report.reference.ids == report.generated.ids != []:
         say("These few tokens happen to be the same. A fault often shows only in a longer text.")
-    for repair in report.repairs:
+    if report.verdict != "diverged" and report.logits and report.logits.kl > _LEAST_KL:
+        say(f"The mean KL from PyTorch is {report.logits.kl:.2g}. {meaning_of(report.logits.kl)}")
+
+
+def _show_trials(report: "Report") -> None:
+    for repair in (each for each in report.repairs if each.helped):
         say(f"\n{repair.headline}. {repair.action}")
         for label, outcome in (("before", repair.before), ("after", repair.after)):
             kl = "" if outcome.kl is None else f", KL {outcome.kl:.3g}"
@@ -122,14 +135,15 @@ def _show_shards(report: "Report") -> None:
         say(f"Logits: mean KL {logits.kl:.3g}, top-1 {logits.top1:.0%}, largest difference {logits.max_difference:.3g}")
 
 
-def _further_tables(report: "Report") -> Iterator[tuple[Sequence[str], Sequence[Sequence[object]]]]:
+def _further_tables(report: "Report", evidence: bool) -> Iterator[tuple[Sequence[str], Sequence[Sequence[object]]]]:
     if devices := report.devices:
         shards = [[f"Shard {s.shard}", *(device.local[s.shard] for device in devices)] for s in report.shards]
         yield (
             ("Local dB", *(each.name for each in devices)),
             [*shards, ["Verdict", *(each.verdict for each in devices)]],
         )
-    yield ("Back in float", "", "KL recovered"), [(r.kind, r.name, f"{r.recovered:.3g}") for r in report.ranking]
+    if evidence:
+        yield ("Back in float", "", "KL recovered"), [(r.kind, r.name, f"{r.recovered:.3g}") for r in report.ranking]
     checks = [(c.name, "passes" if c.passed else "FAILS", c.error) for c in report.checks]
     yield ("Further run", "Result", "Worst dB"), checks
     inner = [

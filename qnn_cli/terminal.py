@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,7 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from context_bins.system.files import json_text
-from context_bins.system.progress import log
+from context_bins.system.progress import COUNTER, log
 from context_bins.system.text import spelled_out
 
 _QUIET_SECONDS = 5  # between progress lines in a log file
@@ -24,66 +25,107 @@ def safe(text: str) -> str:
 
 
 class _Progress(logging.Handler):
-    """On a terminal, one line that rewrites itself. Elsewhere, a line now and then."""
+    """What is being done, and for how long the job has run. On a terminal, in one line that rewrites itself.
+    Elsewhere, in a line every few seconds."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._showing, self._last = False, time.monotonic()
+        self.start()
+
+    def start(self) -> None:
+        self.is_wanted, self._showing, self._doing = True, False, "Starting"
+        self._started = self._last = time.monotonic()
+        self._counters: dict[object, tuple[int, int]] = {}  # by label: the items of earlier loops, and of the latest
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno > logging.DEBUG:
-            warn(record.getMessage())
-        elif sys.stderr.isatty():
-            sys.stderr.write(f"\r\x1b[K{safe(record.getMessage())[:78]}")
-            self._showing = True
-        elif time.monotonic() - self._last > _QUIET_SECONDS:
-            warn(record.getMessage())
-            self._last = time.monotonic()
-        sys.stderr.flush()
+            return warn(record.getMessage())
+        self._doing = self._counted(*record.args) if record.msg == COUNTER else record.getMessage()  # type: ignore[misc]
+        self.show()
 
-    def clear(self) -> None:
-        if self._showing:
-            sys.stderr.write("\r\x1b[K")
+    def _counted(self, label: str, done: int, count: int) -> str:
+        """Work that comes round again counts on from where it was."""
+        earlier, latest = self._counters.get(label, (0, 0))
+        earlier += latest if done == 1 else 0
+        self._counters[label] = earlier, count
+        return COUNTER % (label, earlier + done, earlier + count)
+
+    def show(self) -> None:
+        with _printing:
+            now = time.monotonic()
+            line = f"[{int(now - self._started) // 60}:{int(now - self._started) % 60:02}] {safe(self._doing)}"
+            if self.is_wanted and sys.stderr.isatty():
+                sys.stderr.write(f"\r\x1b[K{line[:78]}")
+                self._showing = True
+            elif self.is_wanted and now - self._last > _QUIET_SECONDS:
+                sys.stderr.write(f"{line}\n")
+                self._last = now
             sys.stderr.flush()
-        self._showing = False
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        with _printing:
+            if self._showing:
+                sys.stderr.write("\r\x1b[K")
+                sys.stderr.flush()
+            self._showing = False
+            yield
 
 
-_progress = _Progress()
+_printing, _progress = threading.RLock(), _Progress()
 
 
 @contextmanager
 def showing_progress() -> Iterator[None]:
+    """A thread keeps the line alive while one long call says nothing."""
+    done = threading.Event()
+
+    def keep_showing() -> None:
+        while not done.wait(1):
+            _progress.show()
+
     log.setLevel(logging.DEBUG)
     log.propagate = False
     log.addHandler(_progress)
+    _progress.start()
+    threading.Thread(target=keep_showing, daemon=True).start()
     try:
         yield
     finally:
+        done.set()
         log.removeHandler(_progress)
-        _progress.clear()
+        with _progress.aside():
+            _progress.is_wanted = False
+
+
+@contextmanager
+def asking() -> Iterator[None]:
+    """No progress is shown while the user is to answer."""
+    _progress.is_wanted = False
+    yield
+    _progress.is_wanted = True
 
 
 def say(text: str = "", style: str = "") -> None:
-    _progress.clear()
-    Console(soft_wrap=True).print(Text(safe(text), style))
+    with _progress.aside():
+        Console(soft_wrap=True).print(Text(safe(text), style))
 
 
 def stream(text: str) -> None:
-    _progress.clear()
-    if sys.stdout.isatty():
-        log.setLevel(logging.INFO)  # a progress line would rub the text out
-    sys.stdout.write(safe(text))
-    sys.stdout.flush()
+    with _progress.aside():
+        _progress.is_wanted &= not sys.stdout.isatty()  # a progress line would rub the text out
+        sys.stdout.write(safe(text))
+        sys.stdout.flush()
 
 
 def warn(text: str) -> None:
-    _progress.clear()
-    sys.stderr.write(safe(text) + "\n")
+    with _progress.aside():
+        sys.stderr.write(safe(text) + "\n")
 
 
 def say_json(data: Any) -> None:
-    _progress.clear()
-    sys.stdout.write(json_text(data, ascii_only=True))
+    with _progress.aside():
+        sys.stdout.write(json_text(data, ascii_only=True))
 
 
 def say_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
@@ -92,5 +134,5 @@ def say_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None
         table.add_column(heading, overflow="fold")
     for row in rows:
         table.add_row(*(Text("-" if cell is None else safe(str(cell))) for cell in row))
-    _progress.clear()
-    Console(width=None if sys.stdout.isatty() else 200).print(table)
+    with _progress.aside():
+        Console(width=None if sys.stdout.isatty() else 200).print(table)

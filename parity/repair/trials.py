@@ -44,9 +44,12 @@ def rerun_without_faults(
     bundle: Bundle, backend: Backend, reference: Reference, faults: Sequence[Fault], drive: Drive, before: Outcome
 ) -> list[RepairTrial]:
     """Repair the faults one after another, and run again after each."""
-    repairs, repaired = [], _Repaired(bundle)
+    repairs, repaired = list[RepairTrial](), _Repaired(bundle)
     for index, fault in enumerate(faults):
-        repaired = _repairing(fault, repaired, reference, backend.name)
+        earlier, repaired = repaired, _repairing(fault, repaired, reference, backend.name)
+        if repairs and (repaired.bundle, repaired.stood_in) == (earlier.bundle, earlier.stood_in):
+            repairs[-1] = replace(repairs[-1], findings=[*repairs[-1].findings, index])  # that trial was without it too
+            continue
         log.debug("Running again with finding %d repaired", index + 1)
         try:
             after = _rerun(repaired.bundle, WithPyTorch(backend, reference, repaired.stood_in), reference, drive)

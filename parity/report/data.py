@@ -161,6 +161,8 @@ class Report:
     planned_changes: list[str | None] = field(default_factory=list)  # for each finding, what `fix` would try first
     kl_by_prefix: Mapping[Prefix, float] = field(default_factory=dict, repr=False)  # of every run. Not in the JSON
     unaccounted_kl: float | None = None  # where the findings account for the smaller part of a KL that is too high
+    bundle: str | None = None  # its folder, and the model's name
+    model: str | None = None
     pictures: list[ShownPicture] = field(default_factory=list, repr=False)  # not in the JSON
 
     @property

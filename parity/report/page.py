@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.resources import files
 from pathlib import Path
 
@@ -21,6 +21,8 @@ _COLUMNS = 96  # beyond this, a cell stands for the worst of several tokens
 _MOST_TICKS = 10
 _LOCAL_BANDS = (1, policy.FACTOR, 10, 100)  # times the noise floor
 _ACCUMULATED_BANDS = (60, 40, 20, 10)  # dB
+_FIRST_WRONG_BAND = 2
+_STATUSES = {"passed": "✓ right", "failed": "✗ wrong", "unchecked": "not checked", "left out": "not checked"}
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class _HeatRow:
     label: str
     shard: int
     cells: list[_Cell]
+    stage: str = ""  # "begins" for the first wrong row, and "follows" for those that take its error over
 
 
 def render_page(report: Report) -> str:
@@ -46,18 +49,43 @@ def render_page(report: Report) -> str:
     theirs = report.reference.ids if report.reference else []
     pairs = enumerate(zip(report.generated.ids, theirs, strict=False))
     tokens = max((len(tap.excess_by_token) for shard in report.shards for tap in shard.outputs), default=0)
+    local = _heat(report, lambda tap: tap.excess_by_token, _LOCAL_BANDS, 1, "{:.3g} times what rounding explains")
+    accumulated = _heat(report, lambda tap: tap.accumulated_by_token, _ACCUMULATED_BANDS, -1, "{:.0f} dB")
     page = template.render(
         report=report,
         style=(files("parity.report") / "page.css").read_text(encoding="utf-8"),
         first_difference=next((index for index, (a, b) in pairs if a != b), None),
         guilty={finding.shard for finding in report.findings},
         factor=policy.FACTOR,
-        local=_heat(report, lambda tap: tap.excess_by_token, _LOCAL_BANDS, 1, "{:.3g} times what rounding explains"),
-        accumulated=_heat(report, lambda tap: tap.accumulated_by_token, _ACCUMULATED_BANDS, -1, "{:.0f} dB"),
+        local=_with_beginnings(local, _FIRST_WRONG_BAND, by_shard=True),
+        accumulated=_with_beginnings(accumulated, _FIRST_WRONG_BAND, by_shard=False)
+        if report.findings
+        else accumulated,
+        graphs=_graphs(report),
+        STATUSES=_STATUSES,
         ticks=_ticks(tokens) if tokens else [],
         columns=COLUMNS,
     )
     return spelled_out(page)
+
+
+def _graphs(report: Report) -> dict[str, dict[int, str]]:
+    """For each pipeline, each shard's status."""
+    pipelines: dict[str, dict[int, str]] = {}
+    for graph, row in report.table.graphs.items():
+        label = f"{graph.kind}, {graph.width} token(s) a call, context {graph.context}"
+        pipelines.setdefault(label, {})[graph.shard] = row.status
+    return pipelines
+
+
+def _with_beginnings(rows: Sequence[_HeatRow], band: int, by_shard: bool) -> list[_HeatRow]:
+    """Each shard is judged on its own inputs, so `by_shard` an error begins anew in each."""
+    marked, begun = [], set[int]()
+    for row in rows:
+        scope, is_wrong = row.shard * by_shard, any((cell.band or 0) >= band for cell in row.cells)
+        marked.append(replace(row, stage="follows" if scope in begun else "begins" if is_wrong else ""))
+        begun |= {scope} if is_wrong else set()
+    return marked
 
 
 def _with_code(text: str) -> Markup:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
+from pathlib import Path
 
 from context_bins.findings import Finding, distinct
 from context_bins.results.table import Table
@@ -47,6 +48,8 @@ def summarize(
         findings=diagnosis.findings,
         notes=distinct(notes),
         coverage=table,
+        bundle=bundle.folder.resolve().name,
+        model=Path(name).name if Path(name := reference.checkpoint.ref.name).is_absolute() else name,
         ranking=list(diagnosis.ranking),
         backend=main.targets.name,
         precision=str(main.targets.precision),

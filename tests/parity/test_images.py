@@ -98,13 +98,14 @@ def test_text_alone_leaves_the_encoder_out_of_the_scope(seeing):
     assert (report.verdict, "not the image encoder" in report.coverage.scope) == ("match", True)
 
 
-def test_two_images_and_a_second_turn_are_recorded_and_match(seeing, cli, picture, tmp_path):
+@pytest.mark.parametrize("dump", ["dump", "run.qnndump"])
+def test_two_images_and_a_second_turn_are_recorded_and_match(seeing, cli, picture, dump, tmp_path):
     some_picture(1).save(other := tmp_path / "other.jpg")
     bundle, images = seeing()[2], ("--image", picture, "--image", other)
-    said = cli("run", bundle, *images, "-p", "Hi", "--then", "So?", "-n", 2, "--record", "dump", "--json").json
+    said = cli("run", bundle, *images, "-p", "Hi", "--then", "So?", "-n", 2, "--record", dump, "--json").json
     assert said["prompt_ids"].count(IMAGE) == 48
-    assert cli("parity", bundle, "--dump", "dump", *images, "--json").json["verdict"] == "match"
-    swapped = cli("parity", bundle, "--dump", "dump", "--image", other, "--image", picture, "--json").json
+    assert cli("parity", bundle, "--dump", dump, *images, "--json").json["verdict"] == "match"
+    swapped = cli("parity", bundle, "--dump", dump, "--image", other, "--image", picture, "--json").json
     assert swapped["findings"][0]["message"] == "The encoder was not fed this picture."
 
 
