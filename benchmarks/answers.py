@@ -11,23 +11,30 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks import seven_billion
 from benchmarks.processes import measured
+from context_bins.model.checkpoint import find_checkpoint
 from context_bins.system.limits import check_space
 from graph_split import export
 from parity.reference.forward import FreeRun
 from parity.reference.opening import open_reference
 from qnn_runner import OrtBackend, Scheduler, open_bundle
+from qnn_runner.dump_reader import read_dump
+from qnn_runner.host_code.qnn_dump import DumpFile
+from tests.support.exporters import by_optimum
 from tests.support.foreign import legacy_bundle
 from tests.support.host import App
 from tests.support.models import make_checkpoint, some_ids
+from tests.support.published import as_a_repository
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE = "ibm-granite/granite-4.0-350m"
 IDS = np.random.default_rng(0).integers(100, 30000, size=1600).tolist()
 IMPORTS = "import onnxruntime, onnx, torch; from transformers import LlamaForCausalLM; import os; os._exit(0)"
 
@@ -40,7 +47,8 @@ class Work:
     later: list[int]  # as many tokens as are fed after the prompt
     model: Path | None = None
     dump: Path | None = None
-    status: int = 0
+    status: int | None = 0
+    earlier_flags: tuple | None = None
 
 
 def run_of(bundle, prompt, generated, *flags, status=0):
@@ -67,6 +75,38 @@ def dump(scratch):
     return Work(bundle, ("--model", model, "--dump", folder), some_ids(20), some_ids(89), model, folder)
 
 
+def dump_file(scratch):
+    """The same in one file. An earlier commit gets the folder."""
+    work = dump(scratch)
+    with (scratch / "run.qnndump").open("wb") as file:
+        writer = DumpFile(file)
+        for call in read_dump(work.dump, open_bundle(work.bundle, model=work.model)).trace:
+            for side, tensors in (("in", call.inputs), ("out", call.outputs)):
+                for name in tensors:
+                    writer.append(call.step, call.graph.shard, side, name, tensors[name])
+        in_files = sum(path.stat().st_size for path in work.dump.rglob("*.raw"))
+        print(f"dump-file: {file.tell() / 1e6:.0f} MB, and the folder's files have {in_files / 1e6:.0f} MB")
+    flags = ("--model", work.model, "--dump", scratch / "run.qnndump")
+    return replace(work, flags=flags, dump=scratch / "run.qnndump", earlier_flags=work.flags)
+
+
+def one_file(variant, scratch):
+    """As optimum exports it, and as ONNX Runtime quantizes that. It needs `make interop-exporters`."""
+    model = find_checkpoint(SMOLLM2).folder
+    folder = as_a_repository(by_optimum(model, scratch / "export"), scratch / "bundle", [variant])
+    return replace(run_of(folder, 32, 8, "--model", model, "--max-kl", 99), model=model)
+
+
+def quantized(model, scratch):
+    return run_of(export(model, scratch / "bundle", precision="w4a16"), 32, 8, "--max-kl", 99, status=None)
+
+
+def large_vocabulary(scratch):
+    model = make_checkpoint(scratch / "model", vocab_size=150_000, max_position_embeddings=4096)
+    ids = some_ids(3900)
+    return Work(export(model, scratch / "bundle", context=4096), ("--ids", ",".join(map(str, ids)), "-n", 4), ids, [])
+
+
 def seven_b(scratch):
     """With one damaged matrix."""
     check_space(scratch, 42_000_000_000)
@@ -76,7 +116,9 @@ def seven_b(scratch):
     return run_of(bundle, 32, 16, "--no-verify", status=1)
 
 
-WORKS = {"short": short, "long": long, "dump": dump, "7b": seven_b}
+WORKS = {"short": short, "long": long, "dump": dump, "dump-file": dump_file, "vocabulary": large_vocabulary}
+WORKS |= {variant: partial(one_file, variant) for variant in ("fp32", "q4")}
+WORKS |= {"w4a16": partial(quantized, SMOLLM2), "granite": partial(quantized, GRANITE), "7b": seven_b}
 
 
 def seconds(action, *arguments):
@@ -117,9 +159,8 @@ def race(name, scratch, commit, rounds):
     for _ in range(rounds):
         for label, tree in trees.items():
             out = scratch / f"report-{label}"
-            results[label].append(
-                measured("parity", work.bundle, *work.flags, "-o", out, status=work.status, tree=tree)
-            )
+            flags = work.earlier_flags if tree and work.earlier_flags else work.flags
+            results[label].append(measured("parity", work.bundle, *flags, "-o", out, status=work.status, tree=tree))
     for label, measures in results.items():
         times, peaks = zip(*measures, strict=True)
         report = json.loads((scratch / f"report-{label}" / "report.json").read_text())
@@ -133,8 +174,8 @@ def race(name, scratch, commit, rounds):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("works", nargs="*", default=["short", "long", "dump"], help=", ".join(WORKS))
-    parser.add_argument("--against", default="9b57c34", metavar="COMMIT")
+    parser.add_argument("works", nargs="*", default=["short", "long", "dump-file", "w4a16"], help=", ".join(WORKS))
+    parser.add_argument("--against", default="5650d4f", metavar="COMMIT")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     for name in arguments.works:

@@ -24,5 +24,5 @@ def measured(*arguments, status=0, tree=None):
             with suppress(IndexError, OSError):  # it has just ended
                 peak = int(Path(f"/proc/{process.pid}/status").read_text().split("VmHWM:")[1].split()[0])
             time.sleep(0.02)
-        assert process.returncode == status, f"exit status {process.returncode}"
+        assert process.returncode in ((0, 1) if status is None else (status,)), f"exit status {process.returncode}"
         return time.perf_counter() - started, peak * 1024 / 1e6

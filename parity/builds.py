@@ -17,7 +17,7 @@ from parity.compare.two_builds import Agreement, BuildRun, against, kinds_in_ano
 from parity.drive.further_runs import other_graphs, runs_are_cheap
 from parity.drive.tokens import TokenPlan, drive
 from parity.history.fed import KINDS
-from parity.measure import LogitsScore, error_of, score_logits
+from parity.measure import LogitsScore, error_of, score_logits, take
 from parity.reference.batch import Precision, Tap
 from qnn_runner import Backend, Chat
 from qnn_runner.templates import DEFAULT_PROMPT
@@ -197,11 +197,11 @@ def _logits_scores(
     a: BuildRun, b: BuildRun, ids: list[int], reference_device: str | None
 ) -> tuple[LogitsScore, tuple[LogitsScore, LogitsScore] | None]:
     """Of the second against the first; and with a device, of each against PyTorch."""
-    in_both = a.views[-1].exit_known & b.views[-1].exit_known
-    first, second = (run.views[-1].exit[in_both] for run in (a, b))
+    in_both = np.flatnonzero(a.views[-1].exit_known & b.views[-1].exit_known)
+    first, second = (take(run.views[-1].exit, in_both) for run in (a, b))
     if reference_device is None:
         return score_logits(first, second), None
-    expected = _pytorchs_logits(a.bundle, ids, reference_device)[in_both]
+    expected = take(_pytorchs_logits(a.bundle, ids, reference_device), in_both)
     return score_logits(first, second), (score_logits(expected, first), score_logits(expected, second))
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from context_bins.contract.graphs import Graph
 from context_bins.contract.tensors import Array, TensorSpec
+from context_bins.system.spilling import Shelf
 from qnn_runner.backends.host import empty
 from qnn_runner.backends.protocol import Backend, Call, Slice
 from qnn_runner.backends.wrapper import BackendWrapper
@@ -101,6 +102,7 @@ class Recorder(BackendWrapper):
         super().__init__(backend)
         self._histories: dict[str, _History] = {}
         self._last_calls: dict[Graph, tuple[int, list[tuple[_History, int]]]] = {}  # the step, and each cache's writes
+        self._logits = Shelf()
         self.trace: list[TracedCall] = []
 
     def allocate(self, buffer: str, spec: TensorSpec) -> None:
@@ -123,7 +125,8 @@ class Recorder(BackendWrapper):
             self._backend.run([call])
             for spec in call.graph.outputs:
                 whole = Slice(call.buffers[spec.name])
-                self._note(whole, self._backend.read(whole).copy)
+                result, is_logits = self._backend.read(whole), spec is call.graph.exit and call.graph.predicts
+                self._note(whole, self._logits.keep(result) if is_logits else result.copy)
             outputs = self._snapshot(call, call.graph.outputs)
             self.trace.append(TracedCall(call.step, call.graph, inputs, outputs, call.rows, rewritten=rewritten))
 

@@ -16,7 +16,7 @@ from context_bins.contract.tensors import Array
 from context_bins.editing.encodings_file import EncodingsFile
 from context_bins.editing.workspace import Workspace
 from context_bins.graph_files.nodes import new_node
-from context_bins.graph_files.onnx_files import constants, load_model, raw_bytes, tensor_value
+from context_bins.graph_files.onnx_files import constants, load_model, load_to_read, raw_bytes, tensor_value
 from context_bins.graph_files.topology import producers, upstream
 
 
@@ -52,7 +52,7 @@ class ModelFile:
     @classmethod
     def as_loaded(cls, source: Source) -> "ModelFile":
         """For reading alone. It has the edits that are made at load time, and with them AIMET's encodings."""
-        return cls(replace(source, encodings=None), load_model(source), None)
+        return cls(replace(source, encodings=None), load_to_read(source), None)
 
     @property
     def opset(self) -> int:

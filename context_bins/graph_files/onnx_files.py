@@ -1,16 +1,18 @@
 """Reading ONNX files without their weights, and the edits that are made to them at load time."""
 
 import math
+import mmap
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 from onnx import helper, numpy_helper
-from onnx.external_data_helper import ExternalDataInfo, uses_external_data
+from onnx.external_data_helper import ExternalDataInfo, set_external_data, uses_external_data
 
 from context_bins.contract.graphs import Edit, Graph, Signature, Source
 from context_bins.contract.tensors import DYNAMIC, Array, Encoding, TensorSpec, checked_encoding
@@ -18,6 +20,8 @@ from context_bins.findings import QnnRunnerError
 from context_bins.graph_files.arithmetic import read_arithmetic
 from context_bins.graph_files.topology import attention_depth, upstream
 from context_bins.system.files import inside, require_file
+
+_LARGE_FILE, _LARGE_TENSOR = 1 << 24, 1 << 14  # bytes
 
 
 def load_model(source: Source) -> onnx.ModelProto:
@@ -31,6 +35,31 @@ def load_model(source: Source) -> onnx.ModelProto:
     for edit in source.edits:
         edit(model)
     return model
+
+
+def load_to_read(source: Source) -> onnx.ModelProto:
+    """As `load_model`, but not to be saved or sent: the large weights within the file stay on disk as well."""
+    stat = require_file(source.path).stat()
+    if stat.st_size < _LARGE_FILE:
+        return load_model(source)
+    model = onnx.ModelProto.FromString(_without_weights(source.path, stat.st_size, stat.st_ctime_ns))
+    for edit in source.edits:
+        edit(model)
+    return model
+
+
+@lru_cache(maxsize=8)
+def _without_weights(path: Path, *_version: int) -> bytes:
+    """They lie in the file byte for byte, and in their order. So the file can be named as its own external data."""
+    model, offset = load_model(Source(path)), 0
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as stored:
+        for tensor in model.graph.initializer:
+            if len(values := tensor.raw_data) >= _LARGE_TENSOR:
+                offset = stored.find(values, offset)
+                set_external_data(tensor, path.name, offset, len(values))
+                tensor.ClearField("raw_data")
+                offset += len(values)
+    return bytes(model.SerializeToString())
 
 
 def weight_files(model: onnx.ModelProto, path: Path) -> list[Path]:
@@ -81,8 +110,8 @@ def constants(graph: onnx.GraphProto) -> dict[str, onnx.TensorProto]:
 
 
 def open_onnx(path: Path, source: Source | None = None) -> tuple[Signature, onnx.ModelProto]:
-    model = load_model(source := source or Source(path))
-    source = replace(source, weight_files=tuple(weight_files(model, path)))
+    model = load_to_read(source := source or Source(path))
+    source = replace(source, weight_files=tuple(file for file in weight_files(model, path) if file != path))
     graph, known = model.graph, constants(model.graph)
     encodings = dict(_edge_encodings(graph, known, path))
 

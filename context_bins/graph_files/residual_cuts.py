@@ -12,7 +12,7 @@ from context_bins.contract.graphs import Signature
 from context_bins.contract.roles import stream_tensors
 from context_bins.contract.tensors import TensorSpec
 from context_bins.graph_files.nodes import new_node
-from context_bins.graph_files.onnx_files import load_model
+from context_bins.graph_files.onnx_files import load_to_read
 from context_bins.graph_files.qdq import DEQUANTIZE
 from context_bins.graph_files.topology import producers, rename
 
@@ -37,7 +37,7 @@ def _addends(signature: Signature) -> tuple[str, str] | None:
     stream = stream_tensors(signature, signature.inputs)
     if signature.source is None or len(stream) != 2:
         return None
-    nodes, carrying = load_model(signature.source).graph.node, {spec.name for spec in stream}
+    nodes, carrying = load_to_read(signature.source).graph.node, {spec.name for spec in stream}
     if all(spec.encoding for spec in stream):
         carrying = {node.output[0] for node in nodes if node.op_type == DEQUANTIZE and node.input[0] in carrying}
     readers = [node for node in nodes if carrying.intersection(node.input)]

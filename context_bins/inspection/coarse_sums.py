@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from context_bins.contract.graphs import Graph, Source
 from context_bins.findings import Finding
-from context_bins.graph_files.onnx_files import load_model
+from context_bins.graph_files.onnx_files import load_to_read
 from context_bins.graph_files.qdq import DEQUANTIZE, quantizers
 
 # An addend's usual values are some hundred times below its range, so with fewer steps than this they are lost.
@@ -31,7 +31,7 @@ def coarse_sums(graphs: Sequence[Graph]) -> Iterator[Finding]:
 
 def _sums(source: Source) -> Iterator[tuple[float, str, float]]:
     """For each sum of a product's result and the stream: how many of its steps the smaller one spans, and its step."""
-    model = load_model(source)
+    model = load_to_read(source)
     found = [*quantizers(model, source.path.parent)]
     of_tensor, of_codes = {each.tensor: each for each in found}, {each.codes: each for each in found}
     read = {node.output[0]: of_codes.get(node.input[0]) for node in model.graph.node if node.op_type == DEQUANTIZE}

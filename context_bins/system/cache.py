@@ -44,7 +44,7 @@ class _Entry:
 
 def entry_path(kind: Kind, key: str) -> Path:
     """`key` is a SHA-256 in hex. An entry of several files adds suffixes."""
-    folder = _root() / kind
+    folder = cache_root() / kind
     folder.mkdir(parents=True, exist_ok=True)
     return folder / key
 
@@ -75,7 +75,7 @@ def scratch_folder(beside: Path) -> TemporaryDirectory[str]:
 def usage() -> Usage:
     entries = _entries()
     sizes = {kind: sum(entry.size for entry in entries if entry.kind == kind) for kind in get_args(Kind)}
-    return Usage(str(_root()), _limit(), sizes)
+    return Usage(str(cache_root()), _limit(), sizes)
 
 
 def trim() -> None:
@@ -97,7 +97,7 @@ def clear() -> None:
                 _remove(entry)
 
 
-def _root() -> Path:
+def cache_root() -> Path:
     return Path(os.environ.get("QNN_RUNNER_CACHE") or user_cache_path("qnn-runner"))
 
 
@@ -107,15 +107,15 @@ def _limit() -> int:
 
 
 def _lock() -> FileLock:
-    _root().mkdir(parents=True, exist_ok=True)
-    return FileLock(_root() / "eviction.lock")
+    cache_root().mkdir(parents=True, exist_ok=True)
+    return FileLock(cache_root() / "eviction.lock")
 
 
 def _entries() -> list[_Entry]:
     """Only files that are named as ours, since the folder is the user's choice."""
     groups: dict[tuple[Kind, str], list[tuple[Path, os.stat_result, int]]] = defaultdict(list)
     for kind in get_args(Kind):
-        for path in (_root() / kind).glob("*"):
+        for path in (cache_root() / kind).glob("*"):
             if found := _OURS.fullmatch(path.name):
                 with suppress(FileNotFoundError):  # a scratch file that has just been renamed
                     groups[kind, found["key"]].append((path, path.stat(), int(found["pid"] or 0)))

@@ -87,7 +87,8 @@ def has_mask(call: TracedCall) -> bool:
 
 def in_group(call: TracedCall, group_name: GroupName) -> TracedCall:
     """As if its graph had that cache group alone."""
-    return call if len(call.graph.groups) < 2 else replace(call, graph=call.graph.by_group[group_name])
+    graph = call.graph.by_group.get(group_name) or replace(call.graph, groups=(), cache=())
+    return call if graph is call.graph else replace(call, graph=graph)
 
 
 def fed_rows(call: TracedCall, spec: TensorSpec | None) -> Array | None:

@@ -9,6 +9,7 @@ import numpy as np
 from context_bins.bundles.bundle import Bundle
 from context_bins.contract.graphs import GLOBAL, SLIDING, Graph, GroupName
 from context_bins.contract.tensors import Array
+from context_bins.system.spilling import large_zeros
 from parity.history.fed import KINDS, cache_shape, fed_past, fed_rows, has_past, in_group, stacked_ports
 from parity.history.timeline import UNKNOWN, Conversation
 from parity.reference.batch import SKETCH, Tap, sketch
@@ -87,8 +88,10 @@ class ShardView:
 
     def with_outputs(self, outputs: Mapping[int, Mapping[str, Array]]) -> "ShardView":
         """The same inputs, with the native outputs that something else gave for them, by step."""
-        blank = {name: np.zeros_like(getattr(self, name)) for name in ("cache", "cache_known", "exit", "exit_known")}
-        view = replace(self, **blank, states=_no_states(self.graph, len(self.entry)))
+        blank = {name: np.zeros_like(getattr(self, name)) for name in ("cache", "cache_known", "exit_known")}
+        view = replace(
+            self, **blank, exit=large_zeros(*self.exit.shape), states=_no_states(self.graph, len(self.entry))
+        )
         view.cache_known[~_ports_in(self.graph)] = True
         for step, call in view.calls():
             _read_outputs(view, step, replace(call, outputs=outputs.get(step.index, {})))
@@ -134,7 +137,7 @@ def _blank(
         sin=tables[1].copy(),
         cache=np.zeros(shape, np.float32),
         cache_known=np.repeat(~_ports_in(graph)[..., None], len(ids), axis=-1),
-        exit=np.zeros((len(ids), graph.exit.shape[-1]), np.float32),
+        exit=large_zeros(len(ids), graph.exit.shape[-1]),
         exit_known=np.zeros(len(ids), bool),
         states=_no_states(graph, len(ids)),
     )

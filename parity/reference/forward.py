@@ -13,6 +13,7 @@ from torch import nn
 from context_bins.contract.graphs import GLOBAL, Graph, GroupName, StatePort
 from context_bins.contract.images import rope_positions
 from context_bins.contract.tensors import Array
+from context_bins.system.spilling import is_too_large, large_zeros
 from parity.reference.batch import (
     BATCH_ROWS,
     HARD,
@@ -290,7 +291,9 @@ class FreeRun:
         return self.advance(range(len(self._reference.layers)), hidden, self.appending(ids))
 
     def _predict(self, hidden: Array) -> Array:
-        return _through(self._reference, [self._reference.final_norm, self._reference.head], hidden, self._patches)
+        return _through_the_end(
+            self._reference, [self._reference.final_norm, self._reference.head], hidden, self._patches
+        )
 
 
 def enter(reference: Decoder, graph: Graph, entry: Array, patches: Sequence[Patch]) -> Array:
@@ -298,7 +301,17 @@ def enter(reference: Decoder, graph: Graph, entry: Array, patches: Sequence[Patc
 
 
 def leave(reference: Decoder, graph: Graph, hidden: Array, patches: Sequence[Patch]) -> Array:
-    return _through(reference, reference.stages_after_layers(graph), hidden, patches)
+    return _through_the_end(reference, reference.stages_after_layers(graph), hidden, patches)
+
+
+def _through_the_end(reference: Decoder, stages: Sequence[str], hidden: Array, patches: Sequence[Patch]) -> Array:
+    shape = len(hidden), reference.width_after(stages[-1]) if stages else 0
+    if not is_too_large(4 * shape[0] * shape[1]):
+        return _through(reference, stages, hidden, patches)
+    logits = large_zeros(*shape)
+    for first in range(0, len(hidden), BATCH_ROWS):
+        logits[first : first + BATCH_ROWS] = _through(reference, stages, hidden[first : first + BATCH_ROWS], patches)
+    return logits
 
 
 def _embed(reference: Decoder, ids: Array, patches: Sequence[Patch]) -> Array:

@@ -16,6 +16,7 @@ import transformers
 from context_bins import decoder
 from context_bins.contract.graphs import Graph
 from context_bins.system import cache as disk
+from context_bins.system.spilling import is_too_large
 from parity.reference.batch import Batch, Segment, Tap, Taps, with_earlier
 from parity.reference.forward import ShardByShard
 from parity.reference.model import Reference
@@ -70,7 +71,8 @@ def _remembered(reference: Reference, graph: Graph, facts: Iterable[object], com
     if taps is None:
         taps = compute()
         with suppress(OSError):  # a full disk must not cost the result
-            _store(path, taps)
+            if not any(is_too_large(rows.nbytes) for rows in taps.values()):
+                _store(path, taps)
     return taps
 
 

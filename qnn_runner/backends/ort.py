@@ -1,5 +1,6 @@
 """ONNX Runtime on the CPU."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,21 +10,23 @@ from context_bins.compiling.qnn import DATA_FOLDER
 from context_bins.contract.graphs import Graph, Source
 from context_bins.contract.tensors import TensorSpec
 from context_bins.findings import QnnRunnerError
-from context_bins.graph_files.onnx_files import follow_links, load_model
+from context_bins.graph_files.onnx_files import follow_links, load_to_read
 from context_bins.system.limits import memory_budget
 from context_bins.system.progress import log
 from qnn_runner.backends.fit import Fit, fit_here
 from qnn_runner.backends.host import HostBackend
 from qnn_runner.backends.protocol import Call
 
+_BUSY_CALLS = 40
+
 
 def cpu_session(source: Source, threads: int = 0, as_written: bool = False) -> Any:
     """`as_written` keeps every node as it is and the weights mapped: slower to run, quicker to load."""
-    return _session_of(load_model(source), source, threads, as_written, packs=False)
+    return _session_of(load_to_read(source), source, threads, as_written, packs=False)
 
 
 def _session_of(model: onnx.ModelProto, source: Source, threads: int, as_written: bool, packs: bool) -> Any:
-    """With `packs`, the weights are copied into the order that the kernels like. That pays after 200 tokens."""
+    """With `packs`, the weights are copied into the order that the kernels like. That pays in a long run."""
     import onnxruntime as ort
 
     options = ort.SessionOptions()
@@ -63,6 +66,7 @@ class OrtBackend(HostBackend):
         self._sessions: dict[Graph, Any] = {}
         self._bindings: dict[Graph, tuple[Mapping[str, str], Any]] = {}
         self._fit: Fit | None = None
+        self._calls: Counter[Graph] = Counter()
 
     def prepare(self, graphs: Sequence[Graph]) -> Fit:
         self._fit = fit_here(graphs, _packed_bytes, _stored_bytes)
@@ -80,6 +84,10 @@ class OrtBackend(HostBackend):
 
     def run(self, calls: Sequence[Call]) -> None:
         for call in calls:
+            self._calls[call.graph] += 1
+            if self._calls[call.graph] == _BUSY_CALLS and not self._packs_weights and self._is_busy(call.graph):
+                self._sessions.pop(call.graph, None)
+                self._bindings.pop(call.graph, None)
             session = self._session(call.graph)
             try:
                 session.run_with_iobinding(self._binding(session, call))
@@ -90,6 +98,12 @@ class OrtBackend(HostBackend):
     def unload(self) -> None:
         self._bindings.clear()
         self._sessions.clear()
+        self._calls.clear()
+
+    def _is_busy(self, graph: Graph) -> bool:
+        """A float graph that keeps being called is loaded again with its weights packed. A short check never is."""
+        is_float = graph.source is not None and not graph.source.weight_bits
+        return is_float and self._fit is Fit.TOGETHER and self._calls[graph] >= _BUSY_CALLS
 
     def _session(self, graph: Graph) -> Any:
         if graph not in self._sessions:
@@ -99,12 +113,12 @@ class OrtBackend(HostBackend):
             has_room = self._fit is Fit.TOGETHER if self._fit else _packed_bytes(graph) < memory_budget() / 16
             model = self._model(graph, graph.source)
             # MatMulNBits rounds its input to 8 bits, as in an app, only once its weights are packed.
-            packs = self._packs_weights or "MatMulNBits" in graph.source.operators
+            packs = self._packs_weights or self._is_busy(graph) or "MatMulNBits" in graph.source.operators
             self._sessions[graph] = _session_of(model, graph.source, self._threads, not has_room, packs)
         return self._sessions[graph]
 
     def _model(self, graph: Graph, source: Source) -> onnx.ModelProto:
-        return load_model(source)
+        return load_to_read(source)
 
     def _binding(self, session: Any, call: Call) -> Any:
         buffers, binding = self._bindings.get(call.graph, (None, None))

@@ -18,7 +18,7 @@ from context_bins.editing.stored import Weight, weights_of
 from context_bins.findings import QnnRunnerError
 from context_bins.graph_files import qdq
 from context_bins.graph_files.norms import fuse_norms
-from context_bins.graph_files.onnx_files import follow_links, keep_only, load_model, set_edges
+from context_bins.graph_files.onnx_files import follow_links, keep_only, load_model, load_to_read, set_edges
 from context_bins.graph_files.qdq import DEQUANTIZE, QUANTIZE, Quantizer
 from context_bins.graph_files.topology import downstream, node_label, upstream
 from qnn_runner.backends.ort import cpu_session
@@ -33,17 +33,17 @@ class OnnxProgram(Program):
         return list(weights_of(ModelFile.as_loaded(self._source)))
 
     def quantizers(self) -> list[Quantizer]:
-        return list(qdq.quantizers(load_model(self._source), self._source.path.parent))
+        return list(qdq.quantizers(load_to_read(self._source), self._source.path.parent))
 
     def activations(self) -> set[str]:
         inputs = [spec.name for spec in self.graph.inputs]
-        return {*inputs, *downstream(load_model(self._source).graph, inputs)}
+        return {*inputs, *downstream(load_to_read(self._source).graph, inputs)}
 
     def nodes_behind(self, tensors: Collection[str], given: Collection[str]) -> list[Node]:
-        return [*map(_node, upstream(load_model(self._source).graph, tensors, given))]
+        return [*map(_node, upstream(load_to_read(self._source).graph, tensors, given))]
 
     def dequantized_names(self) -> Mapping[str, str]:
-        nodes = load_model(self._source).graph.node
+        nodes = load_to_read(self._source).graph.node
         codes = {node.input[0]: node.output[0] for node in nodes if node.op_type == QUANTIZE}
         values = {node.input[0]: node.output[0] for node in nodes if node.op_type == DEQUANTIZE}
         return {name: values[code] for name, code in codes.items() if code in values}
@@ -102,7 +102,7 @@ class OnnxProgram(Program):
         )
 
     def has_arithmetic_norms(self) -> bool:
-        model = load_model(self._source)
+        model = load_to_read(self._source)
         qdq.prune(model)
         count = len(model.graph.node)
         fuse_norms(model)

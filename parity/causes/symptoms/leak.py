@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from context_bins.contract.tensors import TensorSpec
 from parity import policy
 from parity.causes.proof import Lead, Support, prove
@@ -32,7 +30,8 @@ def find_leak(check: "LocalCheck") -> Leak | None:
     shard, spec = check.batching, check.batches[0].graph.mask
     if spec is None or not shard.is_complete(step) or any(mismatch.step is step for mismatch in shard.mismatches):
         return None
-    mask = np.asarray(shard.attention(step).mask)
+    if (mask := shard.attention(step).mask) is None:  # this graph has none of the group's layers
+        return None
     blocked = mask[~open_columns(mask)]
     if not blocked.size or blocked.max() < policy.BLOCKED_SCORE:
         return None

@@ -284,7 +284,7 @@ def _batch_calls(shard: Batching) -> Batching:
     mergeable, separate, faulty = list[Step](), list[Step](), list[Step]()
     last_right: dict[Graph, AttentionInputs] = {}
     for step, call in view.calls():
-        inputs = [shard.attention(step, group) for group in view.by_group if call.graph.groups]
+        inputs = [shard.attention(step, group) for group in view.by_group if group.call(step).graph.groups]
         checks = [each.check(last_right.get(each.graph)) for each in inputs]
         wrong = [mismatch for each in checks for mismatch in each.mismatches]
         mismatches += wrong

@@ -15,7 +15,7 @@ from parity.compare.outputs.local import LocalCheck
 from parity.history.reading import ConversationView
 from parity.history.segments import segments_of
 from parity.history.shard_view import ShardView
-from parity.measure import LogitsScore, decibels, relative_error, score_logits, take
+from parity.measure import LogitsScore, blocks_of, decibels, relative_error, score_logits, take
 from parity.reference.batch import Tap, Taps, exit_tap
 from parity.reference.forward import ShardByShard
 from parity.reference.model import Reference
@@ -64,7 +64,7 @@ def measure_drift(reference: Reference, sequence: ConversationView) -> Drift:
 
 
 def _with_all_logits(view: ShardView, expected: Array) -> ShardView:
-    if not (view.graph.predicts and np.isneginf(view.exit).any()):
+    if not (view.graph.predicts and any(np.isneginf(view.exit[rows]).any() for rows in blocks_of(view.exit))):
         return view
     logits = view.exit.copy()
     for row, theirs in zip(logits, expected, strict=False):
