@@ -12,14 +12,14 @@ import numpy as np
 from benchmarks.rivals import Genai, PlainRead, Transformers
 from context_bins.model.checkpoint import find_checkpoint
 from graph_split import export
-from qnn_runner import QuickOrtBackend, Scheduler, open_bundle
+from qnn_runner import OrtBackend, QuickOrtBackend, Scheduler, open_bundle
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 THREADS, CONTEXT, ROUNDS = 2, 1024, 5
 IDS = np.random.default_rng(0).integers(100, 40000, size=1280).tolist()
 
 
-class TimedBackend(QuickOrtBackend):
+class Timed:
     in_graphs = 0.0
 
     def run(self, calls):
@@ -28,11 +28,19 @@ class TimedBackend(QuickOrtBackend):
         self.in_graphs += time.perf_counter() - started
 
 
+class TimedQuick(Timed, QuickOrtBackend):
+    pass
+
+
+class TimedPlain(Timed, OrtBackend):
+    pass
+
+
 class Ours:
     """`Scheduler.generate`, as `run` calls it."""
 
-    def __init__(self, folder):
-        self._scheduler = Scheduler(open_bundle(folder), TimedBackend(THREADS))
+    def __init__(self, folder, backend):
+        self._scheduler = Scheduler(open_bundle(folder), backend(THREADS))
         self.scheduler_shares = []
 
     def prompt(self, ids):
@@ -74,9 +82,8 @@ def show_race(rates):
 
 def against_rivals(scratch):
     checkpoint = find_checkpoint(MODEL)
-    ours = {
-        "qnn-runner": Ours(export(MODEL, scratch / "one", context=CONTEXT)),
-    }
+    bundle = export(MODEL, scratch / "one", context=CONTEXT)
+    ours = {"qnn-runner": Ours(bundle, TimedQuick), "qnn-runner's OrtBackend": Ours(bundle, TimedPlain)}
     rivals = {
         "onnxruntime-genai": Genai(checkpoint.folder, scratch / "genai", THREADS, CONTEXT),
         "transformers": Transformers(checkpoint.folder, THREADS),

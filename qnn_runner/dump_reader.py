@@ -16,9 +16,9 @@ from context_bins.bundles.bundle import Bundle
 from context_bins.contract.graphs import Graph, Pipeline
 from context_bins.contract.tensors import TensorSpec, plain_name
 from context_bins.findings import Finding, QnnRunnerError
+from context_bins.system import progress
 from context_bins.system.files import only_folder_below, read_json
 from context_bins.system.output import is_unfinished
-from context_bins.system import progress
 from qnn_runner.dump_files import CutFile, TensorFiles, file_stem, fits_natively, is_npy, read_native, require_size
 from qnn_runner.dump_stream import Stream, StreamTensors, Track, Versions, is_a_stream, read_stream
 from qnn_runner.logits_dump import FILE_NAME, id_types, notes_on_types, numbered_files, read_call
