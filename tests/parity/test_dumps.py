@@ -108,7 +108,8 @@ def test_our_own_record_is_a_dump_that_states_the_contract(cli, layout, checkpoi
     assert cli("run", *bundle, "--ids", some_ids(11), "-n", 4, "--record", "all").status == 0
     assert "Not checked" not in cli("parity", *bundle, "--dump", "all").out
     page = (tmp_path / "all/HOST_CONTRACT.md").read_text()
-    assert all(words in page for words in ("Padding", "theta 500000", "Mask", "Cache update", "zero point 128"))
+    assert all(words in page for words in ("Padding", "theta 500000", "Mask", "Cache update", "scale/zero point"))
+    assert "/128" in page
     cli(
         "run",
         *bundle,

@@ -169,7 +169,8 @@ def rolled(shift):
 
 def heeds_no_padding(model):
     """Every row counts as real."""
-    nodes = [node for node in model.graph.node if node.name.endswith("/conv/Add_0") and "scalar(1)" in node.input]
+    adds = [node for node in model.graph.node if node.name.endswith("/conv/Add_0") and "scalar(1)" in node.input]
+    nodes = [node for node in adds if "/Slice" in node.input[0]]  # of the mask. The SiLU adds 1 too
     for node in nodes:
         node.op_type = "Max"
     return bool(nodes)

@@ -37,7 +37,7 @@ def other_line(symptom: WrongPixels) -> Iterator[Explanation]:
 
 
 def _listed(values: Array) -> str:
-    return ", ".join(f"{value:.3g}" for value in np.where(np.abs(values) < 5e-4, 0, values).ravel())
+    return ", ".join(f"{value:.3g}" for value in (values.round(3) + 0.0).ravel())
 
 
 @explains(WrongPixels, "pixels-layout", "host")

@@ -154,8 +154,8 @@ def test_a_repair_that_a_second_fault_hides_did_not_help(cli, exported, tmp_path
         return any([change_weight(name, noise(30))(model) for name in names])  # noqa: C419
 
     bundle = edited_copy(exported(), tmp_path / "b", ruin)
-    printed = cli("parity", bundle, "--ids", some_ids(5), "-n", 2, "--no-verify").out
-    assert "A trial without finding 1 is no better" in printed
+    printed = cli("parity", bundle, "--ids", some_ids(5), "-n", 2, "--no-verify", "--evidence").out
+    assert "A trial without finding 1" not in printed
     assert "A trial without finding 2 is better" in printed
     repairs = json.loads((tmp_path / "parity-report/report.json").read_text())["repairs"]
     assert [repair["helped"] for repair in repairs] == [False, True]
