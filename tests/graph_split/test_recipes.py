@@ -21,10 +21,11 @@ from tests.support.foreign import bare_binaries
 from tests.support.genie import genie_text
 from tests.support.models import KINDS, make_checkpoint, some_ids, true_logits, with_massive_first_token
 
+pytestmark = pytest.mark.slow
+
 SHAPE = {"shards": 2, "chunk": 8, "context": 32}
 FLAGS = [word for name, value in SHAPE.items() for word in (f"--{name}", value)]
 TEXT = "Ab initio, the quick brown fox jumps over 12 lazy dogs; then it sleeps until Tuesday morning. " * 3
-SLOW = pytest.mark.slow
 
 
 @pytest.fixture(autouse=True)
@@ -97,7 +98,7 @@ ROTATABLE = {"llama-biased": True, "neox": False}
 MORE = {"llama3": True, "granite": True, "phi3": True, "qwen3": True, "qwen2": True, "gemma2": False, "phi2": False}
 
 
-@pytest.mark.parametrize("kind", [*ROTATABLE, *(pytest.param(kind, marks=SLOW) for kind in MORE)])
+@pytest.mark.parametrize("kind", [*ROTATABLE, *MORE])
 def test_rotation_and_smoothing_leave_transformers_logits(checkpoint, tmp_path, monkeypatch, kind):
     calibrate, logits, ids = quantizer.calibrate, [], some_ids(20)
 
@@ -116,7 +117,6 @@ def test_rotation_and_smoothing_leave_transformers_logits(checkpoint, tmp_path, 
     assert check(tmp_path / "b").findings == []
 
 
-@SLOW
 @pytest.mark.parametrize(("kind", "recipe"), [("neox", "gptq"), ("gemma3", "smoothed-gptq"), ("phi3", "rotated-gptq")])
 def test_gptq_loses_less_in_any_family_and_is_no_fault(checkpoint, exported, tmp_path, kind, recipe):
     export(checkpoint(kind), tmp_path / "b", precision="w4a16", recipe=recipe, **SHAPE)
@@ -124,21 +124,18 @@ def test_gptq_loses_less_in_any_family_and_is_no_fault(checkpoint, exported, tmp
     assert check(tmp_path / "b", max_kl=10).findings == []
 
 
-@SLOW
 def test_a_rotated_model_whose_gains_are_kept_less_one_is_no_fault(tmp_path, monkeypatch):
     monkeypatch.setitem(KINDS, "gemma", ("gemma", {"num_key_value_heads": 2, "head_dim": 16}))
     export(make_checkpoint(tmp_path / "m", "gemma"), tmp_path / "b", precision="w4a16", recipe="rotated", **SHAPE)
     assert check(tmp_path / "b", max_kl=10).verdict == "match"
 
 
-@SLOW
 def test_auto_spends_more_bits_for_a_tighter_limit(checkpoint, tmp_path):
     loose, tight = (measured(checkpoint(), tmp_path / "b", "w4a16", recipe="auto", max_kl=kl) for kl in (0.5, 0.015))
     assert (loose.in_4_bits, loose.in_blocks) == (1, 0)
     assert (tight.kl <= 0.015, 0 < tight.in_4_bits < 1, tight.size > loose.size) == (True, True, True)
 
 
-@SLOW
 @pytest.mark.parametrize("choice", [{"block": 32}, {"embedding_bits": 8}, {"cache_bits": 16}])
 def test_each_choice_is_right_on_htp(htp, checkpoint, exported, tmp_path, choice):
     source = export(checkpoint(), tmp_path / "b", precision="w4a16", **SHAPE, **choice)
@@ -153,7 +150,6 @@ def test_each_choice_is_right_on_htp(htp, checkpoint, exported, tmp_path, choice
     } == {name: name in choice for name in ("block", "embedding_bits", "cache_bits")}
 
 
-@SLOW
 def test_a_norm_in_fp16_compiles_before_blocks(htp, checkpoint, tmp_path):
     """Narrower models and shorter chunks do not meet the compiler's fault."""
     model = checkpoint(hidden_size=256, num_hidden_layers=1)
@@ -184,7 +180,6 @@ def test_inspect_warns_of_a_coarse_stream_alone(cli, ruined, exported):
     assert cli("inspect", exported(precision="w8a16"), "--json").json["notes"] == []
 
 
-@SLOW
 def test_a_coarse_stream_is_named_and_mended(htp, massive, ruined, tmp_path):
     [found] = check(ruined, max_kl=0.02).findings
     assert (found.cause, found.confirmed, "--recipe auto" in found.fix) == ("resolution", True, True)
@@ -200,14 +195,12 @@ def test_a_coarse_stream_is_named_and_mended(htp, massive, ruined, tmp_path):
     compile_bundle(open_bundle(tmp_path / "fixed"), tmp_path / "fixed-bins")
 
 
-@SLOW
 def test_a_coarse_cut_is_named_without_source(htp, massive, ruined, tmp_path):
     bare = bare_binaries(compile_bundle(open_bundle(ruined), tmp_path / "bins"), tmp_path / "bare")
     [found] = check(bare, HtpBackend, 0.02, model=massive).findings
     assert (found.cause, found.tensor) == ("resolution", "layers_1_add_out_0")
 
 
-@SLOW
 @pytest.mark.parametrize(("precision", "max_kl"), [("w8a16", 0.002), ("w4a16", 0.06)])
 def test_auto_mends_an_outlier_for_htp_and_genie(htp, cli, massive, ruined, tmp_path, precision, max_kl):
     made = measured(massive, tmp_path / "b", precision, recipe="auto", max_kl=max_kl, context=64)

@@ -20,8 +20,10 @@ from tests.support.graph_faults import change_weight, edited_copy, noise
 from tests.support.vision import IMAGE, MODELS, make_vision_model, size_for, some_picture, true_answer
 from tests.support.vision_app import HEALTHY_APPS, HOST_FAULTS, PROMPT, VisionApp, in_hubs_layout
 
+pytestmark = pytest.mark.slow
+
 QWEN = "qwen3_vl"
-BUNDLES = ["hub", pytest.param("w8a16", marks=pytest.mark.slow)]
+BUNDLES = ["hub", "w8a16"]
 
 
 @pytest.fixture(scope="module")
@@ -76,7 +78,6 @@ def test_it_gives_transformers_tokens_and_matches(seeing, model_type, layout, pi
     assert report.generated.ids == true_answer(model, some_picture(), report.prompt_ids, len(report.generated.ids))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("model_type", "precision"), [*((each, "float") for each in MODELS), (QWEN, "w8a16")])
 def test_it_compiles_and_matches_on_htp(htp, seeing, model_type, precision, picture, tmp_path):
     bundle = open_bundle(compile_bundle(open_bundle(seeing(model_type, precision)[2]), tmp_path / "bins"))
@@ -86,7 +87,6 @@ def test_it_compiles_and_matches_on_htp(htp, seeing, model_type, precision, pict
     assert report.verdict == "match", (report.findings, report.coverage.gaps)
 
 
-@pytest.mark.slow
 def test_a_recipe_is_followed(seeing, picture):
     report = on_ort(seeing(QWEN, "w4a16", recipe="auto")[2], picture, max_kl=1)
     assert report.verdict == "match", (report.findings, report.coverage.gaps)

@@ -25,6 +25,8 @@ from tests.support.graph_faults import change_weight, edited_copy, noise
 from tests.support.models import altered_checkpoint, some_ids
 from tests.support.spoiling import host_kl, reversed_rows
 
+pytestmark = pytest.mark.slow
+
 IDS = ["--ids", some_ids(21), "-n", 4]
 SIZES = {"shards": 2, "chunk": 16, "context": 64}
 MATRIX = "model.layers.2.mlp.down_proj.weight"
@@ -113,7 +115,6 @@ def test_an_adapter_is_kept(cli, checkpoint, tmp_path, modules, remembers_it):
     assert host_kl(tmp_path / "restored", checkpoint(), some_ids(20, 5)) < 1e-8
 
 
-@pytest.mark.slow
 def test_an_adapter_that_rounding_hides_is_kept(cli, checkpoint, tmp_path):
     adapter = last_layer_lora(checkpoint(), tmp_path / "adapter", ["k_proj"])
     bundle = export(checkpoint(), tmp_path / "bundle", adapter=adapter, precision="w4a16", **SIZES)
@@ -135,7 +136,6 @@ def test_a_sibling_with_another_theta(cli, exported, checkpoint, tmp_path, size)
     assert (contents(tmp_path / "fixed") == contents(exported(**SIZES))) == bool(size)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("place", "has_config"), [(".", True), ("bins", True), (".", False), ("bins", False)])
 def test_binaries_that_cannot_be_compiled_again_are_named(cli, htp, exported, checkpoint, tmp_path, place, has_config):
     healthy = shutil.copytree(exported(**SIZES), tmp_path / "healthy")
@@ -203,7 +203,6 @@ def test_only_remedies_that_apply_are_promised(cli, exported):
     assert ([finding["cause"] for finding in report["findings"]], report["planned_changes"]) == (["rope-theta"], [None])
 
 
-@pytest.mark.slow
 @settings(max_examples=16)
 @given(
     precision=st.sampled_from(["float", "float", "w8a16", "w4a16"]),

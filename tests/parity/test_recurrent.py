@@ -16,8 +16,10 @@ from tests.support.graph_faults import change_weight, edited_copy, noise
 from tests.support.hybrids import HEALTHY_APPS, HOST_FAULTS, HYBRIDS, HybridApp, make_hybrid
 from tests.support.models import some_ids
 
+pytestmark = pytest.mark.slow
+
 QWEN, PROMPT = "qwen3_5_text", some_ids(19, seed=2)  # it ends inside its third chunk
-PRECISIONS = ["float", pytest.param("w8a16", marks=pytest.mark.slow)]
+PRECISIONS = ["float", "w8a16"]
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +53,6 @@ def test_an_export_gives_transformers_tokens_and_matches(hybrid, model_type, sha
     assert (report.verdict, report.generated.ids) == ("match", greedy_of(model, PROMPT, len(report.generated.ids)))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("model_type", HYBRIDS)
 @pytest.mark.parametrize("precision", ["float", "w8a16"])
 def test_it_compiles_and_matches_on_htp(htp, hybrid, model_type, precision, tmp_path):
@@ -62,7 +63,6 @@ def test_it_compiles_and_matches_on_htp(htp, hybrid, model_type, precision, tmp_
     assert precision != "float" or report.generated.ids == greedy_of(model, PROMPT, len(report.generated.ids))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("model_type", [QWEN, "lfm2"])
 def test_a_recipe_is_followed(hybrid, model_type):
     report = on_ort(hybrid(model_type, "w4a16", recipe="auto")[1], max_kl=1)
@@ -143,7 +143,6 @@ def test_diff_names_a_dropped_state(hybrid, tmp_path):
     assert diff_dumps(open_bundle(bundle), healthy, broken).findings[0].cause == "state-dropped"
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("model_type", "precision"), [(QWEN, "float"), ("lfm2", "w8a16")])
 def test_the_real_genie_drops_the_state(htp, hybrid, model_type, precision, tmp_path):
     bundle = open_bundle(compile_bundle(open_bundle(hybrid(model_type, precision)[1]), tmp_path / "bins"))

@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator
 
-import numpy as np
-
 from context_bins.contract.tensors import Array
 from parity import policy
 from parity.causes.explanation import Explanation

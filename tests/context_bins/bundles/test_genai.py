@@ -7,6 +7,8 @@ import pytest
 from tests.support.exporters import by_genai, with_shuffled_matrix
 from tests.support.models import some_ids, true_greedy
 
+pytestmark = pytest.mark.slow
+
 IDS = some_ids(11)
 
 

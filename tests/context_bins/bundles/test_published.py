@@ -18,9 +18,10 @@ from tests.support.host import App
 from tests.support.models import altered_checkpoint, some_ids
 from tests.support.published import as_a_repository
 
+pytestmark = pytest.mark.slow
+
 MATRIX = "model.layers.1.self_attn.o_proj"
-SLOW = pytest.mark.slow
-VARIANTS = ["fp16", "int8", pytest.param("q4f16", marks=SLOW), pytest.param("bnb4", marks=SLOW)]
+VARIANTS = ["fp16", "int8", "q4f16", "bnb4"]
 
 
 @pytest.fixture(scope="module")
@@ -67,20 +68,17 @@ def test_casts_at_the_edges_leave_the_arithmetic_in_float32():
     assert (floats(onnx.TensorProto.FLOAT), floats(onnx.TensorProto.FLOAT16)) == ("float32", "float16")
 
 
-@SLOW
 @pytest.mark.parametrize("variant", ["fp16", "int8", "q4f16"])
 def test_a_variant_is_split(repositories, opened, checkpoint, tmp_path, variant):
     parts = split(repositories[0] / f"onnx/model_{variant}.onnx", tmp_path / "parts", 2, model=checkpoint())
     assert check(opened(parts)).verdict == "match"
 
 
-@SLOW
 def test_integer_weights_are_mended(repositories, opened, tmp_path):
     fixed = fix_bundle(opened(repositories[1], variant="int8"), tmp_path / "fixed", some_ids(19), check=check)
     assert (len(fixed.changes), fixed.verdict) == (1, "match")
 
 
-@SLOW
 def test_advice_is_in_the_terms_of_the_tool_that_made_the_file(repositories, opened, tmp_path):
     plain = shutil.copytree(repositories[0], tmp_path / "plain", ignore=shutil.ignore_patterns("genai_config.json"))
     for folder, words in ((repositories[0], "algo_config"), (plain, "MatMulNBitsQuantizer")):
@@ -169,7 +167,6 @@ def test_a_bundle_and_a_dump_may_lie_deeper(exported, checkpoint, tmp_path):
         check_dump(open_bundle(tmp_path / "pulled"), tmp_path / "dumps")
 
 
-@SLOW
 def test_olives_finished_folder(samples, cli):
     bundle, model = samples / "olive-qnn/composed", samples / "olive-qnn/checkpoint"
     assert cli("inspect", bundle, "--json").json["verdict"] == "match"

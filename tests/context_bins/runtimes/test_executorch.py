@@ -14,6 +14,8 @@ from qnn_runner.tokenizer import load_tokenizer
 from qnn_runner.trace import Recorder
 from tests.support.models import altered_checkpoint, some_ids
 
+pytestmark = pytest.mark.slow
+
 PROMPT = some_ids(40)
 
 
@@ -55,7 +57,6 @@ def test_it_matches_its_checkpoint_and_no_other(cli, program, tmp_path):
     assert first <= 2 <= last <= first + 1
 
 
-@pytest.mark.slow
 def test_the_runners_logits(bundle, tmp_path):
     text = load_tokenizer(bundle).decode(runners_logits(bundle, tmp_path / "logits.raw", PROMPT))
     whole = check_dump(bundle, tmp_path / "logits.raw", prompt=PROMPT, continuation=text)

@@ -10,6 +10,8 @@ from tests.support import recipes
 from tests.support.host import App
 from tests.support.models import make_checkpoint, some_ids, true_logits
 
+pytestmark = pytest.mark.slow
+
 ROTATED = ("r1", "r2", "r3")
 
 
@@ -58,7 +60,6 @@ def test_a_hadamard_matrix_of_another_size_is_recognised(changed, both_ways):
 
 
 @pytest.mark.parametrize("changes", [ROTATED, ["random_r1"], ["fold_norms"], ["smoothing"]], ids=" ".join)
-@pytest.mark.slow
 def test_a_damaged_matrix_is_placed_among_them(changed, both_ways, changes):
     with_source, bare = both_ways(changed(changes, (2, "mlp.gate_proj", "permuted")))
     assert with_source.findings[0].module == "model.layers.2.mlp.gate_proj"
@@ -86,7 +87,6 @@ def quantized_dump(tmp_path, seed, changes, fault=None, precision="w8a16", model
     return check_dump(recipes.without_source(open_bundle(folder, model=checkpoint)), app.write(tmp_path / "dump"))
 
 
-@pytest.mark.slow
 def test_a_mistake_that_is_seen_in_one_layer_alone_is_not_confirmed_for_all(tmp_path):
     report = quantized_dump(tmp_path, 5109, ["random_r1"], (0, "self_attn.k_proj", "zeroed"))
     assert report.findings[0].layers[0] == 0
@@ -96,7 +96,6 @@ def test_a_mistake_that_is_seen_in_one_layer_alone_is_not_confirmed_for_all(tmp_
 @pytest.mark.parametrize(
     "fault", [None, (1, "self_attn.q_proj", "zeroed"), (3, "self_attn.q_proj", "permuted")], ids=str
 )
-@pytest.mark.slow
 def test_lost_queries_do_not_pass_for_attention_that_rounding_has_softened(tmp_path, fault):
     report = quantized_dump(tmp_path, 6213, ["smoothing"], fault, "w4a16", model_seed=6200)
     accused = [found.module for found in report.findings if found.origin != "quantization"]
@@ -153,7 +152,6 @@ def test_one_rotated_shard_alone(changed):
         assert check_run(changed(ROTATED), backend, some_ids(11), 3, shard=2).verdict == "match"
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("fault", [None, (1, "self_attn.o_proj", "permuted"), (3, "mlp.down_proj", "permuted")])
 def test_at_four_bits_a_fault_gets_its_block(changed, both_ways, fault):
     with_source, bare = both_ways(changed(ROTATED, fault, "w4a16"))

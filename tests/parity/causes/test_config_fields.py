@@ -14,10 +14,11 @@ from parity.repair.remedies import planned_changes
 from qnn_runner import OrtBackend, open_bundle
 from tests.support.models import REFERENCE_KINDS, altered_checkpoint, some_ids, true_logits
 
+pytestmark = pytest.mark.slow
+
 GRANITE = ("granite", {"residual_multiplier": 0.263})
 GEMMA, QWEN, NEOX = ("gemma2", {}), ("qwen2", {}), ("neox", {})
 IDS = some_ids(13)
-slow = pytest.mark.slow
 
 
 @pytest.fixture
@@ -62,9 +63,9 @@ def told(finding):
     ("family", "field", "used", "wanted"),
     [
         (GRANITE, "residual_multiplier", 1, 0.263),
-        pytest.param(GRANITE, "residual_multiplier", 0.41, 0.263, marks=slow),
-        pytest.param(GEMMA, "attn_logit_softcapping", None, 1, marks=slow),
-        pytest.param(GEMMA, "final_logit_softcapping", 3.0, 2, marks=slow),
+        (GRANITE, "residual_multiplier", 0.41, 0.263),
+        (GEMMA, "attn_logit_softcapping", None, 1),
+        (GEMMA, "final_logit_softcapping", 3.0, 2),
         (QWEN, "sliding_window", 6, 5),
         (NEOX, "use_parallel_residual", False, True),
     ],
@@ -75,7 +76,6 @@ def test_the_field_is_told_once(made_with, family, field, used, wanted):
     assert found.node is None or field == "final_logit_softcapping"
 
 
-@slow
 def test_a_value_that_the_config_takes_and_the_model_cannot_run_with(made_with, monkeypatch):
     """Granite 4 allows None for its multipliers."""
     fields = {
@@ -91,7 +91,6 @@ def test_a_value_that_the_config_takes_and_the_model_cannot_run_with(made_with, 
     assert told(found) == ("config-field", True, "residual_multiplier", 1, 0.263)
 
 
-@slow
 def test_in_a_quantized_bundle_of_four_shards(made_with):
     [found] = run(made_with(GRANITE, {"residual_multiplier": 1.0}, shards=4, precision="w8a16")).findings
     assert told(found) == ("config-field", True, "residual_multiplier", 1, 0.263)
@@ -107,7 +106,6 @@ def test_from_logits_alone(from_logits):
     assert set(found.causes) <= {"config-field", "output-scale"}
 
 
-@slow
 @pytest.mark.parametrize("used", [1.0, 2.0])
 def test_logits_cannot_part_smaller_embeddings_from_larger_blocks(from_logits, used):
     """Norms take any factor off the residual stream, so only the ratio of the two shows."""
@@ -116,13 +114,11 @@ def test_logits_cannot_part_smaller_embeddings_from_larger_blocks(from_logits, u
     assert found.confirmed == (len(found.causes) == 1)
 
 
-@slow
 def test_a_dropped_cap_shows_in_the_logits(from_logits):
     [found] = from_logits(GEMMA, {"final_logit_softcapping": None}).findings
     assert (found.causes, found.confirmed) == (["output-scale"], True)
 
 
-@slow
 @pytest.mark.parametrize(
     ("family", "changes", "cause"),
     [
@@ -164,10 +160,10 @@ def test_only_fields_that_change_the_result_are_tried(checkpoint, kind, names):
     ("family", "changes", "is_promised"),
     [
         (GRANITE, {"residual_multiplier": 1.0}, True),
-        pytest.param(GEMMA, {"attn_logit_softcapping": None}, True, marks=slow),
-        pytest.param(GEMMA, {"attn_logit_softcapping": 3.0}, True, marks=slow),
-        pytest.param(GEMMA, {"final_logit_softcapping": 3.0}, True, marks=slow),
-        pytest.param(QWEN, {"sliding_window": 6}, False, marks=slow),
+        (GEMMA, {"attn_logit_softcapping": None}, True),
+        (GEMMA, {"attn_logit_softcapping": 3.0}, True),
+        (GEMMA, {"final_logit_softcapping": 3.0}, True),
+        (QWEN, {"sliding_window": 6}, False),
     ],
 )
 def test_fix_gives_the_graphs_the_models_value(made_with, tmp_path, family, changes, is_promised):

@@ -15,6 +15,8 @@ from tests.support.host import App
 from tests.support.models import altered_checkpoint, some_ids
 from tests.support.recipes import without_source
 
+pytestmark = pytest.mark.slow
+
 SHAPE = {"chunk": 8, "context": 48}
 
 
@@ -53,7 +55,7 @@ def test_tokens_that_a_mistake_leaves_alone_do_not_count():
 
 @pytest.mark.parametrize(
     ("precision", "top", "has_source"),
-    [("w8a16", None, True), ("w4a16", 20, True), pytest.param("w4a16", None, False, marks=pytest.mark.slow)],
+    [("w8a16", None, True), ("w4a16", 20, True), ("w4a16", None, False)],
 )
 def test_stuck_positions_and_their_healthy_twin(judged, precision, top, has_source):
     healthy = judged(precision, top, has_source, pad_left=True, cache_right=True, junk=True, truncate=True, offset=3)
@@ -75,7 +77,6 @@ def test_a_loop_on_one_token_confirms_nothing(exported, checkpoint, tmp_path):
     assert "repeats one token" in found.evidence[-1]
 
 
-@pytest.mark.slow
 def test_a_mistake_that_drives_the_graphs_out_of_their_ranges(checkpoint, tmp_path, monkeypatch):
     def large_keys(name, old):
         return old * (16 if "k_proj" in name else 1 / 16 if "q_proj" in name else 1)
@@ -125,7 +126,6 @@ def test_a_tie_confirms_neither_and_says_what_would_part_them(judged):
     assert "the cache inputs of each step and the mask of each step" in found.evidence[-1]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_a_fault_in_no_catalogue_gets_no_cause_confirmed(judged, seed):
     random = np.random.default_rng(seed)
@@ -159,7 +159,6 @@ def test_a_host_that_ignores_the_sliding_window(exported, checkpoint, tmp_path):
     assert found.message == "The mask ignores the sliding window."
 
 
-@pytest.mark.slow
 def test_garbage_is_not_explained_by_smaller_logits(judged):
     random = np.random.default_rng(0)
 
@@ -169,7 +168,6 @@ def test_garbage_is_not_explained_by_smaller_logits(judged):
     assert not any(found.confirmed for found in judged("w4a16", top=20, on_real=scramble).findings)
 
 
-@pytest.mark.slow
 def test_without_a_twin_a_faint_lead_is_neither_a_fault_nor_a_match(judged):
     def miscount(call):
         call.frequencies = call.frequencies * 0.96

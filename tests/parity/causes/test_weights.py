@@ -16,10 +16,11 @@ from tests.support.host import App
 from tests.support.models import altered_checkpoint, some_ids
 from tests.support.spoiling import host_kl
 
+pytestmark = pytest.mark.slow
+
 SIZES = {"shards": 2, "chunk": 16, "context": 48}
 TABLE = "model.embed_tokens"
-SLOW = pytest.mark.slow
-PRECISIONS = ["float", pytest.param("w4a16", marks=SLOW)]
+PRECISIONS = ["float", "w4a16"]
 
 
 def check(bundle, prompt=None):
@@ -68,7 +69,7 @@ def moved_into_the_mlp(model, readers=recipes.MLP_READERS):
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
-@pytest.mark.parametrize("rotate", [recipes.r1, pytest.param(recipes.random_r1, marks=SLOW)])
+@pytest.mark.parametrize("rotate", [recipes.r1, recipes.random_r1])
 def test_the_last_gain_in_a_tied_and_rotated_table(changed, checkpoint, tmp_path, precision, rotate):
     bundle = changed(precision, last_gain_in_the_table, rotate, kind="llama3")
     found = only_finding(check(bundle))
@@ -107,7 +108,7 @@ def folded_with_gains_left_in_place(model):
     model.weights |= gains
 
 
-@pytest.mark.parametrize("precision", ["float", pytest.param("w8a16", marks=SLOW)])
+@pytest.mark.parametrize("precision", ["float", "w8a16"])
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
@@ -169,7 +170,6 @@ MISREADINGS = {
 }
 
 
-@SLOW
 @pytest.mark.parametrize("words", MISREADINGS)
 def test_misread_codes_are_one_finding(exported, tmp_path, words):
     healthy = exported(precision="w4a16", **SIZES)
@@ -187,8 +187,8 @@ def test_misread_codes_in_binaries(exported, tmp_path):
     assert as_binaries(open_bundle(healthy), tmp_path / "healthy").verdict == "match"
 
 
-@pytest.mark.parametrize("precision", ["float", pytest.param("w8a16", marks=SLOW), "w4a16"])
-@pytest.mark.parametrize("more", [[], pytest.param([recipes.smoothing], marks=SLOW)], ids=["alone", "and smoothed"])
+@pytest.mark.parametrize("precision", ["float", "w8a16", "w4a16"])
+@pytest.mark.parametrize("more", [[], [recipes.smoothing]], ids=["alone", "and smoothed"])
 def test_moved_factors_are_no_fault(changed, tmp_path, precision, more):
     bundle = changed(precision, moved_into_the_mlp, *more)
     report = check(bundle)
@@ -203,7 +203,6 @@ def test_factors_that_one_reader_lacks_are_a_fault(changed, tmp_path, precision)
     assert "mlp.up_proj.weight is not the checkpoint's in every layer: it has a factor for each input" in found.message
 
 
-@SLOW
 def test_factors_that_an_operator_undoes_are_no_fault(changed, monkeypatch):
     plain, factors = ShardBuilder._linear, np.exp(np.random.default_rng(0).normal(0, 0.5, 1024)).astype(np.float32)
 
@@ -243,7 +242,6 @@ def test_a_table_that_is_still_tied_to_the_head(checkpoint, tmp_path, precision,
     assert is_mended(bundle, tmp_path)
 
 
-@SLOW
 def test_misread_codes_in_genais_packed_and_joined_matrices(checkpoint, tmp_path):
     def edit(model):
         names = {node.input[1] for node in model.graph.node if node.op_type == "MatMulNBits"}
@@ -261,7 +259,6 @@ def test_misread_codes_in_genais_packed_and_joined_matrices(checkpoint, tmp_path
     assert is_mended(bundle, tmp_path)
 
 
-@SLOW
 @pytest.mark.parametrize(("columns", "causes"), [(slice(0, None, 2), []), (slice(1, None, 2), ["weights-differ"])])
 def test_a_matrix_is_tuned_only_if_it_moved_where_its_inputs_do_not_go(checkpoint, tmp_path, columns, causes):
     def with_quiet_even_channels(name, old):
@@ -280,7 +277,6 @@ def test_a_matrix_is_tuned_only_if_it_moved_where_its_inputs_do_not_go(checkpoin
     assert [found.cause for found in check(open_bundle(folder, model=model)).findings] == causes
 
 
-@SLOW
 @pytest.mark.parametrize(("gained", "modules"), [(1, []), (0, ["model.layers.1.mlp.gate_up_proj"])])
 def test_factors_move_out_of_a_half_of_a_joined_matrix(checkpoint, tmp_path, gained, modules):
     def moved(name, old):

@@ -16,6 +16,8 @@ from tests.support.genie import CONFIG_FAULTS, added_bos, ask_genie, other_theta
 from tests.support.graph_faults import change_weight, edited_copy
 from tests.support.layouts import stand_in_bundle, with_a_tensor_for_each_head, with_forecast_embeddings
 
+pytestmark = pytest.mark.slow
+
 PROMPT = "<s><|im_start|>u Why is the sky so blue?<|im_end|><|im_start|>a "
 SIZES, PRECISIONS = {"shards": 3, "chunk": 8, "context": 96}, ["float", "w8a16"]
 CACHE = "kv-slot-0.primary.qnn-htp"
@@ -63,7 +65,6 @@ def hot(dialog):
     dialog["sampler"] |= {"greedy": True, "temp": 1.0, "top-k": 40}  # Genie ignores the first
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_three_healthy_turns_match_and_say_what_is_unseen(bins, judge, precision):
     report = judge(bins(precision), [PROMPT, "Oo, look...", "<|im_start|>u No<|im_end|><|im_start|>a "])
@@ -80,7 +81,6 @@ def test_a_wrong_config_is_named_in_its_own_words(bins, judge, precision, cause)
     assert found.fix.startswith("In genie_config.json") and f".{key}`" in found.fix
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_a_damaged_matrix_is_placed(bins, judge, tmp_path, precision):
     source = bins(precision).with_name(precision)
@@ -89,7 +89,6 @@ def test_a_damaged_matrix_is_placed(bins, judge, tmp_path, precision):
     assert (found.shard, found.confirmed, found.values["first_wrong_layer"]) == (2, False, 3)
 
 
-@pytest.mark.slow
 def test_inspect_and_genie_agree_on_a_second_stop_id(cli, bins, model, healthy, tmp_path):
     other = shutil.copytree(model, tmp_path / "model")
     (other / "generation_config.json").write_text(json.dumps({"eos_token_id": [2, 3]}))
@@ -101,7 +100,6 @@ def test_inspect_and_genie_agree_on_a_second_stop_id(cli, bins, model, healthy, 
     assert cli("parity", bins(), "--dump", healthy, "--max-kl", 1).refused("--max-kl")
 
 
-@pytest.mark.slow
 def test_damage_to_a_state_above_the_sensitivity_costs_the_match(bins, judge, healthy, tmp_path):
     source = bins().with_name("float")
     sensitivity = check_dump(open_bundle(bins()), healthy).coverage.sensitivity
@@ -114,7 +112,6 @@ def test_damage_to_a_state_above_the_sensitivity_costs_the_match(bins, judge, he
         shutil.rmtree(tmp_path / "state")
 
 
-@pytest.mark.slow
 def test_a_rotated_model(model, judge, tmp_path):
     changed = recipes.Model(model)
     for name in ("r1", "r2"):
@@ -127,7 +124,6 @@ def test_a_rotated_model(model, judge, tmp_path):
     assert [found.cause for found in judge(bundle, change=other_theta).findings] == ["rope-theta"]
 
 
-@pytest.mark.slow
 def test_a_damaged_head_shows_in_the_chosen_tokens(bins, checkpoint, cli, judge, tmp_path):
     source = export(checkpoint(ascii_only=True), tmp_path / "source", **SIZES)
     bundle = compiled(with_shuffled_matrix(source, tmp_path / "damaged", "lm_head"))
@@ -154,7 +150,6 @@ def test_a_wrong_config_beside_a_right_state(bins, healthy, tmp_path):
     assert [found.cause for found in report.findings] == ["rope-theta"]
 
 
-@pytest.mark.slow
 def test_genie_is_run_with_the_users_config(bins, cli, tmp_path):
     def with_a_phones_paths(dialog):
         binary = dialog["engine"]["model"]["binary"]
@@ -238,7 +233,6 @@ def test_a_config_of_any_name_is_run(bins, tmp_path, name, change, expected):
     assert all(found.fix.startswith(f"In {name}, set `{root}.") for found in report.findings)
 
 
-@pytest.mark.slow
 def test_configs_that_are_not_run_are_checked_and_fixed(bins, cli, tmp_path):
     bundle = shutil.copytree(bins(), tmp_path / "b")
     text = (bundle / "genie_config.json").read_text()
@@ -320,14 +314,12 @@ def speculative(model, tmp_path_factory):
 
 
 @pytest.mark.parametrize(("change", "expected"), TWINS)
-@pytest.mark.slow
 def test_the_prompt_after_a_forecast_prefix(speculative, tmp_path, change, expected):
     report = check_genie(open_bundle(with_config(speculative, tmp_path / "b", change)), "Why?", 8)
     assert causes(report) == expected
     assert "no speculative decoding" in report.coverage.scope
 
 
-@pytest.mark.slow
 def test_a_sliding_cache_is_refused_before_genie_runs(bins, cli, exported, healthy, tmp_path):
     bundle = compile_bundle(open_bundle(exported("gemma3", shards=1)), tmp_path / "b")
     assert cli("parity", bundle, "--genie").refused("a sliding cache", "without --genie")

@@ -15,6 +15,8 @@ from qnn_runner.states.geniex import read_cache
 from qnn_runner.trace import Recorder
 from tests.support.models import some_ids
 
+pytestmark = pytest.mark.slow
+
 IDS = some_ids(24)
 
 
