@@ -125,7 +125,7 @@ class DumpEvidence(Evidence):
     def _check_first_prompt(
         self, tokenizer: TrueTokenizer, checked: ConversationResult, chats: Sequence[DumpedChat]
     ) -> CheckResult:
-        prompt, later = self.prompt_and_answer(checked)
+        prompt, later = _first_request_and_the_rest(checked)
         conversation = checked.sequence.conversation
         if len(prompt) < conversation.prompt_length:
             return CheckResult()
@@ -137,9 +137,13 @@ class DumpEvidence(Evidence):
     def prompt_and_answer(self, shown: ConversationResult | None) -> tuple[Sequence[int], Sequence[int]]:
         if shown is None:
             return [], []
-        conversation = shown.sequence.conversation
-        ids = conversation.ids[conversation.main_line].tolist()
-        return ids[: conversation.prompt_length], ids[conversation.prompt_length :]
+        prompt, later = _first_request_and_the_rest(shown)
+        is_fed_singly = shown.sequence.conversation.steps[0].pipeline.width == 1
+        tokenizer = judging_tokenizer(self.bundle, self._reference.checkpoint) if is_fed_singly else None
+        for chat in read_chats(tokenizer, shown)[:1] if tokenizer else ():  # only the template shows where it ends
+            ids, length = [*prompt, *later], chat.transcript.after_white_space(chat.transcript.headers[0].stop)
+            return ids[:length], ids[length:]
+        return prompt, later
 
     def reworded(self, report: Report, comparisons: Mapping[str, Comparison]) -> Report:
         if self.bundle.graphs[0].weights_file or any(
@@ -150,3 +154,9 @@ class DumpEvidence(Evidence):
 
     def try_repairs(self, report: Report, main: Comparison, diagnosis: Diagnosis) -> list[RepairTrial]:
         return repair_in_the_reference(report, diagnosis)
+
+
+def _first_request_and_the_rest(checked: ConversationResult) -> tuple[list[int], list[int]]:
+    conversation = checked.sequence.conversation
+    ids = conversation.ids[conversation.main_line].tolist()
+    return ids[: conversation.prompt_length], ids[conversation.prompt_length :]

@@ -4,6 +4,7 @@ import logging
 import sys
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -35,7 +36,7 @@ class _Progress(logging.Handler):
     def start(self) -> None:
         self.is_wanted, self._showing, self._doing = True, False, "Starting"
         self._started = self._last = time.monotonic()
-        self._counters: dict[object, tuple[int, int]] = {}  # by label: the items of earlier loops, and of the latest
+        self._rounds: Counter[str] = Counter()
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno > logging.DEBUG:
@@ -44,11 +45,9 @@ class _Progress(logging.Handler):
         self.show()
 
     def _counted(self, label: str, done: int, count: int) -> str:
-        """Work that comes round again counts on from where it was."""
-        earlier, latest = self._counters.get(label, (0, 0))
-        earlier += latest if done == 1 else 0
-        self._counters[label] = earlier, count
-        return COUNTER % (label, earlier + done, earlier + count)
+        """Work that comes round again says so."""
+        self._rounds[label] += done == 1
+        return COUNTER % (f"{label}, round {self._rounds[label]}" if self._rounds[label] > 1 else label, done, count)
 
     def show(self) -> None:
         with _printing:
@@ -113,7 +112,7 @@ def say(text: str = "", style: str = "") -> None:
 
 def stream(text: str) -> None:
     with _progress.aside():
-        _progress.is_wanted &= not sys.stdout.isatty()  # a progress line would rub the text out
+        _progress.is_wanted = False  # its lines would break into the text
         sys.stdout.write(safe(text))
         sys.stdout.flush()
 

@@ -16,7 +16,7 @@ from context_bins.contract.tensors import Array
 from context_bins.findings import QnnRunnerError
 from context_bins.model.config import ModelConfig, is_genie_config, read_config
 from context_bins.system.files import file_identity, inside, read_json, require_file
-from context_bins.system.progress import log
+from context_bins.system.progress import finished, log
 
 TEXT_FILES = (
     "config.json",
@@ -191,6 +191,7 @@ def _fetching(ref: ModelRef) -> Iterator[None]:
     log.debug("Fetching %s", ref.name)
     try:
         yield
+        finished()
     except errors.GatedRepoError as error:
         raise QnnRunnerError(
             f"The model {ref.name} is gated. Accept its licence on huggingface.co and run `hf auth login`, "

@@ -16,6 +16,12 @@ def track(items: Collection[T], label: str) -> Iterator[T]:
     for done, item in enumerate(items, 1):
         log.debug(COUNTER, label, done, len(items))
         yield item
+    finished()
+
+
+def finished() -> None:
+    """So that what comes next is not shown under the name of the last piece of work."""
+    log.debug("Working")
 
 
 def about(seconds: float) -> str:

@@ -134,6 +134,21 @@ def test_a_model_that_runs_on_may_get_the_marks_wrong_by_itself(odd_token, is_th
     assert turn.shows_the_apps_hand(explanation.values["tokens"][0]) == is_the_apps
 
 
+def test_a_prompt_that_is_fed_token_by_token_is_not_shown_as_the_answer(talker, tmp_path):
+    app, prompt, answer = App(*talker), CODEC.encode(FIRST), []
+    app.generate(prompt, 1)
+    app.calls, app.length = [], 0
+    app.cache.clear()
+    for token in prompt:
+        logits = app.step(app.parts("TokenGenerator"), [token])
+    for _ in range(4):
+        answer.append(int(logits.argmax()))
+        logits = app.step(app.parts("TokenGenerator"), answer[-1:])
+    report = check_dump(open_bundle(talker[0]), app.write(tmp_path / "dump"))
+    assert (report.verdict, report.prompt_ids) == ("match", prompt)
+    assert report.generated.ids == report.reference.ids == answer
+
+
 def test_a_bare_second_message_is_a_note(chat):
     assert "template-missing" in [note.cause for note in chat("Why not?", "<|im_end|>").notes]
 
