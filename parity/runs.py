@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from context_bins.bundles.bundle import Bundle
 from context_bins.findings import QnnRunnerError
+from context_bins.system.progress import LOADING_PYTORCH, log
 from parity import policy
 from parity.drive import tokens
 from parity.report.data import Report
@@ -56,6 +57,7 @@ def check_run(
     with ThreadPoolExecutor(1) as pool:
         opening = pool.submit(_open_reference, bundle, reference_device)
         recorded = tokens.drive(bundle, _Beside(backend, opening), plan) if starts_at_once else None
+        log.debug(LOADING_PYTORCH)
     reference = opening.result()
     from parity.own_run import OwnRun, RunOptions
     from parity.pipeline import judge

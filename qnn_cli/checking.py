@@ -141,9 +141,12 @@ class ParityFlags:
         hub: HubFlags,
         repairs: bool = True,
     ) -> "Report":
+        from context_bins.system.progress import LOADING_PYTORCH, log
+
         options: dict[str, Any] = {"reference_device": self.reference_device}
         if self.max_kl is not None:
             options["max_kl"] = self.max_kl
+        log.debug(LOADING_PYTORCH)
         if self.dump:
             from parity import check_dump
 

@@ -139,9 +139,7 @@ def _genie_rope(genie: GenieConfig, model: Settings, pairs: int, context: int) -
     """Genie refuses config.json's spelling of a scaling, and has no keys for some types."""
     wanted = model.rope or Rope()
     for finding in rope_against_model(genie.settings.rope, genie.path.name, model, pairs, context):
-        if finding.cause == "rope-theta":
-            yield finding
-        elif wanted.rope_type in GENIE_ROPE_TYPES:
+        if finding.cause == "rope-theta" or wanted.rope_type in GENIE_ROPE_TYPES:
             yield replace(finding, fix=genie.in_words(genie.keys_for(wanted, pairs)))
         else:
             fix = f"No keys of Genie's are known for {wanted.rope_type} scaling. See your release's manual for them."

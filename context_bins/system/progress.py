@@ -7,6 +7,7 @@ from typing import TypeVar
 T = TypeVar("T")
 
 COUNTER = "%s (%d of %d)"
+LOADING_PYTORCH = "Loading PyTorch and the model"
 
 log = logging.getLogger("qnn_runner")
 

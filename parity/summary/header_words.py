@@ -19,6 +19,5 @@ def with_the_headers_function(finding: Finding) -> Finding:
     function = next((name for start, name in _FUNCTIONS.items() if (finding.cause or "").startswith(start)), None)
     if function is None or finding.origin != "host":
         return finding
-    return replace(
-        finding, fix=f"{finding.fix or ''} Or call `{function}`, which `qnn-runner header BUNDLE` writes.".strip()
-    )
+    offer = f"`qnn-runner header BUNDLE` writes this bundle's rules in words, and `{function}` for a host in C."
+    return replace(finding, fix=f"{finding.fix or ''} {offer}".strip())

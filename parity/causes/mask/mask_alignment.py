@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from context_bins.contract.tensors import Array
-from context_bins.system.words import spans
+from context_bins.system.words import numbered
 from parity import policy
 from parity.causes.explanation import Explanation
 from parity.causes.registry import explains
@@ -44,10 +44,12 @@ def wrong_columns(symptom: WrongMask) -> Iterator[Explanation]:
     row, step, slots = wrong_rows[0], symptom.first.step, symptom.call.graph.slots
     sees_ahead = opened[row, slots + step.rows[row] + 1 : slots + step.rows.stop].any()
     subject = "The mask is not causal: it" if sees_ahead else "The mask"
-    fed_columns, right_columns = (spans(np.flatnonzero(each[row])) or "none" for each in (opened, right))
+    fed_columns, right_columns = (
+        numbered("column", np.flatnonzero(each[row])) if each[row].any() else "no column" for each in (opened, right)
+    )
     yield Explanation(
-        f"{subject} opens columns {fed_columns} for token {step.start + row}, but the tokens that it should see are "
-        f"in columns {right_columns}.",
+        f"{subject} opens {fed_columns} for token {step.start + row}, but the tokens that it should see are "
+        f"in {right_columns}.",
         _FIX,
         proof,
     )
