@@ -18,6 +18,7 @@ from context_bins.editing.workspace import Workspace
 from context_bins.graph_files.nodes import new_node
 from context_bins.graph_files.onnx_files import constants, load_model, load_to_read, raw_bytes, tensor_value
 from context_bins.graph_files.topology import producers, upstream
+from context_bins.system.files import file_identity
 
 
 class _WeightsFiles:
@@ -64,6 +65,15 @@ class ModelFile:
 
     def value(self, name: str) -> Array:
         return tensor_value(self.constants[name], self.source.path.parent)
+
+    def identity(self, *names: str) -> bytes:
+        """Of those constants' values. What lies in another file goes by its place there, and is not read."""
+        digest = hashlib.sha256()
+        for tensor in (self.constants[name] for name in names if name):
+            digest.update(tensor.SerializeToString())
+            if uses_external_data(tensor):
+                digest.update(file_identity(self.source.path.parent / ExternalDataInfo(tensor).location).encode())
+        return digest.digest()
 
     def set_value(self, name: str, values: Array) -> None:
         """It stays in the file that it was in."""

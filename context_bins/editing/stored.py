@@ -2,8 +2,9 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -30,6 +31,11 @@ class Storage(ABC):
 
     name: str
     shape: tuple[int, ...]
+
+    @property
+    @abstractmethod
+    def identity(self) -> Hashable:
+        """Equal only where the values are, in whichever graph."""
 
     @abstractmethod
     def read(self) -> Array: ...
@@ -74,8 +80,8 @@ class Weight:
         params, shape = self.storage.quant_params(), self.storage.shape
         if params is None:
             return None
-        scale, zero_point = (params.spread(each, shape) for each in (params.scale, params.zero_point))
-        step, zero = (np.broadcast_to(each.astype(np.float32), shape) for each in (scale, -scale * zero_point))
+        by_group = (np.asarray(each, np.float32) for each in (params.scale, -params.scale * params.zero_point))
+        step, zero = (np.broadcast_to(params.spread(each, shape), shape) for each in by_group)
         return self._as_read(step), self._as_read(zero)
 
     def read(self) -> Array:
@@ -90,6 +96,21 @@ class Weight:
     @property
     def _sides(self) -> list[int]:
         return [-1, 1] if self.use == "vector" else [size for size in self.storage.shape if size > 1]
+
+
+class KeptWeight(Weight):
+    """Read once, for work that holds all the values anyway. They are not to be written to."""
+
+    @classmethod
+    def of(cls, weight: Weight) -> "KeptWeight":
+        return cls(weight.storage, weight.use, weight.reader, weight.is_transposed)
+
+    def read(self) -> Array:
+        return self._values
+
+    @cached_property
+    def _values(self) -> Array:
+        return np.ascontiguousarray(super().read())
 
 
 def weights_of(file: ModelFile) -> Iterator[Weight]:
@@ -162,6 +183,10 @@ class _Float(Storage):
         self._file, self._reader = file, reader
         self.name, self.shape = name, tuple(file.constants[name].dims)
 
+    @property
+    def identity(self) -> Hashable:
+        return self._file.identity(self.name)
+
     def read(self) -> Array:
         return self._file.value(self.name).astype(np.float32)
 
@@ -197,11 +222,15 @@ class _Codes(Storage):
         type_name = onnx.TensorProto.DataType.Name(file.constants[typed].data_type) if typed else "UINT8"
         self._is_signed, self._bits = type_name.startswith("INT"), int(type_name.partition("INT")[2] or 0)
 
+    @property
+    def identity(self) -> Hashable:
+        return self._file.identity(self.name, *self._node.input[1:]), str(self._node.attribute)
+
     def read(self) -> Array:
         stored, params = self._file.value(self.name), self.quant_params()
         if self._quantize:
             return params.real(params.codes(stored))
-        return params.real(stored.astype(np.int64 if self._bits > 16 else np.int32) + self._is_signed * params.middle)
+        return replace(params, zero_point=params.zero_point - self._is_signed * params.middle).real(stored)
 
     def write(self, values: Array, bits: int | None) -> None:
         file, old = self._file, self.quant_params()
@@ -248,6 +277,10 @@ class _Packed(Storage):
         self._bits, self._block = sizes.get("bits", 4), sizes.get("block_size", 128)
         self._blocks = math.ceil(shape[1] / self._block)
 
+    @property
+    def identity(self) -> Hashable:
+        return self._file.identity(self.name, self._scales, self._zeros), str(self._node.attribute)
+
     def read(self) -> Array:
         return self.quant_params().real(self._unpacked(self.name)[:, : self.shape[1]])
 
@@ -263,11 +296,11 @@ class _Packed(Storage):
 
     def quant_params(self) -> QuantParams:
         scale = self._file.value(self._scales).reshape(-1, self._blocks)
-        params = QuantParams(self._bits, scale, np.full(scale.shape, 2 ** (self._bits - 1)), 1, self._block)
-        return replace(params, zero_point=self._unpacked(self._zeros)[:, : self._blocks]) if self._zeros else params
+        zeros = self._unpacked(self._zeros)[:, : self._blocks] if self._zeros else 2 ** (self._bits - 1)
+        return QuantParams(self._bits, scale, np.full(scale.shape, zeros, np.int32), 1, self._block)
 
     def _unpacked(self, name: str) -> Array:
-        packed = self._file.value(name).reshape(self.shape[0], -1).astype(np.int32)
+        packed = self._file.value(name).reshape(self.shape[0], -1)
         return packed if self._bits == 8 else np.stack((packed & 15, packed >> 4), axis=-1).reshape(len(packed), -1)
 
 

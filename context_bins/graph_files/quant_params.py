@@ -28,7 +28,10 @@ class QuantParams:
 
     def real(self, codes: Array) -> Array:
         scale, zero_point = (self.spread(each, codes.shape) for each in (self.scale, self.zero_point))
-        return np.asarray((codes - zero_point.astype(np.float32)) * scale, np.float32)
+        values = codes.astype(np.float64 if self.bits > 16 else np.float32)
+        values -= zero_point.astype(values.dtype)
+        values *= scale
+        return values.astype(np.float32, copy=False)
 
     def codes(self, real: Array) -> Array:
         scale, zero_point = (self.spread(each, real.shape) for each in (self.scale, self.zero_point))

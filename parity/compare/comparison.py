@@ -253,7 +253,7 @@ def _local_checks(
     for shard in track([shard for shard in shards if shard.batches], "Comparing shards with PyTorch"):
         if targets.simulates:
             check = graph_check(reference, shard, targets)
-            backend_checks.append(BackendCheck(check, shard, targets.precision))
+            backend_checks.append(BackendCheck(check, shard, targets))
         elif precision.weight_bits:
             read = [own_weights(reference, shard.view.graph)] if shard.view.graph.source else []
             check = estimated_check(reference, shard, precision, read)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from context_bins.contract.tensors import Array, TensorSpec
 from parity import policy
 from parity.compare.inputs.batches import Batching
 from parity.compare.outputs.local import LocalCheck
-from parity.compare.outputs.quantized import as_taps, rerun
+from parity.compare.outputs.quantized import as_taps, rerun, rerun_in_float
 from parity.history.fed import tap_specs
 from parity.measure import relative_error
 from parity.reference.batch import Taps
@@ -53,7 +54,7 @@ class ClippedInside(ClippedCall):
     def with_limits(self, kept: Sequence[Quantizer]) -> Taps:
         """The graph with no rounding at all, and only these limits."""
         limited = program_of(self.graph).with_float_activations(kept)
-        return as_taps(self.shard, [self.step], rerun(self.shard, [self.step], lambda _: limited))
+        return as_taps(self.shard, [self.step], rerun_in_float(self.shard, [self.step], lambda _: limited))
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,27 +73,30 @@ def as_users_know_it(tensor: str) -> str:
 
 def find_clipping(check: LocalCheck, shard: Batching, has_source: bool) -> Iterator[ClippedCall]:
     """In the first and last call of each graph. `check` holds what the shard should give, and `shard` what it gave."""
-    steps = shard.steps_of(shard.batches)
+    steps, inside = shard.steps_of(shard.batches), cache(_Ranges)
     firsts = {step.pipeline: step for step in reversed(steps)}
     lasts = {step.pipeline: step for step in steps}
     for step in sorted({*firsts.values(), *lasts.values()}, key=lambda step: step.index):
         if has_source:
-            yield from _inside(shard, step)
+            yield from inside(shard.view.call(step).graph).clipping(shard, step)
         yield from _at_outputs(check, shard, step)
 
 
-def _inside(shard: Batching, step: Step) -> Iterator[ClippedInside]:
-    graph = shard.view.call(step).graph
-    program = program_of(graph)
-    in_float = program_of(program.with_float_activations())
-    values = in_float.inner_values(shard.full_inputs(step), max(graph.exit.shape[-1], _WIDEST))
-    every = program.quantizers()
-    measured = [
-        clipping_of(each, values[each.tensor], graph.width, step.rows) for each in every if each.tensor in values
-    ]
-    clipped = [each for each in measured if each and each.loss > policy.NOTABLE_CLIPPING]
-    if clipped:
-        yield ClippedInside(shard, step, clipped, every)
+class _Ranges:
+    """Those of one graph's activations, and the graph that shows those activations in float."""
+
+    def __init__(self, graph: Graph) -> None:
+        program = program_of(graph)
+        self._width, self._quantizers = graph.width, program.quantizers()
+        tensors, widest = {each.tensor for each in self._quantizers}, max(graph.exit.shape[-1], _WIDEST)
+        self._values = program_of(program.with_float_activations()).inner_values(widest, only=tensors)
+
+    def clipping(self, shard: Batching, step: Step) -> Iterator[ClippedInside]:
+        values = self._values(shard.full_inputs(step))
+        shown = [each for each in self._quantizers if each.tensor in values]
+        measured = [clipping_of(each, values[each.tensor], self._width, step.rows) for each in shown]
+        if clipped := [each for each in measured if each and each.loss > policy.NOTABLE_CLIPPING]:
+            yield ClippedInside(shard, step, clipped, self._quantizers)
 
 
 def clipping_of(quantizer: Quantizer, values: Array, width: int, real: range) -> Clipped | None:

@@ -7,7 +7,8 @@ from torch import nn
 
 from context_bins.contract.tensors import Array
 from parity import policy
-from parity.compare.outputs.weight_map import HeldWeight, WeightMap, all_alike
+from parity.compare.weights.held import HeldWeight
+from parity.compare.weights.weight_map import WeightMap, all_alike
 from parity.locate.inside import InnerTensors
 from parity.locate.pairing import Piece
 from parity.locate.probes import Point

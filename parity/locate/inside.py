@@ -12,8 +12,8 @@ from context_bins.decoder.module_roles import Role
 from context_bins.findings import Finding
 from parity import policy
 from parity.compare.outputs.errors import within_floors
-from parity.compare.outputs.joined_matrices import possible_joins
 from parity.compare.outputs.local import LocalCheck
+from parity.compare.weights.joined_matrices import possible_joins
 from parity.history.fed import output_taps
 from parity.locate.pairing import Piece, Pieces, join
 from parity.locate.probes import Point, module_values, replacing
@@ -60,7 +60,7 @@ class InnerTensors:
         widths = (rows.shape[1] for rows in self.expected.values())
         widest = max(*widths, *possible_joins(self.check.reference, self.batch.graph), 1)
         self.check.reference.make_room()
-        return self.program.inner_values(self.inputs, widest)
+        return self.program.inner_values(widest)(self.inputs)
 
     @cached_property
     def on_host(self) -> list[InnerError]:

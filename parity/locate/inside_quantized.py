@@ -34,7 +34,7 @@ def narrowed_on(
     names = sorted({piece.tensor for reading in readings for piece in reading.cover} & inner)
     exposed = program.exposing([TensorSpec(name, inside.values[name].shape, "float32") for name in names])
     on_backend = run_alone(backend, exposed, inside.inputs)
-    of_the_step = BackendCheck(alone, replace(check.batching, batches=alone.batches), check.precision)
+    of_the_step = BackendCheck(alone, replace(check.batching, batches=alone.batches), check.targets)
     if within_floors(of_the_step.settled(output_taps(graph, on_backend, step.rows))):
         return replace(place, evidence=(*place.evidence, "Exposing inner tensors made the fault go away."))
     on_host, *moved = (rerun(check.batching, [step], lambda _: exposed, seed)[step.index] for seed in (None, 1, 2))

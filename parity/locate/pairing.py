@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from context_bins.contract.tensors import Array
-from parity.compare.outputs.joined_matrices import Joined
+from parity.compare.weights.joined_matrices import Joined
 from parity.measure import is_nearer, scale_of
 
 _FLOAT64_ROUNDING = 1e-14

@@ -15,7 +15,8 @@ from context_bins.findings import Finding
 from context_bins.model.rope import Rope
 from context_bins.model.settings import model_settings
 from parity import policy
-from parity.compare.outputs.weight_map import WeightMap, right_values
+from parity.compare.weights.held import right_values
+from parity.compare.weights.weight_map import WeightMap
 from parity.reference.rotary import Rotary
 from parity.repair.remedies import in_a_graph, mends, own_layers, wrong_layers
 from parity.repair.weights import edit_parameters, overwrite

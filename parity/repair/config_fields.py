@@ -6,7 +6,7 @@ from context_bins.editing import factors
 from context_bins.editing.model_file import ModelFile
 from context_bins.editing.stored import Weight
 from context_bins.findings import Finding
-from parity.compare.outputs.weight_map import WeightMap
+from parity.compare.weights.weight_map import WeightMap
 from parity.repair.remedies import Fits, in_a_graph, mends, own_layers, wrong_layers
 from parity.repair.weights import edit_parameters
 from parity.repair.working_copy import WorkingCopy

@@ -5,7 +5,8 @@ from context_bins.editing import maths, softplus
 from context_bins.editing.model_file import ModelFile
 from context_bins.editing.workspace import CannotEdit
 from context_bins.findings import Finding
-from parity.compare.outputs.weight_map import WeightMap, right_values
+from parity.compare.weights.held import right_values
+from parity.compare.weights.weight_map import WeightMap
 from parity.reference.model import Reference
 from parity.reference.patches import epsilon_name
 from parity.repair.remedies import in_a_graph, mends, wrong_layers

@@ -13,8 +13,9 @@ from context_bins.editing.stored import weights_of
 from context_bins.editing.workspace import CannotEdit
 from context_bins.findings import Finding
 from parity import policy
-from parity.compare.outputs.weight_map import HeldWeight, WeightMap, parameters_of, right_values
 from parity.compare.weights.differences import damage_of
+from parity.compare.weights.held import HeldWeight, right_values
+from parity.compare.weights.weight_map import WeightMap, parameters_of
 from parity.describe.simple_maps import MAY_BE_TRAINED, DamageKind
 from parity.reference.model import Reference
 from parity.repair.remedies import Fits, in_a_graph, mends, wrong_layers

@@ -22,10 +22,10 @@ _BUSY_CALLS = 40
 
 def cpu_session(source: Source, threads: int = 0, as_written: bool = False) -> Any:
     """`as_written` keeps every node as it is and the weights mapped: slower to run, quicker to load."""
-    return _session_of(load_to_read(source), source, threads, as_written, packs=False)
+    return session_of(load_to_read(source), source, threads, as_written, packs=False)
 
 
-def _session_of(model: onnx.ModelProto, source: Source, threads: int, as_written: bool, packs: bool) -> Any:
+def session_of(model: onnx.ModelProto, source: Source, threads: int, as_written: bool, packs: bool) -> Any:
     """With `packs`, the weights are copied into the order that the kernels like. That pays in a long run."""
     import onnxruntime as ort
 
@@ -109,16 +109,16 @@ class OrtBackend(HostBackend):
         if graph not in self._sessions:
             if graph.source is None:
                 raise QnnRunnerError(f"There is only a context binary for {graph.label}. Use --backend htp.")
-            log.debug("Loading %s", graph.label)
+            if self._fit:  # a call that a check makes again is shown as a part of that check
+                log.debug("Loading %s", graph.label)
             has_room = self._fit is Fit.TOGETHER if self._fit else _packed_bytes(graph) < memory_budget() / 16
-            model = self._model(graph, graph.source)
             # MatMulNBits rounds its input to 8 bits, as in an app, only once its weights are packed.
             packs = self._packs_weights or self._is_busy(graph) or "MatMulNBits" in graph.source.operators
-            self._sessions[graph] = _session_of(model, graph.source, self._threads, not has_room, packs)
+            self._sessions[graph] = self._loaded(graph, graph.source, not has_room, packs)
         return self._sessions[graph]
 
-    def _model(self, graph: Graph, source: Source) -> onnx.ModelProto:
-        return load_to_read(source)
+    def _loaded(self, graph: Graph, source: Source, as_written: bool, packs: bool) -> Any:
+        return session_of(load_to_read(source), source, self._threads, as_written, packs)
 
     def _binding(self, session: Any, call: Call) -> Any:
         buffers, binding = self._bindings.get(call.graph, (None, None))
@@ -130,6 +130,15 @@ class OrtBackend(HostBackend):
                     bind(spec.name, "cpu", 0, array.dtype.type, array.shape, array.ctypes.data)
             self._bindings[call.graph] = call.buffers, binding
         return binding
+
+
+class UnoptimizedOrtBackend(OrtBackend):
+    """For up to `FEW_CALLS` of a graph, which take less time than optimizing it."""
+
+    FEW_CALLS = 3
+
+    def _loaded(self, graph: Graph, source: Source, as_written: bool, packs: bool) -> Any:
+        return cpu_session(source, as_written=True)
 
 
 def _packed_bytes(graph: Graph) -> int:

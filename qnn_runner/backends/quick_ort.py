@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-import onnx
 
 from context_bins.contract.graphs import Graph, Source
 from context_bins.contract.tensors import Array, TensorSpec
+from context_bins.graph_files.onnx_files import load_to_read
 from context_bins.graph_files.short_cache import allow_a_short_cache
-from qnn_runner.backends.ort import OrtBackend
+from qnn_runner.backends.ort import OrtBackend, session_of
 from qnn_runner.backends.protocol import Call, Slice
 
 _STRIDE = 64  # slots by which a short cache grows
@@ -59,11 +60,11 @@ class QuickOrtBackend(OrtBackend):
         self._shortened.clear()
         super().close()
 
-    def _model(self, graph: Graph, source: Source) -> onnx.ModelProto:
-        model = super()._model(graph, source)
+    def _loaded(self, graph: Graph, source: Source, as_written: bool, packs: bool) -> Any:
+        model = load_to_read(source)
         if allow_a_short_cache(model, graph):
             self._edited[graph] = [(port.past.name, port.time_axis) for port in graph.cache if port.past]
-        return model
+        return session_of(model, source, self._threads, as_written, packs)
 
     def _shorten(self, call: Call) -> None:
         slots = self._slots_needed(call)

@@ -1,7 +1,7 @@
 """A GGUF's tensors as weights, in PyTorch's order of channels."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from functools import cached_property
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from context_bins.editing.stored import Storage, Use, Weight
 from context_bins.editing.workspace import CannotEdit
 from context_bins.graph_files.quant_params import QuantParams
 from context_bins.runtimes.gguf_file import GgufFile, GgufTensor, in_halves, read_gguf
+from context_bins.system.files import file_identity
 
 _TABLE, _HEAD = "token_embd.weight", "output.weight"
 _IN_A_LAYER = re.compile(r"blk\.(\d{1,6})\.(\w+)\.(weight|bias)")
@@ -28,6 +29,10 @@ class _Tensor(Storage):
     def __init__(self, gguf: GgufFile, tensor: GgufTensor) -> None:
         self._gguf, self._tensor = gguf, tensor
         self.name, self.shape = tensor.name, tensor.shape
+
+    @property
+    def identity(self) -> Hashable:
+        return file_identity(self._gguf.path), self.name
 
     def read(self) -> Array:
         values, size = self._tensor.read(), head_size(self._gguf)

@@ -1,10 +1,11 @@
 """A graph whose source is an ONNX file."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -22,7 +23,7 @@ from context_bins.graph_files.onnx_files import follow_links, keep_only, load_mo
 from context_bins.graph_files.qdq import DEQUANTIZE, QUANTIZE, Quantizer
 from context_bins.graph_files.topology import downstream, node_label, upstream
 from qnn_runner.backends.ort import cpu_session
-from qnn_runner.programs.protocol import Node, Program
+from qnn_runner.programs.protocol import InnerValues, Node, Program
 
 
 class OnnxProgram(Program):
@@ -48,9 +49,12 @@ class OnnxProgram(Program):
         values = {node.input[0]: node.output[0] for node in nodes if node.op_type == DEQUANTIZE}
         return {name: values[code] for name, code in codes.items() if code in values}
 
-    def inner_values(self, inputs: Mapping[str, Array], widest: int) -> dict[str, Array]:
+    def inner_values(self, widest: int, only: Container[str] | None = None) -> InnerValues:
         names: list[str] = []
-        session = cpu_session(self._source.edited(partial(self._expose, widest, names)), as_written=True)
+        session = cpu_session(self._source.edited(partial(self._expose, widest, only, names)), as_written=True)
+        return partial(self._exposed_values, session, names)
+
+    def _exposed_values(self, session: Any, names: list[str], inputs: Mapping[str, Array]) -> dict[str, Array]:
         try:
             results = session.run(names, {value.name: inputs[value.name] for value in session.get_inputs()})
         except Exception as error:  # ONNX Runtime's exceptions share no base class.
@@ -59,11 +63,11 @@ class OnnxProgram(Program):
         found = {entry: inputs[entry], **dict(zip(names, results, strict=True))}
         return {name: value for name, value in found.items() if np.asarray(value).dtype.kind == "f"}
 
-    def _expose(self, widest: int, names: list[str], model: onnx.ModelProto) -> None:
+    def _expose(self, widest: int, only: Container[str] | None, names: list[str], model: onnx.ModelProto) -> None:
         # Attention scores are as wide as the context, and would take gigabytes.
         inferred = onnx.shape_inference.infer_shapes(model, data_prop=True).graph.value_info
         sizes = {each.name: math.prod(dim.dim_value for dim in each.type.tensor_type.shape.dim) for each in inferred}
-        inner = downstream(model.graph, [self.graph.entry.name])
+        inner = [name for name in downstream(model.graph, [self.graph.entry.name]) if only is None or name in only]
         names += [name for name in inner if name and sizes.get(name, 0) <= widest * self.graph.width]
         outputs = {value.name for value in model.graph.output}
         model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names if name not in outputs)

@@ -1,7 +1,7 @@
 """What a diagnosis may ask of a graph's source. Tensors go by their names in it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +9,8 @@ from context_bins.contract.graphs import Graph
 from context_bins.contract.tensors import Array, TensorSpec
 from context_bins.editing.stored import Weight as Weight
 from context_bins.graph_files.qdq import Quantizer as Quantizer
+
+InnerValues = Callable[[Mapping[str, Array]], dict[str, Array]]  # of a call with those inputs
 
 
 @dataclass(frozen=True)
@@ -45,8 +47,8 @@ class Program(ABC):
         """For each tensor that is quantized, the one that holds its rounded values."""
 
     @abstractmethod
-    def inner_values(self, inputs: Mapping[str, Array], widest: int) -> dict[str, Array]:
-        """On the host, node by node: each float tensor of up to `widest` channels a row, in execution order."""
+    def inner_values(self, widest: int, only: Container[str] | None = None) -> InnerValues:
+        """On the host, node by node: the float tensors of up to `widest` channels a row, in execution order."""
 
     @abstractmethod
     def values(self, tensors: Sequence[str], calls: Sequence[Mapping[str, Array]]) -> list[dict[str, Array]]:

@@ -22,8 +22,8 @@ from parity.causes.symptoms.outputs import WrongOutputs
 from parity.causes.symptoms.reproducible import Reproducible
 from parity.causes.symptoms.scopes import is_named, scopes, suspect_modules
 from parity.compare.outputs.quantized_weights import RoundedWeights
-from parity.compare.outputs.weight_map import gain_offset, right_values
 from parity.compare.weights.differences import Difference, GraphWeights
+from parity.compare.weights.held import gain_offset, right_values
 from parity.describe.orders import PACKINGS, Order
 from parity.describe.simple_maps import MAY_BE_TRAINED, FixedMap, fixed_maps, in_order
 from parity.locate.graph_weights import differing_weights

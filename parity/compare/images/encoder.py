@@ -57,7 +57,7 @@ class EncoderCheck:
         """On the host. The graph's tensors are recognised by their values, so their names do not matter."""
         parts = {name: rows for name, rows in self._expected.items() if name in (_PATCHES, *self.tower.blocks)}
         widest = max(rows.size for rows in parts.values()) // self.encoder.width
-        tensors = program_of(self.encoder).inner_values(self.inputs, widest).values()
+        tensors = program_of(self.encoder).inner_values(widest)(self.inputs).values()
         for name, expected in parts.items():
             alike = (each.reshape(expected.shape) for each in tensors if each.size == expected.size)
             nearest = min(alike, key=lambda each: relative_error(each[:4], expected[:4]).mean(), default=None)

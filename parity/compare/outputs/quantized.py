@@ -27,7 +27,7 @@ from parity.reference.batch import BATCH_ROWS, Precision, Tap, Taps, batch_with_
 from parity.reference.forward import as_fed
 from parity.reference.model import Reference
 from parity.reference.noise import USUAL_SLACKS, rounding
-from qnn_runner.backends.ort import OrtBackend
+from qnn_runner.backends.ort import OrtBackend, UnoptimizedOrtBackend
 from qnn_runner.backends.protocol import run_alone
 from qnn_runner.feeds import Step
 
@@ -39,10 +39,11 @@ def rerun(
     steps: Sequence[Step],
     as_graph: Callable[[Graph], Graph] = lambda graph: graph,
     seed: int | None = None,
+    host: type[OrtBackend] = OrtBackend,
 ) -> Rerun:
     """The calls again, on the host. With a seed, every quantized input but the mask is moved by up to one step."""
     random, results = np.random.default_rng(seed), Rerun()
-    with OrtBackend() as backend:
+    with host() as backend:
         for step in steps:
             graph, inputs = shard.view.call(step).graph, shard.full_inputs(step)
             for spec in graph.inputs:
@@ -53,6 +54,16 @@ def rerun(
     return results
 
 
+def rerun_in_float(shard: Batching, steps: Sequence[Step], as_graph: Callable[[Graph], Graph]) -> Rerun:
+    """On graphs with float activations. Their last digits do not matter, so they need not be loaded as a run's are."""
+    results = Rerun()
+    for pipeline in dict.fromkeys(step.pipeline for step in steps):
+        own = [step for step in steps if step.pipeline is pipeline]
+        are_few = len(own) <= UnoptimizedOrtBackend.FEW_CALLS
+        results |= rerun(shard, own, as_graph, host=UnoptimizedOrtBackend if are_few else OrtBackend)
+    return results
+
+
 def as_taps(shard: Batching, steps: Sequence[Step], outputs: Rerun) -> Taps:
     by_step = [output_taps(shard.view.call(step).graph, outputs[step.index], step.rows) for step in steps]
     return {tap: np.nan_to_num(np.concatenate([taps[tap] for taps in by_step])) for tap in by_step[0]}
@@ -60,7 +71,7 @@ def as_taps(shard: Batching, steps: Sequence[Step], outputs: Rerun) -> Taps:
 
 def graph_check(reference: Reference, shard: Batching, targets: ExecutionTargets) -> LocalCheck:
     """The graph with float activations, on the inputs of the trace, against PyTorch with the graph's weights."""
-    twin = shard.with_outputs(rerun(shard, shard.steps_of(shard.batches), targets.on_host))
+    twin = shard.with_outputs(rerun_in_float(shard, shard.steps_of(shard.batches), targets.on_host))
     graphs = {batch.graph.source: batch.graph for batch in shard.batches if batch.graph.source}
     first, *others = [own_weights(reference, graph) for graph in graphs.values()]
     # A shard's graphs share their weights, unless one of them is damaged.
@@ -108,9 +119,9 @@ class BackendCheck(LocalCheck):
     with its inputs moved by a step, and with its activations in float.
     """
 
-    def __init__(self, graph_check: LocalCheck, shard: Batching, precision: Precision) -> None:
-        self._steps, self._graph_check = shard.steps_of(shard.batches), graph_check
-        super().__init__(graph_check.reference, shard, shard.batches, precision)
+    def __init__(self, graph_check: LocalCheck, shard: Batching, targets: ExecutionTargets) -> None:
+        self._steps, self._graph_check, self.targets = shard.steps_of(shard.batches), graph_check, targets
+        super().__init__(graph_check.reference, shard, shard.batches, targets.precision)
 
     @property
     def in_pytorch(self) -> LocalCheck:
@@ -121,6 +132,10 @@ class BackendCheck(LocalCheck):
         return policy.UNSAMPLED_MARGIN * self.precision.kernel_gain
 
     def _expect(self) -> Taps:
+        if self.targets.is_the_host:  # it would only give the same codes again
+            return as_taps(
+                self.batching, self._steps, {step.index: self.view.call(step).outputs for step in self._steps}
+            )
         return as_taps(self.batching, self._steps, rerun(self.batching, self._steps))
 
     def _noise_sample(self, seed: int) -> Taps:

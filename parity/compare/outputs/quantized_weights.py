@@ -10,13 +10,14 @@ from torch import nn
 
 from context_bins.contract.graphs import Graph
 from context_bins.contract.tensors import Array
-from context_bins.system.files import file_identity
-from parity.compare.outputs.weight_map import WeightMap, parameters_of
-from parity.compare.weights.differences import damage_of, map_of
+from context_bins.editing.stored import KeptWeight
+from parity.compare.weights.differences import damage_of
+from parity.compare.weights.weight_map import WeightMap, parameters_of
 from parity.describe.simple_maps import DamageKind
 from parity.reference.model import Reference
 from parity.reference.noise import round_weights
 from parity.reference.patches import set_parameter, with_weights
+from qnn_runner.programs import Weight, weights_of
 
 _BY_NO_RECIPE: tuple[DamageKind, ...] = ("transposed", "zeroed", "offset", "misread codes", "not finite")
 
@@ -62,19 +63,19 @@ _READ: WeakKeyDictionary[Reference, dict[object, GraphsOwnWeights]] = WeakKeyDic
 
 
 def own_weights(reference: Reference, graph: Graph) -> GraphsOwnWeights:
-    """One file may serve as several graphs, and each run asks again. So they are kept, where there is room."""
-    source = graph.source
-    if source is None or not reference.fits_in_memory:
-        return _read(reference, graph)
-    files = filter(None, (source.path, source.encodings, *source.weight_files))
-    known, key = _READ.setdefault(reference, {}), (graph.layers, *map(file_identity, files))
+    """A shard's graphs hold the same ones as a rule, and each run asks again. So they are kept, where there is room."""
+    weights = weights_of(graph)
+    if not reference.fits_in_memory:
+        return _read(reference, graph, weights)
+    stored = ((each.storage.identity, each.use, each.is_transposed) for each in weights)
+    known, key = _READ.setdefault(reference, {}), (*reference.stages_of(graph), *stored)
     if key not in known:
-        known[key] = _read(reference, graph)
+        known[key] = _read(reference, graph, [*map(KeptWeight.of, weights)])
     return known[key]
 
 
-def _read(reference: Reference, graph: Graph) -> GraphsOwnWeights:
-    weight_map = map_of(reference, graph)
+def _read(reference: Reference, graph: Graph, stored: Sequence[Weight]) -> GraphsOwnWeights:
+    weight_map = WeightMap(reference, graph, stored, parameters_of(reference, graph))
     weights, differing = {}, []
     for name in parameters_of(reference, graph):
         held = weight_map.held_or_shared(name)

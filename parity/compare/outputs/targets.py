@@ -35,6 +35,11 @@ class ExecutionTargets:
         sources = [graph.source for graph in self.graphs]
         return all(sources) and any(source and source.weight_bits for source in sources)
 
+    @property
+    def is_the_host(self) -> bool:
+        """ONNX Runtime here made the trace, with nothing around it or changed in it."""
+        return type(self.backend) is OrtBackend
+
     def on_host(self, graph: Graph) -> Graph:
         """The graph as it is compared with PyTorch: a quantized one with its activations in float."""
         return self._twins.get(graph, graph)

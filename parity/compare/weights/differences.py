@@ -10,7 +10,8 @@ import numpy as np
 from context_bins.contract.graphs import Graph
 from context_bins.contract.tensors import Array
 from parity.basis.rebased import Rebased
-from parity.compare.outputs.weight_map import HeldWeight, WeightMap, parameters_of, right_values
+from parity.compare.weights.held import HeldWeight, right_values
+from parity.compare.weights.weight_map import WeightMap, parameters_of
 from parity.describe.damage import Damage, describe
 from parity.describe.sample import Pair
 from parity.describe.simple_maps import FixedMap, SimpleMap

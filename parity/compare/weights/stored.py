@@ -8,8 +8,8 @@ from context_bins.contract.graphs import Graph
 from context_bins.contract.tensors import Array
 from context_bins.system.files import file_identity
 from context_bins.system.progress import track
-from parity.compare.outputs.weight_map import parameters_of
 from parity.compare.weights.differences import GraphWeights
+from parity.compare.weights.weight_map import parameters_of
 from parity.reference.model import Reference
 
 

@@ -14,31 +14,15 @@ from context_bins.contract.tensors import Array
 from context_bins.editing.stored import Use
 from context_bins.editing.workspace import CannotEdit
 from parity import policy
-from parity.compare.outputs.joined_matrices import Joined, possible_joins
+from parity.compare.weights.held import HeldWeight, Part, right_values, rounding_noise
+from parity.compare.weights.joined_matrices import Joined, possible_joins
 from parity.compare.weights.moved_factors import Link, links_of, moved_factors
-from parity.describe.sample import Codes, Pair
+from parity.describe.sample import Pair
 from parity.measure import distance, lengths
 from parity.reference.model import Reference
-from parity.reference.patches import adds_one
 from qnn_runner.programs import Weight
 
 _SKETCH_COLUMNS = 16
-
-
-@dataclass(frozen=True)
-class Part:
-    """Some rows of a constant that are some rows of a parameter: an exporter may cut by head, or join matrices."""
-
-    weight: Weight
-    rows: range
-    parameter: str
-    start: int
-
-    def of(self, parameter: Array) -> Array:
-        return parameter[self.start : self.start + len(self.rows)]
-
-    def within(self, constant: Array) -> Array:
-        return constant[self.rows.start : self.rows.stop]
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,123 +48,6 @@ _Pieces = dict[tuple[Weight, range], _Sketch]
 _Measure = Callable[[_Sketch, _Sketch], float]  # how far a held block is from a wanted one
 
 
-@dataclass(frozen=True, eq=False)
-class HeldWeight:
-    """What a graph has for one parameter."""
-
-    reference: Reference
-    parts: Sequence[Part]  # in the order of the parameter's rows
-    moved: Array | None = None  # the factors that a recipe has put on it, and taken off its neighbours
-
-    @property
-    def parameter(self) -> str:
-        return self.parts[0].parameter
-
-    @property
-    def use(self) -> Use:
-        return self.parts[0].weight.use
-
-    @property
-    def bits(self) -> int:
-        return min(part.weight.bits for part in self.parts)
-
-    @cached_property
-    def _held(self) -> Array:
-        return np.concatenate([part.within(part.weight.read()) for part in self.parts])
-
-    @cached_property
-    def pair(self) -> Pair:
-        """As the graph holds it, and as it should."""
-        held = self._held
-        right = right_values(self.reference, self.parameter)
-        right = right if self.moved is None else right * self.moved
-        codes = self._codes()
-        return Pair(held, right, _noise(held, codes), codes)
-
-    @property
-    def values(self) -> Array:
-        """For PyTorch: in the parameter's own form, and without any factors that were moved."""
-        return self._for_pytorch(self._held)
-
-    @property
-    def may_be_tuned(self) -> bool:
-        """It is a quantized matrix, and each of its rows is still recognised."""
-        is_related = self.difference <= policy.UNRELATED and not _has_a_foreign_row(self.pair)
-        return self.use == "matrix" and self.pair.codes is not None and is_related
-
-    @property
-    def rounded_to_nearest(self) -> Array:
-        """For PyTorch: the checkpoint's values, on the graph's own steps."""
-        right, codes = self.pair.right, self.pair.codes
-        return self._for_pytorch(right if codes is None else np.rint(right / (codes.step + 1e-30)) * codes.step)
-
-    def _for_pytorch(self, held: Array) -> Array:
-        values = held if self.moved is None else held / self.moved
-        shape = self.reference.skeleton("").get_parameter(self.parameter).shape
-        return np.ascontiguousarray(values.reshape(shape) - gain_offset(self.reference, self.parameter))
-
-    @cached_property
-    def difference(self) -> float:
-        return distance(self.pair.held, self.pair.right)
-
-    @property
-    def differs(self) -> bool:
-        """By more than rounding does, or a recipe that tunes the rounding."""
-        noise, size = (float(np.linalg.norm(lengths(each))) for each in (self.pair.noise, self.pair.right))
-        rounding = noise / (size + 1e-30)
-        is_far = self.difference > min(rounding, policy.UNRELATED) or _has_a_foreign_row(self.pair)
-        return is_far and not _is_rounded_to_nearest(self.pair)
-
-    @property
-    def node(self) -> str:
-        """That reads its worst part."""
-        return max(self.parts, key=lambda part: distance(part.of(self.pair.held), part.of(self.pair.right))).weight.node
-
-    def _codes(self) -> Codes | None:
-        grids = [[*map(part.within, grid)] for part in self.parts if (grid := part.weight.grid())]
-        if len(grids) < len(self.parts):
-            return None
-        step, zero = grids[0] if len(grids) == 1 else map(np.concatenate, zip(*grids, strict=True))
-        return Codes(step, zero, self.bits)
-
-
-def _has_a_foreign_row(pair: Pair) -> bool:
-    """A few of them can hide in the rounding of all the others."""
-    if pair.held.shape[1] == 1:
-        return False
-    allowed = np.maximum(policy.UNRELATED * lengths(pair.right), policy.FACTOR * lengths(pair.noise))
-    return bool((lengths(pair.held - pair.right) > allowed + policy.EXACT_MAP * np.median(lengths(pair.right))).any())
-
-
-def _is_rounded_to_nearest(pair: Pair) -> bool:
-    """At 2 bits, that can be as far off as another matrix. A step beyond a row's largest value is no excuse."""
-    if pair.codes is None:
-        return False
-    steps = np.abs(pair.codes.step) * _codes_per_step(pair.held, pair.codes)
-    largest, slack = np.abs(pair.right).max(axis=1, keepdims=True), 1 + policy.FP16_ROUNDING
-    return bool((steps <= slack * largest).all() and (2 * np.abs(pair.held - pair.right) <= slack * steps).all())
-
-
-def _codes_per_step(held: Array, codes: Codes) -> int:
-    """A grid that has no zero, and its values at half steps, is stored as the odd codes of one twice as fine."""
-    some = slice(None, None, len(held) // _SKETCH_COLUMNS + 1)
-    with np.errstate(all="ignore"):
-        are_odd = np.rint(held[some] / codes.step[some]) % 2 == 1
-    return 2 if held.shape[1] > 1 and are_odd.all() else 1
-
-
-def _noise(held: Array, codes: Codes | None) -> Array:
-    """A quantizer gives a row of zeros any step, so that step says nothing."""
-    sizes = np.nan_to_num(lengths(held)[:, None], posinf=0) / np.sqrt(held.shape[1])
-    noise = (policy.EXACT_MAP * sizes).astype(np.float32)
-    if codes:
-        steps = codes.step if codes.step.strides[1] else codes.step[:, :1]  # most have one for a whole row
-        steps = steps * _codes_per_step(held, codes)
-        has_a_step = (sizes > 0) | (held.shape[1] == 1)
-        noise = np.maximum(noise, np.abs(steps) * has_a_step * np.float32(policy.RECIPE_ALLOWANCE / np.sqrt(12)))
-    return np.broadcast_to(noise, held.shape)
-
-
 def parameters_of(reference: Reference, graph: Graph) -> list[str]:
     """In execution order."""
     names = []
@@ -192,24 +59,12 @@ def parameters_of(reference: Reference, graph: Graph) -> list[str]:
     return names
 
 
-def right_values(reference: Reference, parameter: str) -> Array:
-    """As a graph should hold them: [rows, columns]."""
-    values = reference.weight(parameter) + gain_offset(reference, parameter)
-    return np.asarray(values.reshape(len(values), -1))
-
-
 def all_alike(reference: Reference, parameter: str, weights: Sequence[Weight]) -> list[HeldWeight]:
     """Each constant that has its form, the nearest first. A graph may use one constant for several parameters."""
     shape, use = right_values(reference, parameter).shape, _use_of(parameter, reference)
     alike = [each for each in weights if each.use == use and math.prod(each.storage.shape) == math.prod(shape)]
     candidates = [HeldWeight(reference, [Part(weight, range(shape[0]), parameter, 0)]) for weight in alike]
     return sorted((each for each in candidates if each.pair.held.shape == shape), key=lambda each: each.difference)
-
-
-def gain_offset(reference: Reference, parameter: str) -> np.float32:
-    """What the model adds to a parameter before it uses it."""
-    module, _, name = parameter.rpartition(".")
-    return np.float32(adds_one(reference.skeleton(module), name))
 
 
 class WeightMap:
@@ -300,7 +155,7 @@ class WeightMap:
             written = self._held(writer, moved).pair
         elif self._wanted[writer].use == "vector":
             right = right_values(self._reference, writer)
-            written = Pair(np.ones_like(right), right, _noise(np.ones_like(right), None))
+            written = Pair(np.ones_like(right), right, rounding_noise(np.ones_like(right), None))
         else:
             return None
         rows = slice(link.start, link.start + self._wanted[readers[0]].columns)
