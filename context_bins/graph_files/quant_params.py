@@ -28,7 +28,7 @@ class QuantParams:
 
     def real(self, codes: Array) -> Array:
         scale, zero_point = (self.spread(each, codes.shape) for each in (self.scale, self.zero_point))
-        values = codes.astype(np.float64 if self.bits > 16 else np.float32)
+        values: Array = codes.astype(np.float64 if self.bits > 16 else np.float32)
         values -= zero_point.astype(values.dtype)
         values *= scale
         return values.astype(np.float32, copy=False)

@@ -16,12 +16,12 @@ import transformers
 from context_bins import decoder
 from context_bins.contract.graphs import Graph
 from context_bins.system import cache as disk
-from context_bins.system.spilling import is_too_large
 from parity.reference.batch import Batch, Segment, Tap, Taps, with_earlier
 from parity.reference.forward import ShardByShard
 from parity.reference.model import Reference
 
 MIN_WEIGHTS = 10_000_000  # a smaller model is run again in less time than a file takes
+_LARGEST_OUTPUT = 100_000_000  # bytes. The logits of a long run take as long to store as to make
 
 # A free run is needed twice, for the basis and for the drift. It waits here in between, with the hash of its inputs.
 _waiting: WeakKeyDictionary[Reference, dict[Graph, tuple[str, Taps]]] = WeakKeyDictionary()
@@ -71,7 +71,7 @@ def _remembered(reference: Reference, graph: Graph, facts: Iterable[object], com
     if taps is None:
         taps = compute()
         with suppress(OSError):  # a full disk must not cost the result
-            if not any(is_too_large(rows.nbytes) for rows in taps.values()):
+            if all(rows.nbytes <= _LARGEST_OUTPUT for rows in taps.values()):
                 _store(path, taps)
     return taps
 

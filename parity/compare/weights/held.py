@@ -89,7 +89,7 @@ class HeldWeight:
         values = held if self.moved is None else held / self.moved
         shape = self.reference.skeleton("").get_parameter(self.parameter).shape
         offset = gain_offset(self.reference, self.parameter)
-        return np.require(values - offset if offset else values, requirements="CW").reshape(shape)
+        return np.require(values - offset if offset else values, requirements=("C", "W")).reshape(shape)
 
     @cached_property
     def _lengths(self) -> tuple[Array, Array, Array]:
