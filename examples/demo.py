@@ -30,7 +30,7 @@ def main():
         return
     step("Compile them to 8 context binaries with Qualcomm's compiler.", "compile", onnx, "-o", bins)
     report = FOLDER / "htp-report"
-    step("On HTP they talk garbage. Where, and why?", "parity", bins, *PROMPT, "-n", 6, "-o", report, status=1)
+    step("On HTP they talk garbage. Where, and why?", "parity", bins, *PROMPT, "-n", 4, "-o", report, status=1)
     [found, *_] = json.loads((report / "report.json").read_text(encoding="utf-8"))["findings"]
     print(f"\nIt broke in shard {found['shard']}, in {found['module']}. The cause is {found['cause']}.")
     fixed = FOLDER / "fixed"

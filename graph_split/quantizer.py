@@ -10,6 +10,7 @@ import onnx
 from context_bins.bundles.bundle import Bundle
 from context_bins.bundles.reader import open_bundle
 from context_bins.graph_files.onnx_files import load_model
+from context_bins.system.progress import log
 from graph_split.blocks import Norm
 from graph_split.quantizing.calibration import Ranges, calibrate
 from graph_split.quantizing.choices import Choices, QuantizeOptions, Shapes
@@ -34,8 +35,11 @@ def quantize(plain: Bundle, options: QuantizeOptions, make_graphs: MakeGraphs, n
     from graph_split.recipe.steps import RecipeRun  # PyTorch takes seconds to import
 
     recipe = RecipeRun(plain, options, make_graphs, norm)
+    log.info("Part 1 of 3: rewriting the weights, so that they round better.")
     steps = recipe.rewrite_weights()
+    log.info("Part 2 of 3: finding the activations' ranges.")
     ranges = calibrate(plain, windows)
+    log.info("Part 3 of 3: rounding and measuring, which takes the longest.")
     return recipe.round_and_write(choices, ranges, _Writer(plain, shapes, ranges, held_out, steps, out))
 
 

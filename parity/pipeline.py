@@ -93,6 +93,7 @@ def _check_loss(
     if table.faults:  # then wrong values leave their ranges, and the logits drift, as a matter of course
         return CheckResult()
     if loss is None or max_kl is None:
-        no_kl = Row.left_out(MEAN_KL, "no limit on the KL" if loss else "no KL of the run")
+        lacking = "no limit on the KL" if loss else "no KL"
+        no_kl = Row.left_out(MEAN_KL, lacking if loss or max_kl is not None else None)  # a state's scope says why
         return check_clipping(comparisons, is_too_far=False) + CheckResult([no_kl])
     return check_clipping(comparisons, is_too_far=loss.kl > max_kl) + CheckResult([check_kl(loss, max_kl)])

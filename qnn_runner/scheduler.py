@@ -70,7 +70,7 @@ class Scheduler:
         logits = self.prefill(prompt)
         if np.isnan(logits).any():
             log.info("Warning: the logits are NaN, so the tokens mean nothing. `parity` finds where that starts.")
-        for count in range(1, limit + 1):
+        for count in track(range(1, min(limit, self.bundle.context + 1) + 1), "Generating"):
             yield (token := sample(logits))
             if token in stop_ids:
                 return "eos"

@@ -20,6 +20,7 @@ _ADVICE = {"refuses the config": "Correct the key that it names. Another release
 def run_here(job: Job, state: Path, timeout: float) -> None:
     """Genie answers, and saves its state into that folder."""
     qnn.require_qnn()
+    log.debug("Genie is loading the bundle and reading the prompt")
     libraries = qnn.library_folder()
     request = {
         "library": str(libraries / ("Genie.dll" if sys.platform == "win32" else "libGenie.so")),
