@@ -31,7 +31,7 @@ def blocks_of(rows: Array) -> list[slice]:
 def lengths(rows: Array) -> Array:
     """In float64. The squares are summed in float32, five times as quickly, unless they leave its range."""
     with np.errstate(all="ignore"):
-        squares = np.vecdot(rows, rows) if rows.dtype == np.float32 else np.inf
+        squares = np.einsum("...c,...c->...", rows, rows) if rows.dtype == np.float32 else np.inf
     if not np.isfinite(squares).all():
         squares = np.einsum("...c,...c->...", rows, rows, dtype=np.float64)
     return np.asarray(np.sqrt(squares, dtype=np.float64))

@@ -47,6 +47,7 @@ class Weights:
         self._converters = [each for each in transforms if isinstance(each, loading.WeightConverter)]
         self._renamings = [each for each in transforms if isinstance(each, loading.WeightRenaming)]
         self._wanted = model.state_dict()
+        self._sound: set[str] = set()  # those that were searched for NaN. A large model is read many times
         self._sources: dict[str, list[tuple[str, str | None]]] = defaultdict(list)  # stored name, converter's pattern
         for stored in sorted(checkpoint.names, key=loading.dot_natural_key):
             name, pattern = self._renamed(stored)
@@ -102,7 +103,9 @@ class Weights:
         tensor = self._converted(name, sources) if pattern else self._mapped(stored)
         # PyTorch reads the mapped file without a copy and converts on every core, into numpy's huge pages.
         values = np.empty(tensor.shape, np.float32)
-        if torch.from_numpy(values).copy_(tensor).sum().isfinite() or name not in dict(self._model.named_parameters()):
+        converted = torch.from_numpy(values).copy_(tensor)
+        if name in self._sound or converted.sum().isfinite() or name not in dict(self._model.named_parameters()):
+            self._sound.add(name)
             return values
         raise QnnRunnerError(
             f"{self._checkpoint.ref.name}: {name} holds NaN or infinity. Give a sound checkpoint as the reference."

@@ -188,7 +188,7 @@ class _Float(Storage):
         return self._file.identity(self.name)
 
     def read(self) -> Array:
-        return self._file.value(self.name).astype(np.float32)
+        return np.require(self._file.value(self.name), np.float32, ("W",))
 
     def write(self, values: Array, bits: int | None) -> None:
         file, old = self._file, self.quant_params()

@@ -98,9 +98,16 @@ def raw_bytes(tensor: onnx.TensorProto, folder: Path) -> bytes:
 
 
 def tensor_value(tensor: onnx.TensorProto, folder: Path) -> Array:
-    if uses_external_data(tensor):
-        tensor = onnx.TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=raw_bytes(tensor, folder))
-    return numpy_helper.to_array(tensor)
+    if not uses_external_data(tensor):
+        return numpy_helper.to_array(tensor)
+    dtype, info = helper.tensor_dtype_to_np_dtype(tensor.data_type), ExternalDataInfo(tensor)
+    if dtype.kind == "f" and dtype.itemsize > 1:  # by way of a message, a large matrix would be copied three times
+        values = np.fromfile(
+            inside(folder, info.location, folder), dtype, math.prod(tensor.dims), offset=info.offset or 0
+        )
+        return values.reshape(tensor.dims)
+    raw = raw_bytes(tensor, folder)
+    return numpy_helper.to_array(onnx.TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=raw))
 
 
 def constants(graph: onnx.GraphProto) -> dict[str, onnx.TensorProto]:

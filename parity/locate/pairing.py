@@ -6,6 +6,7 @@ An exporter may keep a module's output whole or cut it by head, and may put the 
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 
@@ -50,6 +51,7 @@ class Pieces:
             for size, pieces in sorted(by_size.items(), reverse=True)
             if pieces
         }
+        self._candidates = cache(self._find_candidates)
 
     def nearest(self, expected: Array) -> tuple[Piece, ...]:
         """The pieces that, side by side, come nearest to `expected` [rows, channels]. Empty if no size fits."""
@@ -67,12 +69,16 @@ class Pieces:
         pieces, stacked = self._groups.get(rows.shape[1], ([], rows[:0]))
         return [piece for piece, held in zip(pieces, stacked, strict=True) if np.array_equal(held, rows)]
 
+    def _find_candidates(self, size: int) -> tuple[Array, Array]:
+        """[pieces, rows * size], and each row's squared length: [pieces, rows]."""
+        finite = np.nan_to_num(self._groups[size][1], nan=1e30, posinf=1e30, neginf=1e30)
+        return finite.reshape(len(finite), -1), (finite**2).sum(axis=2)
+
     def _cover(self, expected: Array, size: int) -> tuple[Piece, ...]:
-        pieces, stacked = self._groups[size]  # [pieces, rows, size]
-        weights = 1 / scale_of(expected)[:, None]
+        pieces, (candidates, squares) = self._groups[size][0], self._candidates(size)
+        weights = 1 / scale_of(expected)[:, None] ** 2  # of each row's squared distance
         blocks = (expected * weights).reshape(len(expected), -1, size).swapaxes(0, 1).reshape(-1, len(expected) * size)
-        candidates = np.nan_to_num(stacked * weights, nan=1e30, posinf=1e30, neginf=1e30).reshape(len(pieces), -1)
-        distances = (candidates**2).sum(axis=1) - 2 * blocks @ candidates.T
+        distances = (squares * weights.T).sum(axis=1) - 2 * blocks @ candidates.T
         # Among copies of one value, the first is the one that computed it.
         as_near = distances.min(axis=1, keepdims=True) + _FLOAT64_ROUNDING
         first_best = (distances <= as_near).argmax(axis=1)

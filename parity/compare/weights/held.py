@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+import torch
 
 from context_bins.contract.tensors import Array
 from context_bins.editing.stored import Use
@@ -57,7 +58,8 @@ class HeldWeight:
     @cached_property
     def _held(self) -> Array:
         blocks = [part.within(part.weight.read()) for part in self.parts]
-        return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
+        held = np.require(blocks[0] if len(blocks) == 1 else np.concatenate(blocks), requirements=("W",))
+        return torch.from_numpy(held).contiguous().numpy()  # numpy takes five times as long over a transposed one
 
     @cached_property
     def pair(self) -> Pair:
@@ -89,7 +91,7 @@ class HeldWeight:
         values = held if self.moved is None else held / self.moved
         shape = self.reference.skeleton("").get_parameter(self.parameter).shape
         offset = gain_offset(self.reference, self.parameter)
-        return np.require(values - offset if offset else values, requirements=("C", "W")).reshape(shape)
+        return np.ascontiguousarray(values - offset if offset else values).reshape(shape)
 
     @cached_property
     def _lengths(self) -> tuple[Array, Array, Array]:

@@ -80,7 +80,8 @@ class WeightMap:
         self._is_open = {name: np.ones(len(sketch.values), bool) for name, sketch in self._wanted.items()}
         self.parts: list[Part] = []
         joins = possible_joins(reference, graph)
-        held = {piece: sketch for weight in weights for piece, sketch in self._pieces(weight, joins)}
+        self._sketches = {piece: sketch for weight in weights for piece, sketch in self._pieces(weight, joins)}
+        held = dict(self._sketches)  # those that have no place yet
         self._place_the_recognised(held, _apart)
         self._place_the_recognised(held, _apart_after_a_map)
         self._place_the_others_in_order(held)
@@ -149,7 +150,7 @@ class WeightMap:
 
     def _moved_along(self, link: Link, moved: Mapping[str, Sequence[Array]]) -> Array | None:
         writer, readers = f"{link.writer}.weight", [f"{reader}.weight" for reader in link.readers]
-        if writer not in self._wanted or not all(map(self.has, readers)):
+        if writer not in self._wanted or not all(map(self.has, readers)) or self._looks_unchanged(writer):
             return None
         if self.has(writer):
             written = self._held(writer, moved).pair
@@ -163,6 +164,14 @@ class WeightMap:
         if distance(written.held, written.right) <= policy.FP16_ROUNDING:
             return None
         return moved_factors(written, [self._held(reader, moved).pair for reader in readers])
+
+    def _looks_unchanged(self, parameter: str) -> bool:
+        """Factors on its rows would show in any of its columns, so it need not be read again."""
+        own = self.parts_of(parameter) if self.has(parameter) else []
+        pairs = (
+            (self._sketches[part.weight, part.rows].values, part.of(self._wanted[parameter].values)) for part in own
+        )
+        return bool(own) and all(distance(held, right) <= policy.FP16_ROUNDING for held, right in pairs)
 
     def _pieces(self, weight: Weight, joins: Joined) -> Iterator[tuple[tuple[Weight, range], _Sketch]]:
         """The fewest in which the most of it is recognised, or else has a parameter's shape."""
