@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-slow test-models lint bench interop interop-aimet interop-exporters test-phone bench-phone
+.PHONY: demo test test-slow test-models lint bench bench-large interop interop-aimet interop-exporters test-phone bench-phone
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -32,6 +32,11 @@ bench: $(READY)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.answers
+
+# The rest of the table in docs/figures.md. It needs 42 GB of disk, and half an hour.
+bench-large: $(READY) .exporters/optimum/.ready
+	$(BIN)/python -m benchmarks.answers fp32 q4 granite
+	$(BIN)/python -m benchmarks.answers vocabulary 7b --rounds 1
 
 # qai-hub-models cannot share our environment, and its export takes torch 2.10 only. Needs micromamba.
 .venv-interop/.ready: tests/interop/requirements.txt

@@ -49,6 +49,7 @@ class Work:
     dump: Path | None = None
     status: int | None = 0
     earlier_flags: tuple | None = None
+    also_compare: bool = False  # the bundle with itself
 
 
 def run_of(bundle, prompt, generated, *flags, status=0):
@@ -104,7 +105,8 @@ def quantized(model, scratch):
 def large_vocabulary(scratch):
     model = make_checkpoint(scratch / "model", vocab_size=150_000, max_position_embeddings=4096)
     ids = some_ids(3900)
-    return Work(export(model, scratch / "bundle", context=4096), ("--ids", ",".join(map(str, ids)), "-n", 4), ids, [])
+    flags = ("--ids", ",".join(map(str, ids)), "-n", 4)
+    return Work(export(model, scratch / "bundle", context=4096), flags, ids, [], also_compare=True)
 
 
 def seven_b(scratch):
@@ -168,8 +170,14 @@ def race(name, scratch, commit, rounds):
         cost = f"{statistics.median(times):.1f} s, {max(peaks) / 1e3:.1f} GB"
         print(f"{name}, {label}: {cost}", report["verdict"], *found)
     ratio = statistics.median(then[0] / now[0] for then, now in zip(*results.values(), strict=True))
-    parts = ", ".join(f"{part} {time:.1f} s" for part, time in limit(work).items())
-    print(f"{name}: {ratio:.2f} times as fast. The limit: {parts}", flush=True)
+    least, now = limit(work), statistics.median(time for time, _ in results["now"])
+    parts = ", ".join(f"{part} {time:.1f} s" for part, time in least.items())
+    print(
+        f"{name}: {ratio:.2f} times as fast, and {now / sum(least.values()):.2f} times the limit: {parts}", flush=True
+    )
+    if work.also_compare:
+        time, peak = measured("compare", work.bundle, work.bundle, *work.flags)
+        print(f"{name}, compare: {time:.1f} s, {peak / 1e3:.1f} GB", flush=True)
 
 
 if __name__ == "__main__":

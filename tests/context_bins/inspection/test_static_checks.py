@@ -63,3 +63,9 @@ def test_a_mask_that_cannot_block(cli, exported, checkpoint, tmp_path):
     bundle = with_quantized_edges(exported(), checkpoint(), tmp_path / "b", some_ids(9), mask_depth=4)
     [found] = cli("inspect", bundle, "--json").json["findings"]
     assert (found["cause"], found["tensor"]) == ("mask-weak", "attention_mask")
+
+
+def test_a_wrong_theta_is_told_with_its_key(cli, bundle):
+    (bundle / "genie_config.json").write_text(genie_config(htp={"rope-theta": 777}))
+    [found] = cli("inspect", bundle, "--json").json["findings"]
+    assert "set `dialog.engine.backend.QnnHtp.rope-theta` to" in found["fix"]
