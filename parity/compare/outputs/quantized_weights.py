@@ -20,6 +20,7 @@ from parity.reference.patches import set_parameter, with_weights
 from qnn_runner.programs import Weight, weights_of
 
 _BY_NO_RECIPE: tuple[DamageKind, ...] = ("transposed", "zeroed", "offset", "misread codes", "not finite")
+_BY_TUNING: tuple[DamageKind, ...] = ("diffuse", "low rank")  # errors are made up for along a few strong directions
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +31,7 @@ class GraphsOwnWeights:
     weights: Mapping[str, Array]
     is_another_recipe: bool = False  # too many are left out for faults, and they may undo each other
     lone: Mapping[str, Array] = field(default_factory=dict)  # those left out, if no layer has two
-    # Those left out whose difference has no pattern: as they are held, and as rounding to nearest would have them.
+    # Those left out whose difference tuning could make: as they are held, and as rounding to nearest would have them.
     maybe_tuned: Mapping[str, tuple[Array, Array]] = field(default_factory=dict)
 
     def __call__(self, name: str, stage: nn.Module, stack: ExitStack) -> None:
@@ -89,7 +90,7 @@ def _read(reference: Reference, graph: Graph, stored: Sequence[Weight]) -> Graph
         maybe_tuned = {
             held.parameter: (held.values, held.rounded_to_nearest)
             for held in map(weight_map.held, filter(weight_map.has, differing))
-            if held.may_be_tuned and damage_of(held).kind == "diffuse"
+            if held.may_be_tuned and damage_of(held).kind in _BY_TUNING
         }
         return GraphsOwnWeights(weights, maybe_tuned=maybe_tuned)
     are_lone = len({*map(reference.layer_of, differing)}) == len(differing) and all(map(weight_map.has, differing))

@@ -79,14 +79,19 @@ def moved_factors(writer: Pair, readers: Sequence[Pair]) -> Array | None:
 
 
 def _has_about(factors: Array, readers: Sequence[Pair]) -> bool:
-    """Mild factors hide in each row's rounding, but not in all rows together, which have them or do not."""
+    """Mild factors hide in each row's rounding, but not in all rows together, which have them or do not.
+
+    Tuned rounding clips the channels that grew and makes up for it in others, so the readers show less than all of
+    the factors. It is enough that they are nearer to that than to one reader's lacking them.
+    """
     if len(factors) < policy.LEAST_ROWS_TO_FIT:
         return False
     theirs, own = np.mean([_factors_of(reader) for reader in readers], axis=0), factors - factors.mean()
     with np.errstate(all="ignore"):
         share = own @ theirs / (own @ own)
         error = np.std(theirs - share * own) / np.linalg.norm(own)
-    return bool(share > policy.DECISIVE_LEAD * error > abs(share - 1))
+    chance, of_one_reader = policy.DECISIVE_LEAD * error, 1 / len(readers)
+    return bool(share > chance and abs(share - 1) < max(chance, of_one_reader / 2))
 
 
 def _thinned(pair: Pair) -> Pair:
