@@ -35,7 +35,12 @@ if TYPE_CHECKING:
 
 
 @grouped
-def inspect(bundle: BundleFlags, junit: Junit = None, as_json: Json = False) -> None:
+def inspect(
+    bundle: BundleFlags,
+    tensors: Annotated[bool, Option("--tensors", help="List the graphs' tensors even if a fault shows.")] = False,
+    junit: Junit = None,
+    as_json: Json = False,
+) -> None:
     """Show a bundle's shards, contract and encodings, and check it without running it."""
     from context_bins.inspection.inspector import inspect_bundle
     from qnn_cli import render
@@ -51,7 +56,8 @@ def inspect(bundle: BundleFlags, junit: Junit = None, as_json: Json = False) -> 
             say_json(inspection.to_json())
         else:
             shown = inspection.to_json()
-            render.show_graphs([*filter(None, [shown["encoder"]]), *shown["graphs"]])
+            if tensors or not inspection.findings:
+                render.show_graphs([*filter(None, [shown["encoder"]]), *shown["graphs"]])
             render.show_files(shown["unread"])
             render.show_notes(inspection.notes)
             render.show_inspection(inspection.table)  # last, where it does not scroll away

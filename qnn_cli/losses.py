@@ -1,5 +1,6 @@
 """What quantizing cost, in words."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from context_bins.system.words import counted, listed, percent
@@ -38,6 +39,15 @@ def show_quantization(made: "Quantization", is_auto: bool, max_kl: float | None)
         say(meaning_of(made.kl))
     else:
         say(f"Warning: the KL is over {limit:g}. {meaning_of(made.kl)} {_next_step(made, is_auto, max_kl)}", "yellow")
+
+
+def show_what_images_add(folder: Path) -> None:
+    from context_bins import open_bundle
+
+    if open_bundle(folder, verify=False).encoder:
+        size = sum(path.stat().st_size for path in folder.iterdir())
+        say(f"With its embedding table and its image encoder, which stays in float, it has {size / 1e6:,.0f} MB.")
+        say("That KL is for text. Pictures may lose more: `parity --image FILE` measures it.")
 
 
 def _shares(made: "Quantization") -> str:

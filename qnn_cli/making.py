@@ -81,7 +81,7 @@ def export(
 ) -> None:
     """Split a checkpoint into prompt and token ONNX graphs."""
     import graph_split
-    from qnn_cli.losses import show_quantization
+    from qnn_cli.losses import show_quantization, show_what_images_add
     from qnn_cli.terminal import say
 
     measured: list[graph_split.Quantization] = []
@@ -111,6 +111,7 @@ def export(
     say(f"Wrote {out}")
     for made in measured:
         show_quantization(made, recipe == Recipe.auto, max_kl)
+        show_what_images_add(out)
         if max_kl is not None and made.kl > max_kl:
             raise Exit(1)
 

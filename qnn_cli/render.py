@@ -263,14 +263,18 @@ def show_fixed(fixed: "Fixed") -> None:
             if change.kl_after is None or change.kl_before is None
             else f", mean KL from {change.kl_before:.3g} to {change.kl_after:.3g}"
         )
-        say(f"   Measured: from {change.before} to {change.after}{kl}.")
+        is_left = change.before == change.after == "diverged"
+        verdicts = "a fault was still left" if is_left else f"from {change.before} to {change.after}"
+        say(f"   Measured: {verdicts}{kl}.")
         more = f" and {len(change.files) - 6} more" if len(change.files) > 6 else ""
         say(f"   Files: {', '.join(change.files[:6])}{more}")
-    for each in fixed.unmended:
-        say(f"\nNot mended: {each.finding.message}", "bold")
-        say(f"   Why not: {each.reason}")
-        if each.finding.fix:
-            say(f"   What to do: {each.finding.fix}")
+    for (reason, fix), alike in groupby(fixed.unmended, key=lambda each: (each.reason, each.finding.fix)):
+        say()
+        for each in alike:
+            say(f"Not mended: {each.finding.message}", "bold")
+        say(f"   Why not: {reason}")
+        if fix:
+            say(f"   What to do: {fix}")
     say(f"\nVerdict on the copy: {_with_scope(fixed.copy_table)}", _COLOURS[fixed.verdict])
     if fixed.verdict == "match" and fixed.unmended:
         say("That is for the bundle alone, run here. What is listed as not mended is still wrong.", "bold red")

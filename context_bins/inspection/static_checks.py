@@ -94,7 +94,7 @@ def genie_config(genie: GenieConfig, graphs: Sequence[Graph], model_folder: Path
     findings = [
         *_genie_rope(genie, model, pairs, context),
         *_genie_sizes(genie, graphs, config),
-        *_genie_stop_ids(genie, model),
+        *genie_stop_ids(genie, model),
         *_genie_files(genie, graphs),
         *_genie_bos(genie, model),
     ]
@@ -199,9 +199,8 @@ def _genie_bos(genie: GenieConfig, model: Settings) -> Iterator[Finding]:
         yield Finding(message, "prompt", fix=f"Set bos-token to {model.bos_id}, or to -1 for none.", values=values)
 
 
-def _genie_stop_ids(genie: GenieConfig, model: Settings) -> Iterator[Finding]:
+def genie_stop_ids(genie: GenieConfig, model: Settings) -> Iterator[Finding]:
     if missing := [token for token in model.stop_ids or () if token not in (genie.settings.stop_ids or ())]:
         message = f"{genie.path.name} does not stop at {missing}, which the model ends with."
-        yield Finding(
-            message, "prompt", "stop-token", True, fix=f"Add {missing} to eos-token.", values={"stop_ids": missing}
-        )
+        values = {"stop_ids": missing, "config_file": genie.path.name}
+        yield Finding(message, "prompt", "stop-token", True, fix=f"Add {missing} to eos-token.", values=values)

@@ -136,6 +136,15 @@ def _lowest_likely(logits: Array) -> Array:
     return np.asarray(normalizers - policy.WORST_SURPRISE * policy.ORDINARY_TEMPERATURES[-1])
 
 
+def check_stop_ids(bundle: Bundle) -> CheckResult:
+    """Of the configs. Right ones do not vouch for the rest of a config, and so give no row."""
+    model, rows = model_settings(bundle.checkpoint().folder), []
+    for genie in find_genie_configs(bundle.folder).own:
+        if findings := [*static_checks.genie_stop_ids(genie, model)]:
+            rows.append(Row.with_findings(genie_subject(genie), findings))
+    return CheckResult(rows)
+
+
 def check_configs(bundle: Bundle, check: LocalCheck) -> CheckResult:
     configs = find_genie_configs(bundle.folder)
     notes = CheckResult(notes=[*static_checks.config_notes(configs)])

@@ -65,10 +65,11 @@ def place(check: LocalCheck, against: str = "PyTorch") -> tuple[Finding, Tap, St
     step, tap = check.first_failure
     graph, error = check.view.call(step).graph, check.errors[tap]
     row, head = error.worst_at
-    tensor = tap_specs(graph, tap)[head].name
+    spec = tap_specs(graph, tap)[head]
+    tensor, rounding = spec.name, f"{check.precision}{' and to its own steps' if spec.encoding else ''}"
     evidence = (
         f"Given the same inputs, `{tensor}` differs from {against} by {difference(error.error[row, head])} at token "
-        f"{check.tokens[row]}. Rounding to {check.precision} explains {difference(error.floor[row, head])}."
+        f"{check.tokens[row]}. Rounding to {rounding} explains {difference(error.floor[row, head])}."
     )
     onset = check.step_at(np.flatnonzero((error.excess > policy.ONSET).any(axis=1))[0])
     layers = _suspect_layers(check.errors, tap, graph)

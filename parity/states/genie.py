@@ -17,7 +17,7 @@ from context_bins.inspection.inspector import inspect_bundle
 from context_bins.results.table import Row, Subject, Table
 from context_bins.system.child import DEFAULT_TIMEOUT
 from context_bins.system.words import listed
-from parity.checks.genie import check_choices, check_configs, check_state_prompt, missing_shards
+from parity.checks.genie import check_choices, check_configs, check_state_prompt, check_stop_ids, missing_shards
 from parity.checks.result import CheckResult
 from parity.checks.sampling import CHOICES
 from parity.compare.comparison import Comparison, ConversationResult
@@ -157,8 +157,8 @@ class GenieEvidence(StateEvidence):
         if question:
             results += CheckResult(notes=[*_which_config_ran(self.bundle), *question.notes])
         results += check_state_prompt(trace, self.bundle, self._reference, question.message if question else None)
-        if table.faults or self._missing:  # which explain whatever else is wrong
-            return results
+        if table.faults or self._missing:  # which explain whatever else is wrong, but for where an answer ends
+            return results + check_stop_ids(self.bundle)
         results += check_configs(self.bundle, check)
         if self._forced_tokens:
             return results + CheckResult([Row.left_out(CHOICES, "not the choice of tokens")])

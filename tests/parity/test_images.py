@@ -233,3 +233,13 @@ def test_smolvlm_sees_a_circle(tmp_path):
     chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": question}]}]
     text = processor.apply_chat_template(chat, add_generation_prompt=True)
     assert reply.prompt_ids == processor(text=text, images=[circle])["input_ids"][0]
+
+
+@pytest.mark.models
+@pytest.mark.parametrize("recipe", ["auto", "gptq"])
+def test_smolvlm_at_4_bits_has_no_fault(tmp_path, recipe):
+    """It cannot be rotated, so its norms are smoothed, and GPTQ moves its last matrix far."""
+    name = "HuggingFaceTB/SmolVLM-256M-Instruct"
+    bundle = open_bundle(export(name, tmp_path / "bundle", context=256, precision="w4a16", recipe=recipe))
+    with OrtBackend() as backend:
+        assert check_run(bundle, backend, max_kl=0.5).verdict == "match"

@@ -87,8 +87,9 @@ def _too_few_bits(loss: Loss) -> Iterator[Explanation]:
     values: dict[str, Any] = {"kl": loss.kl}
     weights_can_grow = costliest == "weights" and (loss.precision.weight_bits or 8) < 8
     fix = _advice(loss.maker, "4-bit weights" if weights_can_grow else costliest)
-    if weights_can_grow and (kept := simulation.worth_eight_bits()):
-        after = simulation.kl(kept=dict.fromkeys(kept, 8))
+    kept = simulation.worth_eight_bits() if weights_can_grow else []
+    # Tuned matrices make up for each other's errors, so giving some of them more bits can do harm.
+    if kept and (after := simulation.kl(kept=dict.fromkeys(kept, 8))) < simulation.whole_kl:
         values |= {"keep_8bit": kept, "simulated_kl": simulation.whole_kl, "simulated_kl_after": after}
         fix += (
             f" With only the {counted(len(kept), 'module')} in the report's {KEEP_8BIT} at 8 bits, at most a quarter "

@@ -82,7 +82,7 @@ def left_out_by_genie(symptom: FewerLayers) -> Iterator[Explanation]:
         healthy_fits=not lacking,
     )
     if proof:
-        message = f"Genie ran without {numbered('shard', shards)}, with {numbered('layer', lacking)}."
+        message = f"Genie ran without {numbered('shard', shards)}, and so without {numbered('layer', lacking)}."
         yield Explanation(message, "Load every part.", proof, {"missing": shards}, shard=shards[0])
 
 

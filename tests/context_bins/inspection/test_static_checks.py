@@ -69,3 +69,4 @@ def test_a_wrong_theta_is_told_with_its_key(cli, bundle):
     (bundle / "genie_config.json").write_text(genie_config(htp={"rope-theta": 777}))
     [found] = cli("inspect", bundle, "--json").json["findings"]
     assert "set `dialog.engine.backend.QnnHtp.rope-theta` to" in found["fix"]
+    assert ["input_ids" in cli("inspect", bundle, *flags).out for flags in ((), ["--tensors"])] == [False, True]

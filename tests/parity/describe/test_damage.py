@@ -79,6 +79,22 @@ def test_one_map_holds_for_two_weights_only_with_one_value():
     assert (twice.is_like(twice_too), twice.is_like(thrice)) == (True, False)
 
 
+@pytest.mark.parametrize(
+    ("shown", "are_moved"),
+    [((1, 1), True), ((0.95, 0.75), True), ((1, 0), False), ((0, 0), False), ((1, 1, 0), False), ((2, 2), False)],
+)
+def test_mild_factors_are_moved_if_every_reader_shows_most_of_them(shown, are_moved):
+    """A few channels are scaled, and GPTQ takes some of that back."""
+    random = np.random.default_rng(3)
+    gain, factors = random.normal(1, 0.1, (SHAPE[1], 1)), random.normal(1, 0.005, SHAPE[1])
+    factors[::64] = 1.6
+    held = gain / factors[:, None]
+    readers = [
+        rounded(right_of(seed) * (1 + share * (factors - 1)), right_of(seed), 4) for seed, share in enumerate(shown)
+    ]
+    assert (moved_factors(Pair(held, gain, 1e-3 * held), readers) is not None) == are_moved
+
+
 @pytest.mark.parametrize(("lost", "gained", "are_moved"), [(1, 1, True), (1, 0, False), (0, 1, False), (1, 2, False)])
 def test_factors_are_moved_only_if_one_side_loses_what_the_other_gains(lost, gained, are_moved):
     random, right = np.random.default_rng(2), right_of()

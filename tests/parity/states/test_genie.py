@@ -100,6 +100,12 @@ def test_inspect_and_genie_agree_on_a_second_stop_id(cli, bins, model, healthy, 
     assert cli("parity", bins(), "--dump", healthy, "--max-kl", 1).refused("--max-kl")
 
 
+def test_a_wrong_stop_id_is_told_beside_a_fault_in_the_rows(bins, judge, tmp_path):
+    never_stops = with_config(bins(), tmp_path / "b", lambda dialog: dialog["context"].update({"eos-token": [7]}))
+    findings = judge(never_stops, change=CONFIG_FAULTS["shard-order"]).findings
+    assert sorted(found.cause for found in findings) == ["shard-order", "stop-token"]
+
+
 def test_damage_to_a_state_above_the_sensitivity_costs_the_match(bins, judge, healthy, tmp_path):
     source = bins().with_name("float")
     sensitivity = check_dump(open_bundle(bins()), healthy).coverage.sensitivity
