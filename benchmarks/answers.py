@@ -95,7 +95,7 @@ def one_file(variant, scratch):
     """As optimum exports it, and as ONNX Runtime quantizes that. It needs `make interop-exporters`."""
     model = find_checkpoint(SMOLLM2).folder
     folder = as_a_repository(by_optimum(model, scratch / "export"), scratch / "bundle", [variant])
-    return replace(run_of(folder, 32, 8, "--model", model, "--max-kl", 99), model=model)
+    return replace(run_of(folder / "onnx", 32, 8, "--model", model, "--max-kl", 99), model=model)
 
 
 def quantized(model, scratch):

@@ -107,28 +107,30 @@ class Scheduler:
                 self._run_step(step)
                 yield self._exit(step, self.bundle.shards)
             return
-        results = [self._step_ids(step) for step in steps]
-        for shard in range(1, self.bundle.shards + 1):
-            results = self.replay_shard(shard, steps, results)
+        entries, last = [self._step_ids(step) for step in steps], self.bundle.shards
+        for shard in range(1, last):
+            entries = self.replay_shard(shard, steps, entries)
             self._make_room(shard)
-        yield from results
+        yield from self._exits(last, steps, entries)  # one by one, since all the logits together can take gigabytes
+        self._make_room(last)
 
     def replay_shard(self, shard: int, steps: Sequence[Step], entries: Sequence[Array]) -> list[Array]:
         """Run one shard alone on each step's ids or hidden state, and give what it makes of them."""
+        return list(self._exits(shard, steps, entries))
+
+    def _exits(self, shard: int, steps: Sequence[Step], entries: Sequence[Array]) -> Iterator[Array]:
         if self.bundle.pipelines[0].graphs[shard - 1].carried_in:
             raise QnnRunnerError(
                 f"Shard {shard} takes more than the hidden state from those before it, so it cannot run by itself. "
                 "Run the whole bundle."
             )
-        exits = []
         for step, entry in zip(track(steps, f"Replaying shard {shard}"), entries, strict=True):
             graph = step.pipeline.graphs[shard - 1]
             if not graph.embeds:
                 self._write(graph, graph.entry, step.padded(entry))
             self._run_graph(graph, step, entry if graph.embeds else self._step_ids(step))
             self._update_caches()
-            exits.append(self._exit(step, shard))
-        return exits
+            yield self._exit(step, shard)
 
     def warm_up(self) -> None:
         """Run every graph once, so that it is loaded. This empties the cache."""

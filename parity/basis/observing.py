@@ -8,6 +8,7 @@ import numpy as np
 from context_bins.contract.graphs import Graph
 from context_bins.contract.tensors import Array
 from context_bins.editing.stored import Use
+from context_bins.system.progress import track
 from parity import policy
 from parity.basis.maps import Rows
 from parity.history.reading import ConversationView
@@ -41,7 +42,7 @@ def shared_rows(
     segments = segments_of(sequence, count, reference.host_window)
     last_seen = max(view.graph.shard for view in sequence.views if any(view.calls()))
     run = ShardByShard(reference, conversation.ids[:count])
-    for view in sequence.views[:last_seen]:
+    for view in track(sequence.views[:last_seen], "Running PyTorch to find the shards' basis"):
         if undo is not None and not view.graph.embeds and view.entry_known[:count].all():
             run.entry = view.entry[:count] @ undo
         free = remembered_free_run(reference, run, view.graph, [_as_fed(view, each) for each in segments])

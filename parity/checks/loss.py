@@ -6,6 +6,7 @@ from dataclasses import replace
 from context_bins.bundles.makers import maker_of
 from context_bins.findings import Finding
 from context_bins.results.table import Row, Subject
+from context_bins.system.progress import track
 from parity import policy
 from parity.causes.registry import catalogue
 from parity.causes.symptoms.loss import Loss
@@ -69,7 +70,7 @@ def seen_in(run: str, finding: Finding) -> Finding:
 
 
 def _first_clipping(checked: ConversationResult) -> Finding | None:
-    for check in (check for check in checked.checks if check.view.graph.exit.encoding):
+    for check in track([each for each in checked.checks if each.view.graph.exit.encoding], "Looking for clipping"):
         shard = checked.shards[check.view.graph.shard - 1]
         for call in find_clipping(check, shard, checked.targets.simulates):
             if explanation := catalogue().explain(call).best:

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from context_bins.system.progress import track
+from context_bins.system.progress import log, track
 from parity import policy
 from parity.compare.outputs.chain import ChainCheck
 from parity.compare.outputs.errors import Tolerances
@@ -28,6 +28,7 @@ def hidden_layers(check: LocalCheck | ChainCheck) -> set[int]:
         return set()
     if isinstance(check, ChainCheck):
         return _hidden_in_the_chain(check, layers)
+    log.debug("Trying whether a dead layer would show in shard %d", check.view.graph.shard)
     hidden = _hidden_in_the_shard(check, layers, check.tolerances)
     return hidden and _hidden_in_the_shard(check, hidden, check.sharpest_tolerances())
 
