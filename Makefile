@@ -33,7 +33,7 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.answers
 
-# The rest of the table in docs/figures.md. It needs 42 GB of disk, and half an hour.
+# The rest of the table in docs/figures.md. It needs 42 GB of disk, and about half an hour.
 bench-large: $(READY) .exporters/optimum/.ready
 	$(BIN)/python -m benchmarks.answers fp32 q4 granite
 	$(BIN)/python -m benchmarks.answers vocabulary 7b --rounds 1
