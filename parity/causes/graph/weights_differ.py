@@ -91,7 +91,8 @@ def _suspect_weights(
             yield alike
     if found.inside and found.culprit and found.culprit.point.side == "out":
         inside = differing_weights(found.inside, found.culprit.point.module)
-        yield from ([Difference.of(held)] for held in inside if not weights.map.has_moved_factors(held.parameter))
+        own = (held for held in inside if not weights.map.is_another_parameters(held))
+        yield from ([Difference.of(held)] for held in own if not weights.map.has_moved_factors(held.parameter))
     yield from ([difference] for difference in near)
 
 

@@ -105,6 +105,13 @@ class WeightMap:
         alike = [] if self.has_moved_factors(parameter) else all_alike(self._reference, parameter, self._weights)
         return alike[0] if alike else None
 
+    def is_another_parameters(self, held: HeldWeight) -> bool:
+        """That constant is rightly another's, and this parameter has one of its own. Gains are all much alike."""
+        constants = {part.weight.storage.name for part in held.parts}
+        owners = {part.parameter for part in self.parts if part.weight.storage.name in constants}
+        is_elsewhere = self.has(held.parameter) and held.parameter not in owners
+        return is_elsewhere and any(self.has(name) and not self.held(name).differs for name in owners)
+
     def has_moved_factors(self, parameter: str) -> bool:
         return parameter in self._moved
 

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 from parity.compare.outputs.quantized_weights import own_weights
+from parity.compare.weights.differences import map_of
+from parity.compare.weights.weight_map import all_alike
 from parity.measure import lengths
 from parity.reference.opening import open_reference
 from qnn_runner import open_bundle
@@ -57,3 +59,11 @@ def test_a_weights_file_that_was_overwritten_is_read_again(quantized, tmp_path):
 def test_lengths_hold_where_their_squares_leave_float32(size, order):
     rows = np.array(size * np.random.default_rng(0).normal(size=(5, 3000)), np.float32, order=order)
     assert lengths(rows) == pytest.approx(np.linalg.norm(rows.astype(np.float64), axis=1), rel=1e-5, abs=0)
+
+
+def test_a_constant_that_is_rightly_one_gain_is_no_suspect_for_another(exported):
+    reference, (graph, _) = first_shard(exported())
+    gain, weight_map = "model.layers.1.input_layernorm.weight", map_of(reference, graph)
+    own, *others = all_alike(reference, gain, weights_of(graph))
+    assert not weight_map.is_another_parameters(own)
+    assert others and all(map(weight_map.is_another_parameters, others))
